@@ -1,0 +1,49 @@
+"""Runs the V1 engine of vLLM's CUDA wheel with no GPU.
+
+The engine, scheduler, cache managers, GPU model runner and model classes are vLLM's own. So are
+the Triton kernels with which the runner keeps its books and samples, which are interpreted.
+Replaced are the device, and the kernels for attention, Mamba and experts.
+
+Not reproduced: anything that depends on the host running ahead of the device, since every
+launch here has finished when it returns.
+"""
+
+import os
+import sys
+
+ENGINE_ARGS: dict[str, object] = {"dtype": "float32", "enforce_eager": True}
+
+_ENVIRONMENT = {
+    "TRITON_INTERPRET": "1",
+    # Hides any real GPU. It is also the one case in which vLLM keeps Triton on with no driver.
+    "CUDA_VISIBLE_DEVICES": "",
+    # The plugins that may load: none.
+    "VLLM_PLUGINS": "",
+}
+
+
+def install() -> None:
+    """Make the stand-in device vLLM's platform. Call it once, before vLLM is imported."""
+    for module in ("vllm", "triton"):
+        if module in sys.modules:
+            raise RuntimeError(f"the cpu backend must be installed before {module} is imported")
+    os.environ.update(_ENVIRONMENT)
+
+    from conformance.backends.cpu_v1 import startup
+
+    with startup.long_lived_imports():
+        # vLLM's modules choose their code paths as they are imported, so the order matters.
+        from conformance.backends.cpu_v1 import platform
+
+        platform.activate()
+
+        from conformance.backends.cpu_v1 import device
+
+        device.install()
+
+        from conformance.backends.cpu_v1 import interpreter, kernels
+
+        kernels.install()
+        interpreter.install()
+        startup.skip_full_collections()
+        startup.inspect_models_in_process()

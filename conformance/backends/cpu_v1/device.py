@@ -1,0 +1,71 @@
+"""Streams, events and transfers of a device that finishes its work as soon as it is given it."""
+
+import copy
+from typing import Any, Self
+
+import torch
+from vllm.utils import torch_utils
+
+from conformance.backends.cpu_v1.replace import replace
+
+
+class Event:
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
+
+    def record(self, stream: object = None) -> None: ...
+
+    def wait(self, stream: object = None) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+    def query(self) -> bool:
+        return True
+
+
+class Stream:
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None: ...
+
+    def wait_stream(self, stream: object) -> None: ...
+
+    def wait_event(self, event: object) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+def install() -> None:
+    replace(torch, Event=Event)
+    # Each is a function of its own, because torch's compiler keys its rules on their identity.
+    replace(
+        torch.cuda,
+        Event=Event,
+        Stream=Stream,
+        current_stream=lambda device=None: Stream(),
+        set_stream=lambda stream: None,
+        stream=lambda stream: Stream(),
+    )
+    replace(
+        torch.accelerator,
+        synchronize=lambda device=None: None,
+        current_stream=lambda device=None: Stream(),
+        set_stream=lambda stream: None,
+        empty_cache=lambda: None,
+        empty_host_cache=lambda: None,
+    )
+    replace(torch.Tensor, record_stream=lambda tensor, stream: None)
+    _copy_on_upload()
+
+
+def _copy_on_upload() -> None:
+    """Moving a host buffer to `cpu` would alias it, where a GPU gets a copy."""
+    upload = torch_utils.async_tensor_h2d
+
+    def upload_a_copy(data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        snapshot = data.clone() if isinstance(data, torch.Tensor) else copy.copy(data)
+        return upload(snapshot, *args, **kwargs)
+
+    replace(torch_utils, async_tensor_h2d=upload_a_copy)

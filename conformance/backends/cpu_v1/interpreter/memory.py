@@ -1,0 +1,121 @@
+"""Pointers into the process's memory.
+
+vLLM passes kernels tables of raw addresses, so a pointer cannot be tied to one tensor. As on a
+GPU, nothing checks that it stays inside the tensor it came from.
+"""
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+ELEMENT_TYPES: dict[torch.dtype, type[np.generic]] = {
+    torch.bool: np.bool_,
+    torch.int8: np.int8,
+    torch.int16: np.int16,
+    torch.int32: np.int32,
+    torch.int64: np.int64,
+    torch.uint8: np.uint8,
+    torch.uint16: np.uint16,
+    torch.uint32: np.uint32,
+    torch.uint64: np.uint64,
+    torch.float16: np.float16,
+    torch.float32: np.float32,
+    torch.float64: np.float64,
+}
+
+# NumPy takes an address of 0 to mean that there is no data.
+_ORIGIN = 1
+
+
+def _address_space(element: type[np.generic]) -> Any:
+    """An array with an element at every byte address. It is a view, and allocates nothing."""
+    interface = {
+        "version": 3,
+        "data": (_ORIGIN, False),
+        "shape": (2**57,),
+        "strides": (1,),
+        "typestr": np.dtype(element).str,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+_MEMORY = {element: _address_space(element) for element in ELEMENT_TYPES.values()}
+_SIZE = {element: np.dtype(element).itemsize for element in ELEMENT_TYPES.values()}
+
+
+class Pointer:
+    """An address, or with `offsets`, in elements from that address, a block of them."""
+
+    __slots__ = ("address", "element", "offsets")
+    # Makes `array + pointer` come here, instead of giving an array of pointers.
+    __array_ufunc__ = None
+
+    def __init__(self, address: int, offsets: Any, element: type[np.generic]) -> None:
+        self.address = address
+        self.offsets = offsets
+        self.element = element
+
+    @classmethod
+    def at(cls, address: Any, element: type[np.generic]) -> "Pointer":
+        if not isinstance(address, np.ndarray):
+            return cls(int(address), None, element)
+        offsets, misaligned = np.divmod(address.astype(np.int64), _SIZE[element])
+        if misaligned.any():
+            raise ValueError(f"misaligned address for {element.__name__}")
+        return cls(0, offsets, element)
+
+    def __add__(self, step: Any) -> "Pointer":
+        if not isinstance(step, np.ndarray):
+            address = self.address + int(step) * _SIZE[self.element]
+            return Pointer(address, self.offsets, self.element)
+        if self.offsets is not None:
+            step = np.add(self.offsets, step, dtype=np.int64)
+        return Pointer(self.address, step, self.element)
+
+    __radd__ = __add__
+
+    def __sub__(self, step: Any) -> "Pointer":
+        return self + -step
+
+    def __getitem__(self, axes: Any) -> "Pointer":
+        return Pointer(self.address, self.offsets[axes], self.element)
+
+    def load(self, mask: Any = None, other: Any = None, **cache_hints: object) -> Any:
+        memory = _MEMORY[self.element]
+        if self.offsets is None and not isinstance(mask, np.ndarray):
+            if mask is None or mask:
+                return memory[self.address - _ORIGIN]
+            return self.element(0 if other is None else other)
+        offsets, mask = self._lanes(mask)
+        values = np.zeros(mask.shape, self.element)
+        if other is not None:
+            values[...] = other
+        values[mask] = memory[self._locate(offsets[mask])]
+        return values
+
+    def store(self, value: Any, mask: Any = None, **cache_hints: object) -> None:
+        memory = _MEMORY[self.element]
+        if self.offsets is None and not isinstance(mask, np.ndarray):
+            if mask is None or mask:
+                memory[self.address - _ORIGIN] = self.element(value)
+            return
+        offsets, mask = self._lanes(mask)
+        if isinstance(value, np.ndarray):
+            value = (value if value.shape == mask.shape else np.broadcast_to(value, mask.shape))[
+                mask
+            ]
+        memory[self._locate(offsets[mask])] = value
+
+    def _lanes(self, mask: Any) -> tuple[Any, Any]:
+        """The offsets and the mask, in one shape."""
+        offsets = np.int64(0) if self.offsets is None else self.offsets
+        if not isinstance(mask, np.ndarray):
+            return offsets, np.full(offsets.shape, mask is None or bool(mask))
+        if offsets.shape != mask.shape:
+            offsets, mask = np.broadcast_arrays(offsets, mask)
+        return offsets, mask.astype(np.bool_, copy=False)
+
+    def _locate(self, offsets: Any) -> Any:
+        return offsets.astype(np.int64) * _SIZE[self.element] + (self.address - _ORIGIN)

@@ -1,0 +1,90 @@
+"""Causal attention over the paged cache, under vLLM's Triton attention backend."""
+
+from itertools import pairwise
+
+import numpy as np
+import torch
+from vllm.v1.attention.backend import MultipleOf
+from vllm.v1.attention.backends import triton_attn
+
+from conformance.backends.cpu_v1.kernels.arrays import view
+from conformance.backends.cpu_v1.replace import replace
+
+
+class SmallBlockBackend(triton_attn.TritonAttentionBackend):
+    """Takes blocks of any size: small ones reach block boundaries in few steps."""
+
+    supported_kv_cache_dtypes = ("auto",)
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: object = None) -> list[MultipleOf]:
+        return [MultipleOf(1)]
+
+    @classmethod
+    def supports_block_size(cls, block_size: int | None) -> bool:
+        return True
+
+
+def install() -> None:
+    replace(triton_attn, triton_reshape_and_cache_flash=write_cache, unified_attention=attend)
+
+
+def write_cache(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    slot_mapping: torch.Tensor,
+    kv_cache_dtype: str,
+    k_scale: torch.Tensor,
+    v_scale: torch.Tensor,
+) -> None:
+    """The caches are (block, offset, head, channel). A negative slot is padding."""
+    if kv_cache_dtype != "auto":
+        raise NotImplementedError(f"the cpu backend has no {kv_cache_dtype} attention cache")
+    slots = view(slot_mapping)
+    (tokens,) = np.nonzero(slots >= 0)
+    places = np.divmod(slots[tokens], key_cache.shape[1])
+    view(key_cache)[places] = view(key)[tokens]
+    view(value_cache)[places] = view(value)[tokens]
+
+
+def attend(
+    *,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    out: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    seqused_k: torch.Tensor,
+    block_table: torch.Tensor,
+    softmax_scale: float,
+    causal: bool,
+    window_size: tuple[int, int],
+    softcap: float,
+    alibi_slopes: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    **gpu_tuning: object,
+) -> None:
+    """Every key and value comes from the cache, this step's own included."""
+    plain = window_size[0] < 0 and not softcap and alibi_slopes is None and sinks is None
+    if not (causal and plain):
+        raise NotImplementedError("the cpu backend has only full causal attention")
+    queries, keys, values, tables, result = map(view, (q, k, v, block_table, out))
+    _, block_size, kv_heads, head_size = keys.shape
+    lengths = seqused_k.tolist()
+    for row, (start, end) in enumerate(pairwise(cu_seqlens_q.tolist())):
+        if start == end:
+            continue
+        positions = np.arange(lengths[row])
+        places = tables[row, positions // block_size], positions % block_size
+        # (KV head, query head that shares it, token, channel)
+        query = queries[start:end].reshape(end - start, kv_heads, -1, head_size)
+        scores = query.transpose(1, 2, 0, 3) @ keys[places].transpose(1, 2, 0)[:, None]
+        scores *= softmax_scale
+        if end - start > 1:
+            scores[..., positions > positions[start - end :, None]] = -np.inf
+        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        weights /= weights.sum(axis=-1, keepdims=True)
+        mixed = weights @ values[places].transpose(1, 0, 2)[:, None]
+        result[start:end] = mixed.transpose(2, 0, 1, 3).reshape(end - start, -1, head_size)

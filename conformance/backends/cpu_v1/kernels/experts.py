@@ -1,0 +1,54 @@
+"""Mixture of experts: choosing the experts for each token, and running them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from vllm import _custom_ops
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
+
+from conformance.backends.cpu_v1.kernels.arrays import silu, view
+from conformance.backends.cpu_v1.replace import replace
+
+
+def install() -> None:
+    replace(_custom_ops, topk_softmax=choose_experts)
+    replace(UnquantizedFusedMoEMethod, is_monolithic=False, forward_native=run_experts)
+
+
+def choose_experts(
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    token_expert_indices: torch.Tensor,
+    gating_output: torch.Tensor,
+    renormalize: bool = False,
+    is_padding: torch.Tensor | None = None,
+) -> None:
+    weights, experts = gating_output.softmax(dim=-1).topk(topk_ids.shape[1])
+    topk_weights.copy_(weights / weights.sum(dim=-1, keepdim=True) if renormalize else weights)
+    topk_ids.copy_(experts)
+
+
+def run_experts(
+    method: object,
+    layer: Any,
+    x: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    shared_experts: object,
+    shared_experts_input: torch.Tensor | None,
+) -> torch.Tensor:
+    if layer.activation.value != "silu" or shared_experts is not None:
+        raise NotImplementedError("the cpu backend has only routed experts with a SiLU gate")
+    inputs, weights, chosen = view(x), view(topk_weights), view(topk_ids)
+    up_weights, down_weights = view(layer.w13_weight), view(layer.w2_weight)
+    width = down_weights.shape[-1]
+    out = np.zeros_like(inputs)
+    for expert in set(chosen.ravel().tolist()):
+        tokens, ranks = np.nonzero(chosen == expert)
+        projected = inputs[tokens] @ up_weights[expert].T
+        hidden = silu(projected[:, :width]) * projected[:, width:]
+        out[tokens] += weights[tokens, ranks, None] * (hidden @ down_weights[expert].T)
+    return torch.from_numpy(out)

@@ -1,0 +1,9 @@
+"""Top-k and top-p, whose Triton kernel cannot be interpreted. vLLM has a torch version too."""
+
+from vllm.v1.sample.ops import topk_topp_sampler
+
+from conformance.backends.cpu_v1.replace import replace
+
+
+def install() -> None:
+    replace(topk_topp_sampler, HAS_TRITON=False)

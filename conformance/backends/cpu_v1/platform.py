@@ -1,0 +1,68 @@
+"""What vLLM is told about the stand-in device."""
+
+from typing import Any
+
+import torch
+import vllm.platforms
+from vllm.platforms.interface import Platform, PlatformEnum
+
+
+class StandInPlatform(Platform):
+    # vLLM's own CPU platform takes other code paths than a GPU does, and needs another wheel.
+    _enum = PlatformEnum.OOT
+    device_name = "cpu"
+    device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+    simple_compile_backend = "eager"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return [torch.float32]
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        if vllm_config.parallel_config.world_size > 1:
+            raise ValueError("the cpu backend runs one worker, in the engine's own process")
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = f"{__package__}.worker.StandInWorker"
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: object, **kwargs: object) -> str:
+        return f"{__package__}.kernels.attention.SmallBlockBackend"
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The compiled kernels need a CUDA driver to load."""
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "cpu"
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return 1
+
+    @classmethod
+    def get_current_memory_usage(cls, device: object = None) -> float:
+        return 0.0
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        """There is no generator but the host's, which vLLM seeds itself."""
+
+
+def activate() -> None:
+    # Plugins are found through installed distributions, and this package may only be on the path.
+    vllm.platforms.builtin_platform_plugins.clear()
+    vllm.platforms.builtin_platform_plugins["stand-in"] = lambda: f"{__name__}.StandInPlatform"
+    if not isinstance(vllm.platforms.current_platform, StandInPlatform):
+        raise RuntimeError(f"vLLM has already chosen {type(vllm.platforms.current_platform)}")

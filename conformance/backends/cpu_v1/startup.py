@@ -1,0 +1,46 @@
+"""Cuts what a server pays once, but a fuzzer would pay for each of its many engines."""
+
+import contextlib
+import gc
+import importlib
+from collections.abc import Iterator
+from types import SimpleNamespace
+
+from conformance.backends.cpu_v1.replace import replace
+
+_MODULES_THAT_COLLECT = (
+    "vllm.distributed.parallel_state",
+    "vllm.utils.gc_utils",
+    "vllm.utils.mem_utils",
+    "vllm.v1.engine.core",
+    "vllm.v1.worker.gpu.model_runner",
+    "vllm.v1.worker.gpu_worker",
+)
+
+
+@contextlib.contextmanager
+def long_lived_imports() -> Iterator[None]:
+    """Keep the garbage collector away from what is created inside, now and later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def skip_full_collections() -> None:
+    """vLLM thaws and scans the whole heap several times per engine, to hand GPU memory back.
+
+    The stand-in worker collects once instead, as it starts.
+    """
+    idle = SimpleNamespace(**vars(gc))
+    replace(idle, collect=lambda generation=2: 0, freeze=lambda: None, unfreeze=lambda: None)
+    for name in _MODULES_THAT_COLLECT:
+        replace(importlib.import_module(name), gc=idle)
+
+
+def inspect_models_in_process() -> None:
+    """vLLM uses a subprocess to keep CUDA uninitialised. That one would lack the stand-ins."""
+    registry = importlib.import_module("vllm.model_executor.models.registry")
+    replace(registry, _run_in_subprocess=lambda inspect_model: inspect_model())

@@ -1,0 +1,50 @@
+"""vLLM's GPU worker, less the steps that prepare and measure a GPU."""
+
+import contextlib
+import gc
+
+import torch
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+_DEFAULT_POOL_REQUESTS = 4
+
+
+class StandInWorker(Worker):
+    def init_device(self) -> None:
+        # Frees the engine before this one, which is full of reference cycles.
+        gc.collect()
+        self.device = torch.device("cpu")
+        init_worker_distributed_environment(
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            current_platform.dist_backend,
+        )
+        set_random_seed(self.model_config.seed)
+        self._init_workspace_and_model_runner()
+
+    def determine_available_memory(self) -> int:
+        """Room for a few requests of the greatest length, unless the settings name a size."""
+        if self.cache_config.kv_cache_memory_bytes:
+            return int(self.cache_config.kv_cache_memory_bytes)
+        if hasattr(self, "get_kv_cache_layer_configs"):
+            layers = list(self.get_kv_cache_layer_configs().values())
+            specs = [layer.spec for layer in layers]
+        else:
+            layers = specs = list(self.get_kv_cache_spec().values())
+        longest = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
+        one_block = sum(spec.page_size_bytes for spec in specs)
+        # Mamba state does not grow with the length: leave each request a few blocks of its own.
+        spare_blocks = 1 + 2 * self.scheduler_config.max_num_seqs
+        return int(_DEFAULT_POOL_REQUESTS * longest + spare_blocks * one_block)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        set_random_seed(self.model_config.seed)
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
