@@ -38,7 +38,7 @@ class Stream:
 
 
 def install() -> None:
-    replace(torch, Event=Event)
+    replace(torch, Event=Event, Stream=Stream)
     # Each is a function of its own, because torch's compiler keys its rules on their identity.
     replace(
         torch.cuda,
