@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
-from .kernels import attention, kv_cache, layers, mamba, mamba_dense, moe, multi_step
+from .kernels import attention, kv_cache, layers, mamba, mamba2, mamba_dense, moe, multi_step
 from .patching import hide_module, provide_module, replace, replace_function
+
+_MAMBA_OPS = "vllm.model_executor.layers.mamba.ops"
 
 _COMPILED_MODULES = ("vllm._C", "vllm._moe_C", "vllm._punica_C")
 
@@ -82,8 +84,8 @@ def _bind_mamba() -> None:
     if find_spec("vllm.model_executor.layers.mamba") is None:
         _provide_mamba_packages()
         return
-    conv = import_module("vllm.model_executor.layers.mamba.ops.causal_conv1d")
-    ssm = import_module("vllm.model_executor.layers.mamba.ops.mamba_ssm")
+    conv = import_module(f"{_MAMBA_OPS}.causal_conv1d")
+    ssm = import_module(f"{_MAMBA_OPS}.mamba_ssm")
     if "cache_indices" in inspect.signature(ssm.selective_scan_fn).parameters:
         replace_function(conv, "causal_conv1d_fn", mamba.causal_conv1d_fn)
         replace_function(ssm, "selective_scan_fn", mamba.selective_scan_fn)
@@ -92,6 +94,12 @@ def _bind_mamba() -> None:
         replace_function(ssm, "selective_scan_fn", mamba_dense.selective_scan_fn)
     replace_function(conv, "causal_conv1d_update", mamba.causal_conv1d_update)
     replace_function(ssm, "selective_state_update", mamba.selective_state_update)
+    # Mamba-2 is bound only in the form that writes into a given tensor and has a gated norm kernel.
+    if find_spec(f"{_MAMBA_OPS}.layernorm_gated") is not None:
+        norm = import_module(f"{_MAMBA_OPS}.layernorm_gated")
+        replace_function(norm, "rms_norm_gated", mamba2.rms_norm_gated)
+        scan = import_module(f"{_MAMBA_OPS}.ssd_combined")
+        replace_function(scan, "mamba_chunk_scan_combined", mamba2.chunk_scan)
 
 
 def _provide_mamba_packages() -> None:

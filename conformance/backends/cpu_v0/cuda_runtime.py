@@ -111,18 +111,19 @@ def _install_torch_cuda() -> None:
 
 
 def _install_process_group() -> None:
+    """A lone worker never communicates, so torch's do-nothing backend serves, with no sockets."""
+    from torch.testing._internal.distributed import fake_pg
+
     init_process_group = torch.distributed.init_process_group
+    new_group = torch.distributed.new_group
 
     def init_alone(*, world_size: int, rank: int, **_nccl_options: object) -> None:
         if world_size != 1:
             raise ValueError(f"the cpu backend has one device, but vLLM asked for {world_size}")
-        init_process_group("gloo", store=torch.distributed.HashStore(), world_size=1, rank=rank)
+        init_process_group("fake", store=fake_pg.FakeStore(), world_size=1, rank=rank)
+
+    def new_group_alone(ranks: list[int], **_nccl_options: object) -> Any:
+        return new_group(ranks, backend="fake")
 
     replace(torch.distributed, "init_process_group", init_alone)
-    # vLLM names NCCL again for each group that it derives.
-    new_group = torch.distributed.new_group
-
-    def new_gloo_group(ranks: list[int], **_nccl_options: object) -> Any:
-        return new_group(ranks, backend="gloo")
-
-    replace(torch.distributed, "new_group", new_gloo_group)
+    replace(torch.distributed, "new_group", new_group_alone)

@@ -69,7 +69,13 @@ def _select_flash_attention() -> None:
     from vllm.attention.backends.flash_attn import FlashAttentionBackend
 
     if hasattr(selector, "which_attn_to_use"):
-        replace(selector, "which_attn_to_use", lambda *_, **__: selector._Backend.FLASH_ATTN)
+        choose = selector.which_attn_to_use
+
+        def flash_or_none(*args: object, **kwargs: object) -> object:
+            chosen = choose(*args, **kwargs)
+            return chosen if chosen.name == "NO_ATTENTION" else selector._Backend.FLASH_ATTN
+
+        replace(selector, "which_attn_to_use", flash_or_none)
     else:
         path = f"{FlashAttentionBackend.__module__}.{FlashAttentionBackend.__name__}"
         replace(selector.current_platform, "get_attn_backend_cls", lambda *_, **__: path)

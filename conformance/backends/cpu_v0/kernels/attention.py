@@ -97,7 +97,7 @@ def _read_blocks(
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, scale: float) -> Tensor:
-    """All are (sequences, tokens, heads, head size). The queries are each sequence's last tokens."""
+    """All are (sequences, tokens, heads, head size). Queries are each sequence's last tokens."""
     heads_per_key = q.shape[2] // k.shape[2]
     if heads_per_key > 1:
         k, v = k.repeat_interleave(heads_per_key, 2), v.repeat_interleave(heads_per_key, 2)

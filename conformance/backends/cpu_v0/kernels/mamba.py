@@ -1,4 +1,4 @@
-"""The Mamba-1 kernels that read and write the state cache themselves, through slot indices."""
+"""The Mamba kernels that read and write the state cache themselves, through slot indices."""
 
 import torch
 from torch import Tensor
@@ -77,14 +77,19 @@ def selective_state_update(
     b: Tensor,
     c: Tensor,
     d: Tensor,
-    z: Tensor,
+    z: Tensor | None,
     dt_bias: Tensor | None,
     *,
     dt_softplus: bool,
     state_batch_indices: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`x`, `dt` and `z` are (sequences, channels); `b` and `c` are (sequences, state size)."""
+    """`x`, `dt` and `z` are (sequences, channels); `b` and `c` are (sequences, state size).
+
+    Mamba-2 has a second axis in each: of heads in the first three, of groups in the last two.
+    """
+    if x.dim() == 3:
+        b, c = per_head(b, x.shape[1]), per_head(c, x.shape[1])
     slots = StateSlots(state, state_batch_indices, len(x))
     decay, drive = discretise(x, dt, a, b, dt_bias, dt_softplus)
     states = drive.addcmul_(decay, slots.read())
@@ -112,5 +117,10 @@ def discretise(
     return (step.unsqueeze(-1) * a).exp_(), (step * x).unsqueeze(-1) * b.unsqueeze(-2)
 
 
-def read_out(states: Tensor, x: Tensor, c: Tensor, d: Tensor, gate: Tensor) -> Tensor:
-    return torch.addcmul((states * c.unsqueeze(-2)).sum(-1), x, d).mul_(silu(gate))
+def read_out(states: Tensor, x: Tensor, c: Tensor, d: Tensor, gate: Tensor | None) -> Tensor:
+    out = torch.addcmul((states * c.unsqueeze(-2)).sum(-1), x, d)
+    return out if gate is None else out.mul_(silu(gate))
+
+
+def per_head(per_group: Tensor, heads: int) -> Tensor:
+    return per_group.repeat_interleave(heads // per_group.shape[1], dim=1)

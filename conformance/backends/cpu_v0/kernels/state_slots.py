@@ -28,7 +28,9 @@ class StateSlots:
         states = self.read()
         if resumes is None:
             return states.zero_()
-        return states.masked_fill_(~resumes.view(-1, *[1] * (states.dim() - 1)), 0)
+        # Mamba-2 also passes flags for the decodes that follow this call's prefills.
+        starts = ~resumes[: len(states)]
+        return states.masked_fill_(starts.view(len(states), *[1] * (states.dim() - 1)), 0)
 
     def write(self, states: Tensor) -> None:
         indices = self._indices
