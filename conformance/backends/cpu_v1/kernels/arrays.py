@@ -1,12 +1,12 @@
 """NumPy views of tensors, and the activations that the stand-ins share."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
-Array = npt.NDArray[Any]
+Array: TypeAlias = npt.NDArray[Any]
 
 
 def view(tensor: torch.Tensor) -> Array:

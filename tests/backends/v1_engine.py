@@ -1,0 +1,109 @@
+"""Builds and drives V1 engines on the cpu backend. Importing this installs the backend."""
+
+import contextlib
+import json
+import os
+import random
+from pathlib import Path
+
+from conformance import backends
+from conformance.backends import cpu_v1
+
+os.environ.update(
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    VLLM_HOST_IP="127.0.0.1",
+    HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    VLLM_ENABLE_V1_MULTIPROCESSING="0",
+    VLLM_LOGGING_LEVEL="ERROR",
+    HF_HUB_OFFLINE="1",
+    OMP_NUM_THREADS="1",
+)
+cpu_v1.install()
+
+from vllm import EngineArgs, LLMEngine, ModelRegistry, SamplingParams  # noqa: E402
+
+from conformance.backends.weights import redraw_weights  # noqa: E402
+
+FOLDER = Path(backends.__file__).parent / "presets"
+PRESETS = [
+    config.parent.name
+    for config in sorted(FOLDER.glob("*/config.json"))
+    if json.loads(config.read_text())["architectures"][0] in ModelRegistry.get_supported_archs()
+]
+HYBRIDS = [preset for preset in PRESETS if preset in ("jamba", "nemotron-h")]
+SETTINGS = {
+    "block_size": 4,
+    "max_model_len": 64,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 64,
+    "enable_prefix_caching": False,
+    "async_scheduling": False,
+}
+
+
+@contextlib.contextmanager
+def running(model, **settings):
+    """An engine for a preset, with drawn weights, or for a folder, with its own."""
+    is_preset = model in PRESETS
+    engine = LLMEngine.from_engine_args(
+        EngineArgs(
+            model=str(FOLDER / model if is_preset else model),
+            load_format="dummy" if is_preset else "auto",
+            skip_tokenizer_init=True,
+            **{**cpu_v1.ENGINE_ARGS, **SETTINGS, **settings},
+        )
+    )
+    try:
+        if is_preset:
+            redraw_weights(runner_of(engine).model)
+        yield engine
+    finally:
+        engine.engine_core.shutdown()
+
+
+def scheduler_of(engine):
+    return engine.engine_core.engine_core.scheduler
+
+
+def runner_of(engine):
+    return engine.engine_core.engine_core.model_executor.driver_worker.worker.model_runner
+
+
+def prompt(length, seed=0):
+    return random.Random(f"{length} {seed}").choices(range(3, 256), k=length)
+
+
+def add(engine, request_id, tokens, priority=0, **sampling):
+    defaults = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "logprobs": 1}
+    params = SamplingParams(**{**defaults, **sampling})
+    engine.add_request(request_id, {"prompt_token_ids": tokens}, params, priority=priority)
+
+
+def finish(engine):
+    """The last output of each request, by ID, with every child's completion."""
+    last = {}
+    for _ in range(1000):
+        if not engine.has_unfinished_requests():
+            return last
+        for output in engine.step():
+            last.setdefault(output.request_id, output).add(output, aggregate=False)
+    raise AssertionError("the engine did not finish")
+
+
+def generate(engine, prompts, **sampling):
+    for index, tokens in enumerate(prompts):
+        add(engine, str(index), tokens, **sampling)
+    last = finish(engine)
+    return [last[str(index)] for index in range(len(prompts))]
+
+
+def tokens_of(output):
+    return list(output.outputs[0].token_ids)
+
+
+def logprobs_of(output):
+    completion = output.outputs[0]
+    steps = zip(completion.token_ids, completion.logprobs, strict=True)
+    return [candidates[token].logprob for token, candidates in steps]
