@@ -91,6 +91,16 @@ def test_an_engine_is_freed_when_the_next_starts():
     assert gc.isenabled()
 
 
+def test_an_engine_starts_after_one_that_could_not():
+    with (
+        pytest.raises(ValueError, match="KV cache"),
+        running("nemotron-h", num_gpu_blocks_override=2),
+    ):
+        pass
+    with running("nemotron-h") as engine:
+        assert len(tokens_of(generate(engine, [prompt(5)])[0])) == 8
+
+
 def test_installing_too_late_is_refused():
     with pytest.raises(RuntimeError, match="before vllm is imported"):
         cpu_v1.install()

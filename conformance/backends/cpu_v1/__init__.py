@@ -45,5 +45,6 @@ def install() -> None:
 
         kernels.install()
         interpreter.install()
+        startup.import_engine()
         startup.skip_full_collections()
         startup.inspect_models_in_process()

@@ -10,6 +10,7 @@ from conformance.backends.cpu_v1.replace import replace
 
 _MODULES_THAT_COLLECT = (
     "vllm.distributed.parallel_state",
+    "vllm.model_executor.model_loader.base_loader",
     "vllm.utils.gc_utils",
     "vllm.utils.mem_utils",
     "vllm.v1.engine.core",
@@ -27,6 +28,11 @@ def long_lived_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def import_engine() -> None:
+    """Import now what the first engine would, so that it too counts as long-lived."""
+    importlib.import_module("vllm.v1.engine.llm_engine")
 
 
 def skip_full_collections() -> None:

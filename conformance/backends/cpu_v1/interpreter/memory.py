@@ -77,7 +77,7 @@ class Pointer:
     __radd__ = __add__
 
     def __sub__(self, step: Any) -> "Pointer":
-        return self + -step
+        return self.__add__(-step)
 
     def __getitem__(self, axes: Any) -> "Pointer":
         return Pointer(self.address, self.offsets[axes], self.element)
