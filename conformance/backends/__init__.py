@@ -1,0 +1,1 @@
+"""What lets vLLM run with no GPU, and the tiny models that it runs."""

@@ -1,0 +1,108 @@
+"""A model runner that keeps the real one's contract with the scheduler, and makes up tokens.
+
+A token is a hash of those before it, so equal prefixes continue alike, as under a real model.
+"""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
+
+_INDEXES_ITS_OUTPUT = "req_id_to_index" in {field.name for field in fields(ModelRunnerOutput)}
+
+
+@dataclass
+class _Sequence:
+    tokens: list[int]
+    prompt_length: int
+    prefill_length: int
+    params: Any
+
+    def next_token(self) -> int:
+        params = self.params
+        if params.logit_bias and len(self.tokens) - self.prompt_length >= params.min_tokens:
+            return int(max(params.logit_bias, key=params.logit_bias.get))
+        return 8 + hash((params.seed or 0, *self.tokens)) % 248
+
+
+class _Rows:
+    """The table of rows, under the names that the real runner gives it."""
+
+    def __init__(self, capacity: int) -> None:
+        self.max_num_reqs = capacity
+        self.req_id_to_index: dict[str, int] = {}
+        self.index_to_req_id: dict[int, str] = {}
+        self.free_indices = list(range(capacity))
+
+
+class SimRunner:
+    def __init__(self, vllm_config: Any, model: object) -> None:
+        self.req_states = _Rows(vllm_config.scheduler_config.max_num_seqs)
+        self.kv_caches: list[object] = []
+        self._model = model
+        self._max_model_len = vllm_config.model_config.max_model_len
+        self._draft_length = vllm_config.num_speculative_tokens
+        self._sequences: dict[int, _Sequence] = {}
+        self._sampled: dict[str, list[int]] = {}
+
+    def get_model(self) -> object:
+        return self._model
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def execute_model(self, decision: Any) -> Any:
+        for name in sorted({*decision.finished_req_ids, *(decision.preempted_req_ids or ())}):
+            self._remove_request(name)
+        for new in decision.scheduled_new_reqs:
+            self._add_request(new)
+        if not decision.total_num_scheduled_tokens:
+            return EMPTY_MODEL_RUNNER_OUTPUT
+        cached = decision.scheduled_cached_reqs
+        starts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+        starts.update((new.req_id, new.num_computed_tokens) for new in decision.scheduled_new_reqs)
+        drafts = decision.scheduled_spec_decode_tokens
+        self._sampled = {
+            name: self._sample(name, starts[name] + length, len(drafts.get(name, ())))
+            for name, length in decision.num_scheduled_tokens.items()
+        }
+        return None
+
+    def sample_tokens(self) -> Any:
+        names = list(self._sampled)
+        index = {"req_id_to_index": {name: i for i, name in enumerate(names)}}
+        return ModelRunnerOutput(
+            req_ids=names,
+            sampled_token_ids=list(self._sampled.values()),
+            **(index if _INDEXES_ITS_OUTPUT else {}),
+        )
+
+    def take_draft_token_ids(self) -> Any:
+        names = list(self._sampled)
+        return DraftTokenIds(names, [[-1] * self._draft_length for _ in names])
+
+    def _add_request(self, new: Any) -> None:
+        self._remove_request(new.req_id)
+        rows = self.req_states
+        assert rows.free_indices, "the scheduler sent more requests than the worker has rows"
+        row = rows.req_id_to_index[new.req_id] = rows.free_indices.pop()
+        rows.index_to_req_id[row] = new.req_id
+        tokens = list(new.prefill_token_ids)
+        self._sequences[row] = _Sequence(tokens, new.prompt_len, len(tokens), new.sampling_params)
+
+    def _remove_request(self, name: str) -> None:
+        rows = self.req_states
+        if (row := rows.req_id_to_index.pop(name, None)) is not None:
+            del rows.index_to_req_id[row], self._sequences[row]
+            rows.free_indices.append(row)
+
+    def _sample(self, name: str, end: int, drafts: int) -> list[int]:
+        sequence = self._sequences[self.req_states.req_id_to_index[name]]
+        if end < sequence.prefill_length:
+            return []
+        # How many drafts are accepted follows from the tokens, so a trace replays alike.
+        accepted = hash(tuple(sequence.tokens)) % (drafts + 1) if drafts else 0
+        before = len(sequence.tokens)
+        for _ in range(accepted + 1):
+            sequence.tokens.append(sequence.next_token())
+        return sequence.tokens[before:]

@@ -1,0 +1,35 @@
+"""The engine under test, as the rest of the harness sees it.
+
+`supervised` runs in the harness's process. `host`, `loader` and the adapters run in the child,
+under the interpreter that has vLLM, and need only the standard library besides.
+"""
+
+from collections.abc import Collection
+from typing import Protocol
+
+from conformance.observation import Observation, Profile, Snapshot, Tokens
+from conformance.trace.ops import Op
+
+BACKENDS = ("auto", "gpu", "cpu", "sim")
+
+
+class EngineError(Exception):
+    """The engine could not be started or observed."""
+
+
+class SettingsRefused(EngineError):
+    """vLLM would not start with these settings."""
+
+
+class Engine(Protocol):
+    @property
+    def profile(self) -> Profile: ...
+
+    def reset(self) -> Snapshot:
+        """Rebuild the scheduler and the caches, and keep the model."""
+
+    def apply(self, op: Op, tokens: Tokens) -> Observation:
+        """Make one transition: add one request, take one step, and so on."""
+
+    def tables_holding(self, names: Collection[str]) -> dict[str, tuple[str, ...]]:
+        """Each of the engine's tables that holds any of these requests, and which."""

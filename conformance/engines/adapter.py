@@ -1,0 +1,80 @@
+"""What the V0 and V1 adapters share: turning one call into one observation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from conformance.engines import failures, tables
+from conformance.observation import Event, Observation, Output, Profile, Snapshot, Tokens
+from conformance.trace.ops import Add, Append, Op
+
+# Two are enough to tell a near tie from a wrong token.
+LOGPROBS = 2
+
+
+class Adapter(ABC):
+    profile: Profile
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+
+    def apply(self, op: Op, tokens: Tokens) -> Observation:
+        self.events.clear()
+        try:
+            self._call(op, tokens)
+        except Exception as error:  # noqa: BLE001 - whatever vLLM raises is the observation
+            # An input that was turned down before any probe fired leaves an engine fit to go on.
+            refused = isinstance(op, Add | Append) and not self.events
+            self.events.append(failures.failed(error))
+            return Observation(tuple(self.events), self._snapshot() if refused else None)
+        return Observation(tuple(self.events), self._snapshot())
+
+    def tables_holding(self, names: Collection[str]) -> dict[str, tuple[str, ...]]:
+        return tables.tables_holding(self._roots(), names)
+
+    def _note_outputs(self, request_outputs: Iterable[Any]) -> None:
+        for output in request_outputs:
+            for child in output.outputs:
+                likeliest = child.logprobs if child.finish_reason and child.logprobs else ()
+                self.events.append(
+                    Output(
+                        output.request_id,
+                        child.index,
+                        tuple(child.token_ids),
+                        child.finish_reason,
+                        output.finished and child is output.outputs[-1],
+                        tuple({token: p.logprob for token, p in top.items()} for top in likeliest),
+                    )
+                )
+
+    @abstractmethod
+    def reset(self) -> Snapshot: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _call(self, op: Op, tokens: Tokens) -> None: ...
+
+    @abstractmethod
+    def _snapshot(self) -> Snapshot: ...
+
+    @abstractmethod
+    def _roots(self) -> Iterable[object]: ...
+
+
+def sampling_arguments(add: Add, logprobs: bool) -> dict[str, Any]:
+    """Greedy and deaf to the end-of-text token, so that the trace decides how a request ends."""
+    arguments: dict[str, Any] = {
+        "max_tokens": add.max_tokens,
+        "ignore_eos": True,
+        "detokenize": False,
+    }
+    if add.n > 1:
+        return {**arguments, "n": add.n, "temperature": 1.0, "seed": 0}
+    return {**arguments, "temperature": 0.0, "logprobs": LOGPROBS if logprobs else None}
+
+
+def tolerance_for(dtype: object) -> float:
+    """How far a logprob may move with the shape of the batch, at this precision."""
+    return {"torch.float32": 0.005, "torch.float16": 0.25}.get(str(dtype), 1.0)

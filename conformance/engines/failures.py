@@ -1,0 +1,45 @@
+"""Tell vLLM's exceptions from our own."""
+
+import traceback
+
+from conformance.engines import EngineError
+from conformance.observation import Failed
+
+
+def _frames(error: BaseException) -> list[tuple[str, str]]:
+    return [
+        (frame.f_globals.get("__name__", ""), frame.f_code.co_name)
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    ]
+
+
+def raise_if_ours(error: Exception) -> None:
+    """An exception that an adapter or probe raised means that we cannot observe this vLLM."""
+    if isinstance(error, EngineError):
+        raise error
+    module, function = _frames(error)[-1]
+    if module.startswith("conformance.engines"):
+        raise EngineError(
+            f"cannot observe this vLLM, whose internals differ from those we know: "
+            f"{type(error).__name__}: {error} (in {module}.{function})"
+        ) from error
+
+
+def failed(error: Exception) -> Failed:
+    raise_if_ours(error)
+    # V0's model runner re-raises everything from a wrapper, which would be the cause of all.
+    while error.__cause__ and type(error.__cause__) is type(error):
+        assert isinstance(error.__cause__, Exception)
+        error = error.__cause__
+    inside = [
+        function
+        for module, function in _frames(error)
+        if module.partition(".")[0] == "vllm" and not function.startswith("<")
+    ]
+    return Failed(
+        "exception",
+        type(error).__name__,
+        inside[-1] if inside else "unknown",
+        str(error),
+        "".join(traceback.format_exception(error)),
+    )

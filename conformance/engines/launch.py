@@ -1,0 +1,21 @@
+"""The script that starts the child.
+
+It loads this one package by its path. Putting our site-packages on the child's path would bring
+our dependencies too, in front of those that its vLLM was installed with.
+"""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    spec = importlib.util.spec_from_file_location(
+        "conformance", Path(__file__).parents[1] / "__init__.py"
+    )
+    assert spec and spec.loader
+    sys.modules["conformance"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["conformance"])
+
+    from conformance.engines.host import serve
+
+    serve(*map(int, sys.argv[1:]))

@@ -1,0 +1,56 @@
+"""The one place that imports vLLM's adapters and backends, late, and in the right order."""
+
+import os
+import runpy
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from conformance.backends import accelerator, models
+from conformance.engines import EngineError
+from conformance.engines.adapter import Adapter
+from conformance.observation import Build, Setup
+
+
+def resolve_auto() -> str:
+    """This may import vLLM, after which the process is of no use to the `cpu` backend."""
+    return "cpu" if accelerator.why_none() else "gpu"
+
+
+class Loader:
+    def __init__(self, backend: str, patch: str | None) -> None:
+        spec = find_spec("vllm")
+        if spec is None or spec.origin is None:
+            raise EngineError("vLLM is not installed")
+        generation = "v0" if (Path(spec.origin).parent / "core/scheduler.py").exists() else "v1"
+        if generation == "v0":
+            os.environ["VLLM_USE_V1"] = "0"
+        self._backend_args = _install(backend, generation)
+        self._adapter = import_module(f"conformance.engines.{generation}.engine")
+        if patch:
+            path, _, function = patch.partition("::")
+            namespace = runpy.run_path(path)
+            if function:
+                namespace[function]()
+        self.build: Build = self._adapter.describe(backend)
+
+    def start(self, setup: Setup) -> Adapter:
+        base = {**models.engine_args(setup.model), **self._backend_args}
+        adapter: Adapter = self._adapter.start(setup, base, self.build.backend)
+        return adapter
+
+
+def _install(backend: str, generation: str) -> dict[str, object]:
+    if backend == "gpu":
+        if reason := accelerator.why_none():
+            raise EngineError(
+                f"the gpu backend needs an accelerator, and {reason}. The cpu backend needs none"
+            )
+        return {}
+    if backend == "sim" and generation == "v0":
+        raise EngineError("the sim backend needs vLLM's V1 engine alone; use the cpu backend")
+    stand_ins = import_module(
+        f"conformance.backends.{'sim' if backend == 'sim' else f'cpu_{generation}'}"
+    )
+    stand_ins.install()
+    return dict(stand_ins.ENGINE_ARGS)

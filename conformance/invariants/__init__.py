@@ -1,0 +1,55 @@
+"""The invariants, one to a file, and the ledger of what should be true.
+
+Each file's docstring is its specification. A check is a pure function of the ledger and what
+the engine showed.
+"""
+
+from collections.abc import Callable, Iterator
+
+from conformance.findings import Violation
+from conformance.invariants import (
+    bounded_hold,
+    finished_id_delivery,
+    no_crash,
+    output_isolation,
+    progress,
+    request_records,
+    single_free,
+    slot_count,
+    state_provenance,
+)
+from conformance.invariants.ledger import Drained, Ledger
+from conformance.observation import Feature, Profile, Snapshot
+
+# Causes come before their effects, since a later violation is put down to an earlier one.
+# These read events alone, and so still hold good when the engine has failed half-way.
+ON_EVENTS: tuple[Callable[[Ledger], Iterator[Violation]], ...] = (
+    single_free.check,
+    no_crash.check,
+)
+ON_SNAPSHOT: tuple[Callable[[Ledger, Snapshot], Iterator[Violation]], ...] = (
+    single_free.check_free_lists,
+    no_crash.check_refusal,
+    request_records.check,
+    finished_id_delivery.check,
+    slot_count.check,
+    state_provenance.check,
+    bounded_hold.check,
+    progress.check,
+)
+AFTER_DRAIN: tuple[Callable[[Ledger, Drained], Iterator[Violation]], ...] = (
+    slot_count.check_drained,
+    request_records.check_drained,
+    output_isolation.check_drained,
+)
+
+_NEEDS = {"state-provenance": Feature.PROVENANCE, "output-isolation": Feature.LOGPROBS}
+
+
+def skipped(profile: Profile) -> dict[str, str]:
+    """The invariants that cannot be checked on this engine, and why."""
+    return {
+        name: f"this engine lacks {feature}"
+        for name, feature in _NEEDS.items()
+        if feature not in profile.features
+    }

@@ -1,0 +1,70 @@
+"""Every ended request is reported to the worker exactly once, on time, and no live one is.
+
+The worker frees a request's slot only when it is told. The ID is due with the first decision
+that begins after the scheduler learned of the ending and that reaches the model runner. Not
+checked: requests that ended before the worker saw them, which hold nothing there.
+"""
+
+from collections.abc import Iterator
+
+from conformance.findings import Signature, Violation
+from conformance.invariants.ledger import Ledger
+from conformance.invariants.requests import Phase, Request
+from conformance.observation import Snapshot
+
+_ENDINGS = {
+    "abort": "was aborted",
+    "ignored": "was dropped as too long",
+    "length": "reached its length",
+    "stop": "stopped on a token",
+}
+
+
+def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
+    last, table = ledger.last, ledger.profile.pending_table
+    for request in ledger.unsettled:
+        if request.phase is not Phase.ENDED or not request.on_worker or request.deliveries:
+            continue
+        if request.name not in seen.pending_finished:
+            yield _violation("lost", _where_lost(ledger, request), request, "was never told")
+        elif ledger.executed_decision > request.ended_after:
+            yield _violation("late", f"step: left in {table}", request, "ran on without being told")
+    for name, delivered in last.delivered:
+        if delivered is None:
+            yield Violation(
+                Signature("finished-id-delivery", "unknown", table),
+                f'the worker was told that "{name}" had ended, but no such request was added',
+            )
+        elif delivered.phase is not Phase.ENDED:
+            yield Violation(
+                Signature(
+                    "finished-id-delivery", "premature", f"{delivered.phase}: put in {table}"
+                ),
+                f'the worker was told that "{delivered.label}" had ended while it was still live',
+                (delivered.label,),
+            )
+        elif delivered.deliveries > 1:
+            cause = f"{_sort_of_ending(delivered)}: repeated from {table}"
+            yield _violation("duplicate", cause, delivered, "was told more than once")
+
+
+def _where_lost(ledger: Ledger, request: Request) -> str:
+    last, table = ledger.last, ledger.profile.pending_table
+    # An ID that joins the table and is taken within one step was never seen pending.
+    taken_at_once = last.ids_taken_by and last.sort != "step" and request.ended_by != "ignored"
+    if request.was_pending or taken_at_once:
+        return f"{last.sort}: dropped by {last.ids_taken_by or f'whatever empties {table}'}"
+    return f"{_sort_of_ending(request)}: never put in {table}"
+
+
+def _sort_of_ending(request: Request) -> str:
+    return request.ended_by if request.ended_by in ("abort", "ignored") else "finish"
+
+
+def _violation(kind: str, cause: str, request: Request, worker: str) -> Violation:
+    ending = _ENDINGS.get(request.ended_by, f"ended ({request.ended_by})")
+    return Violation(
+        Signature("finished-id-delivery", kind, cause),
+        f'"{request.label}" {ending}, but the worker {worker}',
+        (request.label,),
+    )

@@ -1,0 +1,295 @@
+"""What should be true, worked out from our operations and the observed events alone.
+
+Nothing here is copied from a counter or table that an invariant checks.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from conformance.invariants.requests import Call, Phase, Request
+from conformance.invariants.shadow import Shadow
+from conformance.observation import (
+    Acquired,
+    Admitted,
+    Deciding,
+    Ended,
+    Executed,
+    Failed,
+    Feature,
+    FreeCalled,
+    IdsTaken,
+    Observation,
+    Output,
+    Preempted,
+    Profile,
+    Released,
+    Snapshot,
+    Tokens,
+    Work,
+)
+from conformance.trace.ops import OP_NAMES, Abort, Add, Append, Op, Pause, Resume, Step
+
+
+class Answer(NamedTuple):
+    """An output, and where its call stood when it came."""
+
+    call: Call
+    output: Output
+    was_open: bool
+    earlier: Tokens  # what the same child had been given before
+    context: int
+    answered_tokens: int
+
+
+@dataclass
+class Transition:
+    """What the latest operation did."""
+
+    op: Op
+    before: Snapshot
+    is_silent: bool = False  # no probe fired, though the call may have failed
+    call: Call | None = None
+    legal: bool = True
+    failure: Failed | None = None
+    decided: bool = False
+    advanced: bool = False
+    ids_taken_by: str | None = None
+    work: list[Work] = field(default_factory=list)
+    ended: list[Request] = field(default_factory=list)
+    preempted: list[Request] = field(default_factory=list)
+    delivered: list[tuple[str, Request | None]] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
+    strays: list[Output] = field(default_factory=list)
+    over_released: list[tuple[Released, int]] = field(default_factory=list)
+    repeated_frees: list[FreeCalled] = field(default_factory=list)
+
+    @property
+    def sort(self) -> str:
+        if not isinstance(self.op, Step):
+            return OP_NAMES[type(self.op)]
+        if not self.work:
+            return "idle step"
+        return "step" if self.decided else "multi-step"
+
+
+class Drained(NamedTuple):
+    """What is left once everything has ended and one fresh request has passed through."""
+
+    snapshot: Snapshot
+    fresh: Call
+    tables: Mapping[str, tuple[str, ...]]
+    alone: Mapping[Call, Output]  # for some calls, the output of the same request run by itself
+
+
+class Ledger:
+    def __init__(self, profile: Profile, empty: Snapshot) -> None:
+        self.profile = profile
+        self.snapshot = empty
+        self.last = Transition(Step(), empty)
+        self.calls: list[Call] = []
+        self.latest_call: dict[str, Call] = {}
+        self.latest_request: dict[str, Request] = {}
+        # Live requests, and ended ones whose ID is pending. Checks look at no others.
+        self.unsettled: list[Request] = []
+        self.paused = False
+        self.decisions = 0
+        self.executed_decision = 0
+        self.steps_without_work = 0
+        self.steps_without_advance = 0
+        self.shadow = Shadow(profile) if Feature.PROVENANCE in profile.features else None
+        self._uses: Counter[str] = Counter()
+        self._acquisitions: dict[str, dict[int, int]] = {}
+        self._freed: set[tuple[Request | None, int]] = set()
+        self._decision_carried: tuple[str, ...] = ()
+
+    def live(self) -> list[Request]:
+        return [request for request in self.unsettled if request.phase is not Phase.ENDED]
+
+    def label(self, name: str) -> str:
+        return self.latest_request[name].label if name in self.latest_request else name
+
+    def record(self, op: Op, tokens: Tokens, seen: Observation) -> None:
+        self._settle()
+        self.last = Transition(op, self.snapshot, len(seen.events) <= 1)
+        self._begin(op, tokens)
+        for event in seen.events:
+            if handler := _HANDLERS.get(type(event)):
+                handler(self, event)
+        if self.shadow:
+            self.shadow.record(seen.events)
+        if not self.last.failure:
+            self._complete(op, tokens)
+        if seen.snapshot:
+            self.snapshot = seen.snapshot
+
+    def _settle(self) -> None:
+        pending = self.snapshot.pending_finished
+        kept = []
+        for request in self.unsettled:
+            if request.phase is Phase.ENDED:
+                if request.deliveries or request.name not in pending:
+                    continue
+                request.was_pending = True
+            kept.append(request)
+        self.unsettled = kept
+
+    def _begin(self, op: Op, tokens: Tokens) -> None:
+        last = self.last
+        if isinstance(op, Add):
+            uses = self._uses[op.id]
+            last.call = Call(
+                op, f"{op.id}#{uses + 1}" if uses else op.id, tokens, inputs=[op.prompt]
+            )
+            last.legal = 0 < op.prompt < self.profile.max_model_len
+        elif isinstance(op, Append):
+            last.call = self.latest_call[op.id]
+            last.legal = 0 < op.prompt < self.profile.max_model_len
+        elif isinstance(op, Abort) and op.id in self.latest_call:
+            last.call = self.latest_call[op.id]
+
+    def _complete(self, op: Op, tokens: Tokens) -> None:
+        """The part of an operation's meaning that holds only once it has returned."""
+        call = self.last.call
+        if isinstance(op, Step):
+            self._count_step()
+        elif isinstance(op, Pause | Resume):
+            self.paused = isinstance(op, Pause)
+        elif call and isinstance(op, Add):
+            self._uses[op.id] += 1
+            self.calls.append(call)
+            self.latest_call[op.id] = call
+        elif call and isinstance(op, Append):
+            call.inputs.append(len(tokens))
+            for request in call.requests:
+                if request.phase is Phase.AWAITING:
+                    request.phase = Phase.WAITING
+        elif call and call.is_open:
+            call.aborted = True
+
+    def _count_step(self) -> None:
+        last = self.last
+        if self.paused or not any(request.is_runnable for request in self.unsettled):
+            self.steps_without_work = self.steps_without_advance = 0
+            return
+        moved = last.advanced or bool(last.ended)
+        self.steps_without_work = 0 if moved or last.work else self.steps_without_work + 1
+        self.steps_without_advance = 0 if moved else self.steps_without_advance + 1
+
+    def _admitted(self, event: Admitted) -> None:
+        call = self.last.call
+        assert call, "vLLM admitted a request outside an add"
+        label = f"{call.label}/{len(call.requests)}" if call.add.n > 1 else call.label
+        request = self.latest_request[event.name] = Request(event.name, label, call)
+        call.requests.append(request)
+        self.unsettled.append(request)
+
+    def _ended(self, event: Ended) -> None:
+        for request in self.unsettled:
+            if request.name == event.name and request.phase is not Phase.ENDED:
+                request.phase = Phase.ENDED
+                request.ended_by, request.ended_after = event.reason, self.decisions
+                self.last.ended.append(request)
+                return
+
+    def _preempted(self, event: Preempted) -> None:
+        request = self.latest_request[event.name]
+        request.reached = 0
+        request.preemptions += 1
+        if request.phase is not Phase.ENDED:
+            request.phase = Phase.PREEMPTED
+        self.last.preempted.append(request)
+
+    def _deciding(self, _: Deciding) -> None:
+        self.decisions += 1
+        self.last.decided = True
+
+    def _ids_taken(self, event: IdsTaken) -> None:
+        self.last.ids_taken_by = event.by
+
+    def _executed(self, event: Executed) -> None:
+        # One decision is one delivery, however many executions it feeds.
+        carried = self._decision_carried if self.executed_decision == self.decisions else ()
+        self.executed_decision, self._decision_carried = self.decisions, event.finished
+        for name in event.finished:
+            if name not in carried:
+                self._deliver(name)
+        self.last.work += event.work
+        for work in event.work:
+            request = self.latest_request[work.name]
+            request.on_worker = True
+            end = work.start + work.length
+            request.reached = max(request.reached, end)
+            if end > request.furthest:
+                request.furthest, self.last.advanced = end, True
+            if request.is_runnable:
+                request.phase = Phase.DECODE if end >= request.call.context else Phase.PREFILL
+
+    def _deliver(self, name: str) -> None:
+        # Where an engine reuses names, a delivery is for the oldest use that is owed one.
+        owed = (
+            request
+            for request in self.unsettled
+            if request.name == name and request.phase is Phase.ENDED and not request.deliveries
+        )
+        request = next(owed, None) or self.latest_request.get(name)
+        if request:
+            request.deliveries += 1
+        self.last.delivered.append((name, request))
+
+    def _acquired(self, event: Acquired) -> None:
+        counts = self._acquisitions.setdefault(event.pool, {})
+        for unit in event.units:
+            counts[unit] = counts.get(unit, 0) + 1
+
+    def _released(self, event: Released) -> None:
+        counts = self._acquisitions.setdefault(event.pool, {})
+        for unit in event.units:
+            if counts.get(unit):
+                counts[unit] -= 1
+            else:
+                self.last.over_released.append((event, unit))
+
+    def _free_called(self, event: FreeCalled) -> None:
+        ending = (self.latest_request.get(event.name), event.sequence)
+        if ending in self._freed and not event.held_blocks:
+            self.last.repeated_frees.append(event)
+        self._freed.add(ending)
+
+    def _output(self, event: Output) -> None:
+        if not (call := self.latest_call.get(event.id)):
+            self.last.strays.append(event)
+            return
+        earlier = call.outputs[event.child].tokens if event.child in call.outputs else ()
+        self.last.answers.append(
+            Answer(call, event, call.is_open, earlier, call.context, call.answered_tokens)
+        )
+        self.last.advanced |= len(event.tokens) > len(earlier)
+        call.outputs[event.child] = event
+        call.endings += event.finished
+        if call.add.resumable and event.reason and not event.finished:
+            call.answered += 1
+            call.answered_tokens = len(event.tokens)
+            phase = Phase.AWAITING if call.answered >= len(call.inputs) else Phase.WAITING
+            for request in call.requests:
+                if request.phase is not Phase.ENDED:
+                    request.phase = phase
+
+    def _failed(self, event: Failed) -> None:
+        self.last.failure = event
+
+
+_HANDLERS: dict[type, Callable[[Ledger, Any], None]] = {
+    Admitted: Ledger._admitted,
+    Ended: Ledger._ended,
+    Preempted: Ledger._preempted,
+    Deciding: Ledger._deciding,
+    IdsTaken: Ledger._ids_taken,
+    Executed: Ledger._executed,
+    Acquired: Ledger._acquired,
+    Released: Ledger._released,
+    FreeCalled: Ledger._free_called,
+    Output: Ledger._output,
+    Failed: Ledger._failed,
+}

@@ -1,0 +1,66 @@
+"""A legal operation neither raises, hangs nor kills the process. An illegal one changes nothing.
+
+An input is illegal if it is empty or leaves no room for a token within the model's length. It
+may be refused with an exception, or be accepted and then ended without running, as V0 does.
+"""
+
+from collections.abc import Iterator
+
+from conformance.findings import Signature, Violation
+from conformance.invariants.ledger import Ledger
+from conformance.invariants.requests import Phase
+from conformance.observation import Snapshot
+from conformance.trace.ops import OP_NAMES
+
+
+def check(ledger: Ledger) -> Iterator[Violation]:
+    last = ledger.last
+    failure = last.failure
+    if failure is None or (not last.legal and failure.how == "exception" and last.is_silent):
+        return
+    op = OP_NAMES[type(last.op)]
+    what = {
+        "exception": f"raised {failure.error} in {failure.where}: {failure.message}",
+        "hang": f"hung in {failure.where}: {failure.message}",
+        "exit": f"ended the engine's process ({failure.error})",
+    }[failure.how]
+    cause = f"{op}{_circumstance(ledger)}: {failure.error} in {failure.where}"
+    yield Violation(
+        Signature("no-crash", failure.how, cause),
+        f"{op} {what.rstrip(': ')}",
+        detail=failure.stack,
+    )
+
+
+def check_refusal(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
+    last = ledger.last
+    if last.failure and not last.legal and seen != last.before:
+        op = OP_NAMES[type(last.op)]
+        yield Violation(
+            Signature("no-crash", "refusal-changed-state", f"{op}: {last.failure.where}"),
+            f"an illegal {op} was refused, but not before it had changed the engine's state",
+        )
+    for work in last.work:
+        request = ledger.latest_request[work.name]
+        if len(request.call.prompt) > ledger.profile.max_model_len:
+            yield Violation(
+                Signature("no-crash", "not-refused", "add: a prompt over max_model_len ran"),
+                f'"{request.label}" is longer than the model allows, and was run all the same',
+                (request.label,),
+            )
+
+
+def _circumstance(ledger: Ledger) -> str:
+    """Several faults end in the same exception when slots run out. Who holds them tells which."""
+    last = ledger.last
+    for pool in last.before.pools:
+        if not pool.on_worker or not last.work:
+            continue
+        (holders,) = pool.holders
+        newcomers = {(work.name, work.sequence) for work in last.work if work.name not in holders}
+        spare = pool.capacity - len(pool.reserved) - sum(map(len, holders.values()))
+        if newcomers and len(newcomers) >= spare:
+            phases = {ledger.latest_request[n].phase for n in holders if n in ledger.latest_request}
+            if Phase.PREEMPTED in phases and pool.keeps_preempted:
+                return " with slots held by preempted requests"
+    return ""

@@ -1,0 +1,57 @@
+"""A request's greedy logprobs are those of the same request run alone.
+
+They must agree within the profile's tolerance up to the first token that differs, and that token
+may differ only at a near tie. The lone run is on the same engine, emptied, so a fault that spoils
+both alike is not seen. Not checked: sampled children (n above 1), resumable requests, and
+requests that were aborted or ended on a forced stop token.
+"""
+
+from collections.abc import Iterator
+
+from conformance.findings import Signature, Violation
+from conformance.invariants.ledger import Drained, Ledger
+from conformance.invariants.requests import Call, Request
+from conformance.observation import Output
+
+
+def is_comparable(call: Call) -> bool:
+    add = call.add
+    is_greedy = add.n == 1 and not add.resumable and add.stop_after is None
+    return is_greedy and 0 in call.outputs and bool(call.outputs[0].logprobs)
+
+
+def check_drained(ledger: Ledger, end: Drained) -> Iterator[Violation]:
+    for call, alone in end.alone.items():
+        if difference := _first_difference(call.outputs[0], alone, ledger.profile.tolerance):
+            (request,) = call.requests
+            yield Violation(
+                Signature("output-isolation", "differs", _history(ledger, request)),
+                f'"{call.label}" {difference}',
+                (request.label,),
+            )
+
+
+def _history(ledger: Ledger, request: Request) -> str:
+    """No probe sees which function spoiled a state, so the cause is what the request met."""
+    if request.preemptions:
+        met = "preemption"
+    else:
+        met = "chunked prefill" if ledger.profile.chunks_prompts else "a shared batch"
+    return f"multi-step, {met}" if ledger.profile.steps_per_decision > 1 else met
+
+
+def _first_difference(together: Output, alone: Output, tolerance: float) -> str | None:
+    pairs = zip(together.tokens, together.logprobs, alone.tokens, alone.logprobs, strict=False)
+    for position, (token, top, lone_token, lone_top) in enumerate(pairs, 1):
+        # Each side's best logprob. Written so that a NaN is a difference.
+        if not abs(top[token] - lone_top[lone_token]) <= tolerance:
+            return (
+                f"gave token {position} a logprob of {top[token]:.4f}, "
+                f"and {lone_top[lone_token]:.4f} when run alone (tolerance {tolerance:g})"
+            )
+        if token != lone_token:
+            runner_up = min(lone_top.values())
+            if lone_top[lone_token] - runner_up <= 2 * tolerance:
+                return None
+            return f"chose {token} as token {position}, and {lone_token} when run alone, at no tie"
+    return None

@@ -1,0 +1,54 @@
+"""While admitted work remains, some request advances within a bounded number of steps.
+
+Advancing is computing a token never computed before, giving output, or ending. Recomputing after
+a preemption is not, so that bound allows for redoing everything that is live, twice.
+
+Not checked: while the engine is paused; while a resumable request awaits input, since it keeps
+its place and its blocks, and others may have to wait for them; and fairness between requests.
+"""
+
+from collections.abc import Iterator
+
+from conformance.findings import Signature, Violation
+from conformance.invariants.ledger import Ledger
+from conformance.invariants.requests import Phase
+from conformance.observation import Snapshot
+
+# More than any pipeline of outstanding decisions, or one multi-step decision, takes to empty.
+_IDLE_STEPS = 8
+
+
+def is_stuck(ledger: Ledger) -> bool:
+    if ledger.steps_without_work > _IDLE_STEPS:
+        return True
+    allowance = _IDLE_STEPS + 2 * ledger.profile.lookahead
+    return ledger.steps_without_advance > allowance and (
+        ledger.steps_without_advance > allowance + 2 * sum(r.furthest for r in ledger.live())
+    )
+
+
+def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
+    if not is_stuck(ledger):
+        return
+    live = ledger.live()
+    if not live or any(request.phase is Phase.AWAITING for request in live):
+        return
+    labels = tuple(request.label for request in live)
+    if any(request.call.answered for request in live):
+        who = "a resumed session"
+    elif any(request.is_running for request in live):
+        who = "a running request"
+    elif any(request.phase is Phase.PREEMPTED for request in live):
+        who = "a preempted request"
+    else:
+        who = "a waiting request"
+    if ledger.steps_without_work > _IDLE_STEPS:
+        kind, cause, steps = "stalled", f"{who} is never scheduled", ledger.steps_without_work
+    else:
+        kind, cause = "livelock", "the same tokens are computed again and again"
+        steps = ledger.steps_without_advance
+    yield Violation(
+        Signature("progress", kind, cause),
+        f"{', '.join(labels[:8])} made no progress in {steps} steps: {cause}",
+        labels,
+    )

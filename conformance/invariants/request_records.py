@@ -1,0 +1,90 @@
+"""A request's outputs end once, for the right reason and at the right length, and it is forgotten.
+
+Outputs only ever grow. An abort ends the request in the scheduler, and after it comes at most
+one output, with reason abort. After the drain no table in the front end, core or worker keeps
+an ended request. Tables are found by walking the engine's objects.
+
+Not checked: tables keyed by anything but a request's ID, such as V0's sequence numbers; and the
+exact length of a request that runs into the model's length, which releases count differently by
+one.
+"""
+
+from collections.abc import Iterator
+
+from conformance.findings import Signature, Violation
+from conformance.invariants.ledger import Answer, Drained, Ledger
+from conformance.invariants.requests import Call, Phase
+from conformance.observation import Snapshot
+from conformance.trace.ops import Abort
+
+
+def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
+    last = ledger.last
+    call = last.call
+    if isinstance(last.op, Abort) and call and call.aborted:
+        if any(request.phase is not Phase.ENDED for request in call.requests):
+            cause = f"abort{' with n above 1' if call.add.n > 1 else ''}: still in the scheduler"
+            yield _violation("abort-ignored", cause, call, "was aborted, but goes on running")
+    for request in last.ended:
+        if request.ended_by == "abort" and request.call.is_open:
+            cause = "aborted by the engine"
+            yield _violation("wrong-ending", cause, request.call, "was aborted, but not by us")
+    for output in last.strays:
+        yield Violation(
+            Signature("request-records", "stray-output", "an ID that was never added"),
+            f'an output came for "{output.id}", which was never added',
+        )
+    for answer in last.answers:
+        yield from _check_answer(ledger, answer)
+
+
+def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
+    call, output = answer.call, answer.output
+    if not answer.was_open:
+        if not (call.aborted and output.reason == "abort" and call.endings <= 1):
+            sort = "abort" if call.aborted else "finish"
+            yield _violation("late-output", f"after {sort}", call, f"got output after its {sort}")
+        return
+    if output.tokens[: len(answer.earlier)] != answer.earlier:
+        yield _violation("rewritten", "earlier tokens changed", call, "had its output changed")
+    if any(request.ended_by == "ignored" for request in call.requests):
+        return
+    length, add = len(output.tokens) - answer.answered_tokens, call.add
+    room = ledger.profile.max_model_len - answer.context
+    stops = add.stop_after is not None and add.stop_after <= add.max_tokens
+    wanted = add.stop_after if stops and add.stop_after else add.max_tokens
+    endings = {(wanted, "stop" if stops else "length")} if wanted <= room + 1 else set()
+    endings |= {(limit, "length") for limit in (room, room + 1) if limit < wanted}
+    if output.reason is None:
+        is_right = length < max(endings)[0] and not output.finished
+    else:
+        is_right = (length, output.reason) in endings
+    if not is_right:
+        due, reason = min(endings)
+        how = "too long" if length > due else "too short" if length < due else "wrong reason"
+        yield _violation(
+            "wrong-ending",
+            f"{reason}: {how}",
+            call,
+            f"has {length} tokens and reason {output.reason}, "
+            f"but should end after {due} with reason {reason}",
+        )
+
+
+def check_drained(ledger: Ledger, end: Drained) -> Iterator[Violation]:
+    for call in ledger.calls:
+        if call.is_open and call is not end.fresh:
+            sort = "ignored" if any(r.ended_by == "ignored" for r in call.requests) else "finish"
+            yield _violation("never-ended", f"{sort}: no last output", call, "got no last output")
+    for table, names in sorted(end.tables.items()):
+        labels = tuple(map(ledger.label, names))
+        yield Violation(
+            Signature("request-records", "kept", f"in {table}"),
+            f'{table} still holds "{labels[0]}", which has ended',
+            labels,
+        )
+
+
+def _violation(kind: str, cause: str, call: Call, what: str) -> Violation:
+    labels = tuple(request.label for request in call.requests)
+    return Violation(Signature("request-records", kind, cause), f'"{call.label}" {what}', labels)

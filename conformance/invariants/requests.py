@@ -1,0 +1,73 @@
+"""The ledger's records of requests, as the client and as the engine know them."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from conformance.observation import Output, Tokens
+from conformance.trace.ops import Add
+
+
+class Phase(StrEnum):
+    WAITING = "waiting"
+    PREFILL = "mid-prefill"
+    DECODE = "decoding"
+    PREEMPTED = "preempted"
+    AWAITING = "awaiting input"
+    ENDED = "ended"
+
+
+@dataclass(eq=False)
+class Call:
+    """One use of a client's ID."""
+
+    add: Add
+    label: str
+    prompt: Tokens
+    requests: list["Request"] = field(default_factory=list)
+    outputs: dict[int, Output] = field(default_factory=dict)  # the latest of each child
+    aborted: bool = False
+    endings: int = 0  # outputs that said the request had finished
+    # A resumable request answers each input in turn. Any other has just the one.
+    inputs: list[int] = field(default_factory=list)
+    answered: int = 0
+    answered_tokens: int = 0
+
+    @property
+    def is_open(self) -> bool:
+        """The client still expects output, so it may not use the ID again."""
+        return not self.aborted and not self.endings
+
+    @property
+    def is_runnable(self) -> bool:
+        return any(request.is_runnable for request in self.requests)
+
+    @property
+    def context(self) -> int:
+        """The tokens before the answer now due. Each earlier answer lost its last token."""
+        return sum(self.inputs[: self.answered + 1]) + self.answered_tokens - self.answered
+
+
+@dataclass(eq=False)
+class Request:
+    """What the scheduler knows as one request: a call, or one child of it."""
+
+    name: str
+    label: str
+    call: Call
+    phase: Phase = Phase.WAITING
+    on_worker: bool = False  # the worker has ever seen it
+    preemptions: int = 0
+    reached: int = 0  # the furthest token computed since it was last admitted
+    furthest: int = 0  # and ever
+    ended_by: str = ""
+    ended_after: int = 0  # decisions begun before the scheduler learned of the ending
+    was_pending: bool = False
+    deliveries: int = 0
+
+    @property
+    def is_running(self) -> bool:
+        return self.phase is Phase.PREFILL or self.phase is Phase.DECODE
+
+    @property
+    def is_runnable(self) -> bool:
+        return self.phase is not Phase.ENDED and self.phase is not Phase.AWAITING

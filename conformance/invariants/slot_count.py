@@ -1,0 +1,120 @@
+"""In each pool, free, held and reserved add up to capacity, and every holder has a right to hold.
+
+The pools are Mamba slots, worker rows and cache blocks. A cached block with no holder is free;
+the null block is reserved. A holder is a live request, an ended or preempted one whose release
+is still on its way to the worker, a pending copy or a deferred free. Reference counts equal
+holders. Each running request has its slot, and no two write to the same one. After the drain,
+only the drain's own request may hold anything.
+
+Not checked: two requests writing to one block where there is no shadow memory (V0). There, only
+the sequences of one request share blocks.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain
+
+from conformance.findings import Signature, Violation
+from conformance.invariants.ledger import Drained, Ledger
+from conformance.invariants.requests import Phase
+from conformance.observation import Pool, Snapshot
+
+
+def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
+    running = [request.name for request in ledger.unsettled if request.is_running]
+    for pool, earlier in zip(seen.pools, (*ledger.last.before.pools, None), strict=False):
+        # The arithmetic depends on the pool alone, and most steps leave a pool as it was.
+        if pool != earlier:
+            yield from _arithmetic(ledger, pool)
+        yield from _holders(ledger, seen, pool, running)
+    for block, names in ledger.shadow.clashes if ledger.shadow else ():
+        first, second = labels = tuple(map(ledger.label, names))
+        yield Violation(
+            Signature("slot-count", "shared", "step: two requests write to one block"),
+            f'"{first}" and "{second}" both write to block {block} in one step',
+            labels,
+        )
+
+
+def check_drained(ledger: Ledger, end: Drained) -> Iterator[Violation]:
+    allowed = {request.name for request in end.fresh.requests}
+    for pool in end.snapshot.pools:
+        for name in sorted({*chain(*pool.holders)} - allowed):
+            yield _leak(ledger, pool, name)
+        if pool.deferred and ledger.profile.in_flight == 1:
+            yield _violation(
+                "leaked", pool, "a deferred free never ran", f"{pool.deferred} are still held"
+            )
+
+
+def _arithmetic(ledger: Ledger, pool: Pool) -> Iterator[Violation]:
+    held = Counter(pool.deferred)
+    for table in pool.holders:
+        held.update(chain.from_iterable(table.values()))
+    taken = {*held, *pool.reserved}
+    free = set(range(pool.capacity)) - taken if pool.free is None else set(pool.free)
+
+    def labels(units: set[int]) -> tuple[str, ...]:
+        names = {name for t in pool.holders for name, has in t.items() if not units.isdisjoint(has)}
+        return tuple(sorted(map(ledger.label, names)))
+
+    if both := free & taken:
+        message = f"{sorted(both)} are both free and held"
+        yield _violation("free-and-held", pool, f"kept in {pool.table}", message, labels(both))
+    elif len(free) + len(taken) != pool.capacity:
+        message = (
+            f"{len(free)} free, {len(held)} held and {len(pool.reserved)} reserved "
+            f"do not add up to {pool.capacity}"
+        )
+        yield _violation("unaccounted", pool, f"neither free nor in {pool.table}", message)
+    elif pool.ref_counts is not None and pool.ref_counts != held:
+        counts = pool.ref_counts
+        unit = min(u for u in {*counts, *held} if counts.get(u, 0) != held[u])
+        message = f"{unit} has a reference count of {counts.get(unit, 0)} and {held[unit]} holders"
+        yield _violation("ref-count", pool, f"differs from {pool.table}", message, labels({unit}))
+    if pool.free is not None and pool.free_count not in (None, len(pool.free)):
+        message = f"vLLM counts {pool.free_count} free, but its free list has {len(pool.free)}"
+        yield _violation("free-count", pool, "differs from the free list", message)
+    if not pool.shared and held.total() > len(held):
+        shared = {unit for unit, holders in held.items() if holders > 1}
+        message = f"{sorted(shared)} are each held more than once"
+        yield _violation("shared", pool, f"twice in {pool.table}", message, labels(shared))
+
+
+def _holders(ledger: Ledger, seen: Snapshot, pool: Pool, running: list[str]) -> Iterator[Violation]:
+    for name in sorted({*chain(*pool.holders)}.difference(running)):
+        if not _may_hold(ledger, seen, pool, name):
+            yield _leak(ledger, pool, name)
+    for name in running if pool.for_running else ():
+        if not all([table.get(name) for table in pool.holders]):
+            label = ledger.label(name)
+            reused = any(name == delivered for delivered, _ in ledger.last.delivered)
+            cause = f"{'reused ID' if reused else 'running'}: not in {pool.table}"
+            yield _violation("missing", pool, cause, f'"{label}" is running with none', (label,))
+
+
+def _may_hold(ledger: Ledger, seen: Snapshot, pool: Pool, name: str) -> bool:
+    if pool.on_worker and (name in seen.pending_finished or name in seen.pending_preempted):
+        return True
+    if (request := ledger.latest_request.get(name)) is None or request.phase is Phase.ENDED:
+        return False
+    return request.phase is not Phase.PREEMPTED or pool.keeps_preempted
+
+
+def _leak(ledger: Ledger, pool: Pool, name: str) -> Violation:
+    request, label = ledger.latest_request.get(name), ledger.label(name)
+    if request is None:
+        sort, state = "unknown request", "was never added"
+    elif request.phase is Phase.PREEMPTED:
+        sort, state = "preemption", "was preempted"
+    else:
+        sort, state = "abort" if request.ended_by == "abort" else "finish", "has ended"
+    message = f'"{label}" {state} and still holds some, with no release pending'
+    return _violation("leaked", pool, f"{sort}: kept in {pool.table}", message, (label,))
+
+
+def _violation(
+    kind: str, pool: Pool, cause: str, message: str, requests: tuple[str, ...] = ()
+) -> Violation:
+    signature = Signature("slot-count", kind, f"{pool.name}, {cause}")
+    return Violation(signature, f"{pool.name}: {message}", requests)

@@ -1,0 +1,41 @@
+"""State that a request resumes from was written, by a step that ran, for exactly that prefix.
+
+Shadow memory built from what the worker was sent decides this, for attention blocks and Mamba
+states alike. Not checked: whether the worker and its kernels then do as they were told, which
+is `output-isolation`'s part; and V0, whose Mamba state is outside its block tables.
+"""
+
+from collections.abc import Iterator
+
+from conformance.findings import Signature, Violation
+from conformance.invariants.ledger import Ledger
+from conformance.invariants.shadow import BadRead
+from conformance.observation import Snapshot
+
+
+def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
+    for read in ledger.shadow.bad_reads if ledger.shadow else ():
+        label = ledger.label(read.name)
+        state = "keys and values" if read.group.kind == "attention" else "Mamba state"
+        place = f"block {read.block}" if read.block else "the null block"
+        yield Violation(
+            Signature("state-provenance", *_kind_and_cause(ledger, read)),
+            f'"{label}" takes the {state} of its first {read.length} tokens from {place}, '
+            "where no step has left them",
+            (label,),
+        )
+
+
+def _kind_and_cause(ledger: Ledger, read: BadRead) -> tuple[str, str]:
+    layer = "attention" if read.group.kind == "attention" else "Mamba"
+    call, published = ledger.latest_request[read.name].call, read.publication
+    if not read.on_admission:
+        return "overwritten", f"running: {layer} block {'changed' if read.block else 'missing'}"
+    if call.answered:
+        return "unwritten", f"append: {layer} block does not match the session"
+    if published is None:
+        return "unwritten", f"admission: {layer} block was never cached"
+    if published.then_preempted:
+        return "unwritten", f"preemption: cached by {published.by} for a chunk that never ran"
+    when = "same step" if read.published_this_step else "prefix hit"
+    return "unwritten", f"{when}: {layer} block cached by {published.by}"

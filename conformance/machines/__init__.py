@@ -1,0 +1,1 @@
+"""Hypothesis machines and strategies, the search that runs them, and shrinking."""

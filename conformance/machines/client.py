@@ -1,0 +1,100 @@
+"""A client that turns picks into operations, and steers an engine into a wanted state."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import count, product
+from string import ascii_lowercase
+
+from conformance.invariants.requests import Call, Phase
+from conformance.machines.shapes import Shape, chosen, length_for, longest_prompt, max_tokens_for
+from conformance.observation import Feature
+from conformance.run import Run, needs
+from conformance.trace.ops import Abort, Add, Op, Prefix, Step
+
+_STEERING_STEPS = 16
+
+
+def fresh_ids() -> Iterator[str]:
+    """a, b, ... z, aa, ab, ...: letters alone, since a burst appends digits."""
+    for length in count(1):
+        yield from map("".join, product(ascii_lowercase, repeat=length))
+
+
+class Client:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.profile = run.profile
+        self._ledger = run.ledger
+        self._ids = fresh_ids()
+
+    def fresh_id(self) -> str:
+        return next(self._ids)
+
+    def can(self, op: Op) -> bool:
+        return self.profile.features.issuperset(needs(op))
+
+    def do(self, *ops: Op) -> None:
+        for op in ops:
+            if self.can(op):
+                self.run.apply(op)
+
+    def step(self, times: int) -> None:
+        """Step while there is work. Steps with nothing to do have rules of their own."""
+        for _ in range(times):
+            if self._has_work():
+                self.run.apply(Step())
+
+    def step_until(self, condition: Callable[[], object]) -> None:
+        for _ in range(_STEERING_STEPS):
+            if condition() or not self._has_work():
+                return
+            self.run.apply(Step())
+
+    def calls(self, phase: Phase | None = None) -> list[Call]:
+        """Those with a request in this phase; with none given, all that are live."""
+        if phase is Phase.ENDED:
+            return [call for call in self._ledger.latest_call.values() if not call.is_open]
+        live = (r.call for r in self._ledger.live() if phase is None or r.phase is phase)
+        return [call for call in dict.fromkeys(live) if call.is_open]
+
+    def abort_one(self, phase: Phase | None, pick: int) -> None:
+        if calls := self.calls(phase):
+            self.do(Abort(chosen(calls[::-1], pick).add.id))
+
+    def add(self, shape: Shape, **fixed: int) -> Add:
+        """Add a request of this shape, but for the fields that are `fixed`."""
+        profile = self.profile
+        prompt = fixed.pop("prompt", length_for(profile, shape.prompt))
+        prompt = max(1, min(prompt, longest_prompt(profile)))
+        max_tokens = fixed.pop("max_tokens", max_tokens_for(profile, prompt, shape.output))
+        add = Add(self.fresh_id(), prompt, max_tokens)
+        if Feature.PRIORITY in profile.features:
+            add = replace(add, priority=fixed.pop("priority", chosen((0, 1, 2), shape.detail // 8)))
+        add = self._with_trait(add, shape)
+        self.do(add)
+        return add
+
+    def _with_trait(self, add: Add, shape: Shape) -> Add:
+        earlier, pick = self._ledger.calls[::-1], shape.detail
+        if shape.trait == "stop":
+            late = replace(add, stop_after=1 + pick % add.max_tokens)
+            return late if self.can(late) else replace(add, stop_after=1)
+        if shape.trait == "children":
+            return replace(add, n=min(2 + pick % 2, self.profile.max_num_seqs))
+        if shape.trait == "reused ID" and (ended := self.calls(Phase.ENDED)):
+            return replace(add, id=chosen(ended[::-1], pick).add.id)
+        if shape.trait == "prefix" and earlier:
+            call = chosen(earlier[:3], pick)
+            # All of its prompt, part of it, or its prompt and its answer, as in a next turn.
+            whole = len(call.prompt)
+            tokens = chosen(
+                (whole, add.prompt, whole // 2 + 1, whole + call.add.max_tokens), pick // 3
+            )
+            prompt = min(max(add.prompt, tokens + pick // 12 % 2), longest_prompt(self.profile))
+            return replace(add, prompt=prompt, prefix=Prefix(call.add.id, min(tokens, prompt)))
+        return add
+
+    def _has_work(self) -> bool:
+        ledger = self._ledger
+        runnable = any(request.is_runnable for request in ledger.unsettled)
+        return runnable and not (self.run.stopped or ledger.paused)

@@ -1,0 +1,131 @@
+"""The stateful machine over add, abort, step and finish.
+
+Hypothesis switches a random share of the rules off in each example. So most rules are compound:
+each reaches its situation alone, and the mix varies what surrounds it. No rule knows of any bug.
+`Run` checks the invariants after every transition, and ignores operations once one has failed.
+"""
+
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, rule
+
+from conformance.invariants.requests import Phase
+from conformance.machines.client import Client
+from conformance.machines.shapes import Shape, chosen, length_for, longest_prompt, picks, shapes
+from conformance.run import Run
+from conformance.trace.ops import (
+    Abort,
+    Add,
+    Append,
+    Finish,
+    Pause,
+    ResetPrefixCache,
+    Resume,
+    Step,
+)
+
+_few = st.integers(0, 3)
+_PHASES = (Phase.WAITING, Phase.PREFILL, Phase.DECODE, Phase.ENDED)
+
+
+class Lifecycle(RuleBasedStateMachine):
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self.client = Client(run)
+        self.profile = run.profile
+
+    @rule(shape=shapes, steps=_few)
+    def add(self, shape: Shape, steps: int) -> None:
+        self.client.add(shape)
+        self.client.step(steps)
+
+    @rule(times=st.integers(1, 4))
+    def step(self, times: int) -> None:
+        self.client.do(Step(times))
+
+    @rule(pick=picks, steps=_few)
+    def abort(self, pick: int, steps: int) -> None:
+        if pick % 5:
+            self.client.abort_one(None, pick // 5)
+        else:
+            self.client.do(Abort(self.client.fresh_id()))
+        self.client.step(steps)
+
+    @rule(pick=picks)
+    def finish(self, pick: int) -> None:
+        if calls := self.client.calls():
+            self.client.do(Finish(chosen(calls, pick).add.id))
+
+    @rule(shape=shapes, step_after=st.booleans())
+    def serve(self, shape: Shape, step_after: bool) -> None:
+        self.client.do(Finish(self.client.add(shape).id))
+        if step_after:
+            self.client.do(Step())
+
+    @rule(phase=st.sampled_from(_PHASES), shape=shapes, steps=_few)
+    def abort_in_phase(self, phase: Phase, shape: Shape, steps: int) -> None:
+        client = self.client
+        if not client.calls(phase):
+            fixed = {Phase.PREFILL: {"prompt": self.profile.chunk + 1 + shape.prompt % 8}}
+            client.add(shape, **fixed.get(phase, {}))
+            client.step_until(lambda: client.calls(phase))
+        client.abort_one(phase, shape.detail)
+        client.step(steps)
+
+    @rule(crowd=st.lists(shapes, min_size=2, max_size=3), stagger=_few, then=picks)
+    def crowd(self, crowd: list[Shape], stagger: int, then: int) -> None:
+        """Requests that fit the pool together now and will not as they grow, the last most urgent."""
+        client, block = self.client, self.profile.block_size
+        paged = max(1, sum(group.kind == "attention" for group in self.profile.groups))
+        states = 2 * (len(self.profile.groups) - paged)
+        share = max(1, (self.profile.blocks // len(crowd) - states) // paged) * block
+        for place, shape in enumerate(crowd):
+            prompt = share + chosen((-1, 0, -2, 1, -block, block + 1), shape.prompt)
+            growth = min(2 + shape.output % (2 * block), 16)
+            client.add(shape, prompt=prompt, max_tokens=growth, priority=len(crowd) - place)
+            client.step(stagger)
+        client.step_until(lambda: client.calls(Phase.PREEMPTED))
+        if then % 3:
+            client.abort_one(chosen((Phase.PREEMPTED, None), then // 3), then // 6)
+        client.step(then % 4)
+
+    @rule(size=picks, waves=st.integers(1, 2), max_tokens=st.integers(1, 2))
+    def burst(self, size: int, waves: int, max_tokens: int) -> None:
+        """Waves of tiny requests: just under, at and over each capacity that the engine shows."""
+        batch, slots = self.profile.max_num_seqs, self.profile.slots
+        capacity = min(chosen((batch, slots, slots // 2 + 1), size), 2 * batch)
+        count = max(1, capacity + chosen((0, 1, -1), size // 3))
+        for _ in range(waves):
+            name = self.client.fresh_id()
+            self.client.do(Add(name, 1, max_tokens, count=count), Finish(f"{name}0"))
+
+    @rule(shape=shapes, steps=st.integers(0, 6), pick=picks)
+    def converse(self, shape: Shape, steps: int, pick: int) -> None:
+        """Give a resumable request more input, starting one if there is none."""
+        client, profile = self.client, self.profile
+        if not (sessions := [call for call in client.calls() if call.add.resumable]):
+            prompt = (length_for(profile, shape.prompt) + 1) // 2
+            client.do(Add(client.fresh_id(), prompt, 1 + shape.output % 3, resumable=True))
+            client.step(steps)
+            sessions = [call for call in client.calls() if call.add.resumable]
+        for call in sessions[:1]:
+            used = sum(call.inputs) + (len(call.inputs) + 1) * call.add.max_tokens
+            if (room := longest_prompt(profile) - used) > 0:
+                client.do(Append(call.add.id, min(room, (length_for(profile, pick) + 1) // 2)))
+                client.step(pick % 4)
+
+    @rule(shape=shapes, pick=picks)
+    def interrupt(self, shape: Shape, pick: int) -> None:
+        """The rarer things that a client or an operator does."""
+        client, limit = self.client, self.profile.max_model_len
+        what = chosen(("illegal add", "reset", "forced reset", "pause"), pick)
+        if what == "illegal add":
+            client.do(Add(client.fresh_id(), chosen((limit + 1, limit, 0), shape.prompt), 1))
+        elif what == "pause" and client.can(Pause()):
+            client.do(Pause(), Step())
+            if pick // 4 % 2:
+                client.add(shape)
+            else:
+                client.abort_one(None, shape.detail)
+            client.do(Step(), Resume())
+        elif what != "pause":
+            client.do(ResetPrefixCache(force=what == "forced reset"))

@@ -1,0 +1,89 @@
+"""Engine settings, drawn once for each engine.
+
+They are small, so that limits are met within a few operations, and are sized from what a first
+engine resolved, since vLLM may raise the block size to fit a Mamba state.
+"""
+
+from random import Random
+
+from conformance.observation import Build, Profile
+from conformance.trace.model import Settings
+
+_WIDE = 256  # vLLM's long-standing default batch
+
+
+def first_settings(build: Build) -> Settings:
+    """For the engine that shows which block size and cache groups this model gets."""
+    settings: Settings = {"max_model_len": 64, "max_num_seqs": 4, "enable_prefix_caching": True}
+    if build.backend == "gpu":
+        settings |= {"max_model_len": 2048, "num_gpu_blocks_override": 256}
+    else:
+        settings["block_size"] = 4
+    return {name: value for name, value in settings.items() if name in build.tunable}
+
+
+def draw_settings(random: Random, build: Build, first: Profile, pinned: Settings) -> Settings:
+    settings: Settings = {}
+
+    def draw(name: str, *options: object) -> object:
+        """None leaves a setting to vLLM. Later draws go by the pinned value, if there is one."""
+        value = pinned.get(name, random.choice(options) if name in build.tunable else None)
+        if value is not None:
+            settings[name] = value
+        return value
+
+    def size(name: str, *options: int) -> int:
+        value = draw(name, *options)
+        return value if isinstance(value, int) else options[0]
+
+    block = first.block_size
+    if build.backend != "gpu":
+        block = size("block_size", block, block, 2 * block, max(block, 16))
+    length = size("max_model_len", block * random.choice((3, 4, 6, 8, 12)) + random.randint(-1, 1))
+    is_wide = not build.slow_batches and random.random() < (0.3 if first.slots > _WIDE else 0.05)
+    batch = size("max_num_seqs", *((_WIDE,) if is_wide else (1, 2, 2, 3, 4, 4, 4, 8)))
+    draw("scheduling_policy", None, "priority")
+    draw("async_scheduling", True, False)
+    draw("disable_async_output_proc", None, True)
+    draw("preemption_mode", None, None, "swap")
+    draw("num_scheduler_steps", None, None, None, 2, 4, 8)
+    draw("scheduler_reserve_full_isl", None, False)
+    speculation = draw("speculative_config", None, None, _ngram(random.randint(1, 3)))
+    drafts = speculation.get("num_speculative_tokens", 0) if isinstance(speculation, dict) else 0
+
+    # Where vLLM chunks by default, so do most engines.
+    if draw("enable_chunked_prefill", True, False, first.chunks_prompts, first.chunks_prompts):
+        budgets = (block, block + 1, 2 * block, 3 * block - 1, 4 * block, length)
+        size("max_num_batched_tokens", *(max(budget, batch * (1 + drafts)) for budget in budgets))
+        draw("long_prefill_token_threshold", None, None, block, block, block + 1, 2 * block)
+    else:
+        size("max_num_batched_tokens", max(length, batch), max(2 * length, 2 * batch))
+
+    caching = draw("enable_prefix_caching", True, True, True, False)
+    if caching:
+        draw("prefix_match_unit", None, None, None, block // 2)
+        draw("prefix_cache_retention_interval", None, block, 2 * block)
+        draw("enable_mamba_shared_prefix_checkpoint", None, True)
+    else:
+        draw("mamba_cache_mode", None, None, "align")
+
+    if first.blocks:
+        one = _blocks_for_one(first, -(-length // block), bool(caching), drafts)
+        spare = (0, 1, 2, one // 2, one // 2, one, one, 2 * one, batch * one)
+        draw(
+            "num_gpu_blocks_override",
+            *((one + 2 * batch,) if is_wide else (one + s for s in spare)),
+        )
+    return {**settings, **pinned}
+
+
+def _ngram(drafts: int) -> dict[str, object]:
+    return {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 2}
+
+
+def _blocks_for_one(first: Profile, attention: int, caching: bool, drafts: int) -> int:
+    """About the smallest pool that vLLM accepts: one request of the greatest length."""
+    states = [group for group in first.groups if group.kind != "attention"]
+    for_states = sum((2 + bool(group.checkpoints) if caching else 1) + drafts for group in states)
+    null_block = bool(states)
+    return null_block + for_states + attention * (len(first.groups) - len(states))

@@ -1,0 +1,104 @@
+"""Shrink a finding's trace: operations first, then settings, within a time budget."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from conformance.engines import SettingsRefused
+from conformance.engines.supervised import SupervisedEngine
+from conformance.findings import Finding
+from conformance.machines import simpler
+from conformance.replay import start_for
+from conformance.run import Run, Unsupported
+from conformance.trace.errors import BadInput
+from conformance.trace.model import Settings, Trace
+
+# Without these vLLM would size the engine from the machine, and the trace would not travel.
+_SIZES = {"block_size", "max_model_len", "max_num_seqs", "num_gpu_blocks_override"}
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+def shrink(engine: SupervisedEngine, finding: Finding, pinned: Settings, seconds: float) -> None:
+    """Improve `finding` in place, so that an interrupt loses nothing that was gained."""
+    shrinker = _Shrinker(engine, finding, time.monotonic() + seconds)
+    if not shrinker.adopts(replace(finding.trace, ops=simpler.merged(finding.trace.ops))):
+        finding.confirmation = "did not show again when its trace was replayed"
+        return
+    try:
+        shrinker.shrink_ops()
+        while shrinker.shrink_settings(pinned) and shrinker.shrink_ops():
+            pass
+    except _OutOfTime:
+        pass
+
+
+class _Shrinker:
+    def __init__(self, engine: SupervisedEngine, finding: Finding, deadline: float) -> None:
+        self._engine, self._finding, self._deadline = engine, finding, deadline
+        self._tried: set[str] = set()
+
+    def shrink_ops(self) -> bool:
+        finding, at_start = self._finding, self._finding.trace
+        while True:
+            before = finding.trace
+            for variants in simpler.PASSES:
+                while any(
+                    self._improves(replace(finding.trace, ops=simpler.merged(ops)))
+                    for ops in variants(finding.trace.ops)
+                ):
+                    pass
+            if finding.trace == before:
+                return before != at_start
+
+    def shrink_settings(self, pinned: Settings) -> bool:
+        before = self._finding.trace
+        for name in before.engine:
+            if name not in pinned:
+                any(map(self._improves, self._plainer_engines(name)))
+        self._improves(replace(self._finding.trace, front="sync"))
+        return self._finding.trace != before
+
+    def _plainer_engines(self, name: str) -> Iterator[Trace]:
+        trace = self._finding.trace
+        if name not in _SIZES:
+            yield replace(trace, engine={k: v for k, v in trace.engine.items() if k != name})
+        elif name == "max_num_seqs" and isinstance(batch := trace.engine[name], int):
+            for smaller in (size for size in (2, 4) if size < batch):
+                yield replace(trace, engine={**trace.engine, name: smaller})
+
+    def _improves(self, trace: Trace) -> bool:
+        if repr(trace) in self._tried:
+            return False
+        if time.monotonic() > self._deadline:
+            raise _OutOfTime
+        return self.adopts(trace)
+
+    def adopts(self, trace: Trace) -> bool:
+        """Whether this trace shows the finding too, in which case it becomes the finding's."""
+        finding = self._finding
+        self._tried.add(repr(trace))
+        try:
+            start_for(self._engine, trace)
+            run = Run(self._engine, timeline=True)
+            for op in trace.ops:
+                run.apply(op)
+                if finding.signature in run.sightings:
+                    break
+            else:
+                # Where the operations showed it by themselves, they must go on doing so.
+                if finding.in_drain:
+                    run.drain(compare_outputs=finding.signature.invariant == "output-isolation")
+        except (BadInput, SettingsRefused, Unsupported):
+            return False
+        sighting = run.sightings.get(finding.signature)
+        if sighting is None or sighting.follows:
+            return False
+        finding.trace = replace(trace, ops=trace.ops[: sighting.ops])
+        finding.violation, finding.transition = sighting.violation, sighting.transition
+        finding.in_drain = sighting.in_drain
+        finding.timeline = tuple(run.rows[: sighting.transition + 1])
+        self._tried.add(repr(finding.trace))
+        return True

@@ -1,0 +1,1 @@
+"""An environment for each vLLM release."""

@@ -1,0 +1,60 @@
+"""The supported releases, and what is known of each before it is installed."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from packaging.version import InvalidVersion, Version
+
+from conformance.findings import in_range
+from conformance.trace.errors import BadInput, unknown
+from conformance.trace.model import PRESETS
+
+
+class Release(NamedTuple):
+    version: str
+    # Dependencies are those of this day: later ones break old releases.
+    dependencies_until: str | None
+    presets: tuple[str, ...]
+    has_v0: bool
+    download_gb: float = 4.0
+    disk_gb: float = 9.0
+
+
+_MAMBA_1 = ("jamba", "mamba")
+SUPPORTED = (
+    Release("0.5.1", "2024-07-25", ("jamba",), True, 3.0, 6.0),
+    Release("0.5.2", "2024-07-25", ("jamba",), True, 3.0, 6.0),
+    Release("0.5.3", "2024-07-25", ("jamba",), True, 3.0, 6.0),
+    Release("0.6.2", "2024-10-01", ("jamba",), True, 3.0, 6.5),
+    Release("0.6.4.post1", "2024-11-20", _MAMBA_1, True, 3.5, 7.0),
+    Release("0.6.5", "2024-12-22", _MAMBA_1, True, 3.5, 7.0),
+    Release("0.7.3", "2025-03-01", _MAMBA_1, True, 3.5, 7.5),
+    Release("0.10.2", "2025-09-20", (*_MAMBA_1, "mamba2"), True, 5.0, 10.0),
+    Release("0.34.0", None, PRESETS, False),
+    Release("0.35.0", None, ("mamba2", "nemotron-h"), False),
+)
+VERSIONS = tuple(release.version for release in SUPPORTED)
+
+
+def release_for(given: str) -> Release:
+    """Any well-formed version is tried, with the recipe of the next supported one."""
+    try:
+        version = Version(given.strip())
+    except InvalidVersion:
+        raise BadInput(no_such_release(given)) from None
+    later = [release for release in SUPPORTED if Version(release.version) >= version]
+    if later and Version(later[0].version) == version:
+        return later[0]
+    return (later or SUPPORTED[-1:])[0]._replace(version=str(version), presets=PRESETS)
+
+
+def no_such_release(given: str) -> str:
+    return unknown("vLLM release", given, VERSIONS)
+
+
+def newest_for(model: str | None, affected: Iterable[str] = ()) -> Release:
+    """The newest supported release that has the model, and if possible is among the affected."""
+    preset = model if model in PRESETS else "jamba"
+    with_model = [release for release in SUPPORTED if preset in release.presets]
+    hit = [release for release in SUPPORTED if in_range(release.version, affected)]
+    return ([release for release in hit if release in with_model] or hit or with_model)[-1]

@@ -1,0 +1,134 @@
+"""Build, list and remove the cached environments, with uv."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import platformdirs
+import uv
+from filelock import FileLock, Timeout
+from packaging.version import Version
+
+from conformance.engines import EngineError
+from conformance.releases.catalog import VERSIONS, Release, no_such_release
+from conformance.trace.errors import BadInput
+
+CACHE_VARIABLE = "VLLM_CONFORMANCE_CACHE"
+# Written last, so an environment without it is an install that was cut short.
+_READY = "ready"
+# The one Python that every supported release has wheels for.
+_PYTHON = "3.11"
+# The package now published under this name is a stranger's. Old releases list it, but never need it here.
+_OVERRIDES = 'pyairports ; sys_platform == "never"\n'
+_GB = 10**9
+
+
+class Environment(NamedTuple):
+    version: str
+    folder: Path
+    is_ready: bool
+
+    @property
+    def python(self) -> Path:
+        return self.folder / "bin" / "python"
+
+    @property
+    def gigabytes(self) -> float:
+        files = (Path(top, name) for top, _, names in os.walk(self.folder) for name in names)
+        return sum(file.lstat().st_size for file in files) / _GB
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get(CACHE_VARIABLE)
+    return Path(chosen).absolute() if chosen else platformdirs.user_cache_path("vllm-conformance")
+
+
+def _environment(version: str) -> Environment:
+    folder = cache_folder() / "envs" / version
+    found = Environment(version, folder, (folder / _READY).exists())
+    # The interpreter is a link, whose target may have been uninstalled since.
+    return found._replace(is_ready=found.is_ready and found.python.exists())
+
+
+def cached() -> list[Environment]:
+    names = [path.name for path in (cache_folder() / "envs").glob("[0-9]*/") if path.is_dir()]
+    return [_environment(name) for name in sorted(names, key=Version)]
+
+
+def ensure(release: Release, say: Callable[[str], None]) -> Environment:
+    if not (environment := _environment(release.version)).is_ready:
+        try:
+            with _locked(environment, say):
+                if not _environment(release.version).is_ready:
+                    _build(release, environment, say)
+        except OSError as error:
+            raise EngineError(f"cannot build {environment.folder}: {error}") from None
+    return _environment(release.version)
+
+
+def remove(environment: Environment, say: Callable[[str], None]) -> None:
+    with _locked(environment, say):
+        (environment.folder / _READY).unlink(missing_ok=True)
+        shutil.rmtree(environment.folder, ignore_errors=True)
+
+
+@contextmanager
+def _locked(environment: Environment, say: Callable[[str], None]) -> Iterator[None]:
+    environment.folder.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(environment.folder.with_name(f".{environment.version}.lock"))
+    with ExitStack() as held:
+        try:
+            held.enter_context(lock.acquire(timeout=0))
+        except Timeout:
+            say(f"Waiting for another process that is installing vLLM {environment.version}")
+            held.enter_context(lock.acquire())
+        yield
+
+
+def _build(release: Release, environment: Environment, say: Callable[[str], None]) -> None:
+    folder = environment.folder
+    shutil.rmtree(folder, ignore_errors=True)
+    free = shutil.disk_usage(folder.parent).free / _GB
+    if free < release.disk_gb:
+        raise EngineError(
+            f"vLLM {release.version} needs about {release.disk_gb:g} GB in {folder.parent}, which "
+            f"has {free:.1f} GB free. Run `vllm-conformance envs prune`, or set {CACHE_VARIABLE}"
+        )
+    say(
+        f"Installing vLLM {release.version}, with torch and its CUDA libraries, into {folder}: "
+        f"up to about {release.download_gb:g} GB to download and {release.disk_gb:g} GB on disk"
+    )
+    try:
+        _uv("venv", "--no-project", "--python", _PYTHON, str(folder), cwd=folder.parent)
+        (folder / "overrides.txt").write_text(_OVERRIDES)
+        until = release.dependencies_until
+        _uv(
+            *("pip", "install", "--python", str(environment.python), "--compile-bytecode"),
+            *("--override", "overrides.txt", "--only-binary", "vllm"),
+            *(("--exclude-newer", until) if until else ()),
+            *(f"vllm=={release.version}", "setuptools"),
+            cwd=folder,
+        )
+    except subprocess.CalledProcessError as error:
+        shutil.rmtree(folder, ignore_errors=True)
+        reason = " ".join(error.stderr.split())
+        if release.version not in VERSIONS and "no version of vllm==" in reason:
+            raise BadInput(no_such_release(release.version)) from None
+        raise EngineError(f"uv could not install vLLM {release.version}:\n{error.stderr}") from None
+    (folder / _READY).touch()
+
+
+def _uv(*arguments: str, cwd: Path) -> None:
+    # Run from the cache, so that no project in the user's folder lends its settings.
+    subprocess.run(
+        [uv.find_uv_bin(), *arguments],
+        cwd=cwd,
+        check=True,
+        text=True,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+    )

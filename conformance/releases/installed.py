@@ -1,0 +1,24 @@
+"""What can be told of the installed vLLM without importing it."""
+
+import ast
+from importlib.util import find_spec
+from pathlib import Path
+
+
+def installed_folder() -> Path | None:
+    spec = find_spec("vllm")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def installed_settings() -> frozenset[str]:
+    """The fields of its `EngineArgs`, among which a fork or a nightly build has its own."""
+    folder = installed_folder()
+    if folder is None or not (source := folder / "engine" / "arg_utils.py").is_file():
+        return frozenset()
+    return frozenset(
+        field.target.id
+        for node in ast.parse(source.read_bytes()).body
+        if isinstance(node, ast.ClassDef) and node.name == "EngineArgs"
+        for field in node.body
+        if isinstance(field, ast.AnnAssign) and isinstance(field.target, ast.Name)
+    )

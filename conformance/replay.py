@@ -1,0 +1,144 @@
+"""Replay a trace: everything that it violates, what that leads to, and whether the fronts agree."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+from conformance import invariants
+from conformance.engines.supervised import SupervisedEngine
+from conformance.findings import Aftermath, Finding, Replay, Result, Row, Signature
+from conformance.observation import Build, Setup
+from conformance.run import Run, Sighting
+from conformance.trace.errors import BadInput
+from conformance.trace.model import PRESETS, Trace
+from conformance.trace.ops import Abort, Add, Append, Finish, Op
+from conformance.trace.values import at
+
+# For each preset, the others from the nearest on. Jamba's order also picks the default.
+_NEAREST = {
+    "jamba": ("nemotron-h", "mamba", "mamba2"),
+    "nemotron-h": ("jamba", "mamba2", "mamba"),
+    "mamba": ("mamba2", "jamba", "nemotron-h"),
+    "mamba2": ("mamba", "nemotron-h", "jamba"),
+}
+_AFTERMATH_SECONDS = 20.0
+
+
+def choose_model(
+    build: Build, asked: str | None, in_trace: str | None = None
+) -> tuple[str, list[str]]:
+    """The model to run, and a note if it stands in for the trace's."""
+    model = asked or in_trace or "jamba"
+    if model not in PRESETS or model in build.presets:
+        return model, []
+    lack = f"vLLM {build.version} has no {model}"
+    nearest = [preset for preset in _NEAREST[model] if preset in build.presets]
+    if asked or not nearest:
+        raise BadInput(f"{lack}; its presets are: {', '.join(nearest) or 'none'}")
+    return nearest[0], [f"{lack}, so {nearest[0]} ran in its place"] if in_trace else []
+
+
+def start_for(engine: SupervisedEngine, trace: Trace) -> None:
+    assert trace.model
+    engine.start(Setup(trace.model, trace.front, trace.engine))
+
+
+def finding_from(sighting: Sighting, trace: Trace, rows: tuple[Row, ...] = ()) -> Finding:
+    return Finding(
+        sighting.violation,
+        trace,
+        sighting.transition,
+        sighting.in_drain,
+        sighting.count,
+        sighting.follows,
+        timeline=rows[: sighting.transition + 1],
+    )
+
+
+def replay(
+    engine: SupervisedEngine,
+    trace: Trace,
+    *,
+    model: str | None = None,
+    known: Mapping[Signature, str] | None = None,
+    show_aftermath: bool = False,
+) -> Replay:
+    chosen, notes = choose_model(engine.build, model, trace.model)
+    trace = replace(trace, model=chosen)
+    start_for(engine, trace)
+    profile, began = engine.profile, time.monotonic()
+    run = Run(engine, go_on=True, timeline=True)
+    for number, op in enumerate(trace.ops, 1):
+        with at(f"ops: operation {number}"):
+            run.apply(op)
+    run.drain()
+    result = Result(
+        engine.build.version,
+        engine.build.backend,
+        chosen,
+        [finding_from(sighting, trace, tuple(run.rows)) for sighting in run.sightings.values()],
+        run.transitions,
+        time.monotonic() - began,
+        dict(run.reached),
+        invariants.skipped(profile),
+        notes + [note for _, note in profile.altered],
+    )
+    known = known or {}
+    for finding in result.findings:
+        finding.known_as = known.get(finding.follows or finding.signature)
+    leaks = any(finding.signature[:2] == ("slot-count", "leaked") for finding in result.findings)
+    aftermath = _aftermath(engine, trace) if leaks and show_aftermath else None
+    return Replay(trace, result, tuple(run.rows), dict(profile.altered), aftermath)
+
+
+def _aftermath(engine: SupervisedEngine, trace: Trace) -> Aftermath | None:
+    """Repeat a trace that leaks, with new IDs each round, until the engine gives way."""
+    run = Run(engine, go_on=True)
+    deadline = time.monotonic() + _AFTERMATH_SECONDS
+    held: list[tuple[int, ...]] = []
+    while not run.stopped and time.monotonic() < deadline:
+        for op in trace.ops:
+            run.apply(_in_round(op, len(held) + 1))
+        run.settle()
+        if not run.stopped:
+            held.append(tuple(pool.held for pool in run.ledger.snapshot.pools))
+        if len(held) > 2 and held[-1] == held[-3]:
+            return None
+    if not held:
+        return None
+    index = max(range(len(held[0])), key=lambda pool: held[-1][pool])
+    pool = run.ledger.snapshot.pools[index]
+    endings = [s.violation for s in run.sightings.values()]
+    fatal = [v.message for v in endings if v.signature.invariant in ("no-crash", "progress")]
+    return Aftermath(
+        pool.name,
+        pool.capacity,
+        tuple(counts[index] for counts in held),
+        fatal[0] if fatal else None,
+    )
+
+
+def _in_round(op: Op, number: int) -> Op:
+    if isinstance(op, Add) and op.prefix:
+        op = replace(op, prefix=replace(op.prefix, of=f"{number}:{op.prefix.of}"))
+    return (
+        replace(op, id=f"{number}:{op.id}") if isinstance(op, Add | Abort | Finish | Append) else op
+    )
+
+
+def fronts_differ(sync: Replay, other: Replay) -> str | None:
+    """Where one trace delivers different finished IDs, or leaves different slots, on two fronts."""
+    for number, (one, two) in enumerate(zip(sync.timeline, other.timeline, strict=False), 1):
+        for what, ones, twos in (
+            ("delivered", one.delivered, two.delivered),
+            ("has pending", one.pending, two.pending),
+            ("keeps slots for", one.slot_holders, two.slot_holders),
+        ):
+            if sorted(ones) != sorted(twos):
+                return (
+                    f"at transition {number} ({one.sort}) the sync front {what} "
+                    f"{', '.join(ones) or 'nothing'}, and the async front {', '.join(twos) or 'nothing'}"
+                )
+    if len(sync.timeline) != len(other.timeline):
+        return f"the sync front made {len(sync.timeline)} transitions, and the async front {len(other.timeline)}"
+    return None

@@ -1,0 +1,241 @@
+"""Apply an operation, observe, update the ledger and check every invariant.
+
+Fuzzing, replaying and shrinking all go through `Run`, so none can disagree with another.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from conformance import invariants
+from conformance.engines import Engine, EngineError
+from conformance.findings import Row, Signature, Violation
+from conformance.invariants import output_isolation, progress, reach
+from conformance.invariants.ledger import Drained, Ledger
+from conformance.invariants.requests import Call, Phase
+from conformance.observation import Feature, Output, Profile, Tokens
+from conformance.trace.errors import BadInput
+from conformance.trace.ops import (
+    Abort,
+    Add,
+    Append,
+    Finish,
+    Op,
+    Pause,
+    ResetPrefixCache,
+    Resume,
+    Step,
+    tokens_of,
+)
+
+_STEP = Step()
+_MOST_RUN_ALONE = 8
+
+
+class Unsupported(EngineError):
+    """The engine lacks something that an operation needs."""
+
+
+@dataclass
+class Sighting:
+    """Where in a run a signature first showed, and how often it did."""
+
+    violation: Violation
+    transition: int
+    ops: int  # how many operations it took
+    in_drain: bool
+    follows: Signature | None
+    count: int = 1
+
+
+def needs(op: Op) -> Iterable[Feature]:
+    match op:
+        case Add():
+            wanted = {
+                Feature.PRIORITY: op.priority,
+                Feature.RESUMABLE: op.resumable,
+                Feature.LATE_STOP: 1 < (op.stop_after or 0) <= op.max_tokens,
+            }
+            return [feature for feature, is_wanted in wanted.items() if is_wanted]
+        case ResetPrefixCache():
+            return [Feature.CACHE_RESET]
+        case Pause() | Resume():
+            return [Feature.PAUSE]
+    return []
+
+
+class Run:
+    """One example on one engine, from empty. It stops at its first error unless told to go on."""
+
+    def __init__(self, engine: Engine, *, go_on: bool = False, timeline: bool = False) -> None:
+        self.ledger = Ledger(engine.profile, engine.reset())
+        self.ops: list[Op] = []
+        self.sightings: dict[Signature, Sighting] = {}
+        self.rows: list[Row] = []
+        self.reached: Counter[str] = Counter()
+        self.transitions = 0
+        self.steps = 0
+        self.stopped = False
+        self._engine = engine
+        self._go_on = go_on
+        self._keeps_timeline = timeline
+        self._draining = False
+        self._reported: set[tuple[Signature, tuple[str, ...]]] = set()
+        self._first_error_about: dict[str, Signature] = {}
+
+    @property
+    def profile(self) -> Profile:
+        return self.ledger.profile
+
+    def apply(self, op: Op) -> None:
+        if self.stopped:
+            return
+        for feature in needs(op):
+            if feature not in self.profile.features:
+                raise Unsupported(f"this engine lacks {feature}")
+        self.ops.append(op)
+        self._perform(op)
+
+    def settle(self) -> None:
+        """Let everything that is live come to its end, without an idle step."""
+        ledger = self.ledger
+        if ledger.paused:
+            self._transition(Resume())
+        while not self.stopped and (live := ledger.live()):
+            if awaiting := [r for r in live if r.phase is Phase.AWAITING and r.call.is_open]:
+                self._transition(Abort(awaiting[0].call.add.id))
+                ledger.steps_without_work = ledger.steps_without_advance = 0
+            elif progress.is_stuck(ledger) or not any(request.is_runnable for request in live):
+                self.stopped = True
+            else:
+                self._transition(_STEP)
+
+    def drain(self, compare_outputs: bool = True) -> None:
+        """Finish what is live, pass one fresh request through, and check that nothing is left."""
+        ledger = self.ledger
+        self._draining = True
+        self.settle()
+        ended = {request.name for call in ledger.calls for request in call.requests}
+        ended.update(ledger.latest_call)
+        fresh = "drain"
+        while fresh in ended:
+            fresh += "'"
+        self._perform(Add(fresh, prompt=1, max_tokens=1))
+        self.settle()
+        if self.stopped:
+            return
+        tables = self._engine.tables_holding(ended)
+        alone = self._run_alone() if compare_outputs else {}
+        end = Drained(ledger.snapshot, ledger.latest_call[fresh], tables, alone)
+        self._note(v for check in invariants.AFTER_DRAIN for v in check(ledger, end))
+        self.stopped = True
+
+    def _perform(self, op: Op) -> None:
+        match op:
+            case Add():
+                for single in op.singles():
+                    self._add(single)
+            case Step():
+                for _ in range(op.times):
+                    self._transition(_STEP)
+            case Finish():
+                self._finish(op)
+            case Append():
+                self._append(op)
+            case _:
+                self._transition(op)
+
+    def _add(self, add: Add) -> None:
+        calls = self.ledger.latest_call
+        if not self.stopped and add.id in calls and calls[add.id].is_open:
+            raise BadInput(f"{add.id!r} is added again before its earlier use has ended")
+        shared: Tokens = ()
+        if add.prefix:
+            of, length = add.prefix.of, add.prefix.tokens
+            if call := calls.get(of):
+                shared = call.prompt + (call.outputs[0].tokens if 0 in call.outputs else ())
+            shared = shared[:length] + tokens_of(of, length)[len(shared) :]
+        self._transition(add, shared + tokens_of(add.id, add.prompt)[len(shared) :])
+
+    def _append(self, append: Append) -> None:
+        call = self.ledger.latest_call.get(append.id)
+        if call and call.is_open:
+            if not call.add.resumable:
+                raise BadInput(f"{append.id!r} is appended to, but was not added as resumable")
+            self._transition(append, tokens_of(f"{append.id}+{len(call.inputs)}", append.prompt))
+
+    def _finish(self, finish: Finish) -> None:
+        ledger = self.ledger
+        call = ledger.latest_call.get(finish.id)
+        while call and call.is_open and call.is_runnable and not (self.stopped or ledger.paused):
+            self._transition(_STEP)
+            if progress.is_stuck(ledger):
+                return
+
+    def _transition(self, op: Op, tokens: Tokens = ()) -> None:
+        if self.stopped:
+            return
+        ledger = self.ledger
+        reached = list(reach.before(ledger, op))
+        seen = self._engine.apply(op, tokens)
+        ledger.record(op, tokens, seen)
+        self.transitions += 1
+        self.steps += op is _STEP
+        if reached := reached + list(reach.after(ledger)):
+            self.reached.update(reached)
+        if self._keeps_timeline:
+            self.rows.append(self._row())
+        violations = [v for check in invariants.ON_EVENTS for v in check(ledger)]
+        if seen.snapshot:
+            violations += [v for c in invariants.ON_SNAPSHOT for v in c(ledger, seen.snapshot)]
+        else:
+            self.stopped = True
+        self._note(violations)
+
+    def _note(self, violations: Iterable[Violation]) -> None:
+        for violation in violations:
+            signature, about = violation.signature, violation.requests
+            # A leak stays wrong at every later transition, and is one leak still.
+            if (signature, about) in self._reported:
+                continue
+            self._reported.add((signature, about))
+            earlier = [self._first_error_about.get(label, signature) for label in about]
+            follows = earlier[0] if about and signature not in earlier else None
+            if violation.severity == "error":
+                self.stopped |= not self._go_on
+                for label in about:
+                    self._first_error_about.setdefault(label, signature)
+            if sighting := self.sightings.get(signature):
+                sighting.count += 1
+                sighting.follows = follows and sighting.follows
+            else:
+                self.sightings[signature] = Sighting(
+                    violation, self.transitions - 1, len(self.ops), self._draining, follows
+                )
+
+    def _run_alone(self) -> dict[Call, Output]:
+        alone = {}
+        comparable = filter(output_isolation.is_comparable, self.ledger.calls)
+        for call in list(comparable)[-_MOST_RUN_ALONE:]:
+            lone = Run(self._engine)
+            lone._transition(replace(call.add, prefix=None), call.prompt)
+            lone.settle()
+            if lone.stopped:
+                # What fails alone is a finding of its own, which the search will make by itself.
+                continue
+            alone[call] = lone.ledger.calls[0].outputs[0]
+        return alone
+
+    def _row(self) -> Row:
+        ledger, last = self.ledger, self.ledger.last
+        pools = ledger.snapshot.pools
+        return Row(
+            last.op,
+            last.sort,
+            self._draining,
+            live=tuple(request.label for request in ledger.live()),
+            pending=tuple(map(ledger.label, ledger.snapshot.pending_finished)),
+            delivered=tuple(r.label if r else name for name, r in last.delivered),
+            slot_holders=tuple(sorted(map(ledger.label, pools[0].holders[0]))),
+            pools=tuple((pool.name, pool.held, pool.capacity) for pool in pools),
+        )

@@ -1,0 +1,1 @@
+"""Operations, settings and the trace file. `ops` and `model` need only the standard library."""

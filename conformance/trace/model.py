@@ -1,0 +1,41 @@
+"""A trace: operations, and the engine to apply them to."""
+
+from dataclasses import dataclass, field
+
+from conformance.trace.ops import Op
+
+FORMAT = 1
+FRONTS = ("sync", "async")
+PRESETS = ("jamba", "mamba", "mamba2", "nemotron-h")
+INVARIANTS = (
+    "slot-count",
+    "finished-id-delivery",
+    "single-free",
+    "no-crash",
+    "request-records",
+    "state-provenance",
+    "progress",
+    "bounded-hold",
+    "output-isolation",
+)
+
+Settings = dict[str, object]
+
+
+@dataclass(frozen=True)
+class Expect:
+    invariant: str | None = None
+    kind: str | None = None
+    cause: str | None = None
+    vllm: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Trace:
+    ops: tuple[Op, ...]
+    engine: Settings = field(default_factory=dict)
+    model: str | None = None
+    front: str = "sync"
+    title: str | None = None
+    source: str | None = None
+    expect: Expect | None = None

@@ -1,0 +1,89 @@
+"""What a client can do to an engine."""
+
+from dataclasses import dataclass, replace
+from hashlib import shake_128
+
+# Prompts stay clear of the special tokens, and inside the presets' vocabulary.
+STOP_TOKEN = 3
+_PROMPT_TOKENS = bytes(8 + byte % 248 for byte in range(256))
+
+
+@dataclass(frozen=True)
+class Prefix:
+    of: str
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Add:
+    id: str
+    prompt: int
+    max_tokens: int
+    count: int | None = None
+    n: int = 1
+    priority: int = 0
+    stop_after: int | None = None
+    prefix: Prefix | None = None
+    resumable: bool = False
+
+    def singles(self) -> list["Add"]:
+        """One operation for each request that this one adds."""
+        if self.count is None:
+            return [self]
+        return [replace(self, id=f"{self.id}{i}", count=None) for i in range(self.count)]
+
+
+@dataclass(frozen=True)
+class Step:
+    times: int = 1
+
+
+@dataclass(frozen=True)
+class Abort:
+    id: str
+
+
+@dataclass(frozen=True)
+class Finish:
+    id: str
+
+
+@dataclass(frozen=True)
+class Append:
+    id: str
+    prompt: int
+
+
+@dataclass(frozen=True)
+class ResetPrefixCache:
+    force: bool = False
+
+
+@dataclass(frozen=True)
+class Pause:
+    pass
+
+
+@dataclass(frozen=True)
+class Resume:
+    pass
+
+
+Op = Add | Step | Abort | Finish | Append | ResetPrefixCache | Pause | Resume
+
+OPS: dict[str, type[Op]] = {
+    "add": Add,
+    "step": Step,
+    "abort": Abort,
+    "finish": Finish,
+    "append": Append,
+    "reset_prefix_cache": ResetPrefixCache,
+    "pause": Pause,
+    "resume": Resume,
+}
+OP_NAMES = {kind: name for name, kind in OPS.items()}
+
+
+def tokens_of(request_id: str, length: int) -> tuple[int, ...]:
+    """The tokens that follow from an ID. Stored traces rely on these never changing."""
+    return tuple(shake_128(request_id.encode()).digest(length).translate(_PROMPT_TOKENS))

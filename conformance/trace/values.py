@@ -1,0 +1,93 @@
+"""Values as people type them: quoted numbers, stray spaces, any case."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from conformance.trace.errors import BadInput, shown, unknown
+from conformance.trace.model import PRESETS
+
+_WHOLE = re.compile(r"[+-]?[0-9]{1,18}(?:\.0*)?")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@contextmanager
+def at(place: str) -> Iterator[None]:
+    """Put `place` before the message of any bad input found inside."""
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(f"{place}: {error}") from None
+
+
+def whole(value: object, least: int | None = None, most: int | None = None) -> int:
+    if isinstance(value, int) and abs(value) >= 10**18:
+        raise BadInput("the number is too large")
+    if not isinstance(value, int | float | str) or not _WHOLE.fullmatch(str(value).strip()):
+        raise BadInput(f"expected a whole number, got {shown(value)}")
+    number = int(str(value).partition(".")[0])
+    if least is not None and number < least:
+        raise BadInput(f"must be at least {least}, got {number}")
+    if most is not None and number > most:
+        raise BadInput(f"{number:,} is over the limit of {most:,}")
+    return number
+
+
+def flag(value: object) -> bool:
+    spelled = str(value).strip().lower() if isinstance(value, bool | str) else ""
+    if spelled not in ("true", "false"):
+        raise BadInput(f"expected true or false, got {shown(value)}")
+    return spelled == "true"
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str):
+        raise BadInput(f"expected text in quotes, got {shown(value)}")
+    return value.strip()
+
+
+def request_id(value: object) -> str:
+    name = str(whole(value)) if type(value) is int else text(value)
+    if not 0 < len(name) <= 256:
+        raise BadInput("an ID has 1 to 256 characters")
+    return unicodedata.normalize("NFC", name)
+
+
+def choice(value: object, what: str, valid: Collection[str]) -> str:
+    name = text(value).lower()
+    if name not in valid:
+        raise BadInput(unknown(what, text(value), valid))
+    return name
+
+
+def table(value: object, keys: Collection[str] | None = None) -> dict[str, object]:
+    """A table with its keys tidied. Where `keys` is given, any other key is refused."""
+    if not isinstance(value, dict):
+        raise BadInput(f"expected a table, got {shown(value)}")
+    tidy: dict[str, object] = {}
+    for key, item in value.items():
+        name = key.strip().lower().replace("-", "_")
+        if keys is not None and name not in keys:
+            raise BadInput(unknown("key", key, keys))
+        if name in tidy:
+            raise BadInput(f"{shown(name)} is given twice")
+        tidy[name] = item
+    return tidy
+
+
+def model(value: object) -> str:
+    """A preset's name, a folder's absolute path or a hub ID."""
+    name = text(value)
+    if name.lower() in PRESETS:
+        return name.lower()
+    if 0 < len(name) < 256 and (folder := Path(name).expanduser()).is_dir():
+        if not (folder / "config.json").is_file():
+            raise BadInput(f"the model folder {shown(name)} has no config.json")
+        return str(folder.resolve())
+    if _HUB_ID.fullmatch(name):
+        return name
+    if "/" in name:
+        raise BadInput(f"the model folder {shown(name)} does not exist")
+    raise BadInput(f"{unknown('model', name, PRESETS)} (or give a folder, or a hub ID: org/name)")

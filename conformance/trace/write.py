@@ -1,0 +1,41 @@
+"""Write a trace as TOML, one operation to a line."""
+
+from dataclasses import asdict, fields
+
+import tomli_w
+
+from conformance.trace.model import FORMAT, Trace
+from conformance.trace.ops import OP_NAMES, Op, Prefix
+
+
+def dumps(trace: Trace) -> str:
+    head = {
+        "format": FORMAT,
+        "title": trace.title,
+        "source": trace.source,
+        "model": trace.model,
+        "front": None if trace.front == "sync" else trace.front,
+    }
+    expect = (
+        {key: value for key, value in asdict(trace.expect).items() if value} if trace.expect else {}
+    )
+    if len(expect.get("vllm", ())) == 1:
+        expect["vllm"] = expect["vllm"][0]
+    tables = {"engine": trace.engine, "expect": expect}
+    parts = [
+        tomli_w.dumps({key: value for key, value in head.items() if value is not None}),
+        "ops = [\n" + "".join(f"  {_inline(op)},\n" for op in trace.ops) + "]\n",
+        *(tomli_w.dumps({name: table}) for name, table in tables.items() if table),
+    ]
+    return "\n".join(parts)
+
+
+def _inline(item: Op | Prefix) -> str:
+    pairs = [] if isinstance(item, Prefix) else [f'op = "{OP_NAMES[type(item)]}"']
+    for field in fields(item):
+        value = getattr(item, field.name)
+        if isinstance(value, Prefix):
+            pairs.append(f"{field.name} = {_inline(value)}")
+        elif value != field.default:
+            pairs.append(tomli_w.dumps({field.name: value}).rstrip("\n"))
+    return f"{{ {', '.join(pairs)} }}"
