@@ -51,7 +51,7 @@ class Finding:
     violation: Violation
     trace: Trace
     transition: int  # where in the timeline it first shows, from 0
-    in_drain: bool = False
+    needs_drain: bool = False
     count: int = 1
     follows: Signature | None = None  # an earlier error about the same requests
     known_as: str | None = None

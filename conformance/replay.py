@@ -48,7 +48,7 @@ def finding_from(sighting: Sighting, trace: Trace, rows: tuple[Row, ...] = ()) -
         sighting.violation,
         trace,
         sighting.transition,
-        sighting.in_drain,
+        sighting.needs_drain,
         sighting.count,
         sighting.follows,
         timeline=rows[: sighting.transition + 1],
@@ -135,10 +135,12 @@ def fronts_differ(sync: Replay, other: Replay) -> str | None:
             ("keeps slots for", one.slot_holders, two.slot_holders),
         ):
             if sorted(ones) != sorted(twos):
+                first, second = (", ".join(names) or "nothing" for names in (ones, twos))
                 return (
-                    f"at transition {number} ({one.sort}) the sync front {what} "
-                    f"{', '.join(ones) or 'nothing'}, and the async front {', '.join(twos) or 'nothing'}"
+                    f"at transition {number} ({one.sort}) the sync front {what} {first}, "
+                    f"and the async front {second}"
                 )
-    if len(sync.timeline) != len(other.timeline):
-        return f"the sync front made {len(sync.timeline)} transitions, and the async front {len(other.timeline)}"
+    lengths = len(sync.timeline), len(other.timeline)
+    if lengths[0] != lengths[1]:
+        return f"the sync front made {lengths[0]} transitions, and the async front {lengths[1]}"
     return None

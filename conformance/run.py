@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from conformance import invariants
-from conformance.engines import Engine, EngineError
+from conformance.engines import Engine, Unsupported
 from conformance.findings import Row, Signature, Violation
 from conformance.invariants import output_isolation, progress, reach
 from conformance.invariants.ledger import Drained, Ledger
@@ -32,18 +32,14 @@ _STEP = Step()
 _MOST_RUN_ALONE = 8
 
 
-class Unsupported(EngineError):
-    """The engine lacks something that an operation needs."""
-
-
 @dataclass
 class Sighting:
     """Where in a run a signature first showed, and how often it did."""
 
     violation: Violation
     transition: int
-    ops: int  # how many operations it took
-    in_drain: bool
+    ops: tuple[Op, ...]  # those up to then, the drain's own included
+    needs_drain: bool  # it shows only in the checks that end the drain
     follows: Signature | None
     count: int = 1
 
@@ -100,35 +96,42 @@ class Run:
         """Let everything that is live come to its end, without an idle step."""
         ledger = self.ledger
         if ledger.paused:
-            self._transition(Resume())
+            self.apply(Resume())
         while not self.stopped and (live := ledger.live()):
             if awaiting := [r for r in live if r.phase is Phase.AWAITING and r.call.is_open]:
-                self._transition(Abort(awaiting[0].call.add.id))
-                ledger.steps_without_work = ledger.steps_without_advance = 0
+                self.apply(Abort(awaiting[0].call.add.id))
             elif progress.is_stuck(ledger) or not any(request.is_runnable for request in live):
                 self.stopped = True
             else:
-                self._transition(_STEP)
+                self.apply(_STEP)
 
     def drain(self, compare_outputs: bool = True) -> None:
         """Finish what is live, pass one fresh request through, and check that nothing is left."""
-        ledger = self.ledger
+        ledger, before_drain = self.ledger, len(self.ops)
         self._draining = True
         self.settle()
-        ended = {request.name for call in ledger.calls for request in call.requests}
-        ended.update(ledger.latest_call)
-        fresh = "drain"
-        while fresh in ended:
-            fresh += "'"
-        self._perform(Add(fresh, prompt=1, max_tokens=1))
-        self.settle()
+        ended = {*ledger.latest_request, *ledger.latest_call}
+        self._pass_fresh_request()
+        if not self.stopped and (tables := self._engine.tables_holding(ended)):
+            # A table that keeps a request differs from a record of the last step in lasting.
+            self._pass_fresh_request()
+            tables = {} if self.stopped else self._engine.tables_holding(ended)
         if self.stopped:
             return
-        tables = self._engine.tables_holding(ended)
-        alone = self._run_alone() if compare_outputs else {}
-        end = Drained(ledger.snapshot, ledger.latest_call[fresh], tables, alone)
-        self._note(v for check in invariants.AFTER_DRAIN for v in check(ledger, end))
+        end = Drained(
+            ledger.snapshot, ledger.calls[-1], tables, self._run_alone() if compare_outputs else {}
+        )
+        del self.ops[before_drain:]
+        violations = [v for check in invariants.AFTER_DRAIN for v in check(ledger, end)]
+        self._note(violations, needs_drain=True)
         self.stopped = True
+
+    def _pass_fresh_request(self) -> None:
+        name = "drain"
+        while name in self.ledger.latest_call:
+            name += "'"
+        self.apply(Add(name, prompt=1, max_tokens=1))
+        self.settle()
 
     def _perform(self, op: Op) -> None:
         match op:
@@ -192,7 +195,7 @@ class Run:
             self.stopped = True
         self._note(violations)
 
-    def _note(self, violations: Iterable[Violation]) -> None:
+    def _note(self, violations: Iterable[Violation], needs_drain: bool = False) -> None:
         for violation in violations:
             signature, about = violation.signature, violation.requests
             # A leak stays wrong at every later transition, and is one leak still.
@@ -210,7 +213,7 @@ class Run:
                 sighting.follows = follows and sighting.follows
             else:
                 self.sightings[signature] = Sighting(
-                    violation, self.transitions - 1, len(self.ops), self._draining, follows
+                    violation, self.transitions - 1, tuple(self.ops), needs_drain, follows
                 )
 
     def _run_alone(self) -> dict[Call, Output]:

@@ -21,6 +21,10 @@ class SettingsRefused(EngineError):
     """vLLM would not start with these settings."""
 
 
+class Unsupported(EngineError):
+    """The engine lacks a front, or something that an operation needs."""
+
+
 class Engine(Protocol):
     @property
     def profile(self) -> Profile: ...

@@ -34,7 +34,7 @@ class _Host:
             del self._engine
         try:
             self._engine = self._loader.start(setup)
-        except Exception as error:  # noqa: BLE001 - vLLM refuses with many types, asserts included
+        except Exception as error:
             failure = failures.failed(error)
             raise SettingsRefused(
                 f"vLLM did not start: {failure.error} in {failure.where}: {failure.message}"

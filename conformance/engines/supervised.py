@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from conformance.engines import EngineError, SettingsRefused
+from conformance.engines import EngineError, Unsupported
 from conformance.engines.child import Child, ChildLost
 from conformance.engines.settings import refuse_unobservable
 from conformance.observation import Build, Observation, Profile, Setup, Snapshot, Tokens
@@ -51,13 +51,13 @@ class SupervisedEngine:
                 self._backend = self._prepare("resolve_auto")
             self._load()
         except BaseException:
-            self._stop()
+            self.stop()
             raise
         self.hang_seconds = self.target.hang_seconds or _HANG_SECONDS[self._backend]
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop()
+        self.stop()
 
     @property
     def setup(self) -> Setup:
@@ -75,7 +75,7 @@ class SupervisedEngine:
             return
         refuse_unobservable(setup.settings)
         if setup.front not in self.build.fronts:
-            raise SettingsRefused(
+            raise Unsupported(
                 f"the {setup.front} front cannot be driven on vLLM {self.build.version}"
             )
         # Only the end of a process surely gives back a device's memory, and clears its errors.
@@ -100,7 +100,7 @@ class SupervisedEngine:
         try:
             seen: Observation = self._child.call("apply", op, tokens, patience=self.hang_seconds)
         except ChildLost as lost:
-            self._stop()
+            self.stop()
             return Observation((lost.failure,), None)
         if seen.snapshot is None:
             self._needs_start = True
@@ -115,11 +115,12 @@ class SupervisedEngine:
         self.build: Build = self._prepare("load", self._backend, self.target.patch)
 
     def _spawn(self) -> None:
-        self._stop()
+        self.stop()
         python = self.target.python
         self._child = Child(python or Path(sys.executable), isolated=python is not None)
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
+        """End the child. The next `start` makes a new one."""
         if self._child:
             self._child.stop()
         self._child, self._needs_start = None, True
@@ -138,7 +139,7 @@ class SupervisedEngine:
         try:
             return self._child.call(method, *arguments, patience=_START_SECONDS)
         except ChildLost as lost:
-            self._stop()
+            self.stop()
             failure = lost.failure
             raise EngineError(
                 f"the engine's process was lost during {method} ({failure.error}):\n{failure.stack}"

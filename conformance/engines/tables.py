@@ -23,7 +23,7 @@ def tables_holding(roots: Iterable[object], names: Collection[str]) -> dict[str,
                     # A lone reference, such as the last batch's, does not grow with use.
                     if name in wanted and item is not value:
                         found.setdefault(f"{type(owner).__name__}.{attribute}", set()).add(name)
-                elif _is_entered(type(item)) and id(item) not in seen:
+                elif _is_entered(item) and id(item) not in seen:
                     seen.add(id(item))
                     queue.append(item)
     return {table: tuple(sorted(held)) for table, held in found.items()}
@@ -50,13 +50,18 @@ def _members(container: Iterable[object], depth: int = 3) -> Iterator[object]:
 def _request_named_by(item: object) -> str | None:
     if isinstance(item, str):
         return item
-    if _is_entered(type(item)) and hasattr(item, "request_id"):
+    if _is_entered(item) and hasattr(item, "request_id"):
         return str(item.request_id)
     return None
 
 
+def _is_entered(item: object) -> bool:
+    cls: type = type(item)
+    return _enters_instances(cls)
+
+
 @cache
-def _is_entered(cls: type) -> bool:
+def _enters_instances(cls: type) -> bool:
     return cls.__module__.startswith(("vllm", "conformance.backends")) and not any(
         base.__name__.endswith(_NOT_ENTERED) for base in cls.__mro__
     )

@@ -152,6 +152,9 @@ class Ledger:
     def _complete(self, op: Op, tokens: Tokens) -> None:
         """The part of an operation's meaning that holds only once it has returned."""
         call = self.last.call
+        if self.last.ended or isinstance(op, Append):
+            # What was in the way may be gone, or new work may have come.
+            self.steps_without_work = self.steps_without_advance = 0
         if isinstance(op, Step):
             self._count_step()
         elif isinstance(op, Pause | Resume):

@@ -15,16 +15,14 @@ from conformance.findings import Signature, Violation
 from conformance.invariants.ledger import Answer, Drained, Ledger
 from conformance.invariants.requests import Call, Phase
 from conformance.observation import Snapshot
-from conformance.trace.ops import Abort
 
 
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     last = ledger.last
     call = last.call
-    if isinstance(last.op, Abort) and call and call.aborted:
-        if any(request.phase is not Phase.ENDED for request in call.requests):
-            cause = f"abort{' with n above 1' if call.add.n > 1 else ''}: still in the scheduler"
-            yield _violation("abort-ignored", cause, call, "was aborted, but goes on running")
+    if call and call.aborted and any(r.phase is not Phase.ENDED for r in call.requests):
+        cause = f"abort{' with n above 1' if call.add.n > 1 else ''}: still in the scheduler"
+        yield _violation("abort-ignored", cause, call, "was aborted, but goes on running")
     for request in last.ended:
         if request.ended_by == "abort" and request.call.is_open:
             cause = "aborted by the engine"

@@ -115,8 +115,8 @@ class Shadow:
         for block in execution.zeroed:
             self._memory.pop(block, None)
         sources = [self._memory.get(source, (-1, [])) for source, _ in execution.copies]
-        for (source, target), (group, cells) in zip(execution.copies, sources, strict=True):
-            self._memory[target] = (group, list(cells))
+        for (source, target), (owner, cells) in zip(execution.copies, sources, strict=True):
+            self._memory[target] = (owner, list(cells))
             if source in self._publications:
                 self._publications[target] = self._publications[source]
         self._writers = {}

@@ -86,7 +86,7 @@ def _holders(ledger: Ledger, seen: Snapshot, pool: Pool, running: list[str]) -> 
         if not _may_hold(ledger, seen, pool, name):
             yield _leak(ledger, pool, name)
     for name in running if pool.for_running else ():
-        if not all([table.get(name) for table in pool.holders]):
+        if not all(table.get(name) for table in pool.holders):
             label = ledger.label(name)
             reused = any(name == delivered for delivered, _ in ledger.last.delivered)
             cause = f"{'reused ID' if reused else 'running'}: not in {pool.table}"

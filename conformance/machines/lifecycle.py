@@ -73,7 +73,7 @@ class Lifecycle(RuleBasedStateMachine):
 
     @rule(crowd=st.lists(shapes, min_size=2, max_size=3), stagger=_few, then=picks)
     def crowd(self, crowd: list[Shape], stagger: int, then: int) -> None:
-        """Requests that fit the pool together now and will not as they grow, the last most urgent."""
+        """Requests that fill the pool together and then outgrow it, the last most urgent."""
         client, block = self.client, self.profile.block_size
         paged = max(1, sum(group.kind == "attention" for group in self.profile.groups))
         states = 2 * (len(self.profile.groups) - paged)

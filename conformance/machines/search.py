@@ -104,7 +104,7 @@ class Search:
         # A lambda, since the seed is kept as an attribute, which a method cannot take.
         factory = hypothesis.seed(self._random.getrandbits(64))(lambda: self._next_machine())
         try:
-            run_state_machine_as_test(factory, settings=_HYPOTHESIS)  # type: ignore[no-untyped-call]
+            run_state_machine_as_test(factory, settings=_HYPOTHESIS)  # type: ignore[arg-type]
         except FlakyStrategyDefinition as flaky:
             # An example that we cut short drew less than its twin did before.
             cut_short = flaky.__context__
@@ -136,8 +136,7 @@ class Search:
         setup = self._engine.setup
         for sighting in run.sightings.values():
             if not sighting.follows:
-                ops = tuple(run.ops[: sighting.ops])
-                self._note(sighting, Trace(ops, setup.settings, setup.model, setup.front))
+                self._note(sighting, Trace(sighting.ops, setup.settings, setup.model, setup.front))
         self._report("searching")
         self._restart_clock()
 

@@ -4,12 +4,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from conformance.engines import SettingsRefused
+from conformance.engines import SettingsRefused, Unsupported
 from conformance.engines.supervised import SupervisedEngine
 from conformance.findings import Finding
 from conformance.machines import simpler
 from conformance.replay import start_for
-from conformance.run import Run, Unsupported
+from conformance.run import Run
 from conformance.trace.errors import BadInput
 from conformance.trace.model import Settings, Trace
 
@@ -89,16 +89,16 @@ class _Shrinker:
                     break
             else:
                 # Where the operations showed it by themselves, they must go on doing so.
-                if finding.in_drain:
+                if finding.needs_drain:
                     run.drain(compare_outputs=finding.signature.invariant == "output-isolation")
         except (BadInput, SettingsRefused, Unsupported):
             return False
         sighting = run.sightings.get(finding.signature)
         if sighting is None or sighting.follows:
             return False
-        finding.trace = replace(trace, ops=trace.ops[: sighting.ops])
+        finding.trace = replace(trace, ops=simpler.merged(sighting.ops))
         finding.violation, finding.transition = sighting.violation, sighting.transition
-        finding.in_drain = sighting.in_drain
+        finding.needs_drain = sighting.needs_drain
         finding.timeline = tuple(run.rows[: sighting.transition + 1])
         self._tried.add(repr(finding.trace))
         return True

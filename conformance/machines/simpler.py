@@ -40,13 +40,12 @@ def _without_requests(ops: Ops) -> Iterator[Ops]:
 
 
 def _with_other_ops(ops: Ops) -> Iterator[Ops]:
-    """Steps in place of a finish, which can then merge; and one burst in place of two adds."""
+    """Steps for a finish, or moved on, so that they merge; and one burst for two adds."""
     for index, op in enumerate(ops):
         before, after = ops[:index], ops[index + 1 :]
+        candidates: list[Ops] = []
         if isinstance(op, Finish):
-            for times in (1, 2, 3, 5, 8, 16):
-                if len(shorter := merged((*before, Step(times), *after))) < len(ops):
-                    yield shorter
+            candidates += [(*before, Step(times), *after) for times in (1, 2, 3, 5, 8, 16)]
         elif isinstance(op, Add) and after and isinstance(twin := after[0], Add):
             for kept in (op, twin):
                 yield (
@@ -55,8 +54,8 @@ def _with_other_ops(ops: Ops) -> Iterator[Ops]:
                     *after[1:],
                 )
         if after and isinstance(op, Step) and not isinstance(after[0], Step):
-            if len(shorter := merged((*before, after[0], op, *after[1:]))) < len(ops):
-                yield shorter
+            candidates.append((*before, after[0], op, *after[1:]))
+        yield from (shorter for shorter in map(merged, candidates) if len(shorter) < len(ops))
 
 
 def _smaller(value: int) -> Iterator[int]:

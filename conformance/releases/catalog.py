@@ -52,9 +52,10 @@ def no_such_release(given: str) -> str:
     return unknown("vLLM release", given, VERSIONS)
 
 
-def newest_for(model: str | None, affected: Iterable[str] = ()) -> Release:
+def newest_for(model: str | None, affected: Iterable[str], must_have: bool) -> Release:
     """The newest supported release that has the model, and if possible is among the affected."""
     preset = model if model in PRESETS else "jamba"
     with_model = [release for release in SUPPORTED if preset in release.presets]
     hit = [release for release in SUPPORTED if in_range(release.version, affected)]
-    return ([release for release in hit if release in with_model] or hit or with_model)[-1]
+    both = [release for release in hit if release in with_model]
+    return (both or ([] if must_have else hit) or with_model)[-1]

@@ -22,7 +22,7 @@ CACHE_VARIABLE = "VLLM_CONFORMANCE_CACHE"
 _READY = "ready"
 # The one Python that every supported release has wheels for.
 _PYTHON = "3.11"
-# The package now published under this name is a stranger's. Old releases list it, but never need it here.
+# Old releases depend on this name, under which a stranger has since published. We never need it.
 _OVERRIDES = 'pyairports ; sys_platform == "never"\n'
 _GB = 10**9
 

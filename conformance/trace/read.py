@@ -153,7 +153,7 @@ def _op(entry: object) -> Op:
 
 
 def _prefix(given: object) -> Prefix:
-    parsers = {"of": values.request_id, "tokens": _length}
+    parsers: dict[str, Callable[[object], object]] = {"of": values.request_id, "tokens": _length}
     return Prefix(**_parsed(values.table(given, parsers), parsers, required=parsers))
 
 

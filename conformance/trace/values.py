@@ -11,6 +11,8 @@ from conformance.trace.model import PRESETS
 
 _WHOLE = re.compile(r"[+-]?[0-9]{1,18}(?:\.0*)?")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_SPAN = re.compile(r"([0-9]+(?:\.[0-9]+)?)(sec|min|s|m|h|d|$)")
+_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 @contextmanager
@@ -91,3 +93,13 @@ def model(value: object) -> str:
     if "/" in name:
         raise BadInput(f"the model folder {shown(name)} does not exist")
     raise BadInput(f"{unknown('model', name, PRESETS)} (or give a folder, or a hub ID: org/name)")
+
+
+def seconds(value: str) -> float:
+    """A span of time: 90, 90s, 10m, 1.5h or 1h30m."""
+    spelled = "".join(value.lower().split())
+    parts = _SPAN.findall(spelled)
+    total = sum(float(number) * _UNITS[unit[:1]] for number, unit in parts)
+    if "".join(map("".join, parts)) != spelled or not 0 < total < 10**9:
+        raise BadInput(f"expected a time above zero, such as 90s, 10m or 8h, got {shown(value)}")
+    return total

@@ -7,6 +7,8 @@ from conformance.backends.sim.runner import SimRunner
 
 
 class SimWorker(StandInWorker):
+    model_runner: Any
+
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
         self.model_runner = SimRunner(self.vllm_config, self.model_runner.get_model())

@@ -21,7 +21,7 @@ def profile_of(
     if not computes:
         features.remove(Feature.LOGPROBS)
     # A draft model has caches of its own, and changes which tokens a block's hash covers.
-    if scheduler.use_eagle:
+    if config.speculative_config and not config.speculative_config.method.startswith("ngram"):
         features.remove(Feature.PROVENANCE)
     budget = limits.max_num_batched_tokens
     return Profile(

@@ -1,0 +1,1 @@
+"""A search from start to end: its findings saved as they come, and confirmed."""

@@ -1,0 +1,28 @@
+"""`vllm-conformance envs`."""
+
+from argparse import Namespace
+
+from conformance.cli.output import say, show
+from conformance.releases import catalog, environments
+from conformance.trace.errors import BadInput, unknown
+
+
+def run(options: Namespace) -> int:
+    cached = {environment.version: environment for environment in environments.cached()}
+    versions = [catalog.release_for(given).version for given in options.versions]
+    for version in versions:
+        if version not in cached:
+            raise BadInput(unknown("cached release", version, cached or ["(none is cached)"]))
+    chosen = [cached[version] for version in versions or cached]
+    if not chosen:
+        show(f"No environments in {environments.cache_folder()}")
+    for environment in chosen:
+        if options.action == "prune":
+            environments.remove(environment, say)
+            show(f"Removed vLLM {environment.version}")
+        else:
+            state = f"{environment.gigabytes:.1f} GB" if environment.is_ready else "unfinished"
+            show(f"{environment.version:<12} {state:>10}  {environment.folder}")
+    if chosen and options.action == "prune":
+        show("uv keeps its downloads, which share these files. `uv cache clean` frees that space.")
+    return 0

@@ -1,0 +1,50 @@
+"""The flags that `fuzz` and `replay` share, checked before anything is loaded."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from conformance.cli.output import say
+from conformance.engines import BACKENDS, EngineError
+from conformance.engines.supervised import SupervisedEngine, Target, patch_from_environment
+from conformance.findings import Signature, known_signatures
+from conformance.releases import choice, installed
+from conformance.releases.catalog import Release
+from conformance.trace import values
+from conformance.trace.fixtures import shipped_fixtures
+
+_T = TypeVar("_T")
+
+
+def parsed(flag: str, given: str | None, parse: Callable[[str], _T]) -> _T | None:
+    with values.at(flag):
+        return None if given is None else parse(given)
+
+
+class EngineFlags:
+    def __init__(self, options: Namespace) -> None:
+        self.vllm: str | None = options.vllm
+        with values.at("--backend"):
+            self.backend = values.choice(options.backend, "backend", BACKENDS)
+        self.model = parsed("--model", options.model, values.model)
+        self.assumed = parsed("--assume-version", options.assume_version, choice.assumed_version)
+        self.hang_seconds = parsed("--hang-time", options.hang_time, values.seconds)
+        self.extra_settings = frozenset() if self.vllm else installed.installed_settings()
+
+    @contextmanager
+    def engine(self, release: Release | None) -> Iterator[SupervisedEngine]:
+        if release and release.has_v0 and self.backend == "sim":
+            raise EngineError(f"the sim backend needs the V1 engine, not vLLM {release.version}")
+        python = choice.python_for(release, say)
+        say(f"Loading {f'vLLM {release.version}' if release else 'the installed vLLM'}")
+        target = Target(self.backend, python, self.hang_seconds, patch_from_environment())
+        with SupervisedEngine(target) as engine:
+            if self.backend == "auto":
+                taken = engine.build.backend
+                article = "an" if taken == "gpu" else "no"
+                say(f"Taking the {taken} backend: there is {article} accelerator")
+            yield engine
+
+    def known(self, engine: SupervisedEngine) -> dict[Signature, str]:
+        return known_signatures(shipped_fixtures(), self.assumed or engine.build.version)

@@ -1,0 +1,106 @@
+"""The command line's grammar."""
+
+from argparse import ArgumentParser, _SubParsersAction
+from pathlib import Path
+
+_EXIT_CODES = (
+    "exit codes: 0 nothing found (for fuzz, nothing new); 1 a violation; 2 bad input; "
+    "3 the engine could not be started or observed"
+)
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="vllm-conformance",
+        description="Find leaked, lost and twice-freed request state in a real vLLM engine.",
+        epilog=_EXIT_CODES,
+        allow_abbrev=False,
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    fuzz = _command(commands, "fuzz", "search for violations, and shrink each to a short trace")
+    fuzz.add_argument(
+        "--time",
+        default="60s",
+        help="search time, such as 90s, 10m or 8h; start-up and shrinking come on top "
+        "(default: %(default)s)",
+    )
+    fuzz.add_argument("--seed", metavar="N", help="gives the same operations (default: a new one)")
+    fuzz.add_argument(
+        "--out",
+        type=Path,
+        default=Path("reports/latest"),
+        metavar="DIR",
+        help="where traces are saved (default: %(default)s)",
+    )
+    fuzz.add_argument("--no-known", action="store_true", help="ignore the fixtures: all is new")
+    fuzz.add_argument(
+        "--engine",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="pin one of vLLM's EngineArgs, which is otherwise drawn; may be repeated",
+    )
+    fuzz.add_argument("--front", metavar="sync|async", help="search one front (default: all)")
+    fuzz.add_argument(
+        "--shrink-time",
+        default="60s",
+        metavar="TIME",
+        help="the most spent on shrinking each new finding (default: %(default)s)",
+    )
+    _engine_flags(fuzz)
+
+    replay = _command(commands, "replay", "run traces, and list every invariant that they violate")
+    replay.add_argument(
+        "traces", nargs="+", metavar="TRACE", help="a file, a folder or a shipped fixture's name"
+    )
+    replay.add_argument(
+        "--front",
+        metavar="sync|async|both",
+        help="in place of the trace's; both also requires that the two agree",
+    )
+    _engine_flags(replay)
+
+    envs = _command(commands, "envs", "list or remove the cached environments of vLLM releases")
+    envs.add_argument("action", nargs="?", choices=("list", "prune"), default="list")
+    envs.add_argument("versions", nargs="*", metavar="VERSION", help="to prune (default: all)")
+    return parser
+
+
+def _command(commands: "_SubParsersAction[ArgumentParser]", name: str, what: str) -> ArgumentParser:
+    return commands.add_parser(
+        name, help=what, description=what, epilog=_EXIT_CODES, allow_abbrev=False
+    )
+
+
+def _engine_flags(command: ArgumentParser) -> None:
+    command.add_argument(
+        "--vllm",
+        metavar="VERSION",
+        help="run in a cached environment with this release (default: the installed vLLM; with "
+        "none, the newest supported release that fits)",
+    )
+    command.add_argument(
+        "--model",
+        metavar="NAME",
+        help="jamba, mamba, mamba2, nemotron-h, a hub ID or a folder (default: the trace's; else "
+        "jamba, or nemotron-h where the release has no Jamba)",
+    )
+    command.add_argument(
+        "--backend",
+        default="auto",
+        metavar="auto|gpu|cpu|sim",
+        help="auto is gpu where there is an accelerator, else cpu (default: %(default)s)",
+    )
+    command.add_argument(
+        "--assume-version",
+        metavar="VERSION",
+        help="the release that a fork or source build is based on, for matching known bugs",
+    )
+    command.add_argument(
+        "--hang-time",
+        metavar="TIME",
+        help="how long one operation may take (default: 300s on gpu, 30s on cpu, 10s on sim)",
+    )
+    command.add_argument("--strict", action="store_true", help="warnings fail too")
+    command.add_argument("--json", action="store_true", help="the result alone on standard output")

@@ -1,0 +1,34 @@
+"""The pytest options of `conformance.suite`.
+
+pytest loads this in every project that has us installed, so it adds options and does no more.
+"""
+
+import pytest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("vllm-conformance", "pytest --pyargs conformance.suite")
+    for option, metavar, default, what in (
+        ("model", "NAME", None, "a preset, a hub ID or a folder (default: jamba or nemotron-h)"),
+        ("backend", "NAME", "gpu", "gpu, cpu or sim; there is no fallback (default: gpu)"),
+        (
+            "release",
+            "VERSION",
+            None,
+            "test this release in a cached environment, not the installed one",
+        ),
+        ("assume-version", "VERSION", None, "the release that a fork is based on, for known bugs"),
+        ("time", "TIME", "15s", "search time for each shard (default: 15s)"),
+        ("shards", "N", "4", "how many searches, each with a seed of its own (default: 4)"),
+        ("seed", "N", None, "the first shard's seed (default: a new one for each)"),
+        ("out", "DIR", "reports/latest", "where traces are saved (default: reports/latest)"),
+    ):
+        group.addoption(f"--vllm-{option}", metavar=metavar, default=default, help=what)
+    group.addoption(
+        "--vllm-engine",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="pin one of vLLM's EngineArgs in the searches; may be repeated",
+    )
+    group.addoption("--vllm-strict", action="store_true", help="warnings fail too")

@@ -1,0 +1,1 @@
+"""Results, written out: for the terminal, as JSON, and as trace files."""

@@ -1,0 +1,79 @@
+"""Results as JSON."""
+
+import json
+from collections.abc import Sequence
+
+from conformance.findings import Finding, Replay, Result
+
+FORMAT = 1
+
+
+def search_json(result: Result, seed: int) -> str:
+    return json.dumps({"format": FORMAT, **_result(result), "seed": seed}, indent=1)
+
+
+def replays_json(replays: Sequence[Replay]) -> str:
+    """The top level sums all the replays. `replays` has each by itself."""
+    results = [replay.result for replay in replays]
+
+    def distinct(values: list[str]) -> str:
+        return ", ".join(dict.fromkeys(values))
+
+    total = Result(
+        distinct([result.vllm for result in results]),
+        distinct([result.backend for result in results]),
+        distinct([result.model for result in results]),
+    )
+    for result in results:
+        total.findings += result.findings
+        total.transitions += result.transitions
+        total.seconds += result.seconds
+        total.skipped |= result.skipped
+        total.notes += [note for note in result.notes if note not in total.notes]
+        for situation, times in result.reached.items():
+            total.reached[situation] = total.reached.get(situation, 0) + times
+    each = list(map(_replay, replays))
+    return json.dumps({"format": FORMAT, **_result(total), "replays": each}, indent=1)
+
+
+def _replay(replay: Replay) -> dict[str, object]:
+    return {
+        "trace": str(replay.path),
+        "front": replay.trace.front,
+        **_result(replay.result),
+        "reproduces": replay.reproduces if replay.trace.expect else None,
+        "altered": dict(replay.altered),
+        "aftermath": replay.aftermath._asdict() if replay.aftermath else None,
+        "disagreement": replay.disagreement,
+    }
+
+
+def _result(result: Result) -> dict[str, object]:
+    return {
+        "vllm": result.vllm,
+        "backend": result.backend,
+        "model": result.model,
+        "transitions": result.transitions,
+        "seconds": round(result.seconds, 1),
+        "findings": list(map(_finding, result.findings)),
+        "reached": dict(sorted(result.reached.items())),
+        "skipped": result.skipped,
+        "notes": result.notes,
+    }
+
+
+def _finding(finding: Finding) -> dict[str, object]:
+    return {
+        **finding.signature._asdict(),
+        "severity": finding.violation.severity,
+        "known": finding.known_as is not None,
+        "known_as": finding.known_as,
+        "message": finding.violation.message,
+        "detail": finding.violation.detail,
+        "count": finding.count,
+        "follows": finding.follows._asdict() if finding.follows else None,
+        "confirmation": finding.confirmation,
+        "trace": str(finding.path) if finding.path else None,
+        "ops": len(finding.trace.ops),
+        "first_seen_s": round(finding.first_seen_s, 1),
+    }

@@ -1,0 +1,1 @@
+"""The tests that users run against their vLLM: `pytest --pyargs conformance.suite`."""

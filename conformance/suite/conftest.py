@@ -1,0 +1,71 @@
+"""One supervised engine for each pytest process. Failing to start it is an error, never a skip."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+import pytest
+
+from conformance.engines import EngineError
+from conformance.engines.supervised import SupervisedEngine, Target, patch_from_environment
+from conformance.findings import Signature, known_signatures
+from conformance.releases import choice, installed
+from conformance.replay import choose_model
+from conformance.suite.devices import device_turn
+from conformance.suite.options import Options, read_options
+from conformance.trace.errors import BadInput
+from conformance.trace.fixtures import shipped_fixtures
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "shard" in metafunc.fixturenames:
+        try:
+            metafunc.parametrize("shard", range(read_options(metafunc.config).shards))
+        except BadInput as error:
+            raise pytest.Collector.CollectError(str(error)) from None
+
+
+@pytest.fixture(scope="session")
+def options(pytestconfig: pytest.Config) -> Options:
+    return read_options(pytestconfig)
+
+
+@pytest.fixture(scope="session")
+def loaded_engine(options: Options) -> Iterator[SupervisedEngine]:
+    if not options.release and not installed.installed_folder():
+        pytest.fail(
+            "vLLM is not installed. Install it, or name a release: --vllm-release 0.34.0",
+            pytrace=False,
+        )
+    problem = None
+    with ExitStack() as stack:
+        try:
+            python = choice.python_for(options.release, lambda line: print(line, file=sys.stderr))
+            target = Target(options.backend, python, patch=patch_from_environment())
+            engine = stack.enter_context(SupervisedEngine(target))
+            choose_model(engine.build, options.model)
+        except (BadInput, EngineError) as error:
+            problem = str(error)
+        if problem:
+            pytest.fail(problem, pytrace=False)
+        yield engine
+
+
+@pytest.fixture
+def engine(loaded_engine: SupervisedEngine) -> Iterator[SupervisedEngine]:
+    if loaded_engine.build.backend == "gpu" and "PYTEST_XDIST_WORKER" in os.environ:
+        with device_turn(loaded_engine):
+            yield loaded_engine
+    else:
+        yield loaded_engine
+
+
+@pytest.fixture(scope="session")
+def version(loaded_engine: SupervisedEngine, options: Options) -> str:
+    return options.assumed_version or loaded_engine.build.version
+
+
+@pytest.fixture(scope="session")
+def known(version: str) -> dict[Signature, str]:
+    return known_signatures(shipped_fixtures(), version)

@@ -1,0 +1,23 @@
+"""With `-n auto` there are more pytest workers than GPUs, and an engine takes a whole one."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from hashlib import sha256
+from pathlib import Path
+
+from filelock import FileLock
+
+from conformance.engines.supervised import SupervisedEngine
+
+
+@contextmanager
+def device_turn(engine: SupervisedEngine) -> Iterator[None]:
+    """Workers that see the same devices take turns. Those given their own run side by side."""
+    devices = sha256(os.environ.get("CUDA_VISIBLE_DEVICES", "").encode()).hexdigest()[:16]
+    with FileLock(Path(tempfile.gettempdir(), f"vllm-conformance-{os.getuid()}-{devices}.lock")):
+        try:
+            yield
+        finally:
+            engine.stop()

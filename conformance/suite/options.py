@@ -1,0 +1,51 @@
+"""The suite's options, checked."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from conformance.engines import BACKENDS
+from conformance.releases import choice, installed
+from conformance.releases.catalog import Release
+from conformance.trace import values
+from conformance.trace.model import Settings
+from conformance.trace.settings import parse_assignments
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: str
+    model: str | None
+    release: Release | None
+    assumed_version: str | None
+    seconds: float
+    shards: int
+    seed: int | None
+    out: Path
+    pinned: Settings
+    strict: bool
+
+
+def read_options(config: pytest.Config) -> Options:
+    given = config.option
+    with values.at("--vllm-backend"):
+        backend = values.choice(given.vllm_backend, "backend", BACKENDS)
+    with values.at("--vllm-model"):
+        model = given.vllm_model and values.model(given.vllm_model)
+    with values.at("--vllm-release"):
+        release = given.vllm_release and choice.choose_release(given.vllm_release, model)
+    with values.at("--vllm-assume-version"):
+        assumed = given.vllm_assume_version and choice.assumed_version(given.vllm_assume_version)
+    with values.at("--vllm-time"):
+        seconds = values.seconds(given.vllm_time)
+    with values.at("--vllm-shards"):
+        shards = values.whole(given.vllm_shards, 1, 10_000)
+    with values.at("--vllm-seed"):
+        seed = None if given.vllm_seed is None else values.whole(given.vllm_seed, 0)
+    with values.at("--vllm-engine"):
+        pinned = parse_assignments(given.vllm_engine, installed.installed_settings())
+    out = Path(given.vllm_out)
+    return Options(
+        backend, model, release, assumed, seconds, shards, seed, out, pinned, given.vllm_strict
+    )
