@@ -1,12 +1,12 @@
 """What the V0 and V1 adapters share: turning one call into one observation."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from conformance.engines import failures, tables
-from conformance.observation import Event, Observation, Output, Profile, Snapshot, Tokens
-from conformance.trace.ops import Add, Append, Op
+from conformance.observation import Event, Feature, Observation, Output, Profile, Snapshot, Tokens
+from conformance.trace.ops import STOP_TOKEN, Add, Append, Op
 
 # Two are enough to tell a near tie from a wrong token.
 LOGPROBS = 2
@@ -63,13 +63,21 @@ class Adapter(ABC):
     def _roots(self) -> Iterable[object]: ...
 
 
-def sampling_arguments(add: Add, logprobs: bool) -> dict[str, Any]:
+def sampling_arguments(
+    add: Add, profile: Profile, vocabulary: int, late_stop: Callable[[int], dict[str, Any]]
+) -> dict[str, Any]:
     """Greedy and deaf to the end-of-text token, so that the trace decides how a request ends."""
     arguments: dict[str, Any] = {
         "max_tokens": add.max_tokens,
         "ignore_eos": True,
         "detokenize": False,
     }
+    if add.stop_after is not None and add.stop_after <= add.max_tokens:
+        if Feature.LATE_STOP in profile.features:
+            arguments |= {"stop_token_ids": [STOP_TOKEN], **late_stop(add.stop_after)}
+        else:
+            arguments["stop_token_ids"] = list(range(vocabulary))
+    logprobs = Feature.LOGPROBS in profile.features
     if add.n > 1:
         return {**arguments, "n": add.n, "temperature": 1.0, "seed": 0}
     return {**arguments, "temperature": 0.0, "logprobs": LOGPROBS if logprobs else None}

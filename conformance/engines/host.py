@@ -3,6 +3,7 @@
 import ctypes
 import faulthandler
 import os
+import pickle
 import signal
 import sys
 import traceback
@@ -61,7 +62,7 @@ def serve(socket: int, stacks: int) -> None:
     connection, host = Connection(socket), _Host()
     while True:
         try:
-            method, arguments = connection.recv()
+            method, arguments = pickle.loads(connection.recv_bytes())
         except EOFError:
             os._exit(0)
         try:
@@ -69,7 +70,7 @@ def serve(socket: int, stacks: int) -> None:
         except Exception as error:  # noqa: BLE001 - raised again in the supervisor
             traceback.print_exc()
             reply = _for_supervisor(error)
-        connection.send(reply)
+        connection.send_bytes(pickle.dumps(reply, protocol=5))
 
 
 def _for_supervisor(error: Exception) -> EngineError:

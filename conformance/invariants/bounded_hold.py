@@ -1,8 +1,9 @@
 """A running request holds no more blocks than its cache groups need.
 
 Attention needs room for the tokens computed so far and those reserved ahead. A Mamba state needs
-one block, and one for each draft. Where the state moves from block to block it also needs the
-block it is leaving for each decision in flight, and one for a checkpoint.
+one block, and one for each draft. Where the state moves from block to block, it may also keep the
+last full block for the cache, and each decision in flight needs one more, or two if it can save a
+checkpoint.
 """
 
 from collections.abc import Iterator
@@ -38,7 +39,7 @@ def _needed(profile: Profile, group: Group, request: Request) -> int:
     if group.kind == "fixed state":
         return 1 + profile.lookahead
     if group.kind == "moving state":
-        return 2 + profile.lookahead + profile.in_flight
+        return 2 + profile.lookahead + profile.in_flight * (2 if group.checkpoints else 1)
     tokens = request.reached
     if profile.reserves_prompt:
         tokens = max(request.furthest + 1, len(request.call.prompt))

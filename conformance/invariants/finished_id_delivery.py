@@ -58,7 +58,9 @@ def _where_lost(ledger: Ledger, request: Request) -> str:
 
 
 def _sort_of_ending(request: Request) -> str:
-    return request.ended_by if request.ended_by in ("abort", "ignored") else "finish"
+    if request.ended_by in ("abort", "ignored"):
+        return request.ended_by
+    return "finish after preemption" if request.ended_while is Phase.PREEMPTED else "finish"
 
 
 def _violation(kind: str, cause: str, request: Request, worker: str) -> Violation:

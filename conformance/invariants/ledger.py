@@ -191,7 +191,7 @@ class Ledger:
     def _ended(self, event: Ended) -> None:
         for request in self.unsettled:
             if request.name == event.name and request.phase is not Phase.ENDED:
-                request.phase = Phase.ENDED
+                request.ended_while, request.phase = request.phase, Phase.ENDED
                 request.ended_by, request.ended_after = event.reason, self.decisions
                 self.last.ended.append(request)
                 return

@@ -60,6 +60,7 @@ class Request:
     reached: int = 0  # the furthest token computed since it was last admitted
     furthest: int = 0  # and ever
     ended_by: str = ""
+    ended_while: Phase | None = None
     ended_after: int = 0  # decisions begun before the scheduler learned of the ending
     was_pending: bool = False
     deliveries: int = 0

@@ -32,7 +32,10 @@ def _kind_and_cause(ledger: Ledger, read: BadRead) -> tuple[str, str]:
     if not read.on_admission:
         return "overwritten", f"running: {layer} block {'changed' if read.block else 'missing'}"
     if call.answered:
-        return "unwritten", f"append: {layer} block does not match the session"
+        profile = ledger.profile
+        sort = "append with a step in flight" if profile.in_flight > 1 else "append"
+        sort = "append after speculation" if profile.lookahead else sort
+        return "unwritten", f"{sort}: {layer} block does not match the session"
     if published is None:
         return "unwritten", f"admission: {layer} block was never cached"
     if published.then_preempted:

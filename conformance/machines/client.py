@@ -70,11 +70,11 @@ class Client:
         add = Add(self.fresh_id(), prompt, max_tokens)
         if Feature.PRIORITY in profile.features:
             add = replace(add, priority=fixed.pop("priority", chosen((0, 1, 2), shape.detail // 8)))
-        add = self._with_trait(add, shape)
+        add = self.with_trait(add, shape)
         self.do(add)
         return add
 
-    def _with_trait(self, add: Add, shape: Shape) -> Add:
+    def with_trait(self, add: Add, shape: Shape) -> Add:
         earlier, pick = self._ledger.calls[::-1], shape.detail
         if shape.trait == "stop":
             late = replace(add, stop_after=1 + pick % add.max_tokens)

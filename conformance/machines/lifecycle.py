@@ -104,7 +104,8 @@ class Lifecycle(RuleBasedStateMachine):
         client, profile = self.client, self.profile
         if not (sessions := [call for call in client.calls() if call.add.resumable]):
             prompt = (length_for(profile, shape.prompt) + 1) // 2
-            client.do(Add(client.fresh_id(), prompt, 1 + shape.output % 3, resumable=True))
+            add = Add(client.fresh_id(), prompt, 1 + shape.output % 4, resumable=True)
+            client.do(client.with_trait(add, shape) if shape.trait != "children" else add)
             client.step(steps)
             sessions = [call for call in client.calls() if call.add.resumable]
         for call in sessions[:1]:

@@ -25,8 +25,9 @@ from conformance.trace.ops import Op
 # Running requests again alone takes as long as the example, so only some examples do it.
 _COMPARE_OUTPUTS_EVERY = 3
 _HYPOTHESIS = hypothesis.settings(
-    # Hypothesis remembers every example of a run, so runs are short and follow one another.
-    max_examples=300,
+    # After ten examples Hypothesis spends most of its time on near copies of earlier ones, which
+    # find less than new ones. So runs are that short, and follow one another.
+    max_examples=9,
     stateful_step_count=10,
     # No example fails in its eyes: findings are data, and are shrunk as traces.
     phases=[hypothesis.Phase.generate],
@@ -102,6 +103,7 @@ class Search:
 
     def _run_hypothesis(self) -> None:
         # A lambda, since the seed is kept as an attribute, which a method cannot take.
+        self._is_first_of_run = True
         factory = hypothesis.seed(self._random.getrandbits(64))(lambda: self._next_machine())
         try:
             run_state_machine_as_test(factory, settings=_HYPOTHESIS)  # type: ignore[arg-type]
@@ -122,6 +124,11 @@ class Search:
             self._run = _RunUnderHypothesis(self._engine)
         except Exception as error:
             raise _Leave from error
+        if self._is_first_of_run:
+            # Every run opens with the same, simplest example. There is nothing to learn from it.
+            machine, self._run.stopped = Lifecycle(self._run), True
+            self._run, self._is_first_of_run = None, False
+            return machine
         return Lifecycle(self._run)
 
     def _conclude(self, run: Run) -> None:

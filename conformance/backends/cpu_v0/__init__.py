@@ -19,7 +19,7 @@ ENGINE_ARGS: dict[str, object] = {
     "dtype": "float32",
     "enforce_eager": True,
     # In GiB: 8,192 tokens of the `jamba` preset. Every new engine allocates all of it.
-    "swap_space": 1 / 256,
+    "swap_space": 1 / 128,
 }
 
 

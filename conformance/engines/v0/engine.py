@@ -5,7 +5,7 @@ step. The trace takes the place of that loop, so its queues and streams are not 
 """
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import vllm
@@ -21,7 +21,7 @@ from conformance.engines.probing import recipes_of
 from conformance.engines.v0.probes import SchedulerProbe, WorkerProbe
 from conformance.engines.v0.profile import profile_of
 from conformance.engines.v0.slots import MambaSlots
-from conformance.observation import Build, Feature, Setup, Snapshot, Tokens
+from conformance.observation import Build, Setup, Snapshot, Tokens
 from conformance.trace.model import FRONTS, PRESETS
 from conformance.trace.ops import STOP_TOKEN, Abort, Add, Op, Step
 
@@ -105,13 +105,8 @@ class V0Adapter(Adapter):
         self._probe.note_endings()
 
     def _params(self, add: Add) -> Any:
-        arguments = sampling_arguments(add, logprobs=True)
-        if add.stop_after is not None and Feature.LATE_STOP in self.profile.features:
-            arguments["stop_token_ids"] = [STOP_TOKEN]
-            arguments["logits_processors"] = [_stop_at(add.stop_after)]
-        elif add.stop_after == 1:
-            arguments["stop_token_ids"] = list(range(self._engine.model_config.get_vocab_size()))
-        return SamplingParams(**arguments)
+        vocabulary = self._engine.model_config.get_vocab_size()
+        return SamplingParams(**sampling_arguments(add, self.profile, vocabulary, _stop_at))
 
     def _snapshot(self) -> Snapshot:
         pools = (self._slots.pool(), *self._probe.block_pools())
@@ -121,9 +116,9 @@ class V0Adapter(Adapter):
         return (self._engine,)
 
 
-def _stop_at(position: int) -> Callable[[list[int], Any], Any]:
+def _stop_at(position: int) -> dict[str, Any]:
     def process(generated: list[int], logits: Any) -> Any:
         logits[STOP_TOKEN] += 100.0 if len(generated) + 1 >= position else -1000.0
         return logits
 
-    return process
+    return {"logits_processors": [process]}

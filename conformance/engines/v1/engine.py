@@ -20,7 +20,7 @@ from conformance.engines.probing import first_of, recipes_of
 from conformance.engines.v1.probes import SchedulerProbe, watch_runner
 from conformance.engines.v1.profile import profile_of
 from conformance.engines.v1.snapshot import snapshot
-from conformance.observation import Build, Feature, Setup, Snapshot, Tokens
+from conformance.observation import Build, Setup, Snapshot, Tokens
 from conformance.trace.model import PRESETS
 from conformance.trace.ops import (
     STOP_TOKEN,
@@ -63,7 +63,7 @@ class V1Adapter(Adapter):
         self._runner = self._core.model_executor.driver_worker.worker.model_runner
         if computes and setup.model in PRESETS:
             redraw_weights(self._runner.get_model())
-        self.profile = profile_of(self._core, setup.settings, _AVAILABLE, computes)
+        self.profile = profile_of(self._engine, setup.settings, _AVAILABLE, computes)
         watch_runner(self._runner, self.events.append)
         self._sessions: dict[str, tuple[str, Add]] = {}
 
@@ -113,15 +113,8 @@ class V1Adapter(Adapter):
         self._probe.note_endings()
 
     def _params(self, add: Add) -> Any:
-        arguments = sampling_arguments(add, Feature.LOGPROBS in self.profile.features)
-        if add.stop_after is not None and add.stop_after <= add.max_tokens:
-            # min_tokens bars the stop token until its position, and then the bias forces it.
-            arguments |= {
-                "stop_token_ids": [STOP_TOKEN],
-                "min_tokens": add.stop_after - 1,
-                "logit_bias": {STOP_TOKEN: 100.0},
-            }
-        return SamplingParams(**arguments)
+        vocabulary = self._engine.model_config.get_vocab_size()
+        return SamplingParams(**sampling_arguments(add, self.profile, vocabulary, _stop_at))
 
     def _send_input(self, add: Add, tokens: Tokens, name: str | None) -> None:
         """`LLMEngine` has no call for streamed input, so make the three that `AsyncLLM` makes."""
@@ -148,3 +141,8 @@ class V1Adapter(Adapter):
 
     def _roots(self) -> Iterable[object]:
         return (self._engine, self._runner)
+
+
+def _stop_at(position: int) -> dict[str, Any]:
+    """min_tokens bars the stop token until its position, and then the bias forces it."""
+    return {"min_tokens": position - 1, "logit_bias": {STOP_TOKEN: 100.0}}

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from vllm import SamplingParams
+from vllm.exceptions import VLLMValidationError
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
 
 from conformance.engines import EngineError, settings
@@ -11,8 +13,9 @@ from conformance.trace.model import Settings
 
 
 def profile_of(
-    core: Any, requested: Settings, available: frozenset[str], computes: bool
+    engine: Any, requested: Settings, available: frozenset[str], computes: bool
 ) -> Profile:
+    core = engine.engine_core.engine_core
     config, scheduler = core.vllm_config, core.scheduler
     cache, limits = scheduler.kv_cache_manager, config.scheduler_config
     managers = cache.coordinator.single_type_managers
@@ -20,6 +23,8 @@ def profile_of(
     features = set(Feature)
     if not computes:
         features.remove(Feature.LOGPROBS)
+    if not _takes_logit_bias(engine):
+        features.remove(Feature.LATE_STOP)
     # A draft model has caches of its own, and changes which tokens a block's hash covers.
     if config.speculative_config and not config.speculative_config.method.startswith("ngram"):
         features.remove(Feature.PROVENANCE)
@@ -46,6 +51,19 @@ def profile_of(
             {"scheduling_policy": limits.policy},
         ),
     )
+
+
+def _takes_logit_bias(engine: Any) -> bool:
+    """Some releases refuse it, or min_tokens, under speculative decoding."""
+    params = SamplingParams(detokenize=False, min_tokens=1, logit_bias={8: 1.0})
+    prompt = {"type": "token", "prompt_token_ids": [8]}
+    try:
+        engine.input_processor.process_inputs(
+            "trial", prompt, params, supported_tasks=("generate",)
+        )
+    except (ValueError, VLLMValidationError):
+        return False
+    return True
 
 
 def _group(manager: Any) -> Group:
