@@ -3,6 +3,7 @@
 import os
 import runpy
 from importlib import import_module
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -32,12 +33,19 @@ class Loader:
             namespace = runpy.run_path(path)
             if function:
                 namespace[function]()
-        self.build: Build = self._adapter.describe(backend)
+        self.build: Build = self._adapter.describe(_version(Path(spec.origin).parents[1]), backend)
 
     def start(self, setup: Setup) -> Adapter:
         base = {**models.engine_args(setup.model), **self._backend_args}
         adapter: Adapter = self._adapter.start(setup, base, self.build.backend)
         return adapter
+
+
+def _version(site: Path) -> str:
+    # The distribution comes first: the 0.6.2 wheel's `__version__` names a build of 0.6.1.
+    for distribution in distributions(name="vllm", path=[str(site)]):
+        return distribution.version
+    return str(import_module("vllm").__version__)
 
 
 def _install(backend: str, generation: str) -> dict[str, object]:

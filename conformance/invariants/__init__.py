@@ -36,6 +36,7 @@ ON_SNAPSHOT: tuple[Callable[[Ledger, Snapshot], Iterator[Violation]], ...] = (
     state_provenance.check,
     bounded_hold.check,
     progress.check,
+    output_isolation.check,
 )
 AFTER_DRAIN: tuple[Callable[[Ledger, Drained], Iterator[Violation]], ...] = (
     slot_count.check_drained,

@@ -54,6 +54,7 @@ class Transition:
     legal: bool = True
     failure: Failed | None = None
     decided: bool = False
+    ran: bool = False  # the model
     advanced: bool = False
     ids_taken_by: str | None = None
     work: list[Work] = field(default_factory=list)
@@ -69,7 +70,7 @@ class Transition:
     def sort(self) -> str:
         if not isinstance(self.op, Step):
             return OP_NAMES[type(self.op)]
-        if not self.work:
+        if not self.ran:
             return "idle step"
         return "step" if self.decided else "multi-step"
 
@@ -177,14 +178,14 @@ class Ledger:
             self.steps_without_work = self.steps_without_advance = 0
             return
         moved = last.advanced or bool(last.ended)
-        self.steps_without_work = 0 if moved or last.work else self.steps_without_work + 1
+        self.steps_without_work = 0 if moved or last.ran else self.steps_without_work + 1
         self.steps_without_advance = 0 if moved else self.steps_without_advance + 1
 
     def _admitted(self, event: Admitted) -> None:
         call = self.last.call
         assert call, "vLLM admitted a request outside an add"
         label = f"{call.label}/{len(call.requests)}" if call.add.n > 1 else call.label
-        request = self.latest_request[event.name] = Request(event.name, label, call)
+        request = self.latest_request[event.name] = Request(event.name, label, call, self.decisions)
         call.requests.append(request)
         self.unsettled.append(request)
 
@@ -218,9 +219,13 @@ class Ledger:
         for name in event.finished:
             if name not in carried:
                 self._deliver(name)
-        self.last.work += event.work
+        self.last.ran |= bool(event.work)
         for work in event.work:
             request = self.latest_request[work.name]
+            if request.admitted_after == self.decisions:
+                # A decision that lasts several steps is still running an earlier use of the name.
+                continue
+            self.last.work.append(work)
             request.on_worker = True
             end = work.start + work.length
             request.reached = max(request.reached, end)

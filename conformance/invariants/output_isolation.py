@@ -1,7 +1,7 @@
 """A request's greedy logprobs are those of the same request run alone.
 
 They must agree within the profile's tolerance up to the first token that differs, and that token
-may differ only at a near tie. The lone run is on the same engine, emptied, so a fault that spoils
+may differ only at a near tie. Each token is among its own logprobs. The lone run is on the same engine, emptied, so a fault that spoils
 both alike is not seen. Not checked: sampled children (n above 1), resumable requests, and
 requests that were aborted or ended on a forced stop token.
 """
@@ -11,13 +11,30 @@ from collections.abc import Iterator
 from conformance.findings import Signature, Violation
 from conformance.invariants.ledger import Drained, Ledger
 from conformance.invariants.requests import Call, Request
-from conformance.observation import Output
+from conformance.observation import Output, Snapshot
 
 
 def is_comparable(call: Call) -> bool:
     add = call.add
     is_greedy = add.n == 1 and not add.resumable and add.stop_after is None
-    return is_greedy and 0 in call.outputs and bool(call.outputs[0].logprobs)
+    output = call.outputs.get(0)
+    return bool(is_greedy and output and output.logprobs and _has_own_logprobs(output))
+
+
+def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
+    for answer in ledger.last.answers:
+        if answer.call.add.n == 1 and not _has_own_logprobs(answer.output):
+            (request,) = answer.call.requests
+            sort = "multi-step" if ledger.profile.steps_per_decision > 1 else "step"
+            yield Violation(
+                Signature("output-isolation", "foreign-logprobs", f"{sort}: not for its tokens"),
+                f'"{request.label}" was given logprobs that leave out the token it chose',
+                (request.label,),
+            )
+
+
+def _has_own_logprobs(output: Output) -> bool:
+    return all(token in top for token, top in zip(output.tokens, output.logprobs, strict=False))
 
 
 def check_drained(ledger: Ledger, end: Drained) -> Iterator[Violation]:

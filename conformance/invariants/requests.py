@@ -54,6 +54,7 @@ class Request:
     name: str
     label: str
     call: Call
+    admitted_after: int  # decisions begun before it was added
     phase: Phase = Phase.WAITING
     on_worker: bool = False  # the worker has ever seen it
     preemptions: int = 0

@@ -8,7 +8,6 @@ import asyncio
 from collections.abc import Iterable
 from typing import Any
 
-import vllm
 from vllm import AsyncEngineArgs, AsyncLLMEngine, EngineArgs, LLMEngine, SamplingParams
 from vllm.core.scheduler import Scheduler
 from vllm.model_executor.models import ModelRegistry
@@ -32,9 +31,9 @@ _AVAILABLE = settings.names_of(EngineArgs) - _V1_ONLY
 _NOT_DRAWN = {"enable_prefix_caching", "speculative_config", "long_prefill_token_threshold"}
 
 
-def describe(backend: str) -> Build:
+def describe(version: str, backend: str) -> Build:
     presets = models.presets_among(ModelRegistry.get_supported_archs())
-    return Build(vllm.__version__, backend, FRONTS, presets, _AVAILABLE - _NOT_DRAWN, False)
+    return Build(version, backend, FRONTS, presets, _AVAILABLE - _NOT_DRAWN, False)
 
 
 def start(setup: Setup, base: dict[str, object], backend: str) -> Adapter:

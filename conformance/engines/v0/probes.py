@@ -69,7 +69,8 @@ class SchedulerProbe:
             self._emit(IdsTaken(caller()))
 
     def _freeing(self, seq: Any) -> None:
-        if seq.is_finished():
+        # A sampled child that ends on its first token is freed without ever having been forked.
+        if seq.is_finished() and seq.seq_id in self._names:
             held = self._blocks.holds(seq.seq_id)
             by = caller(("free_seq",))
             self._emit(FreeCalled(self._names[seq.seq_id], seq.seq_id, held, by))

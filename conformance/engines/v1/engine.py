@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import vllm
 from vllm import EngineArgs, ModelRegistry, SamplingParams
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import input_processor
@@ -37,9 +36,9 @@ from conformance.trace.ops import (
 _AVAILABLE = settings.names_of(EngineArgs)
 
 
-def describe(backend: str) -> Build:
+def describe(version: str, backend: str) -> Build:
     return Build(
-        version=vllm.__version__,
+        version=version,
         backend=backend,
         fronts=("sync",),
         presets=models.presets_among(ModelRegistry.get_supported_archs()),
