@@ -164,6 +164,11 @@ class Snapshot(NamedTuple):
     pending_finished: tuple[str, ...]
     pending_preempted: tuple[str, ...] = ()
 
+    @property
+    def slots(self) -> Pool:
+        """The worker's own pool, which comes first."""
+        return self.pools[0]
+
 
 class Observation(NamedTuple):
     events: tuple[Event, ...]

@@ -81,7 +81,7 @@ def replay(
         time.monotonic() - began,
         dict(run.reached),
         invariants.skipped(profile),
-        notes + [note for _, note in profile.altered],
+        engine.notes + notes + [note for _, note in profile.altered],
     )
     known = known or {}
     for finding in result.findings:

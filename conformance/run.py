@@ -223,10 +223,11 @@ class Run:
             lone = Run(self._engine)
             lone._transition(replace(call.add, prefix=None), call.prompt)
             lone.settle()
-            if lone.stopped:
-                # What fails alone is a finding of its own, which the search will make by itself.
-                continue
-            alone[call] = lone.ledger.calls[0].outputs[0]
+            if lone.stopped or 0 not in lone.ledger.calls[0].outputs:
+                self.reached["outputs not compared: the lone run failed"] += 1
+            else:
+                self.reached["outputs compared"] += 1
+                alone[call] = lone.ledger.calls[0].outputs[0]
         return alone
 
     def _row(self) -> Row:
@@ -239,6 +240,6 @@ class Run:
             live=tuple(request.label for request in ledger.live()),
             pending=tuple(map(ledger.label, ledger.snapshot.pending_finished)),
             delivered=tuple(r.label if r else name for name, r in last.delivered),
-            slot_holders=tuple(sorted(map(ledger.label, pools[0].holders[0]))),
+            slot_holders=tuple(sorted(map(ledger.label, ledger.snapshot.slots.holders[0]))),
             pools=tuple((pool.name, pool.held, pool.capacity) for pool in pools),
         )

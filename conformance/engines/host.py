@@ -4,6 +4,7 @@ import ctypes
 import faulthandler
 import os
 import pickle
+import runpy
 import signal
 import sys
 import traceback
@@ -25,9 +26,13 @@ class _Host:
     def resolve_auto(self) -> str:
         return loader.resolve_auto()
 
-    def load(self, backend: str, patch: str | None) -> Build:
-        self._loader = loader.Loader(backend, patch)
+    def load(self, backend: str) -> Build:
+        self._loader = loader.Loader(backend)
         return self._loader.build
+
+    def patch(self, spelled: str) -> None:
+        path, _, argument = spelled.partition("::")
+        runpy.run_path(path, {"ARGUMENT": argument}, run_name="__patch__")
 
     def start(self, setup: Setup) -> Profile:
         if hasattr(self, "_engine"):

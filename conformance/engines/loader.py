@@ -1,7 +1,6 @@
 """The one place that imports vLLM's adapters and backends, late, and in the right order."""
 
 import os
-import runpy
 from importlib import import_module
 from importlib.metadata import distributions
 from importlib.util import find_spec
@@ -19,7 +18,7 @@ def resolve_auto() -> str:
 
 
 class Loader:
-    def __init__(self, backend: str, patch: str | None) -> None:
+    def __init__(self, backend: str) -> None:
         spec = find_spec("vllm")
         if spec is None or spec.origin is None:
             raise EngineError("vLLM is not installed")
@@ -28,11 +27,6 @@ class Loader:
             os.environ["VLLM_USE_V1"] = "0"
         self._backend_args = _install(backend, generation)
         self._adapter = import_module(f"conformance.engines.{generation}.engine")
-        if patch:
-            path, _, function = patch.partition("::")
-            namespace = runpy.run_path(path)
-            if function:
-                namespace[function]()
         self.build: Build = self._adapter.describe(_version(Path(spec.origin).parents[1]), backend)
 
     def start(self, setup: Setup) -> Adapter:

@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,7 +27,7 @@ class Target:
     backend: str
     python: Path | None = None  # None for our own interpreter
     hang_seconds: float | None = None
-    patch: str | None = None  # FILE or FILE::FUNCTION, run in the child once vLLM is imported
+    patch: str | None = None  # FILE or FILE::ARGUMENT, run in the child once vLLM is imported
 
 
 def patch_from_environment() -> str | None:
@@ -85,6 +85,17 @@ class SupervisedEngine:
         self._profile = self._prepare("start", setup)
         self._needs_start = False
 
+    def patch(self, spelled: str) -> None:
+        """Run another patch in this child, and in any that takes its place."""
+        self.target, self._needs_start = replace(self.target, patch=spelled), True
+        if self._child:
+            self._prepare("patch", spelled)
+
+    @property
+    def notes(self) -> list[str]:
+        patch = self.target.patch
+        return [f"vLLM was changed in memory by {patch}"] if patch else []
+
     def reset(self) -> Snapshot:
         self.start(self.setup)
         snapshot: Snapshot = self._call("reset")
@@ -112,7 +123,9 @@ class SupervisedEngine:
 
     def _load(self) -> None:
         self._spawn()
-        self.build: Build = self._prepare("load", self._backend, self.target.patch)
+        self.build: Build = self._prepare("load", self._backend)
+        if self.target.patch:
+            self._prepare("patch", self.target.patch)
 
     def _spawn(self) -> None:
         self.stop()

@@ -22,6 +22,7 @@ from conformance.observation import (
     IdsTaken,
     Observation,
     Output,
+    Pool,
     Preempted,
     Profile,
     Released,
@@ -92,6 +93,7 @@ class Ledger:
         self.calls: list[Call] = []
         self.latest_call: dict[str, Call] = {}
         self.latest_request: dict[str, Request] = {}
+        self._latest_on_worker: dict[str, Request] = {}
         # Live requests, and ended ones whose ID is pending. Checks look at no others.
         self.unsettled: list[Request] = []
         self.paused = False
@@ -110,6 +112,11 @@ class Ledger:
 
     def label(self, name: str) -> str:
         return self.latest_request[name].label if name in self.latest_request else name
+
+    def holder(self, pool: Pool, name: str) -> Request | None:
+        """Where a name is used again, the worker holds for the use that it last saw."""
+        on_worker = self._latest_on_worker.get(name) if pool.on_worker else None
+        return on_worker or self.latest_request.get(name)
 
     def record(self, op: Op, tokens: Tokens, seen: Observation) -> None:
         self._settle()
@@ -227,6 +234,7 @@ class Ledger:
                 continue
             self.last.work.append(work)
             request.on_worker = True
+            self._latest_on_worker[work.name] = request
             end = work.start + work.length
             request.reached = max(request.reached, end)
             if end > request.furthest:

@@ -53,14 +53,17 @@ def check_refusal(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
 def _circumstance(ledger: Ledger) -> str:
     """Several faults end in the same exception when slots run out. Who holds them tells which."""
     last = ledger.last
-    for pool in last.before.pools:
-        if not pool.on_worker or not last.work:
-            continue
-        (holders,) = pool.holders
-        newcomers = {(work.name, work.sequence) for work in last.work if work.name not in holders}
-        spare = pool.capacity - len(pool.reserved) - sum(map(len, holders.values()))
-        if newcomers and len(newcomers) >= spare:
-            phases = {ledger.latest_request[n].phase for n in holders if n in ledger.latest_request}
-            if Phase.PREEMPTED in phases and pool.keeps_preempted:
-                return " with slots held by preempted requests"
-    return ""
+    pool = last.before.slots
+    (holders,) = pool.holders
+    wanted = len({(work.name, work.sequence) for work in last.work if work.name not in holders})
+    spare = pool.capacity - pool.held
+    # Where the model keeps a slot for padding, the last one is not to be had.
+    if not wanted or wanted < spare + (pool.free is not None):
+        return ""
+    releasing = {name for name, _ in last.delivered}
+    returned = sum(len(holders.get(name, ())) for name in releasing)
+    if wanted < spare + returned + (pool.free is not None):
+        return " with slots awaiting release" if pool.keeps_preempted else ""
+    requests = [ledger.holder(pool, name) for name in holders if name not in releasing]
+    preempted = any(request and request.preemptions for request in requests)
+    return f" with slots held by {'preempted' if preempted else 'running'} requests"

@@ -1,7 +1,9 @@
 """A request's greedy logprobs are those of the same request run alone.
 
 They must agree within the profile's tolerance up to the first token that differs, and that token
-may differ only at a near tie. Each token is among its own logprobs. The lone run is on the same engine, emptied, so a fault that spoils
+may differ only at a near tie. Each token is among its own logprobs.
+
+The lone run is on the same engine, emptied, so a fault that spoils
 both alike is not seen. Not checked: sampled children (n above 1), resumable requests, and
 requests that were aborted or ended on a forced stop token.
 """

@@ -96,13 +96,14 @@ def _holders(ledger: Ledger, seen: Snapshot, pool: Pool, running: list[str]) -> 
 def _may_hold(ledger: Ledger, seen: Snapshot, pool: Pool, name: str) -> bool:
     if pool.on_worker and (name in seen.pending_finished or name in seen.pending_preempted):
         return True
-    if (request := ledger.latest_request.get(name)) is None or request.phase is Phase.ENDED:
+    if (request := ledger.holder(pool, name)) is None or request.phase is Phase.ENDED:
         return False
     return request.phase is not Phase.PREEMPTED or pool.keeps_preempted
 
 
 def _leak(ledger: Ledger, pool: Pool, name: str) -> Violation:
-    request, label = ledger.latest_request.get(name), ledger.label(name)
+    request = ledger.holder(pool, name)
+    label = request.label if request else name
     if request is None:
         sort, state = "unknown request", "was never added"
     elif request.phase is Phase.PREEMPTED:

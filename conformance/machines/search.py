@@ -86,6 +86,7 @@ class Search:
         fronts = (plan.front,) if plan.front else engine.build.fronts
         settings_seed = self._random.getrandbits(64)
         self._rota = EngineRota(engine, plan.model, fronts, plan.pinned, Random(settings_seed))
+        self.result.notes += engine.notes
         self.result.skipped = invariants.skipped(self._rota.first)
         self.result.notes += [
             note for name, note in self._rota.first.altered if name in plan.pinned

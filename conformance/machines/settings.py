@@ -69,7 +69,8 @@ def draw_settings(random: Random, build: Build, first: Profile, pinned: Settings
 
     if first.blocks:
         one = _blocks_for_one(first, -(-length // block), bool(caching), drafts)
-        spare = (0, 1, 2, one // 2, one // 2, one, one, 2 * one, batch * one)
+        # One block too few probes where vLLM draws the line.
+        spare = (-1, 0, 1, 2, one // 2, one // 2, one, one, 2 * one, batch * one)
         draw(
             "num_gpu_blocks_override",
             *((one + 2 * batch,) if is_wide else (one + s for s in spare)),

@@ -89,7 +89,8 @@ class WorkerProbe:
         self._work = tuple(
             Work(
                 group.request_id,
-                data.get_num_computed_tokens(),
+                # Under multi-step, some releases do not keep up the count once decoding starts.
+                data.get_num_computed_tokens() if group.is_prompt else data.get_len() - 1,
                 group.token_chunk_size,
                 sequence=seq,
             )

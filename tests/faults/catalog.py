@@ -1,0 +1,160 @@
+"""Faults to plant in the V1 engine, each with the invariant that must name it, and V0's one fix."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.faults.edits import Edit
+
+_SCHEDULER = "v1.core.sched.scheduler:Scheduler"
+_MAMBA = "v1.core.single_type_kv_cache_manager:MambaManager"
+_POOL = "v1.core.block_pool:BlockPool"
+_OUTPUTS = "v1.engine.output_processor:OutputProcessor"
+_RUNNER = "v1.worker.gpu.model_runner:GPUModelRunner"
+_ROWS = "v1.worker.gpu.states:RequestState"
+
+
+class Fault(NamedTuple):
+    invariant: str
+    edit: Edit
+    needs_runner: bool = False  # it is in the part that `sim` replaces
+
+
+def _fault(invariant, function, old, new):
+    return Fault(invariant, Edit(function, old, new), needs_runner=function.startswith("v1.worker"))
+
+
+FAULTS = {
+    "row-never-returned": _fault(
+        "slot-count", f"{_ROWS}.remove_request", "self.free_indices.append(req_idx)", "pass"
+    ),
+    "abort-keeps-blocks": _fault(
+        "slot-count",
+        f"{_SCHEDULER}.finish_requests",
+        "delay_free_blocks = False",
+        "delay_free_blocks = True",
+    ),
+    "preempted-keeps-row": _fault(
+        "slot-count", f"{_RUNNER}.finish_requests", "if preempted_req_ids:", "if False:"
+    ),
+    "hit-takes-no-reference": _fault("slot-count", f"{_POOL}.touch", "ref_cnt += 1", "ref_cnt = 1"),
+    "abort-not-reported": _fault(
+        "finished-id-delivery",
+        f"{_SCHEDULER}._free_request",
+        "self.finished_req_ids.add(",
+        "request.status.name == 'FINISHED_ABORTED' or self.finished_req_ids.add(",
+    ),
+    "finished-ids-never-cleared": _fault(
+        "finished-id-delivery",
+        f"{_SCHEDULER}._update_after_schedule",
+        "self.finished_req_ids = set()",
+        "pass",
+    ),
+    "preempted-reported-as-finished": _fault(
+        "finished-id-delivery",
+        f"{_SCHEDULER}._preempt_request",
+        "self.reset_preempted_req_ids.add(",
+        "self.finished_req_ids.add(",
+    ),
+    # Undoes the fix of https://github.com/vllm-project/vllm/pull/15043
+    "empty-step-skipped": _fault(
+        "finished-id-delivery",
+        "v1.engine.core:EngineCore.step",
+        "future = ",
+        "if not scheduler_output.total_num_scheduled_tokens: return {}, False\n        future = ",
+    ),
+    "row-returned-twice": _fault(
+        "single-free", f"{_ROWS}.remove_request", ".append(req_idx)", ".extend([req_idx] * 2)"
+    ),
+    "old-state-freed-twice": _fault(
+        "single-free", f"{_MAMBA}._remove_blocks_in_range", "(freed)", "(freed * 2)"
+    ),
+    "free-called-twice": _fault(
+        "single-free",
+        f"{_SCHEDULER}._free_blocks",
+        "del self.requests[",
+        "self._free_request_blocks(request); del self.requests[",
+    ),
+    "unknown-abort-raises": _fault(
+        "no-crash", f"{_OUTPUTS}.abort_requests", ".pop(request_id, [])", ".pop(request_id)"
+    ),
+    "output-for-aborted-raises": _fault(
+        "no-crash",
+        f"{_SCHEDULER}.update_from_output",
+        "if request is None or request.is_finished():",
+        "if request.is_finished():",
+    ),
+    "request-never-forgotten": _fault(
+        "request-records", f"{_SCHEDULER}._free_blocks", "del self.requests[", "self.requests["
+    ),
+    "one-token-too-few": _fault(
+        "request-records",
+        "v1.core.sched.utils:check_stop",
+        ">= request.max_tokens",
+        ">= request.max_tokens - 1",
+    ),
+    "front-end-keeps-ids": _fault(
+        "request-records", f"{_OUTPUTS}._finish_request", "if not internal_ids:", "if False:"
+    ),
+    # Undoes the fix of https://github.com/vllm-project/vllm/pull/27987
+    "ids-not-made-unique": _fault(
+        "no-crash",
+        "v1.engine.input_processor:InputProcessor.assign_request_id",
+        "-{random_uuid():.8}",
+        "",
+    ),
+    # Undoes the fix of https://github.com/vllm-project/vllm/pull/29387
+    "hit-on-state-being-written": _fault(
+        "state-provenance",
+        f"{_MAMBA}.get_num_blocks_to_allocate",
+        "in self.cached_blocks_this_step",
+        "in ()",
+    ),
+    "evicted-block-stays-cached": _fault(
+        "state-provenance",
+        f"{_POOL}._maybe_evict_cached_block",
+        "self._remove_cached_block_hashes(block)",
+        "block.reset_hash()",
+    ),
+    "preempted-never-requeued": _fault(
+        "progress", f"{_SCHEDULER}._preempt_request", "self.waiting.prepend_request(", "("
+    ),
+    # Undoes the fix of https://github.com/vllm-project/vllm/pull/47272
+    "null-block-counted-as-usable": _fault(
+        "progress",
+        "v1.core.kv_cache_planning:get_kv_cache_configs",
+        "avail_mem - ",
+        "avail_mem - 0 * ",
+    ),
+    # Undoes the fix of https://github.com/vllm-project/vllm/pull/55450
+    "old-states-kept": _fault(
+        "bounded-hold", f"{_MAMBA}._remove_blocks_in_range", "continue", "break"
+    ),
+    "hit-reads-wrong-state": _fault(
+        "output-isolation",
+        "v1.worker.gpu.model_states.mamba_hybrid:MambaHybridModelState.add_request",
+        "num_computed_tokens - 1)",
+        "num_computed_tokens * 0 - 1)",
+    ),
+}
+
+_ON_ABORT = f"{_SCHEDULER}.finish_requests", "valid_requests.append(request)"
+OTHER_EDITS = {
+    "endless-loop": Edit(*_ON_ABORT, "while True: pass"),
+    "hard-exit": Edit(*_ON_ABORT, "__import__('os')._exit(7)"),
+    "moved-internals": Edit(f"{_SCHEDULER}.__init__", "self.deferred_frees", "self.renamed_frees"),
+}
+
+# https://github.com/vllm-project/vllm/pull/15296: take the IDs only if something is scheduled.
+FIX_15296 = [
+    Edit(
+        f"engine.{step}",
+        "finished_requests_ids = self.scheduler[",
+        "finished_requests_ids = [] if scheduler_outputs.is_empty() else self.scheduler[",
+    )
+    for step in ("llm_engine:LLMEngine.step", "async_llm_engine:_AsyncLLMEngine.step_async")
+]
+
+
+def patch_for(name):
+    """The value of VLLM_CONFORMANCE_PATCH that makes this change. With "", none is made."""
+    return f"{Path(__file__).with_name('plant.py')}::{name}"

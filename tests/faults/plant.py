@@ -1,0 +1,20 @@
+"""Run in the engine's process: undo the last change, and make the one that ARGUMENT names."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__patch__":
+    name = globals()["ARGUMENT"]
+    sys.path.insert(0, str(Path(__file__).parents[2]))
+    from tests.faults import catalog, edits
+
+    del sys.path[0]
+
+    edits.undo_all()
+    if name == "fix-15296":
+        for edit in catalog.FIX_15296:
+            edits.apply(edit)
+    elif name in catalog.OTHER_EDITS:
+        edits.apply(catalog.OTHER_EDITS[name])
+    elif name:
+        edits.apply(catalog.FAULTS[name].edit)

@@ -1,0 +1,76 @@
+"""What the tests and the measurements share: engines, and searches that stop at their quarry."""
+
+import json
+import os
+import subprocess
+import sys
+
+from conformance.engines.supervised import PATCH_VARIABLE, SupervisedEngine, Target
+from conformance.findings import known_signatures
+from conformance.machines.search import Plan, Search
+from conformance.machines.shrink import shrink
+from conformance.releases import catalog, environments
+from conformance.trace.fixtures import shipped_fixtures
+
+COMMAND = [sys.executable, "-m", "conformance"]
+
+
+def python_of(version):
+    return environments.ensure(catalog.release_for(version), print).python
+
+
+def engine_on(version, backend, **target):
+    return SupervisedEngine(Target(backend, python_of(version), **target))
+
+
+def known_on(version):
+    return known_signatures(shipped_fixtures(), version)
+
+
+def hunt(engine, model, seed, seconds, quarry, *, known=None, shrinks=True, search_class=Search):
+    """Search as `fuzz` does, until each test in `quarry` holds for a new finding.
+
+    Only those findings are shrunk, which changes neither the operations nor the search time.
+    """
+    caught = {}
+
+    def check(search):
+        for name, is_it in quarry.items():
+            for finding in search.result.findings:
+                if not finding.known_as and is_it(finding):
+                    caught.setdefault(name, finding)
+        search.is_over = len(caught) == len(quarry)
+
+    plan = Plan(model, seconds, seed, known=known or {}, shrink_seconds=0)
+    search_class(engine, plan, check).run()
+    for finding in caught.values() if shrinks else ():
+        shrink(engine, finding, {}, Plan.shrink_seconds)
+    return caught
+
+
+class Counted(Search):
+    """Stops after a number of examples, so that a slow machine tests as much as a fast one."""
+
+    def __init__(self, engine, plan, examples):
+        self.operations = []
+        super().__init__(
+            engine, plan, lambda _: setattr(self, "is_over", self.examples >= examples)
+        )
+
+    def _conclude(self, run):
+        self.operations.append((self._engine.setup, tuple(run.ops)))
+        super()._conclude(run)
+
+
+def command(*arguments, patch=None, cwd=None, env=None):
+    environment = {**os.environ, **({PATCH_VARIABLE: patch} if patch else {}), **(env or {})}
+    words = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(
+        words, env=environment, cwd=cwd, capture_output=True, text=True, timeout=1800
+    )
+
+
+def command_json(*arguments, **options):
+    done = command(*arguments, "--json", **options)
+    assert done.stdout, done.stderr
+    return done.returncode, json.loads(done.stdout)

@@ -1,0 +1,81 @@
+"""The stand-ins against their references, and `sim` against the real model runner."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import uv
+
+from conformance.machines.search import Plan
+from conformance.observation import Executed
+from conformance.run import Run
+from conformance.trace.ops import Add
+from tests.harness import Counted, known_on, python_of
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="module")
+def pytest_folder(tmp_path_factory):
+    """The cached environments hold vLLM alone, and stay so."""
+    folder = tmp_path_factory.mktemp("pytest")
+    install = ["pip", "install", "-q", "--python", python_of("0.34.0"), "--target", folder]
+    subprocess.run([uv.find_uv_bin(), *install, "pytest"], check=True)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("version", "generation"),
+    [("0.5.2", "v0"), ("0.7.3", "v0"), ("0.34.0", "v1"), ("0.35.0", "v1")],
+)
+def test_stand_ins_match_their_references(pytest_folder, version, generation):
+    files = sorted((ROOT / "tests/backends").glob(f"test_cpu_{generation}*.py"))
+    assert files
+    done = subprocess.run(
+        [python_of(version), "-m", "pytest", "-q", "-p", "no:cacheprovider", *files],
+        env={**os.environ, "PYTHONPATH": str(pytest_folder)},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-6000:]
+
+
+class Recorded:
+    def __init__(self, engine):
+        self._engine, self.decisions = engine, []
+
+    def __getattr__(self, name):
+        return getattr(self._engine, name)
+
+    def apply(self, op, tokens):
+        seen = self._engine.apply(op, tokens)
+        for event in seen.events:
+            if isinstance(event, Executed):
+                # The tokens themselves are the model's, and differ.
+                work = [
+                    each._replace(tokens=each.tokens and len(each.tokens)) for each in event.work
+                ]
+                self.decisions.append(event._replace(work=work))
+        return seen
+
+
+def test_sim_gets_the_same_decisions_as_the_real_runner(engine_for):
+    cpu, sim = engine_for("0.35.0", "cpu"), engine_for("0.35.0", "sim")
+    search = Counted(cpu, Plan("nemotron-h", 3600, 2, known=known_on("0.35.0")), 30)
+    search.run()
+    compared = 0
+    for setup, ops in search.operations:
+        # Sampled children agree or part by chance, and so share cached blocks or do not.
+        if any(isinstance(op, Add) and op.n > 1 for op in ops):
+            continue
+        both = [Recorded(cpu), Recorded(sim)]
+        for engine in both:
+            engine.start(setup)
+            run = Run(engine)
+            for op in ops:
+                run.apply(op)
+        assert both[0].decisions == both[1].decisions, (setup, ops)
+        compared += len(both[0].decisions)
+    assert compared > 200

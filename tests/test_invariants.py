@@ -1,0 +1,173 @@
+"""The checks are pure, so their corners are tested on scripted observations."""
+
+import pytest
+
+from conformance.findings import Signature, known_signatures
+from conformance.observation import (
+    Admitted,
+    Deciding,
+    Ended,
+    Executed,
+    Failed,
+    FreeCalled,
+    IdsTaken,
+    Observation,
+    Output,
+    Pool,
+    Preempted,
+    Profile,
+    Snapshot,
+    Work,
+)
+from conformance.run import Run
+from conformance.trace.errors import BadInput
+from conformance.trace.model import Expect, Trace
+from conformance.trace.ops import Abort, Add, Step
+
+PROFILE = Profile(4, 16, 2, 16, 16, 0, 2, (), frozenset(), "pending")
+
+
+def seen(*events, slots="", pending="", free=None):
+    """`slots` and `pending` have a letter for each request."""
+    holders = {name: (slot,) for slot, name in enumerate(slots)}
+    free = tuple(range(len(slots), 2)) if free is None else free
+    pool = Pool("slots", "table", 2, free, (holders,), on_worker=True, keeps_preempted=True)
+    return Observation(events, Snapshot((pool,), tuple(pending)))
+
+
+def ran(names, told=""):
+    return Executed(tuple(told), tuple(Work(name, 0, 1) for name in names))
+
+
+def add(name, **state):
+    return Add(name, 1, 9), seen(Admitted(name), **state)
+
+
+class Script:
+    profile = PROFILE
+
+    def __init__(self, observations):
+        self._observations = iter(observations)
+
+    def reset(self):
+        return seen().snapshot
+
+    def apply(self, op, tokens):
+        return next(self._observations)
+
+
+def play(*script):
+    run = Run(Script(observation for _, observation in script), go_on=True)
+    for op, _ in script:
+        run.apply(op)
+    return run
+
+
+def roots(*script):
+    return [s for s, sighting in play(*script).sightings.items() if not sighting.follows]
+
+
+A_RUNS = (add("a"), (Step(), seen(Deciding(), ran("a"), slots="a")))
+A_ABORTED = (*A_RUNS, (Abort("a"), seen(Ended("a", "abort"), slots="a", pending="a")))
+B_WAITS = (*A_ABORTED, add("b", slots="a", pending="a"))
+
+
+def test_an_id_may_stay_pending_through_a_step_that_does_not_reach_the_model():
+    assert roots(*A_ABORTED, (Step(), seen(Deciding(), slots="a", pending="a"))) == []
+
+
+def test_an_id_is_late_once_a_later_decision_has_reached_the_model():
+    (found,) = roots(*B_WAITS, (Step(), seen(Deciding(), ran("b"), slots="ab", pending="a")))
+    assert found.kind == "late"
+
+
+def test_an_id_is_not_due_with_a_decision_made_before_the_ending():
+    assert roots(*A_ABORTED, (Step(), seen(ran("a"), slots="a", pending="a"))) == []
+
+
+def test_one_decision_is_one_delivery_and_two_are_two():
+    first = (Step(), seen(Deciding(), ran("b", told="a"), slots="b"))
+    assert roots(*B_WAITS, first, (Step(), seen(ran("b", told="a"), slots="b"))) == []
+    assert [found.kind for found in roots(*B_WAITS, first, first)] == ["duplicate"]
+
+
+def test_ids_lost_in_different_ways_have_different_signatures():
+    idle = roots(*A_ABORTED, (Step(), seen(Deciding(), IdsTaken("step"), slots="a")))
+    multi = roots(*A_ABORTED, (Step(), seen(IdsTaken("step"), ran("a"), slots="a")))
+    never = roots(*A_RUNS, (Abort("a"), seen(Ended("a", "abort"), slots="a")))
+    assert [found.cause for (found,) in (idle, multi, never)] == [
+        "idle step: dropped by step",
+        "multi-step: dropped by step",
+        "abort: never put in pending",
+    ]
+
+
+def test_a_leak_is_put_down_to_the_lost_id_of_the_same_request_only():
+    both_run = (add("a"), add("b"), (Step(), seen(Deciding(), ran("ab"), slots="ab")))
+    lose_a = (Abort("a"), seen(Ended("a", "abort"), slots="ab"))
+    assert [found.invariant for found in roots(*both_run, lose_a)] == ["finished-id-delivery"]
+    end_b = (Abort("b"), seen(Ended("b", "abort"), slots="ab", pending="b"))
+    keep_b = (Step(), seen(Deciding(), ran("", told="b"), slots="ab"))
+    assert [found.kind for found in roots(*both_run, lose_a, end_b, keep_b)] == ["lost", "leaked"]
+
+
+def test_a_request_that_the_worker_never_saw_is_owed_no_delivery():
+    assert roots(add("a"), (Abort("a"), seen(Ended("a", "abort")))) == []
+
+
+def test_a_delivery_is_for_the_earlier_use_of_an_id():
+    again = add("a", slots="a", pending="a")
+    assert roots(*A_ABORTED, again, (Step(), seen(Deciding(), ran("a", "a"), slots="a"))) == []
+
+
+def test_a_preemption_and_then_an_ending_is_not_a_repeated_free():
+    preempt = (Step(), seen(Deciding(), Preempted("a"), slots="a"))
+    free = FreeCalled("a", 0, False, "abort")
+    once = (Abort("a"), seen(free, Ended("a", "abort"), slots="a", pending="a"))
+    twice = (Abort("a"), seen(free, free, Ended("a", "abort"), slots="a", pending="a"))
+    assert roots(*A_RUNS, preempt, once) == []
+    (sighting,) = play(*A_RUNS, preempt, twice).sightings.values()
+    assert (sighting.violation.signature.kind, sighting.violation.severity) == (
+        "repeated-call",
+        "warning",
+    )
+
+
+def test_only_an_illegal_add_may_be_refused_and_it_must_change_nothing():
+    refusal = Failed("exception", "ValueError", "validate", "no", "")
+    assert roots((Add("a", 17, 1), seen(refusal))) == []
+    assert [found.kind for found in roots((Add("a", 15, 1), seen(refusal)))] == ["exception"]
+    changed = roots((Add("a", 17, 1), seen(refusal, pending="a")))
+    assert [found.kind for found in changed] == ["refusal-changed-state"]
+
+
+@pytest.mark.parametrize(
+    ("request_", "length", "reason", "is_right"),
+    [
+        (Add("a", 1, 3), 3, "length", True),
+        (Add("a", 1, 3), 2, "length", False),
+        (Add("a", 1, 3), 3, None, False),
+        (Add("a", 1, 3, stop_after=1), 1, "stop", True),
+        (Add("a", 1, 3, stop_after=1), 1, "length", False),
+        (Add("a", 14, 9), 2, "length", True),
+        (Add("a", 14, 9), 4, "length", False),
+    ],
+)
+def test_how_an_output_may_end(request_, length, reason, is_right):
+    output = Output("a", 0, (9,) * length, reason, reason is not None)
+    found = roots((request_, seen(Admitted("a"))), (Step(), seen(output)))
+    assert [each.kind for each in found] == ([] if is_right else ["wrong-ending"])
+
+
+def test_an_id_in_use_cannot_be_added_again():
+    with pytest.raises(BadInput, match="added again before"):
+        play(add("a"), add("a"))
+
+
+def test_a_signature_is_known_only_inside_its_range():
+    fixtures = {"bug": Trace((), expect=Expect("no-crash", "k", "c", ("==0.5.1", ">=0.34.0")))}
+    known = {Signature("no-crash", "k", "c"): "bug"}
+    for version in ("0.5.1", "0.5.1+cu118", "0.36.0.dev5+gabc"):
+        assert known_signatures(fixtures, version) == known
+    for version in ("0.5.2", "dev"):
+        assert known_signatures(fixtures, version) == {}

@@ -1,0 +1,63 @@
+"""Each invariant is tripped by a fault planted in the real engine, and not without one."""
+
+import pytest
+
+from conformance.machines.search import Plan
+from conformance.replay import replay
+from conformance.trace.model import INVARIANTS
+from tests.faults.catalog import FAULTS
+from tests.harness import Counted, hunt, known_on
+
+VERSION, MODEL = "0.34.0", "jamba"
+
+
+def test_every_invariant_has_a_fault():
+    assert {fault.invariant for fault in FAULTS.values()} == set(INVARIANTS)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_found_named_and_shrunk(engine_for, name):
+    fault = FAULTS[name]
+    backend = "cpu" if fault.needs_runner else "sim"
+    engine = engine_for(VERSION, backend, name)
+    quarry = {name: lambda finding: finding.signature.invariant == fault.invariant}
+    # Far more time than it takes: this is no measure of speed.
+    finding = hunt(engine, MODEL, 1, 300, quarry, known=known_on(VERSION))[name]
+
+    assert len(finding.trace.ops) <= 8
+    assert finding.signature in [f.signature for f in replay(engine, finding.trace).result.findings]
+    assert replay(engine_for(VERSION, backend), finding.trace).result.findings == []
+
+
+@pytest.mark.parametrize(
+    ("version", "backend", "model", "examples"),
+    [
+        ("0.34.0", "cpu", "jamba", 40),
+        ("0.34.0", "cpu", "mamba", 20),
+        ("0.35.0", "cpu", "mamba2", 20),
+        ("0.35.0", "cpu", "nemotron-h", 20),
+        ("0.35.0", "sim", "nemotron-h", 400),
+        ("0.7.3", "cpu", "jamba", 100),
+    ],
+)
+def test_a_clean_search_finds_nothing_new(engine_for, version, backend, model, examples):
+    plan = Plan(model, 3600, seed=1, known=known_on(version))
+    result = Counted(engine_for(version, backend), plan, examples).run()
+    assert [finding.signature for finding in result.findings if not finding.known_as] == []
+    assert result.reached["ended: length"] > examples
+    if examples >= 400:
+        assert [situation for situation, times in result.reached.items() if not times] == []
+
+
+@pytest.mark.parametrize(("version", "backend"), [("0.34.0", "sim"), ("0.7.3", "cpu")])
+def test_a_seed_decides_the_operations(engine_for, version, backend):
+    def operations(seed):
+        plan = Plan(MODEL, 3600, seed, known=known_on(version))
+        search = Counted(engine_for(version, backend), plan, 30)
+        search.run()
+        return search.operations
+
+    first = operations(5)
+    engine_for(version, backend).stop()
+    assert operations(5) == first
+    assert operations(6) != first

@@ -1,0 +1,43 @@
+import json
+import shlex
+from pathlib import Path
+
+from conformance.findings import Finding, Result, Row, Signature, Violation
+from conformance.report import json_result, text, traces
+from conformance.trace.model import Trace
+from conformance.trace.ops import Add
+from conformance.trace.read import read_trace
+
+HOSTILE = '[red]"$(x)"\x1b[2J日本'
+
+
+def finding(prompt=5):
+    add = Add(HOSTILE, prompt, 1)
+    row = Row(add, "add", False, (HOSTILE,), (), (), (), (("Mamba slots", 1, 4),))
+    violation = Violation(Signature("slot-count", "leaked", "cause"), f'"{HOSTILE}" leaked')
+    return Finding(violation, Trace((add,), model="jamba"), 0, timeline=(row,))
+
+
+def test_an_id_stays_text_everywhere(tmp_path):
+    found = finding()
+    traces.prepare_folder(folder := tmp_path / "a b; c")
+    traces.save(found, folder)
+    result = Result("0.7.3", "cpu", "jamba", [found])
+
+    shown = text.describe_finding(found, result, ["--vllm", "0.7.3"])
+    assert "\x1b" not in shown
+    assert shown.count('[red]"$(x)"\\x1b[2J日本') == 3
+    assert Path(shlex.split(shown.splitlines()[-1])[3]) == found.path
+    assert read_trace(found.path).ops == found.trace.ops
+    assert HOSTILE in json.loads(json_result.search_json(result, 1))["findings"][0]["message"]
+
+
+def test_a_later_run_overwrites_no_earlier_trace(tmp_path):
+    for prompt in (5, 6):
+        traces.save(finding(prompt), tmp_path)
+    assert sorted(read_trace(path).ops[0].prompt for path in tmp_path.iterdir()) == [5, 6]
+
+
+def test_a_situation_never_reached_shows():
+    result = Result("0.7.3", "cpu", "jamba", reached={"preemption": 0})
+    assert "never  preemption" in text.describe_search(result, 1, [])

@@ -1,0 +1,91 @@
+"""The reported bugs, on the releases that had them and on those that did not."""
+
+import shlex
+from dataclasses import replace
+
+import pytest
+
+from conformance.replay import fronts_differ, replay
+from conformance.trace.fixtures import shipped_fixtures
+from conformance.trace.model import Trace
+from conformance.trace.ops import Add, Finish
+from conformance.trace.write import dumps
+from tests.harness import command, command_json, hunt
+
+IDLE_STEP = "idle-step-drops-finished-id"
+AFFECTED = {
+    IDLE_STEP: {"0.7.3"},
+    "abort-never-reported": {"0.5.2"},
+    "allocate-before-release": {"0.5.2"},
+    "free-called-twice": {"0.7.3"},
+}
+
+
+@pytest.mark.parametrize("version", ["0.5.2", "0.5.3", "0.7.3"])
+@pytest.mark.parametrize("name", AFFECTED)
+def test_each_reproduces_just_where_it_was(engine_for, name, version):
+    done = replay(engine_for(version, "cpu"), shipped_fixtures()[name])
+    assert done.reproduces == (version in AFFECTED[name])
+
+
+def test_the_abort_bug_is_found_blind(engine_for):
+    expect = shipped_fixtures()["abort-never-reported"].expect
+    quarry = {"it": lambda finding: finding.signature.matches(expect)}
+    assert len(hunt(engine_for("0.5.2", "cpu"), "jamba", 1, 300, quarry)["it"].trace.ops) <= 3
+
+
+def test_a_replay_shows_the_slots_climbing_and_the_exception(engine_for):
+    done = replay(engine_for("0.7.3", "cpu"), shipped_fixtures()[IDLE_STEP], show_aftermath=True)
+    assert [f.signature.invariant for f in done.result.findings if f.follows] == ["slot-count"]
+    assert done.aftermath[:3] == ("Mamba slots", 4, (1, 2, 3, 4))
+    assert "IndexError" in done.aftermath.ending
+
+
+def test_an_expectation_does_not_feed_the_verdict(engine_for):
+    engine, trace = engine_for("0.7.3", "cpu"), shipped_fixtures()[IDLE_STEP]
+    with_it, without = (replay(engine, t).result for t in (trace, replace(trace, expect=None)))
+    assert [f.violation for f in with_it.findings] == [f.violation for f in without.findings]
+
+
+@pytest.mark.parametrize("front", ["sync", "async"])
+def test_the_fix_of_the_idle_step_passes(engine_for, front):
+    trace = replace(shipped_fixtures()[IDLE_STEP], front=front)
+    for change, errors in (("", 2), ("fix-15296", 0)):
+        findings = replay(engine_for("0.7.3", "cpu", change), trace).result.findings
+        assert sum(finding.fails(strict=False) for finding in findings) == errors
+
+
+def test_the_fronts_disagree_only_where_one_was_fixed(engine_for):
+    trace = shipped_fixtures()[IDLE_STEP]
+
+    def on(front, change):
+        return replay(engine_for("0.7.3", "cpu", change), replace(trace, front=front))
+
+    assert fronts_differ(on("sync", ""), on("async", "")) is None
+    difference = fronts_differ(on("sync", ""), on("async", "fix-15296"))
+    assert "(idle step) the sync front has pending nothing, and the async front a" in difference
+
+
+def test_the_double_free_is_one_warning_with_a_count(tmp_path):
+    ops = (Add("r", 5, 4, count=40), *(Finish(f"r{i}") for i in range(40)))
+    (path := tmp_path / "forty requests.toml").write_text(dumps(Trace(ops)))
+    status, result = command_json("replay", path, "--vllm=0.7.3", "--backend=cpu")
+    (finding,) = result["findings"]
+    assert (status, finding["kind"], finding["severity"]) == (0, "repeated-call", "warning")
+    assert finding["count"] == 40 + 1  # the drain's request too
+    assert command("replay", path, "--vllm=0.7.3", "--backend=cpu", "--strict").returncode == 1
+
+
+def test_the_printed_replay_command_works(tmp_path):
+    flags = ["--vllm=0.5.2", "--time=2s", "--seed=1", "--shrink-time=1s", "--out", "it's here"]
+    found = command("fuzz", "--no-known", *flags, cwd=tmp_path)
+    assert found.returncode == 1
+    assert "Taking the" in found.stderr
+    line = next(line for line in found.stdout.splitlines() if line.startswith("Replay: "))
+    status, result = command_json(*shlex.split(line)[2:], cwd=tmp_path)
+    assert status == 1
+    assert result["replays"][0]["reproduces"]
+
+    status, result = command_json("fuzz", *flags, cwd=tmp_path)
+    assert (status, result["format"], result["vllm"], result["model"]) == (0, 1, "0.5.2", "jamba")
+    assert {finding["known"] for finding in result["findings"]} == {True}
