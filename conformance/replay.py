@@ -7,6 +7,7 @@ from dataclasses import replace
 from conformance import invariants
 from conformance.engines.supervised import SupervisedEngine
 from conformance.findings import Aftermath, Finding, Replay, Result, Row, Signature
+from conformance.invariants import reach
 from conformance.observation import Build, Setup
 from conformance.run import Run, Sighting
 from conformance.trace.errors import BadInput
@@ -83,6 +84,9 @@ def replay(
         invariants.skipped(profile),
         engine.notes + notes + [note for _, note in profile.altered],
     )
+    if run.reached[reach.ILLEGAL]:
+        limit = profile.max_model_len
+        result.notes.append(f"an input was empty or left no room in max_model_len ({limit})")
     known = known or {}
     for finding in result.findings:
         finding.known_as = known.get(finding.follows or finding.signature)

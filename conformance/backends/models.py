@@ -21,5 +21,10 @@ def presets_among(architectures: Collection[str]) -> tuple[str, ...]:
 def engine_args(model: str) -> dict[str, object]:
     shared: dict[str, object] = {"skip_tokenizer_init": True, "disable_log_stats": True}
     if model in PRESETS:
-        return {**shared, "model": str(_FOLDER / model), "load_format": "dummy"}
+        return {
+            **shared,
+            "model": str(_FOLDER / model),
+            "load_format": "dummy",
+            "max_model_len": 512,
+        }
     return {**shared, "model": model}

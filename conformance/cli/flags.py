@@ -6,13 +6,14 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from conformance.cli.output import say
-from conformance.engines import BACKENDS, EngineError
+from conformance.engines import EngineError
 from conformance.engines.supervised import SupervisedEngine, Target, patch_from_environment
 from conformance.findings import Signature, known_signatures
 from conformance.releases import choice, installed
 from conformance.releases.catalog import Release
 from conformance.trace import values
 from conformance.trace.fixtures import shipped_fixtures
+from conformance.trace.model import BACKENDS
 
 _T = TypeVar("_T")
 
@@ -26,7 +27,7 @@ class EngineFlags:
     def __init__(self, options: Namespace) -> None:
         self.vllm: str | None = options.vllm
         with values.at("--backend"):
-            self.backend = values.choice(options.backend, "backend", BACKENDS)
+            self.backend = values.choice(options.backend, "backend", ("auto", *BACKENDS))
         self.model = parsed("--model", options.model, values.model)
         self.assumed = parsed("--assume-version", options.assume_version, choice.assumed_version)
         self.hang_seconds = parsed("--hang-time", options.hang_time, values.seconds)

@@ -10,8 +10,6 @@ from typing import Protocol
 from conformance.observation import Observation, Profile, Snapshot, Tokens
 from conformance.trace.ops import Op
 
-BACKENDS = ("auto", "gpu", "cpu", "sim")
-
 
 class EngineError(Exception):
     """The engine could not be started or observed."""

@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache
+from inspect import isfunction
+from itertools import chain
 
 _CONTAINERS = (dict, list, set, frozenset, deque, tuple)
 # Settings, models and pools hold no requests, or are counted by `slot-count`. An object cache
@@ -18,15 +20,25 @@ def tables_holding(roots: Iterable[object], names: Collection[str]) -> dict[str,
     while queue:
         owner = queue.popleft()
         for attribute, value in _attributes(owner):
-            for item in _members(value) if isinstance(value, _CONTAINERS) else (value,):
-                if (name := _request_named_by(item)) is not None:
-                    # A lone reference, such as the last batch's, does not grow with use.
-                    if name in wanted and item is not value:
-                        found.setdefault(f"{type(owner).__name__}.{attribute}", set()).add(name)
-                elif _is_entered(item) and id(item) not in seen:
+            # A lone reference, such as the last batch's, is no table: it does not grow with use.
+            is_table = isinstance(value, _CONTAINERS)
+            items = list(_members(value)) if isinstance(value, _CONTAINERS) else [value]
+            if is_table and (kept := wanted.intersection(chain(*map(_ids_of, items)))):
+                found.setdefault(_name(type(owner), attribute), set()).update(kept)
+                continue
+            for item in items:
+                if _is_entered(item) and id(item) not in seen and not _ids_of(item):
                     seen.add(id(item))
                     queue.append(item)
     return {table: tuple(sorted(held)) for table, held in found.items()}
+
+
+def _name(cls: type, attribute: str) -> str:
+    """After the class that makes the table, so that its subclasses share a signature."""
+    for base in reversed(cls.__mro__):
+        if isfunction(init := vars(base).get("__init__")) and attribute in init.__code__.co_names:
+            return f"{base.__name__}.{attribute}"
+    return f"{cls.__name__}.{attribute}"
 
 
 def _attributes(owner: object) -> Iterator[tuple[str, object]]:
@@ -47,12 +59,12 @@ def _members(container: Iterable[object], depth: int = 3) -> Iterator[object]:
             yield from _members(item, depth - 1)
 
 
-def _request_named_by(item: object) -> str | None:
+def _ids_of(item: object) -> list[str]:
+    """An ID itself, or those of a request's record: the engine's, and the client's."""
     if isinstance(item, str):
-        return item
-    if _is_entered(item) and hasattr(item, "request_id"):
-        return str(item.request_id)
-    return None
+        return [item]
+    attributes = ("request_id", "external_req_id") if _is_entered(item) else ()
+    return [str(getattr(item, name)) for name in attributes if hasattr(item, name)]
 
 
 def _is_entered(item: object) -> bool:

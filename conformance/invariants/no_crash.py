@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 from conformance.findings import Signature, Violation
 from conformance.invariants.ledger import Ledger
-from conformance.invariants.requests import Phase
 from conformance.observation import Snapshot
 from conformance.trace.ops import OP_NAMES
 
@@ -24,10 +23,12 @@ def check(ledger: Ledger) -> Iterator[Violation]:
         "hang": f"hung in {failure.where}: {failure.message}",
         "exit": f"ended the engine's process ({failure.error})",
     }[failure.how]
-    cause = f"{op}{_circumstance(ledger)}: {failure.error} in {failure.where}"
+    circumstance, leakers = _circumstance(ledger)
+    cause = f"{op}{circumstance}: {failure.error} in {failure.where}"
     yield Violation(
         Signature("no-crash", failure.how, cause),
         f"{op} {what.rstrip(': ')}",
+        leakers,
         detail=failure.stack,
     )
 
@@ -50,7 +51,7 @@ def check_refusal(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
             )
 
 
-def _circumstance(ledger: Ledger) -> str:
+def _circumstance(ledger: Ledger) -> tuple[str, tuple[str, ...]]:
     """Several faults end in the same exception when slots run out. Who holds them tells which."""
     last = ledger.last
     pool = last.before.slots
@@ -59,11 +60,13 @@ def _circumstance(ledger: Ledger) -> str:
     spare = pool.capacity - pool.held
     # Where the model keeps a slot for padding, the last one is not to be had.
     if not wanted or wanted < spare + (pool.free is not None):
-        return ""
+        return "", ()
     releasing = {name for name, _ in last.delivered}
     returned = sum(len(holders.get(name, ())) for name in releasing)
     if wanted < spare + returned + (pool.free is not None):
-        return " with slots awaiting release" if pool.keeps_preempted else ""
+        return " with slots awaiting release" if pool.keeps_preempted else "", ()
     requests = [ledger.holder(pool, name) for name in holders if name not in releasing]
+    if leakers := [r.label for r in requests if r and r.ended_by and r not in ledger.unsettled]:
+        return " with slots leaked", tuple(leakers)
     preempted = any(request and request.preemptions for request in requests)
-    return f" with slots held by {'preempted' if preempted else 'running'} requests"
+    return f" with slots held by {'preempted' if preempted else 'running'} requests", ()

@@ -6,6 +6,7 @@ from conformance.invariants.ledger import Ledger
 from conformance.invariants.requests import Phase
 from conformance.trace.ops import Abort, Add, Op, Step
 
+ILLEGAL = "illegal input"
 # Always reported, reached or not.
 EXPECTED = (
     *(f"abort: {phase}" for phase in Phase if phase is not Phase.AWAITING),
@@ -31,8 +32,8 @@ def before(ledger: Ledger, op: Op) -> Iterator[str]:
 
 def after(ledger: Ledger) -> Iterator[str]:
     last = ledger.last
-    if last.failure and not last.legal:
-        yield "illegal input refused"
+    if not last.legal:
+        yield ILLEGAL
     elif last.sort not in ("add", "abort", "step") and not last.failure:
         yield last.sort
     yield from (f"ended: {r.ended_by}" for r in last.ended if r.ended_by != "abort")

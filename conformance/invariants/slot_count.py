@@ -85,7 +85,9 @@ def _holders(ledger: Ledger, seen: Snapshot, pool: Pool, running: list[str]) -> 
     for name in sorted({*chain(*pool.holders)}.difference(running)):
         if not _may_hold(ledger, seen, pool, name):
             yield _leak(ledger, pool, name)
-    for name in running if pool.for_running else ():
+    # The worker releases later, so even a request that has ended in this step still has its slot.
+    just_ran = [work.name for work in ledger.last.work] if pool.on_worker else []
+    for name in dict.fromkeys(running + just_ran) if pool.for_running else ():
         if not all(table.get(name) for table in pool.holders):
             label = ledger.label(name)
             reused = any(name == delivered for delivered, _ in ledger.last.delivered)

@@ -29,6 +29,9 @@ class EngineRota:
             engine.start(Setup(model, fronts[0], {**first_settings(engine.build), **pinned}))
         except SettingsRefused:
             engine.start(Setup(model, fronts[0], pinned))
+        # A front that cannot start at all must be an error, and not pass for an unlucky draw.
+        for front in fronts[1:]:
+            engine.start(engine.setup._replace(front=front))
         self.first = engine.profile
         self._current = self._fallback = engine.setup
         # The first engine is roomy, and there to be measured. One example is its share.

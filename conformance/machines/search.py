@@ -99,7 +99,9 @@ class Search:
         except _Leave as leave:
             if leave.__cause__:
                 raise leave.__cause__ from None
-        self._reached["engines"] = self._rota.started
+        self._reached["engines started"] = self._rota.started
+        if self._rota.refused:
+            self._reached["settings that vLLM refused"] = self._rota.refused
         return self.result
 
     def _run_hypothesis(self) -> None:

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from conformance.engines import BACKENDS
 from conformance.releases import choice, installed
 from conformance.releases.catalog import Release
 from conformance.trace import values
-from conformance.trace.model import Settings
+from conformance.trace.model import BACKENDS, Settings
 from conformance.trace.settings import parse_assignments
 
 
@@ -30,7 +29,7 @@ class Options:
 def read_options(config: pytest.Config) -> Options:
     given = config.option
     with values.at("--vllm-backend"):
-        backend = values.choice(given.vllm_backend, "backend", BACKENDS)
+        backend = values.choice(given.vllm_backend, "backend", ("auto", *BACKENDS))
     with values.at("--vllm-model"):
         model = given.vllm_model and values.model(given.vllm_model)
     with values.at("--vllm-release"):

@@ -15,7 +15,7 @@ def fixture_paths() -> dict[str, Path]:
     folder = package / "_fixtures"
     if not folder.is_dir():
         folder = package.parent / "fixtures"
-    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+    return {path.stem: path for path in sorted(folder.glob("*.toml"), key=lambda path: path.stem)}
 
 
 @cache

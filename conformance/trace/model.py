@@ -6,6 +6,7 @@ from conformance.trace.ops import Op
 
 FORMAT = 1
 FRONTS = ("sync", "async")
+BACKENDS = ("gpu", "cpu", "sim")
 PRESETS = ("jamba", "mamba", "mamba2", "nemotron-h")
 INVARIANTS = (
     "slot-count",
@@ -28,6 +29,7 @@ class Expect:
     kind: str | None = None
     cause: str | None = None
     vllm: tuple[str, ...] = ()
+    backends: tuple[str, ...] = ()  # where it is sure to show, if that is not everywhere
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from conformance.trace import values
 from conformance.trace.errors import BadInput, shown
-from conformance.trace.model import FORMAT, FRONTS, INVARIANTS, Expect, Trace
+from conformance.trace.model import BACKENDS, FORMAT, FRONTS, INVARIANTS, Expect, Trace
 from conformance.trace.ops import OPS, Add, Append, Op, Prefix, Step
 from conformance.trace.settings import parse_settings
 
@@ -186,12 +186,19 @@ def _expect(given: object) -> Expect:
         "kind": values.text,
         "cause": values.text,
         "vllm": _ranges,
+        "backends": lambda value: tuple(
+            values.choice(v, "backend", BACKENDS) for v in _many(value)
+        ),
     }
     return Expect(**_parsed(values.table(given, parsers), parsers, required=()))
 
 
+def _many(given: object) -> list[object]:
+    return given if isinstance(given, list) else [given]
+
+
 def _ranges(given: object) -> tuple[str, ...]:
-    ranges = tuple(map(values.text, given if isinstance(given, list) else [given]))
+    ranges = tuple(map(values.text, _many(given)))
     for spelled in ranges:
         try:
             SpecifierSet(spelled)

@@ -47,7 +47,9 @@ class V0Adapter(Adapter):
         self._loop = asyncio.new_event_loop() if setup.front == "async" else None
         with recipes_of(Scheduler) as self._recipes:
             if self._loop:
-                outer = AsyncLLMEngine.from_engine_args(AsyncEngineArgs(**given), False)
+                outer = AsyncLLMEngine.from_engine_args(
+                    AsyncEngineArgs(**given), start_engine_loop=False
+                )
                 self._engine = outer.engine
                 # Have step_async return its outputs, and not put them in the clients' streams.
                 self._engine.process_request_outputs_callback = None
