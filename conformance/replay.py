@@ -144,7 +144,7 @@ def fronts_differ(sync: Replay, other: Replay) -> str | None:
                     f"at transition {number} ({one.sort}) the sync front {what} {first}, "
                     f"and the async front {second}"
                 )
-    lengths = len(sync.timeline), len(other.timeline)
+    lengths = [sum(not row.in_drain for row in each.timeline) for each in (sync, other)]
     if lengths[0] != lengths[1]:
         return f"the sync front made {lengths[0]} transitions, and the async front {lengths[1]}"
     return None

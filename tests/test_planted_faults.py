@@ -2,6 +2,7 @@
 
 import pytest
 
+from conformance.engines import SettingsRefused
 from conformance.machines.search import Plan
 from conformance.replay import replay
 from conformance.trace.model import INVARIANTS
@@ -26,7 +27,12 @@ def test_a_planted_fault_is_found_named_and_shrunk(engine_for, name):
 
     assert len(finding.trace.ops) <= 8
     assert finding.signature in [f.signature for f in replay(engine, finding.trace).result.findings]
-    assert replay(engine_for(VERSION, backend), finding.trace).result.findings == []
+    unchanged = engine_for(VERSION, backend)
+    if fault.is_in_start_up:
+        with pytest.raises(SettingsRefused, match="KV cache"):
+            replay(unchanged, finding.trace)
+    else:
+        assert replay(unchanged, finding.trace).result.findings == []
 
 
 @pytest.mark.parametrize(

@@ -61,13 +61,13 @@ class Client:
         if calls := self.calls(phase):
             self.do(Abort(chosen(calls[::-1], pick).add.id))
 
-    def add(self, shape: Shape, **fixed: int) -> Add:
+    def add(self, shape: Shape, *, name: str | None = None, **fixed: int) -> Add:
         """Add a request of this shape, but for the fields that are `fixed`."""
         profile = self.profile
         prompt = fixed.pop("prompt", length_for(profile, shape.prompt))
         prompt = max(1, min(prompt, longest_prompt(profile)))
         max_tokens = fixed.pop("max_tokens", max_tokens_for(profile, prompt, shape.output))
-        add = Add(self.fresh_id(), prompt, max_tokens)
+        add = Add(name or self.fresh_id(), prompt, max_tokens)
         if Feature.PRIORITY in profile.features:
             add = replace(add, priority=fixed.pop("priority", chosen((0, 1, 2), shape.detail // 8)))
         add = self.with_trait(add, shape)

@@ -50,6 +50,18 @@ class Lifecycle(RuleBasedStateMachine):
             self.client.do(Abort(self.client.fresh_id()))
         self.client.step(steps)
 
+    @rule(shape=shapes, steps=_few)
+    def retry(self, shape: Shape, steps: int) -> None:
+        """Give up on a request, and send another under the same ID at once."""
+        client = self.client
+        if not client.calls(Phase.DECODE):
+            client.add(shape)
+            client.step(steps)
+        client.abort_one(None, shape.detail)
+        if (call := client.run.ledger.last.call) and call.aborted:
+            client.add(shape._replace(prompt=shape.output, trait="plain"), name=call.add.id)
+            client.step(steps)
+
     @rule(pick=picks)
     def finish(self, pick: int) -> None:
         if calls := self.client.calls():
@@ -65,8 +77,10 @@ class Lifecycle(RuleBasedStateMachine):
     def abort_in_phase(self, phase: Phase, shape: Shape, steps: int) -> None:
         client = self.client
         if not client.calls(phase):
-            fixed = {Phase.PREFILL: {"prompt": self.profile.chunk + 1 + shape.prompt % 8}}
-            client.add(shape, **fixed.get(phase, {}))
+            if phase is Phase.PREFILL:
+                client.add(shape, prompt=self.profile.chunk + 1 + shape.prompt % 8)
+            else:
+                client.add(shape)
             client.step_until(lambda: client.calls(phase))
         client.abort_one(phase, shape.detail)
         client.step(steps)

@@ -39,7 +39,9 @@ def draw_settings(random: Random, build: Build, first: Profile, pinned: Settings
     block = first.block_size
     if build.backend != "gpu":
         block = size("block_size", block, block, 2 * block, max(block, 16))
-    length = size("max_model_len", block * random.choice((3, 4, 6, 8, 12)) + random.randint(-1, 1))
+    length = size(
+        "max_model_len", block * random.choice((3, 4, 6, 8, 12, 20)) + random.randint(-1, 1)
+    )
     is_wide = not build.slow_batches and random.random() < (0.3 if first.slots > _WIDE else 0.05)
     batch = size("max_num_seqs", *((_WIDE,) if is_wide else (1, 2, 2, 3, 4, 4, 4, 8)))
     draw("scheduling_policy", None, "priority")

@@ -84,11 +84,15 @@ def describe_reach(result: Result) -> str:
 
 def describe_replay(replay: Replay) -> str:
     result = replay.result
-    parts = [describe_finding(f, result, None) for f in result.findings if not f.follows]
+    roots = [finding for finding in result.findings if not finding.follows]
+    # Beside an error, a warning gets one line.
+    in_full = [finding for finding in roots if finding.fails(strict=False)] or roots
+    parts = [describe_finding(finding, result, None) for finding in in_full]
     if followers := [f"  {headline(finding)}" for finding in result.findings if finding.follows]:
         parts.append("\n".join(["As a result:", *followers]))
     if replay.aftermath:
         parts.append(_aftermath(replay.aftermath))
+    parts += [headline(finding) for finding in roots if finding not in in_full]
     count = len(result.findings)
     verdict = f"{count or 'no'} finding{'' if count == 1 else 's'}"
     if replay.trace.expect:

@@ -16,11 +16,20 @@ _ROWS = "v1.worker.gpu.states:RequestState"
 class Fault(NamedTuple):
     invariant: str
     edit: Edit
-    needs_runner: bool = False  # it is in the part that `sim` replaces
+
+    @property
+    def needs_runner(self):
+        """It is in the part that `sim` replaces."""
+        return self.edit.function.startswith("v1.worker")
+
+    @property
+    def is_in_start_up(self):
+        """Without it, vLLM refuses the settings that show it."""
+        return self.edit.function.startswith("v1.core.kv_cache_planning")
 
 
 def _fault(invariant, function, old, new):
-    return Fault(invariant, Edit(function, old, new), needs_runner=function.startswith("v1.worker"))
+    return Fault(invariant, Edit(function, old, new))
 
 
 FAULTS = {
