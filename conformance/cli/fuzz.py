@@ -2,6 +2,9 @@
 
 import secrets
 from argparse import Namespace
+from tempfile import TemporaryDirectory
+
+from hypothesis.configuration import set_hypothesis_home_dir
 
 from conformance.campaign.fuzz import Campaign
 from conformance.cli import FOUND
@@ -33,7 +36,9 @@ def run(options: Namespace) -> int:
     refuse_unobservable(pinned)
     traces.prepare_folder(options.out)
 
-    with flags.engine(release) as engine:
+    with TemporaryDirectory() as scratch, flags.engine(release) as engine:
+        # Hypothesis would leave a folder of its own in the user's.
+        set_hypothesis_home_dir(scratch)
         model, _ = choose_model(engine.build, flags.model)
         known = {} if options.no_known else flags.known(engine)
         plan = Plan(model, seconds, seed, pinned, front, known, shrink_seconds)

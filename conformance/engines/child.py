@@ -18,6 +18,7 @@ import psutil
 
 from conformance.engines import EngineError
 from conformance.observation import Failed
+from conformance.trace.errors import BadInput
 
 _POLL_SECONDS = 0.25
 _LOG_LIMIT = 8 << 20
@@ -76,7 +77,7 @@ class Child:
             reply = pickle.loads(self._connection.recv_bytes())
         except (EOFError, ConnectionError):
             raise ChildLost(self._died()) from None
-        if isinstance(reply, EngineError):
+        if isinstance(reply, EngineError | BadInput):
             raise reply
         return reply
 

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from conformance.engines import EngineError, SettingsRefused, failures, loader
 from conformance.engines.adapter import Adapter
 from conformance.observation import Build, Observation, Profile, Setup, Snapshot, Tokens
+from conformance.trace.errors import BadInput
 from conformance.trace.ops import Op
 
 _PR_SET_PDEATHSIG = 1
@@ -42,6 +43,8 @@ class _Host:
             self._engine = self._loader.start(setup)
         except Exception as error:
             failure = failures.failed(error)
+            if "RepositoryNotFoundError" in failure.stack:
+                raise BadInput(f"the hub has no model {setup.model!r}, or it is private") from None
             raise SettingsRefused(
                 f"vLLM did not start: {failure.error} in {failure.where}: {failure.message}"
             ) from error
@@ -72,6 +75,8 @@ def serve(socket: int, stacks: int) -> None:
             os._exit(0)
         try:
             reply = getattr(host, method)(*arguments)
+        except BadInput as error:
+            reply = error
         except Exception as error:  # noqa: BLE001 - raised again in the supervisor
             traceback.print_exc()
             reply = _for_supervisor(error)

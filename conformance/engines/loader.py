@@ -23,6 +23,7 @@ class Loader:
         if spec is None or spec.origin is None:
             raise EngineError("vLLM is not installed")
         generation = "v0" if (Path(spec.origin).parent / "core/scheduler.py").exists() else "v1"
+        self._generation = generation
         if generation == "v0":
             os.environ["VLLM_USE_V1"] = "0"
         self._backend_args = _install(backend, generation)
@@ -31,6 +32,8 @@ class Loader:
 
     def start(self, setup: Setup) -> Adapter:
         base = {**models.engine_args(setup.model), **self._backend_args}
+        if self.build.backend == "gpu":
+            base |= models.sizes_on_device(setup.model, self._generation)
         adapter: Adapter = self._adapter.start(setup, base, self.build.backend)
         return adapter
 

@@ -9,7 +9,7 @@ from conformance.observation import Setup
 from conformance.trace.model import Settings
 
 # Steps that an engine serves: enough for its start to be a small share of the time.
-_STEPS_PER_ENGINE = {"sim": 1500, "cpu": 250, "gpu": 20_000}
+_STEPS_PER_ENGINE = {"sim": 1500, "cpu": 250, "gpu": 4000}
 _DRAWS = 40
 
 

@@ -16,7 +16,7 @@ def first_settings(build: Build) -> Settings:
     """For the engine that shows which block size and cache groups this model gets."""
     settings: Settings = {"max_model_len": 64, "max_num_seqs": 4, "enable_prefix_caching": True}
     if build.backend == "gpu":
-        settings |= {"max_model_len": 2048, "num_gpu_blocks_override": 256}
+        settings |= {"max_model_len": 2048, "num_gpu_blocks_override": 256, "enforce_eager": True}
     else:
         settings["block_size"] = 4
     return {name: value for name, value in settings.items() if name in build.tunable}
@@ -37,7 +37,10 @@ def draw_settings(random: Random, build: Build, first: Profile, pinned: Settings
         return value if isinstance(value, int) else options[0]
 
     block = first.block_size
-    if build.backend != "gpu":
+    if build.backend == "gpu":
+        # Users run with CUDA graphs, but compiling and capturing them takes most of a start.
+        draw("enforce_eager", True, True, None)
+    else:
         block = size("block_size", block, block, 2 * block, max(block, 16))
     length = size(
         "max_model_len", block * random.choice((3, 4, 6, 8, 12, 20)) + random.randint(-1, 1)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 from conformance.engines import SettingsRefused, Unsupported
 from conformance.engines.supervised import SupervisedEngine
@@ -42,16 +43,24 @@ class _Shrinker:
 
     def shrink_ops(self) -> bool:
         finding, at_start = self._finding, self._finding.trace
+        self._improves_to(simpler.only_about(at_start.ops, finding.violation.requests))
         while True:
             before = finding.trace
             for variants in simpler.PASSES:
-                while any(
-                    self._improves(replace(finding.trace, ops=simpler.merged(ops)))
-                    for ops in variants(finding.trace.ops)
-                ):
-                    pass
+                # After a gain, go on from the same place. The next round revisits the rest.
+                place = 0
+                while (
+                    ops := next(islice(variants(finding.trace.ops), place, None), None)
+                ) is not None:
+                    place += not self._improves_to(ops)
             if finding.trace == before:
                 return before != at_start
+
+    def _improves_to(self, ops: simpler.Ops) -> bool:
+        trace = self._finding.trace
+        return (
+            self._improves(replace(trace, ops=simpler.merged(ops))) and self._finding.trace != trace
+        )
 
     def shrink_settings(self, pinned: Settings) -> bool:
         before = self._finding.trace

@@ -1,6 +1,7 @@
 """Simpler variants of a list of operations, boldest first."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields, replace
 
 from conformance.machines.client import fresh_ids
@@ -20,23 +21,31 @@ def merged(ops: Ops) -> Ops:
     return tuple(result)
 
 
-def _without_runs(ops: Ops) -> Iterator[Ops]:
-    size = len(ops) // 2
-    while size:
-        for start in range(0, len(ops), size):
-            yield ops[:start] + ops[start + size :]
-        size //= 2
+def _stem(request_id: str) -> str:
+    """A burst's requests share the letters of their ID."""
+    return request_id.rstrip("0123456789")
+
+
+def only_about(ops: Ops, labels: Iterable[str]) -> Ops:
+    stems = {_stem(re.split("[#/]", label)[0]) for label in labels}
+    return tuple(op for op in ops if not isinstance(op, _Named) or _stem(op.id) in stems)
+
+
+def _without_openings(ops: Ops) -> Iterator[Ops]:
+    """A trace ends at its failure, so what matters is most often near the end."""
+    kept = 2
+    while kept < len(ops):
+        yield ops[-kept:]
+        kept += (kept + 1) // 2
 
 
 def _without_requests(ops: Ops) -> Iterator[Ops]:
-    def about(op: Op, name: str) -> bool:
-        return isinstance(op, _Named) and op.id.rstrip("0123456789") == name
+    for stem in dict.fromkeys(_stem(op.id) for op in ops if isinstance(op, Add)):
+        yield tuple(op for op in ops if not isinstance(op, _Named) or _stem(op.id) != stem)
 
-    names = list(dict.fromkeys(op.id for op in ops if isinstance(op, Add)))
-    for name in reversed(names):
-        yield tuple(op for op in ops if about(op, name) or not isinstance(op, _Named))
-    for name in names:
-        yield tuple(op for op in ops if not about(op, name))
+
+def _without_runs(size: int) -> Callable[[Ops], Iterator[Ops]]:
+    return lambda ops: (ops[:start] + ops[start + size :] for start in range(0, len(ops), size))
 
 
 def _with_other_ops(ops: Ops) -> Iterator[Ops]:
@@ -95,7 +104,7 @@ def _renamed(ops: Ops) -> Iterator[Ops]:
     ids, names = fresh_ids(), dict[str, str]()
 
     def rename(old: str) -> str:
-        stem = old.rstrip("0123456789")
+        stem = _stem(old)
         if stem not in names:
             names[stem] = next(ids)
         return names[stem] + old[len(stem) :]
@@ -111,8 +120,11 @@ def _renamed(ops: Ops) -> Iterator[Ops]:
 
 
 PASSES: tuple[Callable[[Ops], Iterator[Ops]], ...] = (
+    _without_openings,
+    _without_runs(8),
     _without_requests,
-    _without_runs,
+    _without_runs(2),
+    _without_runs(1),
     _with_other_ops,
     _with_plainer_fields,
     _renamed,

@@ -77,9 +77,11 @@ class V1Adapter(Adapter):
             self._runner._remove_request(name)
         # Rows and memory as a new engine has them, so that a replay meets what the search met.
         rows.free_indices.sort()
-        with torch.inference_mode():
-            for cache in self._runner.kv_caches:
-                cache.zero_()
+        # An extensible cache's tensors span addresses that have no memory behind them.
+        if not core.vllm_config.cache_config.enable_extensible_kv_cache:
+            with torch.inference_mode():
+                for cache in self._runner.kv_caches:
+                    cache.zero_()
         suffixes = (f"{number:08x}" for number in itertools.count())
         setattr(input_processor, first_of(input_processor, "random_uuid"), suffixes.__next__)
         self._sessions.clear()
