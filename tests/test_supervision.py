@@ -29,10 +29,10 @@ def test_a_hard_exit_is_found_with_a_trace_that_replays():
     with engine_on("0.34.0", "sim", patch=patch_for("hard-exit")) as engine:
         quarry = {"exit": lambda finding: finding.signature.kind == "exit"}
         finding = hunt(engine, "jamba", 1, 300, quarry, shrinks=False)["exit"]
+        (again,) = (f for f in replay(engine, finding.trace).result.findings if not f.follows)
     assert finding.signature == ("no-crash", "exit", "abort: exit status 7 in unknown")
     assert isinstance(finding.trace.ops[-1], Abort)
-    assert finding.confirmation is None
-    assert finding.timeline
+    assert again.signature == finding.signature
 
 
 def test_moved_internals_are_named_and_never_pass(engine_for):

@@ -8,7 +8,7 @@ from random import Random
 
 import hypothesis
 from hypothesis.errors import FlakyStrategyDefinition
-from hypothesis.stateful import run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
 
 from conformance import invariants
 from conformance.engines.supervised import SupervisedEngine
@@ -63,6 +63,8 @@ class _RunUnderHypothesis(Run):
 
 
 class Search:
+    machine: Callable[[Run], RuleBasedStateMachine] = Lifecycle
+
     def __init__(
         self,
         engine: SupervisedEngine,
@@ -105,9 +107,12 @@ class Search:
         return self.result
 
     def _run_hypothesis(self) -> None:
-        # A lambda, since the seed is kept as an attribute, which a method cannot take.
+        # A function, since the seed is kept as an attribute, which a method cannot take.
+        @hypothesis.seed(self._random.getrandbits(64))
+        def factory() -> RuleBasedStateMachine:
+            return self._next_machine()
+
         self._is_first_of_run = True
-        factory = hypothesis.seed(self._random.getrandbits(64))(lambda: self._next_machine())
         try:
             run_state_machine_as_test(factory, settings=_HYPOTHESIS)  # type: ignore[arg-type]
         except FlakyStrategyDefinition as flaky:
@@ -117,7 +122,7 @@ class Search:
                 raise cut_short from cut_short.__cause__
             raise
 
-    def _next_machine(self) -> Lifecycle:
+    def _next_machine(self) -> RuleBasedStateMachine:
         try:
             if self._run:
                 self._conclude(self._run)
@@ -129,10 +134,10 @@ class Search:
             raise _Leave from error
         if self._is_first_of_run:
             # Every run opens with the same, simplest example. There is nothing to learn from it.
-            machine, self._run.stopped = Lifecycle(self._run), True
+            machine, self._run.stopped = type(self).machine(self._run), True
             self._run, self._is_first_of_run = None, False
             return machine
-        return Lifecycle(self._run)
+        return type(self).machine(self._run)
 
     def _conclude(self, run: Run) -> None:
         self._run = None

@@ -24,6 +24,8 @@ class _OutOfTime(Exception):
 
 def shrink(engine: SupervisedEngine, finding: Finding, pinned: Settings, seconds: float) -> None:
     """Improve `finding` in place, so that an interrupt loses nothing that was gained."""
+    if not seconds:
+        return
     shrinker = _Shrinker(engine, finding, time.monotonic() + seconds)
     if not shrinker.adopts(replace(finding.trace, ops=simpler.merged(finding.trace.ops))):
         finding.confirmation = "did not show again when its trace was replayed"

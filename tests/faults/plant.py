@@ -6,7 +6,7 @@ from pathlib import Path
 if __name__ == "__patch__":
     name = globals()["ARGUMENT"]
     sys.path.insert(0, str(Path(__file__).parents[2]))
-    from tests.faults import catalog, edits
+    from tests.faults import catalog, edits, mutants
 
     del sys.path[0]
 
@@ -14,6 +14,8 @@ if __name__ == "__patch__":
     if name == "fix-15296":
         for edit in catalog.FIX_15296:
             edits.apply(edit)
+    elif name.startswith("mutant "):
+        mutants.apply(mutants.Mutant.named(name))
     elif name in catalog.OTHER_EDITS:
         edits.apply(catalog.OTHER_EDITS[name])
     elif name:

@@ -1,0 +1,90 @@
+"""How soon each search catches a planted fault, and what a search covers."""
+
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+
+import uv
+
+from conformance.engines import EngineError
+from conformance.machines.search import Plan, Search
+from conformance.trace.fixtures import shipped_fixtures
+from tests.faults import mutants
+from tests.faults.catalog import FAULTS, patch_for
+from tests.harness import Counted, engine_on, hunt, known_on
+from tests.measure.costs import INSIDE, MODEL, VERSION
+from tests.measure.rivals import Guided, Uniform
+
+LIMIT = 60
+SEARCHES = {"ours": Search, "uniform": Uniform, "guided": Guided}
+
+
+def coverage_of(make_search):
+    with engine_on(VERSION, "sim") as engine, tempfile.TemporaryDirectory() as folder:
+        install = ["pip", "install", "-q", "--python", engine.target.python, "coverage"]
+        subprocess.run([uv.find_uv_bin(), *install, "--target", f"{folder}/site"], check=True)
+        engine._call("patch", f"{INSIDE}::start_coverage {folder}")
+        result = make_search(engine).run()
+        engine._call("patch", f"{INSIDE}::stop_coverage {folder}")
+        return result.transitions, json.loads(Path(folder, "coverage.json").read_text())["files"]
+
+
+def coverage(seconds):
+    plan = Plan(MODEL, seconds, 1, known=known_on(VERSION))
+    return coverage_of(lambda engine: Search(engine, plan))
+
+
+def mechanical_faults():
+    """Drawn from the lines that a fixed number of examples run, so they are the same each time."""
+    plan = Plan(MODEL, 3600, 1, known=known_on(VERSION))
+    _, files = coverage_of(lambda engine: Counted(engine, plan, 250))
+    executed = {
+        str(Path(path).absolute()): set(file["executed_lines"]) for path, file in files.items()
+    }
+    return [mutant.name for mutant in mutants.draw(executed, len(FAULTS), seed=0)]
+
+
+def race(names):
+    """For each fault, each search's time to a first new finding and its invariant, or None."""
+    outcomes = {}
+    for backend in ("sim", "cpu"):
+        here = [n for n in names if (n in FAULTS and FAULTS[n].needs_runner) == (backend == "cpu")]
+        if here:
+            with engine_on(VERSION, backend, hang_seconds=5) as engine:
+                outcomes |= {name: _race(engine, name) for name in here}
+    return outcomes
+
+
+def _race(engine, name):
+    outcome = {}
+    for label, search_class in SEARCHES.items():
+        engine.patch(patch_for(name))
+        quarry, known = {name: lambda _: True}, known_on(VERSION)
+        try:
+            caught = hunt(
+                engine,
+                MODEL,
+                1,
+                LIMIT,
+                quarry,
+                known=known,
+                shrinks=False,
+                search_class=search_class,
+            )
+        except EngineError as error:
+            caught, outcome["error"] = {}, str(error)
+        found = caught.get(name)
+        outcome[label] = found and (found.first_seen_s, found.signature.invariant)
+        if not outcome["ours"]:
+            break
+    return outcome
+
+
+def unwritten_state(seed):
+    """Seconds and operations for the open bug that needs the most things to line up."""
+    expect = shipped_fixtures()["resume-from-unwritten-state"].expect
+    with engine_on("0.35.0", "sim") as engine:
+        quarry = {"it": lambda finding: finding.signature.matches(expect)}
+        found = hunt(engine, "nemotron-h", seed, 600, quarry).get("it")
+    return found and (found.first_seen_s, len(found.trace.ops))
