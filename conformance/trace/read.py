@@ -46,7 +46,8 @@ def _decoded(raw: bytes) -> str:
     # JSON's detection suits TOML too: a byte order mark, or the zero bytes beside ASCII.
     encoding = json.detect_encoding(raw)
     try:
-        return re.sub(r"\r+\n?", "\n", raw.decode(encoding))
+        # Text copied from a web page comes with no-break spaces, which TOML does not allow.
+        return re.sub(r"\r+\n?", "\n", raw.decode(encoding)).replace("\xa0", " ")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise BadInput(f"line {line}: not valid {encoding.upper()}; save it as UTF-8") from None

@@ -54,7 +54,7 @@ def request_id(value: object) -> str:
     name = str(whole(value)) if type(value) is int else text(value)
     if not 0 < len(name) <= 256:
         raise BadInput("an ID has 1 to 256 characters")
-    return unicodedata.normalize("NFC", name)
+    return unicodedata.normalize("NFC", name).replace("\xa0", " ")
 
 
 def choice(value: object, what: str, valid: Collection[str]) -> str:
