@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from conformance.findings import Signature, Violation
 from conformance.invariants.ledger import Ledger
-from conformance.invariants.requests import Phase
+from conformance.invariants.requests import Call, Phase
 from conformance.observation import Snapshot
 
 # More than any pipeline of outstanding decisions, or one multi-step decision, takes to empty.
@@ -40,6 +40,8 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         who = "a running request"
     elif any(request.phase is Phase.PREEMPTED for request in live):
         who = "a preempted request"
+    elif any(_shares_prefix(ledger, request.call) for request in live):
+        who = "a waiting request that shares a prefix"
     else:
         who = "a waiting request"
     if ledger.steps_without_work > _IDLE_STEPS:
@@ -51,4 +53,12 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         Signature("progress", kind, cause),
         f"{', '.join(labels[:8])} made no progress in {steps} steps: {cause}",
         labels,
+    )
+
+
+def _shares_prefix(ledger: Ledger, call: Call) -> bool:
+    """With a request that has run, whose blocks may be cached."""
+    return any(
+        other.prompt[:1] == call.prompt[:1] and any(request.furthest for request in other.requests)
+        for other in ledger.calls
     )

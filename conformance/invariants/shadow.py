@@ -30,6 +30,7 @@ class Publication(NamedTuple):
     decision: int
     by: str
     then_preempted: bool = False
+    copied_too_soon: bool = False  # from a block that was itself awaiting a copy
 
 
 class BadRead(NamedTuple):
@@ -114,11 +115,7 @@ class Shadow:
             self._rows.pop(name, None)
         for block in execution.zeroed:
             self._memory.pop(block, None)
-        sources = [self._memory.get(source, (-1, [])) for source, _ in execution.copies]
-        for (source, target), (owner, cells) in zip(execution.copies, sources, strict=True):
-            self._memory[target] = (owner, list(cells))
-            if source in self._publications:
-                self._publications[target] = self._publications[source]
+        self._copy(execution.copies)
         self._writers = {}
         batch = [self._prepared(work, sampled.tokens.get(work.name, ())) for work in execution.work]
         # A Mamba layer reads its states before it writes any. Attention writes first, so a
@@ -135,6 +132,15 @@ class Shadow:
             if group.kind == "attention":
                 for work, row in batch:
                     self._read_attention(work, row, index)
+
+    def _copy(self, copies: tuple[tuple[int, int], ...]) -> None:
+        """The worker makes them all at once: every source is read before any target is written."""
+        contents = [self._memory.get(source, (-1, [])) for source, _ in copies]
+        targets = {target for _, target in copies}
+        for (source, target), (group, cells) in zip(copies, contents, strict=True):
+            self._memory[target] = (group, list(cells))
+            if made := self._publications.get(source):
+                self._publications[target] = made._replace(copied_too_soon=source in targets)
 
     def _prepared(self, work: Work, sampled: Tokens) -> tuple[Work, _Row]:
         if work.tokens is not None:
@@ -158,7 +164,7 @@ class Shadow:
         if work.start:
             block = row.block(group, row.state_columns[group])
             if self._memory.get(block or 0) != (group, row.span(work.start - 1, work.start)):
-                self._note_bad_read(work, group, block, work.start)
+                self._note_bad_read(work, group, block, 0, work.start)
 
     def _read_attention(self, work: Work, row: _Row, group: int) -> None:
         size, end = self._groups[group].block_size, row.computed
@@ -166,7 +172,7 @@ class Shadow:
             block, wanted = row.block(group, start // size), row.span(start, min(start + size, end))
             owner, cells = self._memory.get(block or 0, (-1, []))
             if owner != group or cells[: len(wanted)] != wanted:
-                self._note_bad_read(work, group, block, start + len(wanted))
+                self._note_bad_read(work, group, block, start, start + len(wanted))
                 return
 
     def _write_attention(self, work: Work, row: _Row, group: int) -> None:
@@ -220,7 +226,9 @@ class Shadow:
             self.clashes.append(Clash(block, (writer, work.name)))
         return block
 
-    def _note_bad_read(self, work: Work, group: int, block: int | None, length: int) -> None:
+    def _note_bad_read(
+        self, work: Work, group: int, block: int | None, first: int, length: int
+    ) -> None:
         publication = self._publications.get(block or 0)
         self.bad_reads.append(
             BadRead(
@@ -228,7 +236,7 @@ class Shadow:
                 self._groups[group],
                 block,
                 length,
-                on_admission=work.tokens is not None and length <= work.start,
+                on_admission=work.tokens is not None and first < work.start,
                 publication=publication,
                 published_this_step=bool(publication and publication.decision == self._decision),
             )

@@ -40,5 +40,7 @@ def _kind_and_cause(ledger: Ledger, read: BadRead) -> tuple[str, str]:
         return "unwritten", f"admission: {layer} block was never cached"
     if published.then_preempted:
         return "unwritten", f"preemption: cached by {published.by} for a chunk that never ran"
+    if published.copied_too_soon:
+        return "unwritten", f"same step: {layer} block copied from one that awaits its own copy"
     when = "same step" if read.published_this_step else "prefix hit"
     return "unwritten", f"{when}: {layer} block cached by {published.by}"
