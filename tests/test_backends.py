@@ -33,7 +33,16 @@ def test_stand_ins_match_their_references(pytest_folder, version, generation):
     files = sorted((ROOT / "tests/backends").glob(f"test_cpu_{generation}*.py"))
     assert files
     done = subprocess.run(
-        [python_of(version), "-m", "pytest", "-q", "-p", "no:cacheprovider", *files],
+        [
+            python_of(version),
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "no:cacheprovider",
+            "--noconftest",
+            *files,
+        ],
         env={**os.environ, "PYTHONPATH": str(pytest_folder)},
         cwd=ROOT,
         capture_output=True,
