@@ -1,16 +1,15 @@
 """Each row is one run of `fuzz --json` with the flags shown and nothing pinned. The runs shared
-the cores with each other, so their transitions are no measure of speed. "New" counts signatures
-that match no shipped fixture on that release. Given files of JSON results, this reports those and
-runs nothing.
+the cores with other work, so their transitions are no measure of speed. The trace of each finding
+that a run called new is replayed, and listed under the fixture that now covers it. Given files of
+JSON results, the command reports those and searches no more.
 """
 
 import json
 import sys
 from pathlib import Path
 
-from conformance.findings import Signature
 from conformance.invariants.reach import EXPECTED
-from tests.harness import command_json, known_on
+from tests.harness import command_json
 from tests.measure import tables
 
 RUNS = (
@@ -34,14 +33,22 @@ def results():
     return [command_json("fuzz", *each)[1] for each in flags]
 
 
+def covering(result, traces):
+    if not traces:
+        return "none"
+    flags = [f"--vllm={result['vllm']}", f"--backend={result['backend']}"]
+    replays = command_json("replay", *traces, *flags)[1]["replays"]
+    errors = ([f for f in each["findings"] if f["severity"] == "error"] for each in replays)
+    return ", ".join((found and found[0]["known_as"]) or "**no fixture**" for found in errors)
+
+
 def main():
     summary, reach = [], []
     for result in results():
         run = [result["vllm"], result["model"], result["backend"]]
-        found = {Signature(f["invariant"], f["kind"], f["cause"]) for f in result["findings"]}
-        new = found - set(known_on(result["vllm"]))
+        new = [finding["trace"] for finding in result["findings"] if not finding["known"]]
         size = [f"{result['seconds'] / 60:.0f}m", result["seed"], f"{result['transitions']:,}"]
-        summary.append([*run, *size, len(found) - len(new), len(new)])
+        summary.append([*run, *size, len(result["findings"]) - len(new), covering(result, new)])
         reach.append([*run, *(result["reached"][situation] for situation in EXPECTED)])
     header = [*(f"`{flag}`" for flag in _FLAGS), "transitions", "known", "new"]
     tables.write(
