@@ -237,7 +237,8 @@ class Build(NamedTuple):
     backend: str
     fronts: tuple[str, ...]
     presets: tuple[str, ...]
-    tunable: frozenset[str]  # the settings worth drawing on this engine
+    settings: frozenset[str]
+    tunable: frozenset[str]  # those worth drawing on this engine
     slow_batches: bool  # a step's cost grows steeply with the batch
 
 

@@ -11,8 +11,9 @@ from conformance import invariants
 from conformance.engines import Engine, Unsupported
 from conformance.findings import Row, Signature, Violation
 from conformance.invariants import output_isolation, progress, reach
-from conformance.invariants.ledger import Drained, Ledger
+from conformance.invariants.ledger import Ledger
 from conformance.invariants.requests import Call, Phase
+from conformance.invariants.transition import Drained
 from conformance.observation import Feature, Output, Profile, Tokens
 from conformance.trace.errors import BadInput
 from conformance.trace.ops import (

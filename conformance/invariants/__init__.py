@@ -18,7 +18,8 @@ from conformance.invariants import (
     slot_count,
     state_provenance,
 )
-from conformance.invariants.ledger import Drained, Ledger
+from conformance.invariants.ledger import Ledger
+from conformance.invariants.transition import Drained
 from conformance.observation import Feature, Profile, Snapshot
 
 # Causes come before their effects, since a later violation is put down to an earlier one.

@@ -11,8 +11,9 @@ requests that were aborted or ended on a forced stop token.
 from collections.abc import Iterator
 
 from conformance.findings import Signature, Violation
-from conformance.invariants.ledger import Drained, Ledger
+from conformance.invariants.ledger import Ledger
 from conformance.invariants.requests import Call, Request
+from conformance.invariants.transition import Drained
 from conformance.observation import Output, Snapshot
 
 

@@ -12,8 +12,9 @@ one.
 from collections.abc import Iterator
 
 from conformance.findings import Signature, Violation
-from conformance.invariants.ledger import Answer, Drained, Ledger
+from conformance.invariants.ledger import Ledger
 from conformance.invariants.requests import Call, Phase
+from conformance.invariants.transition import Answer, Drained
 from conformance.observation import Snapshot
 
 

@@ -15,8 +15,9 @@ from collections.abc import Iterator
 from itertools import chain
 
 from conformance.findings import Signature, Violation
-from conformance.invariants.ledger import Drained, Ledger
+from conformance.invariants.ledger import Ledger
 from conformance.invariants.requests import Phase
+from conformance.invariants.transition import Drained
 from conformance.observation import Pool, Snapshot
 
 

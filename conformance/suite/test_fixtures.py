@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from functools import cache
 
 import pytest
 from packaging.version import Version
@@ -26,6 +27,9 @@ def test_fixture(
 ) -> None:
     trace = shipped_fixtures()[name]
     assert trace.expect
+    affected = in_range(version, trace.expect.vllm)
+    if not affected and (lacking := sorted(set(trace.engine) - engine.build.settings)):
+        pytest.skip(f"this vLLM lacks {', '.join(lacking)}")
     done = _replay_or_skip(engine, trace, known)
     report = text.describe_replay(done)
     others = [f for f in done.result.findings if not f.signature.matches(trace.expect)]
@@ -33,7 +37,6 @@ def test_fixture(
         pytest.fail(report, pytrace=False)
     if done.altered and not done.reproduces:
         pytest.skip("; ".join(done.altered.values()))
-    affected = in_range(version, trace.expect.vllm)
     if done.reproduces and affected:
         pytest.xfail(f"known in vLLM {version}: {trace.title}")
     if done.reproduces:
@@ -70,5 +73,10 @@ def _replay_or_skip(engine: SupervisedEngine, trace: Trace, known: dict[Signatur
         pytest.skip(str(lack))
     except SettingsRefused as refusal:
         # The fixture's settings are to blame only if the engine starts without them.
-        replay(engine, Trace((), first_settings(engine.build), trace.model))
+        _require_start(engine, trace.model)
         pytest.skip(f"this engine refuses the fixture's settings: {refusal}")
+
+
+@cache
+def _require_start(engine: SupervisedEngine, model: str | None) -> None:
+    replay(engine, Trace((), first_settings(engine.build), model))

@@ -32,8 +32,17 @@ _NOT_DRAWN = {"enable_prefix_caching", "speculative_config", "long_prefill_token
 
 
 def describe(version: str, backend: str) -> Build:
-    presets = models.presets_among(ModelRegistry.get_supported_archs())
-    return Build(version, backend, FRONTS, presets, _AVAILABLE - _NOT_DRAWN, False)
+    # The last releases with V0 list Nemotron-H, but can read its config only through remote code.
+    architectures = set(ModelRegistry.get_supported_archs()) - {"NemotronHForCausalLM"}
+    return Build(
+        version=version,
+        backend=backend,
+        fronts=FRONTS,
+        presets=models.presets_among(architectures),
+        settings=_AVAILABLE,
+        tunable=_AVAILABLE - _NOT_DRAWN,
+        slow_batches=False,
+    )
 
 
 def start(setup: Setup, base: dict[str, object], backend: str) -> Adapter:

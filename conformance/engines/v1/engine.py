@@ -42,6 +42,7 @@ def describe(version: str, backend: str) -> Build:
         backend=backend,
         fronts=("sync",),
         presets=models.presets_among(ModelRegistry.get_supported_archs()),
+        settings=_AVAILABLE,
         # Only the sim worker can draft tokens for any model.
         tunable=_AVAILABLE if backend == "sim" else _AVAILABLE - {"speculative_config"},
         slow_batches=backend == "cpu",

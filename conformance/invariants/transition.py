@@ -1,0 +1,69 @@
+"""The ledger's account of one transition, and of the end of the drain."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from conformance.invariants.requests import Call, Request
+from conformance.observation import (
+    Failed,
+    FreeCalled,
+    Output,
+    Released,
+    Snapshot,
+    Tokens,
+    Work,
+)
+from conformance.trace.ops import OP_NAMES, Op, Step
+
+
+class Answer(NamedTuple):
+    """An output, and where its call stood when it came."""
+
+    call: Call
+    output: Output
+    was_open: bool
+    earlier: Tokens  # what the same child had been given before
+    context: int
+    answered_tokens: int
+
+
+@dataclass
+class Transition:
+    """What the latest operation did."""
+
+    op: Op
+    before: Snapshot
+    is_silent: bool = False  # no probe fired, though the call may have failed
+    call: Call | None = None
+    legal: bool = True
+    failure: Failed | None = None
+    decided: bool = False
+    ran: bool = False  # the model
+    advanced: bool = False
+    ids_taken_by: str | None = None
+    work: list[Work] = field(default_factory=list)
+    ended: list[Request] = field(default_factory=list)
+    preempted: list[Request] = field(default_factory=list)
+    delivered: list[tuple[str, Request | None]] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
+    strays: list[Output] = field(default_factory=list)
+    over_released: list[tuple[Released, int]] = field(default_factory=list)
+    repeated_frees: list[FreeCalled] = field(default_factory=list)
+
+    @property
+    def sort(self) -> str:
+        if not isinstance(self.op, Step):
+            return OP_NAMES[type(self.op)]
+        if not self.ran:
+            return "idle step"
+        return "step" if self.decided else "multi-step"
+
+
+class Drained(NamedTuple):
+    """What is left once everything has ended and one fresh request has passed through."""
+
+    snapshot: Snapshot
+    fresh: Call
+    tables: Mapping[str, tuple[str, ...]]
+    alone: Mapping[Call, Output]  # for some calls, the output of the same request run by itself
