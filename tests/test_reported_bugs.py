@@ -77,15 +77,24 @@ def test_the_double_free_is_one_warning_with_a_count(tmp_path):
 
 
 def test_the_printed_replay_command_works(tmp_path):
-    flags = ["--vllm=0.5.2", "--time=2s", "--seed=1", "--shrink-time=1s", "--out", "it's here"]
+    # Here every request that finishes is freed twice, so the first example has a finding.
+    flags = [
+        "--vllm=0.7.3",
+        "--strict",
+        "--time=0.01s",
+        "--seed=1",
+        "--shrink-time=1s",
+        "--out",
+        "it's here",
+    ]
     found = command("fuzz", "--no-known", *flags, cwd=tmp_path)
     assert found.returncode == 1
     assert "Taking the" in found.stderr
     line = next(line for line in found.stdout.splitlines() if line.startswith("Replay: "))
-    status, result = command_json(*shlex.split(line)[2:], cwd=tmp_path)
+    status, result = command_json(*shlex.split(line)[2:], "--strict", cwd=tmp_path)
     assert status == 1
     assert result["replays"][0]["reproduces"]
 
     status, result = command_json("fuzz", *flags, cwd=tmp_path)
-    assert (status, result["format"], result["vllm"], result["model"]) == (0, 1, "0.5.2", "jamba")
+    assert (status, result["format"], result["vllm"], result["model"]) == (0, 1, "0.7.3", "jamba")
     assert {finding["known"] for finding in result["findings"]} == {True}
