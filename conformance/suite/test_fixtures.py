@@ -32,7 +32,9 @@ def test_fixture(
         pytest.skip(f"this vLLM lacks {', '.join(lacking)}")
     done = _replay_or_skip(engine, trace, known)
     report = text.describe_replay(done)
-    others = [f for f in done.result.findings if not f.signature.matches(trace.expect)]
+    others = [
+        f for f in done.result.findings if not (f.follows or f.signature).matches(trace.expect)
+    ]
     if any(finding.fails(options.strict) and not finding.known_as for finding in others):
         pytest.fail(report, pytrace=False)
     if done.altered and not done.reproduces:
