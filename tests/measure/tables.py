@@ -16,5 +16,5 @@ def write(name, title, method, *sections):
     machine = f"{os.cpu_count()} {platform.machine()} cores and no GPU"
     origin = f"Written by `python -m tests.measure.{name}`, on {machine}."
     text = "\n\n".join([f"# {title}", origin, method.strip(), *sections])
-    (REPORTS / f"{name}.md").write_text(f"{text}\n")
     print(text)
+    (REPORTS / f"{name}.md").write_text(f"{text}\n")
