@@ -28,9 +28,7 @@ def test_fixture(
     trace = shipped_fixtures()[name]
     assert trace.expect
     affected = in_range(version, trace.expect.vllm)
-    if not affected and (lacking := sorted(set(trace.engine) - engine.build.settings)):
-        pytest.skip(f"this vLLM lacks {', '.join(lacking)}")
-    done = _replay_or_skip(engine, trace, known)
+    done = _replay_or_skip(engine, trace, version, known)
     report = text.describe_replay(done)
     others = [
         f for f in done.result.findings if not (f.follows or f.signature).matches(trace.expect)
@@ -52,11 +50,14 @@ def test_fixture(
 
 
 @each_fixture
-def test_fronts_agree(engine: SupervisedEngine, known: dict[Signature, str], name: str) -> None:
+def test_fronts_agree(
+    engine: SupervisedEngine, version: str, known: dict[Signature, str], name: str
+) -> None:
     """The same trace delivers the same finished IDs, and leaves the same slots, on both fronts."""
     trace = shipped_fixtures()[name]
     on_async, on_sync = (
-        _replay_or_skip(engine, replace(trace, front=front), known) for front in reversed(FRONTS)
+        _replay_or_skip(engine, replace(trace, front=front), version, known)
+        for front in reversed(FRONTS)
     )
     if difference := fronts_differ(on_sync, on_async):
         sync, other = ({f.known_as for f in done.result.findings} for done in (on_sync, on_async))
@@ -67,8 +68,13 @@ def test_fronts_agree(engine: SupervisedEngine, known: dict[Signature, str], nam
         pytest.fail(f"the fronts disagree: {difference}", pytrace=False)
 
 
-def _replay_or_skip(engine: SupervisedEngine, trace: Trace, known: dict[Signature, str]) -> Replay:
+def _replay_or_skip(
+    engine: SupervisedEngine, trace: Trace, version: str, known: dict[Signature, str]
+) -> Replay:
     """A fixture runs on its own preset, for whose cache groups its block counts were made."""
+    affected = trace.expect and in_range(version, trace.expect.vllm)
+    if not affected and (lacking := sorted(set(trace.engine) - engine.build.settings)):
+        pytest.skip(f"this vLLM lacks {', '.join(lacking)}")
     try:
         return replay(engine, trace, known=known)
     except Unsupported as lack:
