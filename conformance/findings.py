@@ -31,6 +31,15 @@ class Violation:
     detail: str = ""
 
 
+class Lane(NamedTuple):
+    """One request after a transition. It has a lane while it is live, pending or holds anything."""
+
+    label: str
+    phase: str  # waiting, mid-prefill, decoding, preempted, awaiting input or ended
+    computed: int  # tokens, in this transition
+    held: tuple[int, ...]  # units of each of the row's pools
+
+
 class Row(NamedTuple):
     """One transition of a timeline, and the state after it."""
 
@@ -42,6 +51,7 @@ class Row(NamedTuple):
     delivered: tuple[str, ...]
     slot_holders: tuple[str, ...]
     pools: tuple[tuple[str, int, int], ...]  # name, held, capacity
+    lanes: tuple[Lane, ...] = ()
 
 
 @dataclass
@@ -50,15 +60,15 @@ class Finding:
 
     violation: Violation
     trace: Trace
-    transition: int  # where in the timeline it first shows, from 0
     needs_drain: bool = False
     count: int = 1
     follows: Signature | None = None  # an earlier error about the same requests
-    known_as: str | None = None
+    known_as: str | None = None  # a fixture's name, or the reason in the user's own file
     first_seen_s: float = 0.0
-    timeline: tuple[Row, ...] = ()
+    timeline: tuple[Row, ...] = ()  # it ends with the transition that fails
     path: Path | None = None
     confirmation: str | None = None  # what became of a `sim` finding on `cpu`
+    since: str | None = None  # the date on which an earlier run in the same folder found it
 
     @property
     def signature(self) -> Signature:
@@ -81,6 +91,41 @@ class Result:
     reached: dict[str, int] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # invariant: why it was not checked
     notes: list[str] = field(default_factory=list)
+
+
+class KnownEntry(NamedTuple):
+    """One entry of a user's known-findings file."""
+
+    signature: Signature
+    reason: str
+    vllm: tuple[str, ...] = ()  # the releases that it is for; with none, all
+
+
+@dataclass
+class Outcome:
+    """One run of a campaign, as every report shows it."""
+
+    result: Result
+    seed: int
+    started: str  # UTC, as 2026-01-31T22:00:00Z
+    replay_flags: tuple[str, ...] = ()  # they end the command that replays a finding
+    strict: bool = False
+    workers: int = 1
+    problem: str | None = None  # why the run did not go to its end
+    quiet_entries: list[KnownEntry] = field(default_factory=list)  # none of them fired
+    gone: list[Finding] = field(default_factory=list)  # earlier runs' that did not show again
+
+    @property
+    def new(self) -> list[Finding]:
+        return [finding for finding in self.result.findings if not finding.known_as]
+
+    @property
+    def known(self) -> list[Finding]:
+        return [finding for finding in self.result.findings if finding.known_as]
+
+    @property
+    def fails(self) -> bool:
+        return any(finding.fails(self.strict) for finding in self.new)
 
 
 class Aftermath(NamedTuple):

@@ -48,7 +48,6 @@ def finding_from(sighting: Sighting, trace: Trace, rows: tuple[Row, ...] = ()) -
     return Finding(
         sighting.violation,
         trace,
-        sighting.transition,
         sighting.needs_drain,
         sighting.count,
         sighting.follows,

@@ -13,6 +13,7 @@ from conformance.findings import Row, Signature, Violation
 from conformance.invariants import output_isolation, progress, reach
 from conformance.invariants.ledger import Ledger
 from conformance.invariants.requests import Call, Phase
+from conformance.invariants.timeline import row_of
 from conformance.invariants.transition import Drained
 from conformance.observation import Feature, Output, Profile, Tokens
 from conformance.trace.errors import BadInput
@@ -188,7 +189,7 @@ class Run:
         if reached := reached + list(reach.after(ledger)):
             self.reached.update(reached)
         if self._keeps_timeline:
-            self.rows.append(self._row())
+            self.rows.append(row_of(ledger, self._draining))
         violations = [v for check in invariants.ON_EVENTS for v in check(ledger)]
         if seen.snapshot:
             violations += [v for c in invariants.ON_SNAPSHOT for v in c(ledger, seen.snapshot)]
@@ -230,17 +231,3 @@ class Run:
                 self.reached["outputs compared"] += 1
                 alone[call] = lone.ledger.calls[0].outputs[0]
         return alone
-
-    def _row(self) -> Row:
-        ledger, last = self.ledger, self.ledger.last
-        pools = ledger.snapshot.pools
-        return Row(
-            last.op,
-            last.sort,
-            self._draining,
-            live=tuple(request.label for request in ledger.live()),
-            pending=tuple(map(ledger.label, ledger.snapshot.pending_finished)),
-            delivered=tuple(r.label if r else name for name, r in last.delivered),
-            slot_holders=tuple(sorted(map(ledger.label, ledger.snapshot.slots.holders[0]))),
-            pools=tuple((pool.name, pool.held, pool.capacity) for pool in pools),
-        )

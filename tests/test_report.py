@@ -15,7 +15,7 @@ def finding(prompt=5):
     add = Add(HOSTILE, prompt, 1)
     row = Row(add, "add", False, (HOSTILE,), (), (), (), (("Mamba slots", 1, 4),))
     violation = Violation(Signature("slot-count", "leaked", "cause"), f'"{HOSTILE}" leaked')
-    return Finding(violation, Trace((add,), model="jamba"), 0, timeline=(row,))
+    return Finding(violation, Trace((add,), model="jamba"), timeline=(row,))
 
 
 def test_an_id_stays_text_everywhere(tmp_path):

@@ -31,7 +31,24 @@ def build_parser() -> ArgumentParser:
         type=Path,
         default=Path("reports/latest"),
         metavar="DIR",
-        help="where traces are saved (default: %(default)s)",
+        help="the campaign's folder, for findings and reports; a later run carries on from it "
+        "(default: %(default)s)",
+    )
+    fuzz.add_argument(
+        "--workers",
+        metavar="N",
+        help="searches on this machine (default: one for each core, or for each GPU on gpu; "
+        "with --tx, none)",
+    )
+    fuzz.add_argument(
+        "--tx",
+        action="append",
+        default=[],
+        metavar="SPEC",
+        help="one more worker, as pytest-xdist spells it, such as ssh=HOST; may be repeated",
+    )
+    fuzz.add_argument(
+        "--known", type=Path, metavar="FILE", help="your own known findings, each with a reason"
     )
     fuzz.add_argument("--no-known", action="store_true", help="ignore the fixtures: all is new")
     fuzz.add_argument(
@@ -60,6 +77,10 @@ def build_parser() -> ArgumentParser:
         help="in place of the trace's; both also requires that the two agree",
     )
     _engine_flags(replay)
+
+    report = _command(commands, "report", "show a campaign's latest run, and rewrite its reports")
+    report.add_argument("folder", type=Path, metavar="DIR", help="the --out of a fuzz")
+    report.add_argument("--json", action="store_true", help="the result alone on standard output")
 
     envs = _command(commands, "envs", "list or remove the cached environments of vLLM releases")
     envs.add_argument("action", nargs="?", choices=("list", "prune"), default="list")

@@ -108,7 +108,7 @@ class _Shrinker:
         if sighting is None or sighting.follows:
             return False
         finding.trace = replace(trace, ops=simpler.merged(sighting.ops))
-        finding.violation, finding.transition = sighting.violation, sighting.transition
+        finding.violation = sighting.violation
         finding.needs_drain = sighting.needs_drain
         finding.timeline = tuple(run.rows[: sighting.transition + 1])
         self._tried.add(repr(finding.trace))
