@@ -2,11 +2,12 @@ import json
 import shlex
 from pathlib import Path
 
-from conformance.findings import Finding, Result, Row, Signature, Violation
+from conformance.findings import Finding, KnownEntry, Result, Row, Signature, Violation
 from conformance.report import json_result, text, traces
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add
 from conformance.trace.read import read_trace
+from tests.outcomes import leak, outcome_of
 
 HOSTILE = '[red]"$(x)"\x1b[2J日本'
 
@@ -29,7 +30,8 @@ def test_an_id_stays_text_everywhere(tmp_path):
     assert shown.count('[red]"$(x)"\\x1b[2J日本') == 3
     assert Path(shlex.split(shown.splitlines()[-1])[3]) == found.path
     assert read_trace(found.path).ops == found.trace.ops
-    assert HOSTILE in json.loads(json_result.search_json(result, 1))["findings"][0]["message"]
+    written = json.loads(json_result.search_json(outcome_of(found)))
+    assert HOSTILE in written["findings"][0]["message"]
 
 
 def test_a_later_run_overwrites_no_earlier_trace(tmp_path):
@@ -39,5 +41,23 @@ def test_a_later_run_overwrites_no_earlier_trace(tmp_path):
 
 
 def test_a_situation_never_reached_shows():
-    result = Result("0.7.3", "cpu", "jamba", reached={"preemption": 0})
-    assert "never  preemption" in text.describe_search(result, 1, [])
+    assert "never  preemption" in text.describe_search(outcome_of(reached={"preemption": 0}))
+
+
+def test_json_describes_the_run():
+    entry = KnownEntry(Signature("progress", "stuck", "swap"), "ours", (">=0.7",))
+    outcome = outcome_of(
+        leak(since="2026-01-02"),
+        workers=2,
+        problem="interrupted",
+        quiet_entries=[entry],
+        gone=[leak("since fixed")],
+    )
+    written = json.loads(json_result.search_json(outcome))
+    run = [written[key] for key in ("format", "seed", "started", "workers", "problem")]
+    assert run == [1, 7, "2026-01-31T22:00:00Z", 2, "interrupted"]
+    assert [found["since"] for found in written["findings"]] == ["2026-01-02"]
+    assert [found["cause"] for found in written["gone"]] == ["since fixed"]
+    assert written["quiet_entries"] == [
+        {**entry.signature._asdict(), "reason": "ours", "vllm": [">=0.7"]}
+    ]

@@ -3,13 +3,21 @@
 import json
 from collections.abc import Sequence
 
-from conformance.findings import Finding, Replay, Result
+from conformance.findings import Finding, KnownEntry, Outcome, Replay, Result
 
 FORMAT = 1
 
 
-def search_json(result: Result, seed: int) -> str:
-    return json.dumps({"format": FORMAT, **_result(result), "seed": seed}, indent=1)
+def search_json(outcome: Outcome) -> str:
+    run = {
+        "seed": outcome.seed,
+        "started": outcome.started,
+        "workers": outcome.workers,
+        "problem": outcome.problem,
+        "quiet_entries": list(map(_entry, outcome.quiet_entries)),
+        "gone": list(map(_finding, outcome.gone)),
+    }
+    return json.dumps({"format": FORMAT, **_result(outcome.result), **run}, indent=1)
 
 
 def replays_json(replays: Sequence[Replay]) -> str:
@@ -76,4 +84,9 @@ def _finding(finding: Finding) -> dict[str, object]:
         "trace": str(finding.path) if finding.path else None,
         "ops": len(finding.trace.ops),
         "first_seen_s": round(finding.first_seen_s, 1),
+        "since": finding.since,
     }
+
+
+def _entry(entry: KnownEntry) -> dict[str, object]:
+    return {**entry.signature._asdict(), "reason": entry.reason, "vllm": entry.vllm}

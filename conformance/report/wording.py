@@ -1,0 +1,160 @@
+"""What every format says in the same words. Nothing here is escaped: each format does that."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from enum import StrEnum
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from conformance.findings import Finding, KnownEntry, Outcome, Result, Row, Signature
+from conformance.trace.ops import OP_NAMES, Add, Append, ResetPrefixCache, Step
+
+NEW = "New findings"
+KNOWN = "Known findings, and how often each was seen"
+QUIET = "Entries of your known-findings file that did not fire"
+GONE = "Earlier runs' findings that did not show again"
+NOTHING_RAN = "no transition was made"
+
+
+class Status(StrEnum):
+    PASSED = "Passed"
+    FAILED = "Failed"
+    INCOMPLETE = "Incomplete"
+
+
+class Verdict(NamedTuple):
+    status: Status
+    reason: str  # all our own words, and so safe in any format
+
+    def __str__(self) -> str:
+        return f"{self.status}: {self.reason}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def verdict(outcome: Outcome) -> Verdict:
+    new = outcome.new
+    found = counted(len(new), "new finding" if outcome.fails else "new warning")
+    if earlier := sum(finding.since is not None for finding in new):
+        found += f", {earlier:,} of them seen in an earlier run" if new[1:] else ", seen before"
+    if outcome.problem is not None:
+        so_far = f"; {found}" if new else ""
+        return Verdict(Status.INCOMPLETE, f"the run did not go to its end{so_far}")
+    if outcome.fails:
+        return Verdict(Status.FAILED, found)
+    if not outcome.result.transitions:
+        return Verdict(Status.INCOMPLETE, NOTHING_RAN)
+    reason = found if new else "no new finding"
+    if skipped := outcome.result.skipped:
+        reason += f"; {counted(len(skipped), 'invariant')} not checked"
+    return Verdict(Status.PASSED, reason)
+
+
+def newest_first(outcome: Outcome) -> list[Finding]:
+    """The new findings: what fails, then what nobody has seen yet, then causes before effects."""
+    return sorted(
+        outcome.new,
+        key=lambda f: (not f.fails(outcome.strict), f.since is not None, f.follows is not None),
+    )
+
+
+def signature_line(signature: Signature) -> str:
+    return f"{signature.invariant}: {signature.kind}; {signature.cause}"
+
+
+def history(finding: Finding) -> list[str]:
+    """What else is known of a finding, a sentence each."""
+    sentences = []
+    if finding.known_as:
+        sentences.append(f"Known: {finding.known_as}")
+    if finding.since:
+        sentences.append(f"First found on {finding.since}.")
+    if finding.confirmation:
+        sentences.append(f"This finding {finding.confirmation}.")
+    return sentences
+
+
+def quiet_line(entry: KnownEntry) -> str:
+    releases = f" (vLLM {' or '.join(entry.vllm)})" if entry.vllm else ""
+    return f"{signature_line(entry.signature)}{releases}: {entry.reason}"
+
+
+def gone_line(finding: Finding) -> str:
+    since = f" (first found on {finding.since})" if finding.since else ""
+    return f"{signature_line(finding.signature)}{since}"
+
+
+def remarks(result: Result) -> list[str]:
+    skips = [f"Not checked: {name}, as {why}" for name, why in result.skipped.items()]
+    return [*(f"Note: {note}" for note in result.notes), *skips]
+
+
+def effort(outcome: Outcome) -> str:
+    result = outcome.result
+    minutes = round(result.seconds / 60)
+    time = f"{result.seconds:.0f} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+    return f"{counted(result.transitions, 'transition')} in {time}"
+
+
+def schedule(outcome: Outcome) -> str:
+    strict = "; warnings fail too" if outcome.strict else ""
+    return f"Started {outcome.started}, with {counted(outcome.workers, 'worker')}{strict}"
+
+
+def never_reached(result: Result) -> list[str]:
+    return sorted(situation for situation, times in result.reached.items() if not times)
+
+
+def replay_command(trace: Path, flags: Sequence[str]) -> str:
+    path = str(trace)
+    return shlex.join(
+        ["vllm-conformance", "replay", f"./{path}" if path[0] == "-" else path, *flags]
+    )
+
+
+def bursts(rows: Sequence[Row]) -> list[range]:
+    """The rows' indices, line by line. Adds that differ only in their ID's number share a line."""
+
+    def likeness(index: int) -> object:
+        op = rows[index].op
+        if isinstance(op, Add) and op.id[-1:].isdigit():
+            return replace(op, id=op.id.rstrip("0123456789"))
+        return index
+
+    groups = (list(alike) for _, alike in groupby(range(len(rows)), likeness))
+    return [range(group[0], group[-1] + 1) for group in groups]
+
+
+def burst_label(rows: Sequence[Row], burst: range) -> str:
+    return _operation(rows[burst[0]]) + (f" and {len(burst) - 1} more" if burst[1:] else "")
+
+
+def _operation(row: Row) -> str:
+    match op := row.op:
+        case Add():
+            traits = [
+                f"{op.prompt} token{'' if op.prompt == 1 else 's'}",
+                f"max {op.max_tokens}",
+                f"n {op.n}" * (op.n > 1),
+                f"priority {op.priority}" * bool(op.priority),
+                f"stop at {op.stop_after}" * bool(op.stop_after),
+                f"{op.prefix.tokens} from {op.prefix.of}" if op.prefix else "",
+                "resumable" * op.resumable,
+            ]
+            text = f"add {op.id} ({', '.join(filter(None, traits))})"
+        case Step():
+            text = {
+                "idle step": "step (nothing scheduled)",
+                "multi-step": "step (same decision)",
+            }.get(row.sort, "step")
+        case Append():
+            text = f"append to {op.id} ({op.prompt} tokens)"
+        case ResetPrefixCache(force=True):
+            text = "reset_prefix_cache (force)"
+        case _:
+            text = OP_NAMES[type(op)] + (f" {op.id}" if hasattr(op, "id") else "")
+    return f"drain: {text}" if row.in_drain else text
