@@ -1,0 +1,81 @@
+"""A run as a GitHub job summary.
+
+Text that is not ours goes into code spans and code blocks. Backslashes would stop Markdown, but
+not what GitHub adds to it: mentions, issue links, emoji and formulas.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import count
+
+from conformance.findings import Finding, Outcome
+from conformance.report import text, wording
+from conformance.report.excerpts import excerpt, shorten
+
+# GitHub drops a summary of over 1 MiB whole. These budgets, in bytes, add up to less.
+_FINDINGS_BUDGET = 500_000
+_LIST_BUDGET = 50_000
+_MOST_LINES = 70
+_MOST_IN_SPAN = 500
+_MARKS = {wording.Status.PASSED: "✅", wording.Status.FAILED: "❌", wording.Status.INCOMPLETE: "⚠️"}
+
+
+def summary(outcome: Outcome) -> str:
+    result, verdict = outcome.result, wording.verdict(outcome)
+    parts = [f"## {_MARKS[verdict.status]} vllm-conformance · {verdict}"]
+    if outcome.problem:
+        parts.append(_block(excerpt(outcome.problem, 20)))
+    parts.append(f"{_span(text.run_line(outcome))}\\\n{_span(wording.schedule(outcome))}")
+    if new := wording.newest_first(outcome):
+        findings = (_finding(finding, outcome) for finding in new)
+        parts += [f"### {wording.NEW}", *_within(_FINDINGS_BUDGET, findings, len(new))]
+    lists = {
+        wording.QUIET: list(map(wording.quiet_line, outcome.quiet_entries)),
+        wording.GONE: list(map(wording.gone_line, outcome.gone)),
+        wording.KNOWN: [f"{finding.known_as}: {finding.count:,}" for finding in outcome.known],
+        "Remarks": wording.remarks(result),
+        "Never reached": wording.never_reached(result),
+    }
+    for title, lines in lists.items():
+        if lines:
+            items = (f"- {_span(line)}" for line in lines)
+            parts += [f"### {title}", "\n".join(_within(_LIST_BUDGET, items, len(lines)))]
+    if result.reached:
+        reach = _block(excerpt("\n".join(text.reach_lines(result)), _MOST_LINES, 100))
+        parts += ["<details><summary>What the search reached</summary>", reach, "</details>"]
+    return "\n\n".join(parts) + "\n"
+
+
+def _finding(finding: Finding, outcome: Outcome) -> str:
+    parts = [
+        f"#### {_span(wording.signature_line(finding.signature))}",
+        _block(excerpt(text.describe_finding(finding, outcome.result, None), _MOST_LINES)),
+    ]
+    if finding.path:
+        parts += [
+            f"Replay its {wording.counted(len(finding.trace.ops), 'operation')}:",
+            _block(wording.replay_command(finding.path, outcome.replay_flags)),
+        ]
+    return "\n\n".join(parts)
+
+
+def _within(budget: int, pieces: Iterable[str], total: int) -> Iterator[str]:
+    for shown, piece in enumerate(pieces):
+        budget -= len(piece.encode()) + 2
+        if budget < 0:
+            yield f"\nThere is no room here for {total - shown:,} more. `result.json` has them all."
+            return
+        yield piece
+
+
+def _span(line: str) -> str:
+    line = text.printable(shorten(line, _MOST_IN_SPAN)).replace("\n", "\\n")
+    # Only a run of exactly as many backticks ends a span.
+    runs = set(map(len, re.findall("`+", line)))
+    fence = "`" * next(length for length in count(1) if length not in runs)
+    return f"{fence} {line} {fence}"
+
+
+def _block(lines: str) -> str:
+    """Indented, since no content can end such a block as it can a fenced one."""
+    return "\n".join(f"    {line}" for line in text.printable(lines).split("\n"))
