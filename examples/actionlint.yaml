@@ -1,0 +1,3 @@
+# For actionlint, which knows only GitHub's own runner labels.
+self-hosted-runner:
+  labels: [gpu]
