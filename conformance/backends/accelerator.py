@@ -20,3 +20,10 @@ def why_none() -> str | None:
     if current_platform.is_cpu() or type(current_platform).__name__ == "UnspecifiedPlatform":
         return f"vLLM resolved {type(current_platform).__name__}"
     return None
+
+
+def count() -> int:
+    """How many there are, given that there is one. Only CUDA's kind can be shared out."""
+    import torch
+
+    return max(1, int(torch.cuda.device_count()))

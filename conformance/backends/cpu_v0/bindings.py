@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from conformance.backends.patching import hide_module, provide_module, replace, replace_function
+
 from .kernels import attention, kv_cache, layers, mamba, mamba2, mamba_dense, moe, multi_step
-from .patching import hide_module, provide_module, replace, replace_function
 
 _MAMBA_OPS = "vllm.model_executor.layers.mamba.ops"
 
@@ -64,15 +65,15 @@ def _register_python_ops_for_cpu() -> None:
             dispatch_key = "CPU"
         register(library, name, fn, dispatch_key, **options)
 
-    replace(torch.library.Library, "impl", impl)
+    replace(torch.library.Library, impl=impl)
 
 
 def _bind_attention() -> None:
     backend = import_module("vllm.attention.backends.flash_attn")
     # One release wraps the two functions in operators of the same names, and renames the originals.
     prefix = "_" if hasattr(backend, "_flash_attn_varlen_func") else ""
-    replace(backend, f"{prefix}flash_attn_varlen_func", attention.varlen)
-    replace(backend, f"{prefix}flash_attn_with_kvcache", attention.with_kv_cache)
+    replace(backend, **{f"{prefix}flash_attn_varlen_func": attention.varlen})
+    replace(backend, **{f"{prefix}flash_attn_with_kvcache": attention.with_kv_cache})
 
 
 def _bind_moe() -> None:

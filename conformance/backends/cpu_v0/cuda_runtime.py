@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .patching import provide_module, replace
+from conformance.backends.patching import provide_module, replace
 
 _NAME = "CPU stand-in"
 # The oldest that has FlashAttention. Newer ones bring in more kernels.
@@ -105,9 +105,9 @@ def _install_torch_cuda() -> None:
         "synchronize": None,
     }
     for name, value in answers.items():
-        replace(torch.cuda, name, _returning(value))
-    replace(torch.cuda, "Stream", Stream)
-    replace(torch.cuda, "Event", Event)
+        replace(torch.cuda, **{name: _returning(value)})
+    replace(torch.cuda, Stream=Stream)
+    replace(torch.cuda, Event=Event)
 
 
 def _install_process_group() -> None:
@@ -125,5 +125,5 @@ def _install_process_group() -> None:
     def new_group_alone(ranks: list[int], **_nccl_options: object) -> Any:
         return new_group(ranks, backend="fake")
 
-    replace(torch.distributed, "init_process_group", init_alone)
-    replace(torch.distributed, "new_group", new_group_alone)
+    replace(torch.distributed, init_process_group=init_alone)
+    replace(torch.distributed, new_group=new_group_alone)

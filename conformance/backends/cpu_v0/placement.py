@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._device import DeviceContext
 
-from .patching import replace
+from conformance.backends.patching import replace
 
 _FACTORIES = (
     "arange",
@@ -30,14 +30,14 @@ _FACTORIES = (
 
 def install() -> None:
     for name in _FACTORIES:
-        replace(torch, name, _placed_on_cpu(getattr(torch, name)))
-    replace(torch, "empty", _with_fixed_contents(_placed_on_cpu(torch.empty)))
-    replace(torch, "Generator", _generator_type(torch.Generator))
-    replace(torch.Tensor, "to", _given_cpu(torch.Tensor.to))
-    replace(torch.Tensor, "cuda", _stay)
-    replace(torch.Tensor, "pin_memory", _stay)
+        replace(torch, **{name: _placed_on_cpu(getattr(torch, name))})
+    replace(torch, empty=_with_fixed_contents(_placed_on_cpu(torch.empty)))
+    replace(torch, Generator=_generator_type(torch.Generator))
+    replace(torch.Tensor, to=_given_cpu(torch.Tensor.to))
+    replace(torch.Tensor, cuda=_stay)
+    replace(torch.Tensor, pin_memory=_stay)
     # This is what `with torch.device(...)` enters.
-    replace(DeviceContext, "__init__", _given_cpu(DeviceContext.__init__))
+    replace(DeviceContext, __init__=_given_cpu(DeviceContext.__init__))
 
 
 def _is_gpu(device: object) -> bool:

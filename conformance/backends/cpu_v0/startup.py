@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .patching import replace
+from conformance.backends.patching import replace
 
 _T = TypeVar("_T")
 
@@ -17,14 +17,14 @@ def install() -> None:
     from vllm.config import ModelConfig
     from vllm.worker.worker import Worker
 
-    replace(Worker, "determine_num_available_blocks", _size_pools)
+    replace(Worker, determine_num_available_blocks=_size_pools)
     _select_flash_attention()
     if hasattr(ModelConfig, "verify_async_output_proc"):
         _allow_async_output_when_eager(ModelConfig)
     models = importlib.import_module("vllm.model_executor.models")
     if hasattr(models, "registry"):
         # A subprocess would import the model without the stand-ins, and take seconds.
-        replace(models.registry, "_run_in_subprocess", _run_here)
+        replace(models.registry, _run_in_subprocess=_run_here)
 
 
 def _run_here(function: Callable[[], _T]) -> _T:
@@ -75,11 +75,11 @@ def _select_flash_attention() -> None:
             chosen = choose(*args, **kwargs)
             return chosen if chosen.name == "NO_ATTENTION" else selector._Backend.FLASH_ATTN
 
-        replace(selector, "which_attn_to_use", flash_or_none)
+        replace(selector, which_attn_to_use=flash_or_none)
     else:
         path = f"{FlashAttentionBackend.__module__}.{FlashAttentionBackend.__name__}"
-        replace(selector.current_platform, "get_attn_backend_cls", lambda *_, **__: path)
-    replace(FlashAttentionBackend, "get_kv_cache_shape", staticmethod(_kv_cache_shape))
+        replace(selector.current_platform, get_attn_backend_cls=lambda *_, **__: path)
+    replace(FlashAttentionBackend, get_kv_cache_shape=staticmethod(_kv_cache_shape))
 
 
 def _kv_cache_shape(
@@ -99,4 +99,4 @@ def _allow_async_output_when_eager(model_config: Any) -> None:
         finally:
             config.enforce_eager = enforce_eager
 
-    replace(model_config, "verify_async_output_proc", verify_as_with_graphs)
+    replace(model_config, verify_async_output_proc=verify_as_with_graphs)

@@ -46,5 +46,6 @@ def install() -> None:
         kernels.install()
         interpreter.install()
         startup.import_engine()
+        startup.keep_what_engines_share()
         startup.skip_full_collections()
         startup.inspect_models_in_process()

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from vllm.utils import torch_utils
 
-from conformance.backends.cpu_v1.replace import replace
+from conformance.backends.patching import replace
 
 
 class Event:

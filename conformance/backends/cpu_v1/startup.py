@@ -1,12 +1,13 @@
 """Cuts what a server pays once, but a fuzzer would pay for each of its many engines."""
 
 import contextlib
+import functools
 import gc
-import importlib
+import importlib.metadata
 from collections.abc import Iterator
 from types import SimpleNamespace
 
-from conformance.backends.cpu_v1.replace import replace
+from conformance.backends.patching import replace
 
 _MODULES_THAT_COLLECT = (
     "vllm.distributed.parallel_state",
@@ -32,7 +33,16 @@ def long_lived_imports() -> Iterator[None]:
 
 def import_engine() -> None:
     """Import now what the first engine would, so that it too counts as long-lived."""
-    importlib.import_module("vllm.v1.engine.llm_engine")
+    for module in ("v1.engine.llm_engine", "renderers.hf", "v1.worker.gpu_worker"):
+        importlib.import_module(f"vllm.{module}")
+
+
+def keep_what_engines_share() -> None:
+    """Each would make the same process groups, of itself alone, and scan for the same plugins."""
+    replace(
+        importlib.import_module("vllm.v1.engine.core"), cleanup_dist_env_and_memory=lambda: None
+    )
+    replace(importlib.metadata, entry_points=functools.cache(importlib.metadata.entry_points))
 
 
 def skip_full_collections() -> None:

@@ -18,7 +18,7 @@ from vllm.v1.worker import mamba_utils
 from conformance.backends.cpu_v1.interpreter import language
 from conformance.backends.cpu_v1.interpreter.memory import ELEMENT_TYPES, Pointer
 from conformance.backends.cpu_v1.interpreter.translate import Unsupported, translate
-from conformance.backends.cpu_v1.replace import replace
+from conformance.backends.patching import replace
 
 run_with_triton = InterpretedFunction.run
 

@@ -8,7 +8,7 @@ from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.attention.backends import triton_attn
 
 from conformance.backends.cpu_v1.kernels.arrays import view
-from conformance.backends.cpu_v1.replace import replace
+from conformance.backends.patching import replace
 
 
 class SmallBlockBackend(triton_attn.TritonAttentionBackend):

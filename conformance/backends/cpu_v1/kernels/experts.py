@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 )
 
 from conformance.backends.cpu_v1.kernels.arrays import silu, view
-from conformance.backends.cpu_v1.replace import replace
+from conformance.backends.patching import replace
 
 
 def install() -> None:

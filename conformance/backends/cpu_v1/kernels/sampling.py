@@ -2,7 +2,7 @@
 
 from vllm.v1.sample.ops import topk_topp_sampler
 
-from conformance.backends.cpu_v1.replace import replace
+from conformance.backends.patching import replace
 
 
 def install() -> None:

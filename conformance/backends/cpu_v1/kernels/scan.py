@@ -14,7 +14,7 @@ from vllm.model_executor.layers.mamba.ops import mamba_ssm, ssd_combined
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 from conformance.backends.cpu_v1.kernels.arrays import Array, silu, softplus, view
-from conformance.backends.cpu_v1.replace import replace
+from conformance.backends.patching import replace
 
 
 def install() -> None:

@@ -19,11 +19,12 @@ def hide_module(name: str) -> None:
     sys.modules[name] = None  # type: ignore[assignment]
 
 
-def replace(owner: object, name: str, stand_in: object) -> None:
-    """Set an attribute that must already exist, so that a moved one fails by name."""
-    if not hasattr(owner, name):
-        raise AttributeError(f"the cpu backend must replace {name!r}, which {owner!r} lacks")
-    setattr(owner, name, stand_in)
+def replace(owner: object, **stand_ins: object) -> None:
+    """Rebind attributes that exist, so that a name which a release has moved is an error."""
+    for name, stand_in in stand_ins.items():
+        if not hasattr(owner, name):
+            raise AttributeError(f"the cpu backend replaces {name}, which {owner!r} lacks")
+        setattr(owner, name, stand_in)
 
 
 def replace_function(module: object, name: str, stand_in: object) -> None:
