@@ -108,12 +108,13 @@ class Output(NamedTuple):
     finished: bool  # of the whole request
     # For each token, the logprobs of the likeliest ones. Given once `reason` is.
     logprobs: tuple[Mapping[int, float], ...] = ()
+    prompt: Tokens | None = None  # as the output echoes it. Given once `reason` is
 
 
 class Failed(NamedTuple):
     """The operation did not return."""
 
-    how: Literal["exception", "hang", "exit"]
+    how: Literal["exception", "hang", "exit", "memory"]
     error: str  # the exception's type, or the exit status
     where: str  # the innermost vLLM function
     message: str
@@ -225,6 +226,8 @@ class Profile(NamedTuple):
     steps_per_decision: int = 1
     reserves_prompt: bool = False  # a whole prompt's blocks are taken before its first chunk
     in_flight: int = 1  # decisions that may be outstanding at once
+    # A client that reads gets sampled tokens once it is owed this many. 0 where we see no samples.
+    stream_interval: int = 0
     tolerance: float = 0.0  # for logprobs, at the model's precision
     # Requested settings that the engine lacks or changed, each with what became of it.
     altered: tuple[tuple[str, str], ...] = ()

@@ -1,7 +1,7 @@
 """Replay a trace: everything that it violates, what that leads to, and whether the fronts agree."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from conformance import invariants
@@ -37,6 +37,13 @@ def choose_model(
     if asked or not nearest:
         raise BadInput(f"{lack}; its presets are: {', '.join(nearest) or 'none'}")
     return nearest[0], [f"{lack}, so {nearest[0]} ran in its place"] if in_trace else []
+
+
+def choose_models(build: Build, asked: Sequence[str], seed: int) -> list[str]:
+    """Each worker takes them in turn, from one that its seed picks."""
+    models = [choose_model(build, model)[0] for model in asked or (None,)]
+    first = seed % len(models)
+    return models[first:] + models[:first]
 
 
 def start_for(engine: SupervisedEngine, trace: Trace) -> None:

@@ -4,7 +4,7 @@ Fuzzing, replaying and shrinking all go through `Run`, so none can disagree with
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from conformance import invariants
@@ -65,7 +65,14 @@ def needs(op: Op) -> Iterable[Feature]:
 class Run:
     """One example on one engine, from empty. It stops at its first error unless told to go on."""
 
-    def __init__(self, engine: Engine, *, go_on: bool = False, timeline: bool = False) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        *,
+        go_on: bool = False,
+        timeline: bool = False,
+        journal: Callable[[Op], None] | None = None,
+    ) -> None:
         self.ledger = Ledger(engine.profile, engine.reset())
         self.ops: list[Op] = []
         self.sightings: dict[Signature, Sighting] = {}
@@ -74,7 +81,8 @@ class Run:
         self.transitions = 0
         self.steps = 0
         self.stopped = False
-        self._engine = engine
+        self.on_transition: Callable[[], object] | None = None
+        self._engine, self._journal = engine, journal
         self._go_on = go_on
         self._keeps_timeline = timeline
         self._draining = False
@@ -92,6 +100,8 @@ class Run:
             if feature not in self.profile.features:
                 raise Unsupported(f"this engine lacks {feature}")
         self.ops.append(op)
+        if self._journal:
+            self._journal(op)
         self._perform(op)
 
     def settle(self) -> None:
@@ -181,21 +191,26 @@ class Run:
         if self.stopped:
             return
         ledger = self.ledger
-        reached = list(reach.before(ledger, op))
+        reach.count_before(ledger, op, self.reached)
         seen = self._engine.apply(op, tokens)
         ledger.record(op, tokens, seen)
         self.transitions += 1
         self.steps += op is _STEP
-        if reached := reached + list(reach.after(ledger)):
-            self.reached.update(reached)
+        reach.count_after(ledger, self.reached)
+        if self.on_transition:
+            self.on_transition()
         if self._keeps_timeline:
             self.rows.append(row_of(ledger, self._draining))
-        violations = [v for check in invariants.ON_EVENTS for v in check(ledger)]
-        if seen.snapshot:
-            violations += [v for c in invariants.ON_SNAPSHOT for v in c(ledger, seen.snapshot)]
+        violations: list[Violation] = []
+        for on_events in invariants.ON_EVENTS:
+            violations += on_events(ledger)
+        if snapshot := seen.snapshot:
+            for on_snapshot in invariants.ON_SNAPSHOT:
+                violations += on_snapshot(ledger, snapshot)
         else:
             self.stopped = True
-        self._note(violations)
+        if violations:
+            self._note(violations)
 
     def _note(self, violations: Iterable[Violation], needs_drain: bool = False) -> None:
         for violation in violations:

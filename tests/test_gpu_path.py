@@ -19,7 +19,7 @@ PRELUDE = """
 import sys
 sys.path.insert(0, {root!r})
 from conformance.backends import accelerator, cpu_{generation} as device, models
-from conformance.engines.host import serve
+from conformance.engines.keeper import serve
 device.install()
 accelerator.why_none = lambda: None
 sizes = models.sizes_on_device

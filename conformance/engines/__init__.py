@@ -1,13 +1,13 @@
 """The engine under test, as the rest of the harness sees it.
 
-`supervised` runs in the harness's process. `host`, `loader` and the adapters run in the child,
-under the interpreter that has vLLM, and need only the standard library besides.
+`supervised`, `child` and `vigil` run in the harness's process. `keeper`, `host`, `loader` and the
+adapters run under the interpreter that has vLLM, and need only the standard library besides.
 """
 
 from collections.abc import Collection
 from typing import Protocol
 
-from conformance.observation import Observation, Profile, Snapshot, Tokens
+from conformance.observation import Failed, Observation, Profile, Snapshot, Tokens
 from conformance.trace.ops import Op
 
 
@@ -21,6 +21,16 @@ class SettingsRefused(EngineError):
 
 class Unsupported(EngineError):
     """The engine lacks a front, or something that an operation needs."""
+
+
+class EngineLost(EngineError):
+    """The engine's process hung or ended outside a transition."""
+
+    def __init__(self, during: str, failure: Failed) -> None:
+        super().__init__(
+            f"the engine's process was lost during {during} ({failure.error}):\n{failure.stack}"
+        )
+        self.during, self.failure = during, failure
 
 
 class Engine(Protocol):

@@ -44,6 +44,7 @@ class Adapter(ABC):
                         child.finish_reason,
                         output.finished and child is output.outputs[-1],
                         tuple({token: p.logprob for token, p in top.items()} for top in likeliest),
+                        tuple(output.prompt_token_ids) if child.finish_reason else None,
                     )
                 )
 

@@ -1,28 +1,27 @@
-"""Start the child process, call it, and notice when it hangs or dies."""
+"""Start the child process, call the host that it forks, and say how a host was lost."""
 
 import os
-import pickle
 import re
-import select
 import signal
 import socket
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any
 
-import psutil
-
 from conformance.engines import EngineError
+from conformance.engines.keeper import SCRATCH_VARIABLE
+from conformance.engines.vigil import POLL_SECONDS, Vigil
+from conformance.engines.wire import Wire
 from conformance.observation import Failed
 from conformance.trace.errors import BadInput
 
-_POLL_SECONDS = 0.25
 _LOG_LIMIT = 8 << 20
 _FRAME = re.compile(r'File "[^"]*/vllm/[^"]*", line \d+ in (\w+)')
+_KEEPER_SECONDS = 3600.0
 
 _FORCED = {
     # Without these vLLM reports usage, and opens a socket outward to learn its own address.
@@ -45,13 +44,14 @@ class ChildLost(Exception):
 
 
 class Child:
-    def __init__(self, python: Path, isolated: bool) -> None:
+    def __init__(self, python: Path, isolated: bool, on_wait: Callable[[], None]) -> None:
         environment = {**_DEFAULTS, **os.environ, **_FORCED}
         if isolated:
             environment.pop("PYTHONPATH", None)
+        self._on_wait = on_wait
         self._scratch = tempfile.TemporaryDirectory(prefix="vllm-conformance-")
         # V0 dumps a failed step's input to a temporary file, and we make steps fail.
-        environment["TMPDIR"] = self._scratch.name
+        environment["TMPDIR"] = environment[SCRATCH_VARIABLE] = self._scratch.name
         self._log = (Path(self._scratch.name) / "log").open("a+b")
         self._stacks = (Path(self._scratch.name) / "stacks").open("a+b")
         ours, theirs = socket.socketpair()
@@ -64,70 +64,126 @@ class Child:
                 stderr=self._log,
                 pass_fds=handed,
                 env=environment,
-                start_new_session=True,
+                process_group=0,
             )
-        self._connection = Connection(ours.detach())
-        self._poller = select.poll()
-        self._poller.register(self._connection, select.POLLIN)
+        self._keeper = Wire(ours, POLL_SECONDS)
+        self._host: Wire | None = None
+        self.host_pid = 0
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def preload(self, backend: str) -> None:
+        """Import vLLM before the fork, so that a lost host is replaced at once."""
+        self._ask_keeper("preload", backend)
+
+    def new_host(self) -> None:
+        self.end_host()
+        self._stacks.truncate(0)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._host = Wire(ours, POLL_SECONDS)
+            self._ask_keeper("fork")
+            socket.send_fds(self._keeper.socket, [b"."], [theirs.fileno()])
+            self.host_pid = self._reply(self._keeper, self._process.pid, _KEEPER_SECONDS)
 
     def call(self, method: str, *arguments: object, patience: float) -> Any:
+        assert self._host, "there is no host"
+        # A process that has gone is noticed by the silence that follows.
+        try:  # noqa: SIM105 - `suppress` is slow, and this runs for every transition
+            self._host.send((method, arguments))
+        except ConnectionError:
+            pass
+        return self._reply(self._host, self.host_pid, patience)
+
+    def end_host(self) -> int:
+        host, pid, self._host, self.host_pid = self._host, self.host_pid, None, 0
+        if host is None:
+            return self._process.wait() if not self.is_alive else 0
         try:
-            self._connection.send_bytes(pickle.dumps((method, arguments), protocol=5))
-            self._await_reply(patience)
-            reply = pickle.loads(self._connection.recv_bytes())
-        except (EOFError, ConnectionError):
-            raise ChildLost(self._died()) from None
-        if isinstance(reply, EngineError | BadInput):
-            raise reply
-        return reply
+            return int(self._ask_keeper("end_host") or 0)
+        except ChildLost:
+            # With the keeper went the host, but not what the host had started.
+            if pid:
+                with suppress(ProcessLookupError):
+                    os.killpg(pid, signal.SIGKILL)
+            return self._process.wait()
+        finally:
+            host.socket.close()
 
     def trim_log(self) -> None:
         if os.fstat(self._log.fileno()).st_size > _LOG_LIMIT:
             self._log.truncate(0)
 
     def stop(self) -> None:
+        """An interrupt may have come in the middle of a call, so nothing more is asked."""
+        self._process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=10)
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
-        for resource in (self._connection, self._log, self._stacks):
+        if self._host:
+            self._host.socket.close()
+        for resource in (self._keeper.socket, self._log, self._stacks):
             resource.close()
         self._scratch.cleanup()
 
-    def _await_reply(self, patience: float) -> None:
-        """Count time that the child computes or sleeps, but not time that it waits for a core."""
-        waited, busy_before = 0.0, None
-        while not self._poller.poll(_POLL_SECONDS * 1000):
-            if self._process.poll() is not None:
-                raise EOFError
-            process = psutil.Process(self._process.pid)
-            busy = sum(process.cpu_times()[:2])
-            if process.status() != psutil.STATUS_RUNNING:
-                waited += _POLL_SECONDS
-            elif busy_before is not None:
-                waited += min(busy - busy_before, _POLL_SECONDS)
-            busy_before = busy
-            if waited >= patience:
-                raise ChildLost(self._hung(patience))
+    def _ask_keeper(self, method: str, *arguments: object) -> Any:
+        with suppress(ConnectionError):
+            self._keeper.send((method, arguments))
+        return self._reply(self._keeper, self._process.pid, _KEEPER_SECONDS)
 
-    def _hung(self, patience: float) -> Failed:
-        self._process.send_signal(signal.SIGUSR1)
-        time.sleep(_POLL_SECONDS)
+    def _reply(self, wire: Wire, pid: int, patience: float) -> Any:
+        vigil = None
+        while True:
+            try:
+                reply = wire.receive()
+                break
+            except (EOFError, ConnectionError):
+                raise ChildLost(self._died(wire)) from None
+            except BlockingIOError:
+                self._on_wait()
+            vigil = vigil or Vigil(pid, patience)
+            match vigil.verdict():
+                case "exit":
+                    raise ChildLost(self._died(wire))
+                case "hang":
+                    raise ChildLost(self._stuck(pid, "hang", f"no answer in {patience:g} s"))
+                case "memory":
+                    raise ChildLost(self._stuck(pid, "memory", "the machine had next to none left"))
+        if isinstance(reply, Exception):
+            assert isinstance(reply, EngineError | BadInput)
+            raise reply
+        return reply
+
+    def _stuck(self, pid: int, how: Any, message: str) -> Failed:
+        with suppress(ProcessLookupError):
+            # A stopped process answers no signal until it is continued.
+            os.killpg(pid, signal.SIGUSR1)
+            os.killpg(pid, signal.SIGCONT)
+        time.sleep(POLL_SECONDS)
         stacks = _tail(self._stacks)
         # A loop is caught in a different callee each time. Where it was entered is steady.
         frames = _FRAME.findall(stacks)
-        where = frames[-1] if frames else "unknown"
-        return Failed("hang", "hang", where, f"no answer in {patience:g} s", stacks)
+        return Failed(how, how, frames[-1] if frames else "unknown", message, stacks)
 
-    def _died(self) -> Failed:
-        try:
-            status = self._process.wait(timeout=10)
-        except subprocess.TimeoutExpired:
-            status = -signal.SIGKILL
-        how = (signal.strsignal(-status) or "signal") if status < 0 else f"exit status {status}"
+    def _died(self, wire: Wire) -> Failed:
+        if wire is self._keeper:
+            self._process.kill()
+            status = self._process.wait()
+        else:
+            status = self.end_host()
         stacks = _tail(self._stacks)
         frames = _FRAME.findall(stacks)
         where = frames[0] if frames else "unknown"
-        return Failed("exit", how, where, "the process ended", stacks or _tail(self._log, 4000))
+        detail = stacks or _tail(self._log, 4000)
+        return Failed("exit", exit_text(status), where, "the process ended", detail)
+
+
+def exit_text(status: int) -> str:
+    return (signal.strsignal(-status) or "signal") if status < 0 else f"exit status {status}"
 
 
 def _tail(file: IO[bytes], size: int = 65536) -> str:

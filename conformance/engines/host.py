@@ -1,34 +1,33 @@
-"""The child process: it holds one engine, and answers the supervisor's calls one at a time."""
+"""The process that holds one engine, and answers the supervisor's calls one at a time."""
 
-import ctypes
-import faulthandler
-import os
-import pickle
+import gc
 import runpy
-import signal
-import sys
 import traceback
 from collections.abc import Collection
-from multiprocessing.connection import Connection
+from contextlib import suppress
+from typing import Any
 
 from conformance.engines import EngineError, SettingsRefused, failures, loader
 from conformance.engines.adapter import Adapter
-from conformance.observation import Build, Observation, Profile, Setup, Snapshot, Tokens
+from conformance.engines.wire import Wire, packed
+from conformance.observation import Build, Profile, Setup, Snapshot, Tokens
 from conformance.trace.errors import BadInput
-from conformance.trace.ops import Op
+from conformance.trace.ops import Op, Step
 
-_PR_SET_PDEATHSIG = 1
+_STEP = Step()
 
 
-class _Host:
+class Host:
     _loader: loader.Loader
     _engine: Adapter
+    _has_started = False
 
-    def resolve_auto(self) -> str:
-        return loader.resolve_auto()
+    def count_devices(self) -> int:
+        return loader.count_devices()
 
     def load(self, backend: str) -> Build:
-        self._loader = loader.Loader(backend)
+        if not hasattr(self, "_loader"):
+            self._loader = loader.Loader(backend)
         return self._loader.build
 
     def patch(self, spelled: str) -> None:
@@ -48,39 +47,38 @@ class _Host:
             raise SettingsRefused(
                 f"vLLM did not start: {failure.error} in {failure.where}: {failure.message}"
             ) from error
+        if not self._has_started:
+            self._has_started = True
+            # What it imported on the way need not be scanned each time an engine is collected.
+            gc.freeze()
         return self._engine.profile
 
     def reset(self) -> Snapshot:
-        return self._engine.reset()
+        self._sent = self._engine.reset()
+        return self._sent
 
-    def apply(self, op: Op, tokens: Tokens) -> Observation:
-        return self._engine.apply(op, tokens)
+    def apply(self, op: Op = _STEP, tokens: Tokens = ()) -> tuple[Any, ...]:
+        seen, before = self._engine.apply(op, tokens), self._sent
+        self._sent = seen.snapshot or before
+        return packed(seen, before)
 
     def tables_holding(self, names: Collection[str]) -> dict[str, tuple[str, ...]]:
         return self._engine.tables_holding(names)
 
 
-def serve(socket: int, stacks: int) -> None:
-    if sys.platform == "linux":
-        # A hung engine would not notice that its supervisor has gone.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    os.set_inheritable(socket, False)
-    faulthandler.enable(stacks)
-    faulthandler.register(signal.SIGUSR1, stacks)
-    connection, host = Connection(socket), _Host()
-    while True:
-        try:
-            method, arguments = pickle.loads(connection.recv_bytes())
-        except EOFError:
-            os._exit(0)
-        try:
-            reply = getattr(host, method)(*arguments)
-        except BadInput as error:
-            reply = error
-        except Exception as error:  # noqa: BLE001 - raised again in the supervisor
-            traceback.print_exc()
-            reply = _for_supervisor(error)
-        connection.send_bytes(pickle.dumps(reply, protocol=5))
+def answer(wire: Wire, owner: object) -> None:
+    """Call the owner's methods for the other side, until it hangs up."""
+    with suppress(EOFError, ConnectionError):
+        while True:
+            method, arguments = wire.receive()
+            try:
+                reply = getattr(owner, method)(*arguments)
+            except BadInput as error:
+                reply = error
+            except Exception as error:  # noqa: BLE001 - raised again in the supervisor
+                traceback.print_exc()
+                reply = _for_supervisor(error)
+            wire.send(reply)
 
 
 def _for_supervisor(error: Exception) -> EngineError:

@@ -16,6 +16,6 @@ if __name__ == "__main__":
     sys.modules["conformance"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["conformance"])
 
-    from conformance.engines.host import serve
+    from conformance.engines.keeper import serve
 
     serve(*map(int, sys.argv[1:]))

@@ -12,9 +12,9 @@ from conformance.engines.adapter import Adapter
 from conformance.observation import Build, Setup
 
 
-def resolve_auto() -> str:
+def count_devices() -> int:
     """This may import vLLM, after which the process is of no use to the `cpu` backend."""
-    return "cpu" if accelerator.why_none() else "gpu"
+    return 0 if accelerator.why_none() else accelerator.count()
 
 
 class Loader:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from math import prod
 from typing import Any
 
 from conformance.engines import EngineError
@@ -34,6 +35,11 @@ def refuse_unobservable(settings: Settings) -> None:
             raise EngineError(
                 f"cannot observe an engine with {name} = {value!r}: {_UNOBSERVABLE[name][1]}"
             )
+
+
+def devices_for(settings: Settings) -> int:
+    sizes = (settings.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
+    return prod(size for size in sizes if isinstance(size, int))
 
 
 def names_of(engine_args: type[Any]) -> frozenset[str]:

@@ -3,21 +3,25 @@
 import os
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from conformance.engines import EngineError, Unsupported
+from conformance.engines import EngineError, EngineLost, Unsupported
 from conformance.engines.child import Child, ChildLost
 from conformance.engines.settings import refuse_unobservable
+from conformance.engines.wire import unpacked
 from conformance.observation import Build, Observation, Profile, Setup, Snapshot, Tokens
-from conformance.trace.ops import Op
+from conformance.trace.ops import Op, Step
 
 PATCH_VARIABLE = "VLLM_CONFORMANCE_PATCH"
 # A GPU compiles kernels on first use, and may have a large model to download and load.
 _HANG_SECONDS = {"gpu": 300.0, "cpu": 30.0, "sim": 10.0}
 _START_SECONDS = 3600.0
+# vLLM keeps a little of every engine that a process has started.
+_ENGINES_PER_HOST = 100
 
 
 @dataclass(frozen=True)
@@ -34,22 +38,34 @@ def patch_from_environment() -> str | None:
     return os.environ.get(PATCH_VARIABLE) or None
 
 
+def count_devices(python: Path | None) -> int:
+    """The accelerators that this interpreter's vLLM has, without loading it for a backend."""
+    engine = SupervisedEngine(Target("gpu", python))
+    try:
+        return engine.count_devices()
+    finally:
+        engine.stop()
+
+
 class SupervisedEngine:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, on_wait: Callable[[], None] = lambda: None) -> None:
         self.target = target
         self.startup_seconds = 0.0
+        self._on_wait = on_wait
         self._child: Child | None = None
         self._setup: Setup | None = None
         self._profile: Profile | None = None
         self._needs_start = True
+        self._has_host = False
+        self._host_starts = 0
 
     def __enter__(self) -> Self:
         try:
             self._backend = self.target.backend
             if self._backend == "auto":
-                self._spawn()
-                self._backend = self._prepare("resolve_auto")
-            self._load()
+                self._backend = "gpu" if self.count_devices() else "cpu"
+                self.stop()
+            self._new_host()
         except BaseException:
             self.stop()
             raise
@@ -78,18 +94,24 @@ class SupervisedEngine:
             raise Unsupported(
                 f"the {setup.front} front cannot be driven on vLLM {self.build.version}"
             )
+        began, is_recovery = time.monotonic(), setup == self._setup
         # Only the end of a process surely gives back a device's memory, and clears its errors.
-        if self._child is None or (self._backend == "gpu" and self._setup):
-            self._load()
+        most = 1 if self._backend == "gpu" else _ENGINES_PER_HOST
         self._setup, self._needs_start = setup, True
-        self._profile = self._prepare("start", setup)
+        try:
+            if not self._has_host or self._host_starts >= most:
+                self._new_host()
+            self._host_starts += 1
+            self._profile = self._call("start", setup)
+        finally:
+            self.startup_seconds += 0 if is_recovery else time.monotonic() - began
         self._needs_start = False
 
     def patch(self, spelled: str) -> None:
-        """Run another patch in this child, and in any that takes its place."""
+        """Run another patch in this host, and in any that takes its place."""
         self.target, self._needs_start = replace(self.target, patch=spelled), True
-        if self._child:
-            self._prepare("patch", spelled)
+        if self._has_host:
+            self._call("patch", spelled)
 
     @property
     def notes(self) -> list[str]:
@@ -104,59 +126,79 @@ class SupervisedEngine:
             self.start(self.setup)
             if not _is_empty(snapshot := self._call("reset")):
                 raise EngineError(f"a new engine does not start out empty: {snapshot}")
+        self._snapshot = snapshot
         return snapshot
 
     def apply(self, op: Op, tokens: Tokens) -> Observation:
         assert self._child
         try:
-            seen: Observation = self._child.call("apply", op, tokens, patience=self.hang_seconds)
+            call = () if type(op) is Step else (op, tokens)
+            reply = self._child.call("apply", *call, patience=self.hang_seconds)
         except ChildLost as lost:
-            self.stop()
+            self._lose_host()
             return Observation((lost.failure,), None)
+        seen = unpacked(reply, self._snapshot)
         if seen.snapshot is None:
             self._needs_start = True
+        else:
+            self._snapshot = seen.snapshot
         return seen
 
     def tables_holding(self, names: Collection[str]) -> dict[str, tuple[str, ...]]:
         tables: dict[str, tuple[str, ...]] = self._call("tables_holding", names)
         return tables
 
-    def _load(self) -> None:
-        self._spawn()
-        self.build: Build = self._prepare("load", self._backend)
-        if self.target.patch:
-            self._prepare("patch", self.target.patch)
-
-    def _spawn(self) -> None:
-        self.stop()
-        python = self.target.python
-        self._child = Child(python or Path(sys.executable), isolated=python is not None)
+    def count_devices(self) -> int:
+        with self._outside_a_transition("start-up"):
+            self._spawn().new_host()
+        return int(self._call("count_devices"))
 
     def stop(self) -> None:
         """End the child. The next `start` makes a new one."""
         if self._child:
             self._child.stop()
-        self._child, self._needs_start = None, True
+        self._child, self._has_host, self._needs_start = None, False, True
 
-    def _prepare(self, method: str, *arguments: object) -> Any:
-        began = time.monotonic()
-        try:
-            return self._call(method, *arguments)
-        finally:
-            self.startup_seconds += time.monotonic() - began
+    def _spawn(self) -> Child:
+        self.stop()
+        python = self.target.python
+        self._child = Child(python or Path(sys.executable), python is not None, self._on_wait)
+        return self._child
+
+    def _new_host(self) -> None:
+        with self._outside_a_transition("start-up"):
+            child = self._child
+            if child is None or not child.is_alive:
+                child = self._spawn()
+                # A process that has touched a GPU's driver cannot be forked.
+                if self._backend != "gpu":
+                    child.preload(self._backend)
+            child.new_host()
+        self.build: Build = self._call("load", self._backend)
+        if self.target.patch:
+            self._call("patch", self.target.patch)
+        self._has_host, self._host_starts = True, 0
+
+    def _lose_host(self) -> None:
+        assert self._child
+        self._child.end_host()
+        self._has_host, self._needs_start = False, True
 
     def _call(self, method: str, *arguments: object) -> Any:
-        """Outside a transition, a lost child is a failure to start, not a finding."""
         assert self._child
         self._child.trim_log()
+        is_brief = method in ("reset", "tables_holding")
+        with self._outside_a_transition(method if is_brief else "start-up"):
+            patience = 10 * self.hang_seconds if is_brief else _START_SECONDS
+            return self._child.call(method, *arguments, patience=patience)
+
+    @contextmanager
+    def _outside_a_transition(self, during: str) -> Iterator[None]:
         try:
-            return self._child.call(method, *arguments, patience=_START_SECONDS)
+            yield
         except ChildLost as lost:
-            self.stop()
-            failure = lost.failure
-            raise EngineError(
-                f"the engine's process was lost during {method} ({failure.error}):\n{failure.stack}"
-            ) from None
+            self._lose_host()
+            raise EngineLost(during, lost.failure) from None
 
 
 def _is_empty(snapshot: Snapshot) -> bool:

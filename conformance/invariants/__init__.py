@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from conformance.findings import Violation
 from conformance.invariants import (
+    added,
     bounded_hold,
     finished_id_delivery,
     no_crash,
@@ -38,6 +39,7 @@ ON_SNAPSHOT: tuple[Callable[[Ledger, Snapshot], Iterator[Violation]], ...] = (
     bounded_hold.check,
     progress.check,
     output_isolation.check,
+    added.check,
 )
 AFTER_DRAIN: tuple[Callable[[Ledger, Drained], Iterator[Violation]], ...] = (
     slot_count.check_drained,

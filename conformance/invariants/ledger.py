@@ -26,6 +26,7 @@ from conformance.observation import (
     Preempted,
     Profile,
     Released,
+    Sampled,
     Snapshot,
     Tokens,
 )
@@ -120,6 +121,7 @@ class Ledger:
             self.latest_call[op.id] = call
         elif call and isinstance(op, Append):
             call.inputs.append(len(tokens))
+            call.appended += tokens
             for request in call.requests:
                 if request.phase is Phase.AWAITING:
                     request.phase = Phase.WAITING
@@ -155,6 +157,7 @@ class Ledger:
         request = self.latest_request[event.name]
         request.reached = 0
         request.preemptions += 1
+        request.preempted_while = request.phase
         if request.phase is not Phase.ENDED:
             request.phase = Phase.PREEMPTED
         self.last.preempted.append(request)
@@ -201,6 +204,10 @@ class Ledger:
             request.deliveries += 1
         self.last.delivered.append((name, request))
 
+    def _sampled(self, event: Sampled) -> None:
+        for name, tokens in event.tokens.items():
+            self.latest_request[name].sampled += tokens
+
     def _acquired(self, event: Acquired) -> None:
         counts = self._acquisitions.setdefault(event.pool, {})
         for unit in event.units:
@@ -225,8 +232,12 @@ class Ledger:
             self.last.strays.append(event)
             return
         earlier = call.outputs[event.child].tokens if event.child in call.outputs else ()
+        sampled: list[int] = []
+        if call.is_open and event.child < len(call.requests):
+            request = call.requests[event.child]
+            sampled, request.sampled = request.sampled, []
         self.last.answers.append(
-            Answer(call, event, call.is_open, earlier, call.context, call.answered_tokens)
+            Answer(call, event, call.is_open, earlier, call.context, call.answered_tokens, sampled)
         )
         self.last.advanced |= len(event.tokens) > len(earlier)
         call.outputs[event.child] = event
@@ -250,6 +261,7 @@ _HANDLERS: dict[type, Callable[[Ledger, Any], None]] = {
     Deciding: Ledger._deciding,
     IdsTaken: Ledger._ids_taken,
     Executed: Ledger._executed,
+    Sampled: Ledger._sampled,
     Acquired: Ledger._acquired,
     Released: Ledger._released,
     FreeCalled: Ledger._free_called,

@@ -4,11 +4,12 @@ An input is illegal if it is empty or leaves no room for a token within the mode
 may be refused with an exception, or be accepted and then ended without running, as V0 does.
 """
 
+import signal
 from collections.abc import Iterator
 
 from conformance.findings import Signature, Violation
 from conformance.invariants.ledger import Ledger
-from conformance.observation import Snapshot
+from conformance.observation import Failed, Snapshot
 from conformance.trace.ops import OP_NAMES
 
 
@@ -18,19 +19,32 @@ def check(ledger: Ledger) -> Iterator[Violation]:
     if failure is None or (not last.legal and failure.how == "exception" and last.is_silent):
         return
     op = OP_NAMES[type(last.op)]
-    what = {
-        "exception": f"raised {failure.error} in {failure.where}: {failure.message}",
-        "hang": f"hung in {failure.where}: {failure.message}",
-        "exit": f"ended the engine's process ({failure.error})",
-    }[failure.how]
     circumstance, leakers = _circumstance(ledger)
     cause = f"{op}{circumstance}: {failure.error} in {failure.where}"
     yield Violation(
         Signature("no-crash", failure.how, cause),
-        f"{op} {what.rstrip(': ')}",
+        f"{op} {_what_it_did(failure)}",
         leakers,
         detail=failure.stack,
     )
+
+
+def between_transitions(during: str, failure: Failed) -> Violation | None:
+    """An engine that is lost as it starts has failed to start, unless something killed it."""
+    if during == "start-up" and failure.error != signal.strsignal(signal.SIGKILL):
+        return None
+    cause = f"between operations: {failure.error} in {failure.where}"
+    message = f"between two operations, something {_what_it_did(failure)}"
+    return Violation(Signature("no-crash", failure.how, cause), message, detail=failure.stack)
+
+
+def _what_it_did(failure: Failed) -> str:
+    return {
+        "exception": f"raised {failure.error} in {failure.where}: {failure.message}",
+        "hang": f"hung in {failure.where}: {failure.message}",
+        "memory": f"ran out of memory in {failure.where}: {failure.message}",
+        "exit": f"ended the engine's process ({failure.error})",
+    }[failure.how].rstrip(": ")
 
 
 def check_refusal(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:

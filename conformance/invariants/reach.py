@@ -1,6 +1,6 @@
 """Which situations a run got into, so that a pass with nothing exercised shows."""
 
-from collections.abc import Iterator
+from collections import Counter
 
 from conformance.invariants.ledger import Ledger
 from conformance.invariants.requests import Phase
@@ -18,30 +18,32 @@ EXPECTED = (
 )
 
 
-def before(ledger: Ledger, op: Op) -> Iterator[str]:
+def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
     if isinstance(op, Abort):
         call = ledger.latest_call.get(op.id)
-        phases = {request.phase for request in call.requests} if call else {"unknown"}
-        yield from (f"abort: {phase}" for phase in phases)
+        for phase in {request.phase for request in call.requests} if call else {"unknown"}:
+            reached[f"abort: {phase}"] += 1
     elif isinstance(op, Add):
         if op.id in ledger.latest_call:
-            yield "add: ID used again"
+            reached["add: ID used again"] += 1
         if op.n > 1:
-            yield "add: n above 1"
+            reached["add: n above 1"] += 1
 
 
-def after(ledger: Ledger) -> Iterator[str]:
+def count_after(ledger: Ledger, reached: Counter[str]) -> None:
     last = ledger.last
     if not last.legal:
-        yield ILLEGAL
-    elif last.sort not in ("add", "abort", "step") and not last.failure:
-        yield last.sort
-    yield from (f"ended: {r.ended_by}" for r in last.ended if r.ended_by != "abort")
-    if isinstance(last.op, Step):
-        yield from ("preemption" for _ in last.preempted)
+        reached[ILLEGAL] += 1
+    elif (sort := last.sort) not in ("add", "abort", "step") and not last.failure:
+        reached[sort] += 1
+    for request in last.ended:
+        if request.ended_by != "abort":
+            reached[f"ended: {request.ended_by}"] += 1
+    if last.preempted and isinstance(last.op, Step):
+        reached["preemption"] += len(last.preempted)
     for work in last.work:
         if work.tokens is not None and work.start:
             resumed = ledger.latest_request[work.name].call.answered
-            yield "session resumed" if resumed else "prefix cache hit"
+            reached["session resumed" if resumed else "prefix cache hit"] += 1
         if work.drafts:
-            yield "drafts verified"
+            reached["drafts verified"] += 1

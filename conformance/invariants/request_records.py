@@ -1,15 +1,17 @@
 """A request's outputs end once, for the right reason and at the right length, and it is forgotten.
 
-Outputs only ever grow. An abort ends the request in the scheduler, and after it comes at most
-one output, with reason abort. After the drain no table in the front end, core or worker keeps
-an ended request. Tables are found by walking the engine's objects.
+Outputs only ever grow, by tokens that the worker sampled for that request, and come as those are
+sampled. The last one echoes the prompt. An abort ends the request in the scheduler, and after it
+comes at most one output, with reason abort. After the drain no table in the front end, core or
+worker keeps an ended request. Tables are found by walking the engine's objects.
 
-Not checked: tables keyed by anything but a request's ID, such as V0's sequence numbers; and the
-exact length of a request that runs into the model's length, which releases count differently by
-one.
+Not checked: tables keyed by anything but a request's ID, such as V0's sequence numbers; which
+tokens V0 sampled, and when; and the exact length of a request that runs into the model's length,
+which releases count differently by one.
 """
 
 from collections.abc import Iterator
+from itertools import accumulate
 
 from conformance.findings import Signature, Violation
 from conformance.invariants.ledger import Ledger
@@ -48,6 +50,7 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
         yield _violation("rewritten", "earlier tokens changed", call, "had its output changed")
     if any(request.ended_by == "ignored" for request in call.requests):
         return
+    yield from _check_content(ledger, answer)
     length, add = len(output.tokens) - answer.answered_tokens, call.add
     room = ledger.profile.max_model_len - answer.context
     stops = add.stop_after is not None and add.stop_after <= add.max_tokens
@@ -68,6 +71,27 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
             f"has {length} tokens and reason {output.reason}, "
             f"but should end after {due} with reason {reason}",
         )
+
+
+def _check_content(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
+    call, output, profile = answer.call, answer.output, ledger.profile
+    if profile.stream_interval:
+        new = output.tokens[len(answer.earlier) :]
+        # The scheduler drops what was sampled past an ending, or before a forced preemption.
+        sampled = iter(answer.sampled)
+        if not all(token in sampled for token in new):
+            what = "was given a token that the worker did not sample for it"
+            yield _violation("foreign-token", "not among those sampled", call, what)
+        if len(new) > profile.stream_interval + profile.lookahead:
+            what = f"got no output until {len(new)} tokens had been sampled"
+            yield _violation("withheld", "tokens came later than their step", call, what)
+    if output.prompt is not None:
+        # A session's output may already echo the input that is next in line.
+        lengths = list(accumulate(call.inputs))[max(0, call.answered - 1) :]
+        echo = output.prompt
+        if len(echo) not in lengths or echo != (call.prompt + call.appended)[: len(echo)]:
+            cause = "session" if call.add.resumable else "plain request"
+            yield _violation("wrong-prompt", cause, call, "has an output with another prompt")
 
 
 def check_drained(ledger: Ledger, end: Drained) -> Iterator[Violation]:

@@ -29,6 +29,7 @@ class Call:
     endings: int = 0  # outputs that said the request had finished
     # A resumable request answers each input in turn. Any other has just the one.
     inputs: list[int] = field(default_factory=list)
+    appended: Tokens = ()
     answered: int = 0
     answered_tokens: int = 0
 
@@ -58,8 +59,10 @@ class Request:
     phase: Phase = Phase.WAITING
     on_worker: bool = False  # the worker has ever seen it
     preemptions: int = 0
+    preempted_while: Phase | None = None
     reached: int = 0  # the furthest token computed since it was last admitted
     furthest: int = 0  # and ever
+    sampled: list[int] = field(default_factory=list)  # by the worker, and in no output yet
     ended_by: str = ""
     ended_while: Phase | None = None
     ended_after: int = 0  # decisions begun before the scheduler learned of the ending

@@ -26,6 +26,7 @@ class Answer(NamedTuple):
     earlier: Tokens  # what the same child had been given before
     context: int
     answered_tokens: int
+    sampled: list[int]  # what the worker has sampled for the child since
 
 
 @dataclass

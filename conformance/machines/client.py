@@ -26,9 +26,11 @@ class Client:
         self.profile = run.profile
         self._ledger = run.ledger
         self._ids = fresh_ids()
+        self._taken = {op.id for op in run.ops if isinstance(op, Add)}
 
     def fresh_id(self) -> str:
-        return next(self._ids)
+        # An example may open with another's operations.
+        return next(name for name in self._ids if name not in self._taken)
 
     def can(self, op: Op) -> bool:
         return self.profile.features.issuperset(needs(op))
@@ -56,6 +58,15 @@ class Client:
             return [call for call in self._ledger.latest_call.values() if not call.is_open]
         live = (r.call for r in self._ledger.live() if phase is None or r.phase is phase)
         return [call for call in dict.fromkeys(live) if call.is_open]
+
+    def free_tokens(self) -> int:
+        """About how long a request the blocks that are free now could hold."""
+        groups, pool = self.profile.groups, self._ledger.snapshot.pools[-1]
+        paged = sum(group.kind == "attention" for group in groups)
+        if not paged:
+            return longest_prompt(self.profile)
+        states = (len(groups) - paged) * (1 + self.profile.lookahead)
+        return (self.profile.blocks - pool.held - states - 1) // paged * self.profile.block_size
 
     def abort_one(self, phase: Phase | None, pick: int) -> None:
         if calls := self.calls(phase):

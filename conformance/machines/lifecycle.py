@@ -30,30 +30,30 @@ _PHASES = (Phase.WAITING, Phase.PREFILL, Phase.DECODE, Phase.ENDED)
 class Lifecycle(RuleBasedStateMachine):
     def __init__(self, run: Run) -> None:
         super().__init__()
-        self.client = Client(run)
-        self.profile = run.profile
+        self._client = Client(run)
+        self._profile = run.profile
 
     @rule(shape=shapes, steps=_few)
     def add(self, shape: Shape, steps: int) -> None:
-        self.client.add(shape)
-        self.client.step(steps)
+        self._client.add(shape)
+        self._client.step(steps)
 
     @rule(times=st.integers(1, 4))
     def step(self, times: int) -> None:
-        self.client.do(Step(times))
+        self._client.do(Step(times))
 
     @rule(pick=picks, steps=_few)
     def abort(self, pick: int, steps: int) -> None:
         if pick % 5:
-            self.client.abort_one(None, pick // 5)
+            self._client.abort_one(None, pick // 5)
         else:
-            self.client.do(Abort(self.client.fresh_id()))
-        self.client.step(steps)
+            self._client.do(Abort(self._client.fresh_id()))
+        self._client.step(steps)
 
     @rule(shape=shapes, steps=_few)
     def retry(self, shape: Shape, steps: int) -> None:
         """Give up on a request, and send another under the same ID at once."""
-        client = self.client
+        client = self._client
         if not client.calls(Phase.DECODE):
             client.add(shape)
             client.step(steps)
@@ -64,21 +64,21 @@ class Lifecycle(RuleBasedStateMachine):
 
     @rule(pick=picks)
     def finish(self, pick: int) -> None:
-        if calls := self.client.calls():
-            self.client.do(Finish(chosen(calls, pick).add.id))
+        if calls := self._client.calls():
+            self._client.do(Finish(chosen(calls, pick).add.id))
 
     @rule(shape=shapes, step_after=st.booleans())
     def serve(self, shape: Shape, step_after: bool) -> None:
-        self.client.do(Finish(self.client.add(shape).id))
+        self._client.do(Finish(self._client.add(shape).id))
         if step_after:
-            self.client.do(Step())
+            self._client.do(Step())
 
     @rule(phase=st.sampled_from(_PHASES), shape=shapes, steps=_few)
     def abort_in_phase(self, phase: Phase, shape: Shape, steps: int) -> None:
-        client = self.client
+        client = self._client
         if not client.calls(phase):
             if phase is Phase.PREFILL:
-                client.add(shape, prompt=self.profile.chunk + 1 + shape.prompt % 8)
+                client.add(shape, prompt=self._profile.chunk + 1 + shape.prompt % 8)
             else:
                 client.add(shape)
             client.step_until(lambda: client.calls(phase))
@@ -88,10 +88,10 @@ class Lifecycle(RuleBasedStateMachine):
     @rule(crowd=st.lists(shapes, min_size=2, max_size=3), stagger=_few, then=picks)
     def crowd(self, crowd: list[Shape], stagger: int, then: int) -> None:
         """Requests that fill the pool together and then outgrow it, the last most urgent."""
-        client, block = self.client, self.profile.block_size
-        paged = max(1, sum(group.kind == "attention" for group in self.profile.groups))
-        states = 2 * (len(self.profile.groups) - paged)
-        share = max(1, (self.profile.blocks // len(crowd) - states) // paged) * block
+        client, block = self._client, self._profile.block_size
+        paged = max(1, sum(group.kind == "attention" for group in self._profile.groups))
+        states = 2 * (len(self._profile.groups) - paged)
+        share = max(1, (self._profile.blocks // len(crowd) - states) // paged) * block
         for place, shape in enumerate(crowd):
             prompt = share + chosen((-1, 0, -2, 1, -block, block + 1), shape.prompt)
             growth = min(2 + shape.output % (2 * block), 16)
@@ -102,20 +102,48 @@ class Lifecycle(RuleBasedStateMachine):
             client.abort_one(chosen((Phase.PREEMPTED, None), then // 3), then // 6)
         client.step(then % 4)
 
+    @rule(rivals=st.tuples(shapes, shapes, shapes), then=picks)
+    def overcommit(self, rivals: tuple[Shape, ...], then: int) -> None:
+        """Long requests that each fit what is free when they come, and not all in the end."""
+        client, block = self._client, self._profile.block_size
+        for place, shape in enumerate(rivals[: 2 + then % 2]):
+            room = min(client.free_tokens(), longest_prompt(self._profile))
+            prompt = room - chosen((0, 1, block, block + 1, 2 * block, room // 2), shape.prompt)
+            priority = chosen((2 - place, 2 - place, place), then // 2)
+            client.add(shape, prompt=prompt, priority=priority)
+            client.step(1 + shape.detail % 2)
+        client.step_until(lambda: client.calls(Phase.PREEMPTED))
+        if phase := chosen((Phase.PREFILL, Phase.DECODE, Phase.PREEMPTED, None), then // 6):
+            client.abort_one(phase, then // 24)
+        client.step(1 + then % 5)
+
+    @rule(shape=shapes, others=st.tuples(shapes, shapes), head_start=picks)
+    def branch(self, shape: Shape, others: tuple[Shape, ...], head_start: int) -> None:
+        """Requests that begin as another does, and come together while or after it runs."""
+        client = self._client
+        trunk = client.add(shape)
+        if head_start % 3:
+            client.step(head_start // 3 % 4)
+        else:
+            client.do(Finish(trunk.id))
+        for other in others:
+            client.add(other._replace(trait="prefix"))
+        client.step(1 + head_start // 12 % 3)
+
     @rule(size=picks, waves=st.integers(1, 2), max_tokens=st.integers(1, 2))
     def burst(self, size: int, waves: int, max_tokens: int) -> None:
         """Waves of tiny requests: just under, at and over each capacity that the engine shows."""
-        batch, slots = self.profile.max_num_seqs, self.profile.slots
+        batch, slots = self._profile.max_num_seqs, self._profile.slots
         capacity = min(chosen((batch, slots, slots // 2 + 1), size), 2 * batch)
         count = max(1, capacity + chosen((0, 1, -1), size // 3))
         for _ in range(waves):
-            name = self.client.fresh_id()
-            self.client.do(Add(name, 1, max_tokens, count=count), Finish(f"{name}0"))
+            name = self._client.fresh_id()
+            self._client.do(Add(name, 1, max_tokens, count=count), Finish(f"{name}0"))
 
     @rule(shape=shapes, steps=st.integers(0, 6), pick=picks)
     def converse(self, shape: Shape, steps: int, pick: int) -> None:
         """Give a resumable request more input, starting one if there is none."""
-        client, profile = self.client, self.profile
+        client, profile = self._client, self._profile
         if not (sessions := [call for call in client.calls() if call.add.resumable]):
             prompt = (length_for(profile, shape.prompt) + 1) // 2
             add = Add(client.fresh_id(), prompt, 1 + shape.output % 4, resumable=True)
@@ -131,7 +159,7 @@ class Lifecycle(RuleBasedStateMachine):
     @rule(shape=shapes, pick=picks)
     def interrupt(self, shape: Shape, pick: int) -> None:
         """The rarer things that a client or an operator does."""
-        client, limit = self.client, self.profile.max_model_len
+        client, limit = self._client, self._profile.max_model_len
         what = chosen(("illegal add", "reset", "forced reset", "pause"), pick)
         if what == "illegal add":
             client.do(Add(client.fresh_id(), chosen((limit + 1, limit, 0), shape.prompt), 1))

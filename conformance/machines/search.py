@@ -3,40 +3,33 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 
-import hypothesis
-from hypothesis.errors import FlakyStrategyDefinition
-from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine
 
 from conformance import invariants
+from conformance.engines import EngineLost, SettingsRefused, Unsupported
 from conformance.engines.supervised import SupervisedEngine
-from conformance.findings import Finding, Result, Signature
-from conformance.invariants import reach
+from conformance.extensions import ADDED
+from conformance.findings import Result, Signature
+from conformance.invariants import no_crash, reach
 from conformance.machines.engines import EngineRota
+from conformance.machines.examples import GeneratedRun, generate
+from conformance.machines.guide import Guide
 from conformance.machines.lifecycle import Lifecycle
 from conformance.machines.shrink import shrink
-from conformance.replay import finding_from
+from conformance.replay import choose_model, finding_from, start_for
 from conformance.run import Run, Sighting
+from conformance.trace.errors import BadInput
 from conformance.trace.model import Settings, Trace
 from conformance.trace.ops import Op
 
 # Running requests again alone takes as long as the example, so only some examples do it.
 _COMPARE_OUTPUTS_EVERY = 3
-_HYPOTHESIS = hypothesis.settings(
-    # After ten examples Hypothesis spends most of its time on near copies of earlier ones, which
-    # find less than new ones. So runs are that short, and follow one another.
-    max_examples=9,
-    stateful_step_count=10,
-    # No example fails in its eyes: findings are data, and are shrunk as traces.
-    phases=[hypothesis.Phase.generate],
-    database=None,
-    derandomize=False,
-    deadline=None,
-    suppress_health_check=list(hypothesis.HealthCheck),
-    verbosity=hypothesis.Verbosity.quiet,
-)
+# Starting engines comes on top of the search time, up to this. A night has to end.
+_FREE_START_SECONDS, _FREE_START_SHARE = 300.0, 0.1
+_MOST_LOSSES_IN_A_ROW = 3
 
 
 @dataclass(frozen=True)
@@ -48,121 +41,132 @@ class Plan:
     front: str | None = None
     known: Mapping[Signature, str] = field(default_factory=dict)
     shrink_seconds: float = 60.0
-
-
-class _Leave(BaseException):
-    """Gets out of Hypothesis, which would take an `Exception` for a failure to reproduce."""
-
-
-class _RunUnderHypothesis(Run):
-    def apply(self, op: Op) -> None:
-        try:
-            super().apply(op)
-        except Exception as error:
-            raise _Leave from error
+    more_models: tuple[str, ...] = ()
+    earlier: tuple[Trace, ...] = ()  # replayed before anything is generated
 
 
 class Search:
     machine: Callable[[Run], RuleBasedStateMachine] = Lifecycle
+    guide: Callable[[Random], Guide] = Guide
 
     def __init__(
         self,
         engine: SupervisedEngine,
         plan: Plan,
         on_progress: Callable[["Search"], None] = lambda _: None,
+        journal: Callable[[Trace | Op], None] | None = None,
     ) -> None:
+        """`journal` is given each example's empty trace, and each operation before it runs."""
         self.plan = plan
-        self.result = Result(engine.build.version, engine.build.backend, plan.model)
+        models = ", ".join((plan.model, *plan.more_models))
+        self.result = Result(engine.build.version, engine.build.backend, models)
+        self.result.reached = self._reached = Counter(dict.fromkeys(reach.EXPECTED, 0))
         self.activity = "starting"
         self.examples = 0
+        self.replayed = 0
         self.is_over = False
         self._engine = engine
-        self._on_progress = on_progress
+        self._on_progress, self._journal = on_progress, journal
         self._random = Random(plan.seed)
-        self._findings: dict[Signature, Finding] = {}
-        self._reached = Counter(dict.fromkeys(reach.EXPECTED, 0))
-        self._run: Run | None = None
+        self._run: GeneratedRun | None = None
+        self._losses = 0
 
     def run(self) -> Result:
         plan, engine = self.plan, self._engine
         fronts = (plan.front,) if plan.front else engine.build.fronts
-        settings_seed = self._random.getrandbits(64)
-        self._rota = EngineRota(engine, plan.model, fronts, plan.pinned, Random(settings_seed))
+        models = (plan.model, *plan.more_models)
+        self._guide = type(self).guide(Random(self._random.getrandbits(64)))
+        self._rota = EngineRota(engine, models, fronts, plan.pinned, self._guide)
         self.result.notes += engine.notes
-        self.result.skipped = invariants.skipped(self._rota.first)
-        self.result.notes += [
-            note for name, note in self._rota.first.altered if name in plan.pinned
-        ]
-        self.result.reached = self._reached
+        for first in self._rota.firsts.values():
+            self.result.skipped |= invariants.skipped(first)
+            notes = [note for name, note in first.altered if name in plan.pinned]
+            self.result.notes += [note for note in notes if note not in self.result.notes]
+        self._replay_earlier()
+        self._free_seconds = max(_FREE_START_SECONDS, _FREE_START_SHARE * plan.seconds)
         self._restart_clock()
-        try:
-            while True:
-                self._run_hypothesis()
-        except _Leave as leave:
-            if leave.__cause__:
-                raise leave.__cause__ from None
+        generate(ADDED.machine or type(self).machine, self._next_run, self._random)
+        return self.result
+
+    def _replay_earlier(self) -> None:
+        for stored in self.plan.earlier:
+            self._report("replaying what earlier runs found")
+            try:
+                model, _ = choose_model(self._engine.build, None, stored.model)
+                trace = replace(stored, model=model)
+                start_for(self._engine, trace)
+                run = self._new_run()
+                for op in trace.ops:
+                    run.apply(op)
+                run.drain()
+                self._note_sightings(run)
+            except (BadInput, EngineLost, SettingsRefused, Unsupported) as error:
+                why = str(error).partition("\n")[0]
+                self.result.notes.append(f"an earlier trace could not be replayed: {why}")
+            self.replayed += 1
+
+    def _next_run(self) -> GeneratedRun | None:
+        while True:
+            run, self._run = self._run, None
+            try:
+                if run:
+                    self._conclude(run)
+                    self._losses, run = 0, None
+                if self.is_over or self.result.seconds >= self.plan.seconds:
+                    return None
+                self._rota.start_next()
+                self._run = self._new_run()
+            except EngineLost as lost:
+                self._note_loss(lost, tuple(run.ops) if run else ())
+            else:
+                self._guide.open(self._run, self._engine.setup)
+                return self._run
+
+    def _new_run(self) -> GeneratedRun:
+        if self._journal:
+            self._journal(self._trace_of(()))
+        return GeneratedRun(self._engine, journal=self._journal)
+
+    def _conclude(self, run: Run) -> None:
+        self.examples += 1
+        run.drain(compare_outputs=self.examples % _COMPARE_OUTPUTS_EVERY == 0)
+        self._rota.spend(run)
+        self._reached.update(run.reached)
         self._reached["engines started"] = self._rota.started
         if self._rota.refused:
             self._reached["settings that vLLM refused"] = self._rota.refused
-        return self.result
-
-    def _run_hypothesis(self) -> None:
-        # A function, since the seed is kept as an attribute, which a method cannot take.
-        @hypothesis.seed(self._random.getrandbits(64))
-        def factory() -> RuleBasedStateMachine:
-            return self._next_machine()
-
-        self._is_first_of_run = True
-        try:
-            run_state_machine_as_test(factory, settings=_HYPOTHESIS)  # type: ignore[arg-type]
-        except FlakyStrategyDefinition as flaky:
-            # An example that we cut short drew less than its twin did before.
-            cut_short = flaky.__context__
-            if isinstance(cut_short, _Leave | KeyboardInterrupt):
-                raise cut_short from cut_short.__cause__
-            raise
-
-    def _next_machine(self) -> RuleBasedStateMachine:
-        try:
-            if self._run:
-                self._conclude(self._run)
-            if self.is_over or self.result.seconds >= self.plan.seconds:
-                raise _Leave
-            self._rota.start_next()
-            self._run = _RunUnderHypothesis(self._engine)
-        except Exception as error:
-            raise _Leave from error
-        if self._is_first_of_run:
-            # Every run opens with the same, simplest example. There is nothing to learn from it.
-            machine, self._run.stopped = type(self).machine(self._run), True
-            self._run, self._is_first_of_run = None, False
-            return machine
-        return type(self).machine(self._run)
-
-    def _conclude(self, run: Run) -> None:
-        self._run = None
-        self.examples += 1
-        run.drain(compare_outputs=self.examples % _COMPARE_OUTPUTS_EVERY == 0)
-        self._rota.spend(run.steps)
-        self._reached.update(run.reached)
         self.result.transitions += run.transitions
-        starting = self._engine.startup_seconds - self._startup_before
-        self.result.seconds += time.monotonic() - self._since - starting
-        setup = self._engine.setup
-        for sighting in run.sightings.values():
-            if not sighting.follows:
-                self._note(sighting, Trace(sighting.ops, setup.settings, setup.model, setup.front))
+        self._read_clock()
+        self._note_sightings(run)
         self._report("searching")
         self._restart_clock()
 
+    def _note_sightings(self, run: Run) -> None:
+        # Shrinking starts other engines, so every trace is made before any is shrunk.
+        roots = [sighting for sighting in run.sightings.values() if not sighting.follows]
+        for sighting, trace in [(each, self._trace_of(each.ops)) for each in roots]:
+            self._note(sighting, trace)
+
+    def _note_loss(self, lost: EngineLost, ops: tuple[Op, ...]) -> None:
+        """Engines have run here, so one loss is no reason to give up the search."""
+        self._losses += 1
+        if self._losses >= _MOST_LOSSES_IN_A_ROW:
+            raise lost
+        self._rota.move_on()
+        if violation := no_crash.between_transitions(lost.during, lost.failure):
+            self._note(Sighting(violation, 0, ops, False, None), self._trace_of(ops))
+        else:
+            self._reached["engines that failed to start"] += 1
+
     def _note(self, sighting: Sighting, trace: Trace) -> None:
         signature = sighting.violation.signature
-        if finding := self._findings.get(signature):
-            finding.count += sighting.count
-            if finding.known_as and len(trace.ops) < len(finding.trace.ops):
-                finding.trace, finding.violation = trace, sighting.violation
-            return
-        finding = self._findings[signature] = finding_from(sighting, trace)
+        for finding in self.result.findings:
+            if finding.signature == signature:
+                finding.count += sighting.count
+                if finding.known_as and len(trace.ops) < len(finding.trace.ops):
+                    finding.trace, finding.violation = trace, sighting.violation
+                return
+        finding = finding_from(sighting, trace)
         finding.known_as = self.plan.known.get(signature)
         finding.first_seen_s = self.result.seconds
         self.result.findings.append(finding)
@@ -170,8 +174,16 @@ class Search:
             self._report(f"shrinking a {signature.invariant} finding")
             shrink(self._engine, finding, self.plan.pinned, self.plan.shrink_seconds)
 
+    def _trace_of(self, ops: tuple[Op, ...]) -> Trace:
+        setup = self._engine.setup
+        return Trace(ops, setup.settings, setup.model, setup.front)
+
+    def _read_clock(self) -> None:
+        free = min(self._engine.startup_seconds - self._startup_before, self._free_seconds)
+        self._free_seconds -= free
+        self.result.seconds += time.monotonic() - self._since - free
+
     def _restart_clock(self) -> None:
-        """Start-up and shrinking are not search time."""
         self._since, self._startup_before = time.monotonic(), self._engine.startup_seconds
 
     def _report(self, activity: str) -> None:

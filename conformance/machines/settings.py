@@ -32,6 +32,9 @@ def draw_settings(random: Random, build: Build, first: Profile, pinned: Settings
             settings[name] = value
         return value
 
+    def seldom(name: str, *options: object) -> object:
+        return draw(name, *options, *[None] * 7 * len(options))
+
     def size(name: str, *options: int) -> int:
         value = draw(name, *options)
         return value if isinstance(value, int) else options[0]
@@ -48,11 +51,16 @@ def draw_settings(random: Random, build: Build, first: Profile, pinned: Settings
     is_wide = not build.slow_batches and random.random() < (0.3 if first.slots > _WIDE else 0.05)
     batch = size("max_num_seqs", *((_WIDE,) if is_wide else (1, 2, 2, 3, 4, 4, 4, 8)))
     draw("scheduling_policy", None, "priority")
-    draw("async_scheduling", True, False)
+    if draw("async_scheduling", True, False):
+        seldom("async_scheduling_depth", 3)
     draw("disable_async_output_proc", None, True)
     draw("preemption_mode", None, None, "swap")
     draw("num_scheduler_steps", None, None, None, 2, 4, 8)
     draw("scheduler_reserve_full_isl", None, False)
+    seldom("watermark", 0.2)
+    seldom("prefill_schedule_interval", 2, 3)
+    seldom("max_num_active_seqs", max(1, batch - 1))
+    seldom("stream_interval", 2, 3)
     speculation = draw("speculative_config", None, None, _ngram(random.randint(1, 3)))
     drafts = speculation.get("num_speculative_tokens", 0) if isinstance(speculation, dict) else 0
 
@@ -60,7 +68,8 @@ def draw_settings(random: Random, build: Build, first: Profile, pinned: Settings
     if draw("enable_chunked_prefill", True, False, first.chunks_prompts, first.chunks_prompts):
         budgets = (block, block + 1, 2 * block, 3 * block - 1, 4 * block, length)
         size("max_num_batched_tokens", *(max(budget, batch * (1 + drafts)) for budget in budgets))
-        draw("long_prefill_token_threshold", None, None, block, block, block + 1, 2 * block)
+        if draw("long_prefill_token_threshold", None, None, block, block, block + 1, 2 * block):
+            seldom("long_prefill_token_threshold_adaptive", True)
     else:
         size("max_num_batched_tokens", max(length, batch), max(2 * length, 2 * batch))
 
@@ -69,6 +78,8 @@ def draw_settings(random: Random, build: Build, first: Profile, pinned: Settings
         draw("prefix_match_unit", None, None, None, block // 2)
         draw("prefix_cache_retention_interval", None, block, 2 * block)
         draw("enable_mamba_shared_prefix_checkpoint", None, True)
+        if seldom("cache_aware_admission_window", 2, 4):
+            draw("cache_aware_admission_threshold", None, 0.0)
     else:
         draw("mamba_cache_mode", None, None, "align")
 

@@ -17,7 +17,7 @@ _PICKS = 120  # has many divisors, so that short lists are chosen from evenly
 # Longer than this costs steps and reaches nothing new, unless the blocks are that large.
 _LONGEST_IN_BLOCKS = 24
 
-picks = st.integers(0, _PICKS - 1)
+picks = st.sampled_from(range(_PICKS))
 
 
 class Shape(NamedTuple):
@@ -28,7 +28,15 @@ class Shape(NamedTuple):
 
 
 _TRAITS = ("plain",) * 6 + ("prefix",) * 4 + ("stop",) * 2 + ("children", "reused ID")
-shapes = st.builds(Shape, picks, picks, st.sampled_from(_TRAITS), picks)
+
+
+def _shape_of(drawn: bytes) -> Shape:
+    prompt, output, trait, detail = (byte % _PICKS for byte in drawn)
+    return Shape(prompt, output, chosen(_TRAITS, trait), detail)
+
+
+# One draw for the four, since a draw costs Hypothesis as much as a step costs vLLM.
+shapes = st.binary(min_size=4, max_size=4).map(_shape_of)
 
 
 def chosen(options: Sequence[_T], pick: int) -> _T:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
-from conformance.engines import SettingsRefused, Unsupported
+from conformance.engines import EngineLost, SettingsRefused, Unsupported
 from conformance.engines.supervised import SupervisedEngine
 from conformance.findings import Finding
 from conformance.machines import simpler
@@ -102,7 +102,7 @@ class _Shrinker:
                 # Where the operations showed it by themselves, they must go on doing so.
                 if finding.needs_drain:
                     run.drain(compare_outputs=finding.signature.invariant == "output-isolation")
-        except (BadInput, SettingsRefused, Unsupported):
+        except (BadInput, EngineLost, SettingsRefused, Unsupported):
             return False
         sighting = run.sightings.get(finding.signature)
         if sighting is None or sighting.follows:

@@ -43,6 +43,7 @@ def profile_of(
         lookahead=max(scheduler.num_lookahead_tokens, config.num_speculative_tokens),
         chunks_prompts=limits.enable_chunked_prefill,
         in_flight=core.batch_queue_size,
+        stream_interval=limits.stream_interval,
         tolerance=tolerance_for(config.model_config.dtype),
         altered=settings.altered(
             requested,
