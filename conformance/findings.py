@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -170,3 +171,7 @@ def known_signatures(fixtures: Mapping[str, Trace], version: str) -> dict[Signat
             case Expect(str(invariant), str(kind), str(cause), ranges) if in_range(version, ranges):
                 known.setdefault(Signature(invariant, kind, cause), name)
     return known
+
+
+def now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

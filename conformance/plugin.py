@@ -21,6 +21,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         ("time", "TIME", "15s", "search time for each shard (default: 15s)"),
         ("shards", "N", "4", "how many searches, each with a seed of its own (default: 4)"),
         ("seed", "N", None, "the first shard's seed (default: a new one for each)"),
+        ("known", "FILE", None, "your own known findings, each with a reason"),
         ("out", "DIR", "reports/latest", "where traces are saved (default: reports/latest)"),
     ):
         group.addoption(f"--vllm-{option}", metavar=metavar, default=default, help=what)
@@ -30,5 +31,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default=[],
         metavar="KEY=VALUE",
         help="pin one of vLLM's EngineArgs in the searches; may be repeated",
+    )
+    group.addoption(
+        "--vllm-plugin",
+        action="append",
+        default=[],
+        metavar="FILE|MODULE",
+        help="Python code that adds invariants, rules or a worker probe; may be repeated",
     )
     group.addoption("--vllm-strict", action="store_true", help="warnings fail too")

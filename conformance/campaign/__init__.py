@@ -1,1 +1,1 @@
-"""A search from start to end: its findings saved as they come, and confirmed."""
+"""A search on many workers and over many nights: sharing it out, and keeping what it finds."""

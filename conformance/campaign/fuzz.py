@@ -1,75 +1,128 @@
-"""Run one search, keep its findings on disk, and confirm those of `sim` on `cpu`."""
+"""One run of a campaign: share the search out, merge the workers' news, and keep it on disk."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from conformance.campaign.cluster import run_posts
+from conformance.campaign.folder import Folder
+from conformance.campaign.merge import merged
+from conformance.campaign.order import Order
+from conformance.campaign.posts import Post
 from conformance.engines import EngineError
-from conformance.engines.supervised import SupervisedEngine
-from conformance.findings import Finding, Result
-from conformance.machines.search import Plan, Search
-from conformance.replay import replay
-from conformance.report import traces
-from conformance.trace.model import Trace
+from conformance.findings import Outcome, now
+from conformance.known import quiet_entries
+from conformance.report import formats
+from conformance.report.wording import replay_flags
+from conformance.trace.errors import BadInput
+from conformance.trace.model import PRESETS
+
+_SAVE_SECONDS = 20.0
+_UNFINISHED = "it was still running, or was killed"
 
 
 class Campaign:
     def __init__(
-        self,
-        engine: SupervisedEngine,
-        plan: Plan,
-        folder: Path,
-        on_progress: Callable[[Search], None] = lambda _: None,
+        self, order: Order, folder: Path, strict: bool, extra_settings: Collection[str] = ()
     ) -> None:
-        self._engine, self._folder, self._on_progress = engine, folder, on_progress
-        self._search = Search(engine, plan, self._progressed)
-        self._saved: dict[int, Trace] = {}
-        self.result: Result = self._search.result
+        self.outcome: Outcome | None = None
+        self._order, self._strict = order, strict
+        self._folder = Folder(folder)
+        self._started = now()
+        self._posts: list[Post] = []
+        self._releases: set[str | None] = set()
+        self._saved: object = None
+        self._save_due = 0.0
+        # Loading a model that nobody asked for tonight could take the night.
+        self._earlier = [
+            (path, trace)
+            for path, trace in self._folder.open(extra_settings)
+            if trace.ops and trace.model in (None, *PRESETS, *order.models)
+        ]
 
-    def run(self) -> Result:
-        """If this raises, `result` still has all that was found, and each trace is saved."""
+    def run(
+        self,
+        specs: Sequence[tuple[str, str]],
+        say: Callable[[str], None],
+        on_progress: Callable[[Outcome, str], None],
+    ) -> Outcome:
+        """`specs` has xdist's name and the backend of each worker.
+
+        If this raises, `outcome` still has all that was found, and the folder has it too.
+        """
+        self._say, self._on_progress = say, on_progress
+        for number, (spec, backend) in enumerate(specs):
+            earlier = tuple(self._earlier[number :: len(specs)])
+            order = replace(self._order, backend=backend, earlier=earlier)
+            self._posts.append(Post(number, spec, order))
+        problem: str | None = "it was interrupted"
         try:
-            self._search.run()
+            run_posts(self._posts, self._heard)
+            self._raise_if_a_post_failed()
+            problem = None
+        except Exception as error:
+            problem = str(error)
+            raise
         finally:
-            self._save(self.result.findings)
-        new = [finding for finding in self.result.findings if not finding.known_as]
-        if new and self.result.backend == "sim":
-            self._confirm(new)
-        return self.result
+            if outcome := self._merge(problem):
+                self._save(outcome, is_last=True)
+        assert outcome
+        return outcome
 
-    def _progressed(self, search: Search) -> None:
-        self._save([finding for finding in self.result.findings if not finding.known_as])
-        self._on_progress(search)
+    def _raise_if_a_post_failed(self) -> None:
+        for post in self._posts:
+            if error := post.error:
+                if all(str(other.error) == str(error) for other in self._posts):
+                    raise error
+                kind = BadInput if isinstance(error, BadInput) else EngineError
+                raise kind(f"worker {post.number + 1} ({post.spec}): {error}")
 
-    def _save(self, findings: list[Finding]) -> None:
-        for finding in findings:
-            if self._saved.get(id(finding)) is finding.trace:
-                continue
-            longer = finding.path
-            try:
-                traces.save(finding, self._folder)
-            except OSError as error:
-                self.result.notes.append(f"a trace could not be saved in {self._folder}: {error}")
-            self._saved[id(finding)] = finding.trace
-            if longer and longer != finding.path:
-                longer.unlink(missing_ok=True)
+    def _heard(self, post: Post) -> None:
+        assert post.news
+        if post.news.result:
+            self._releases.add(post.news.release)
+        for line in post.news.lines:
+            self._say(line)
+        if post.news.error and len(self._posts) > 1 and not all(p.is_done for p in self._posts):
+            first_line = str(post.news.error).partition("\n")[0]
+            self._say(f"Worker {post.number + 1} has stopped: {first_line}")
+        if outcome := self._merge(_UNFINISHED):
+            state = [(f.signature, f.trace, f.confirmation) for f in outcome.new]
+            if state != self._saved or time.monotonic() >= self._save_due:
+                self._save(outcome, is_last=False)
+                self._saved, self._save_due = state, time.monotonic() + _SAVE_SECONDS
+            self._on_progress(outcome, post.news.activity)
 
-    def _confirm(self, findings: list[Finding]) -> None:
-        unconfirmed = [finding for finding in findings if not finding.confirmation]
+    def _merge(self, problem: str | None) -> Outcome | None:
+        if not (results := [result for post in self._posts for result in post.results]):
+            return None
+        result, order = merged(results), self._order
+        result.seconds = max(post.seconds for post in self._posts)
+        result.notes += self._folder.notes
+        release = next(iter(self._releases)) if len(self._releases) == 1 else None
+        version = order.assumed_version or results[0].vllm
+        self.outcome = Outcome(
+            result,
+            order.seed,
+            self._started,
+            replay_flags(release, results[0].backend, order.plugins),
+            self._strict,
+            len(self._posts),
+            problem,
+            [] if problem else quiet_entries(version, order.known, result),
+        )
+        return self.outcome
+
+    def _save(self, outcome: Outcome, is_last: bool) -> None:
+        folder = self._folder
         try:
-            with SupervisedEngine(replace(self._engine.target, backend="cpu")) as real:
-                for finding in unconfirmed:
-                    finding.confirmation = _on_real_runner(real, finding)
-        except EngineError as error:
-            for finding in unconfirmed:
-                finding.confirmation = f"could not be tried on the cpu backend: {error}"
-
-
-def _on_real_runner(engine: SupervisedEngine, finding: Finding) -> str:
-    try:
-        seen = replay(engine, finding.trace).result.findings
-    except EngineError as error:
-        return f"could not be tried on the cpu backend: {error}"
-    if any(other.signature == finding.signature for other in seen):
-        return "is confirmed on the cpu backend"
-    return "is not confirmed: it did not show on the cpu backend"
+            folder.keep(outcome, {path for post in self._posts for path in post.replayed})
+            # Earlier reports go at once, so that a killed run leaves none that passes for its own.
+            if is_last or self._saved is None or outcome.new:
+                formats.write_all(outcome, folder.path)
+        except OSError as error:
+            note = f"not everything could be saved in {folder.path}: {error.strerror}"
+            outcome.result.notes.append(note)
+            if not is_last:
+                self._say(f"warning: {note}")

@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from conformance import extensions
 from conformance.cli.output import say
 from conformance.engines import EngineError
 from conformance.engines.supervised import SupervisedEngine, Target, patch_from_environment
-from conformance.findings import Signature, known_signatures
-from conformance.releases import choice, installed
+from conformance.findings import Signature
+from conformance.known import known_for
+from conformance.releases import choice
 from conformance.releases.catalog import Release
 from conformance.trace import values
-from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import BACKENDS
 
 _T = TypeVar("_T")
@@ -31,12 +32,17 @@ class EngineFlags:
         self.model = parsed("--model", options.model, values.model)
         self.assumed = parsed("--assume-version", options.assume_version, choice.assumed_version)
         self.hang_seconds = parsed("--hang-time", options.hang_time, values.seconds)
-        self.extra_settings = frozenset() if self.vllm else installed.installed_settings()
+        self.extra_settings = choice.extra_settings(self.vllm)
+        self.plugins = tuple(options.plugin)
+        extensions.load(self.plugins)
+
+    def refuse_unfit(self, release: Release | None) -> None:
+        if release and release.has_v0 and self.backend == "sim":
+            raise EngineError(f"the sim backend needs the V1 engine, not vLLM {release.version}")
 
     @contextmanager
     def engine(self, release: Release | None) -> Iterator[SupervisedEngine]:
-        if release and release.has_v0 and self.backend == "sim":
-            raise EngineError(f"the sim backend needs the V1 engine, not vLLM {release.version}")
+        self.refuse_unfit(release)
         python = choice.python_for(release, say)
         say(f"Loading {f'vLLM {release.version}' if release else 'the installed vLLM'}")
         target = Target(self.backend, python, self.hang_seconds, patch_from_environment())
@@ -48,4 +54,4 @@ class EngineFlags:
             yield engine
 
     def known(self, engine: SupervisedEngine) -> dict[Signature, str]:
-        return known_signatures(shipped_fixtures(), self.assumed or engine.build.version)
+        return known_for(self.assumed or engine.build.version)

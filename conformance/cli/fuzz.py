@@ -2,27 +2,31 @@
 
 import secrets
 from argparse import Namespace
-from tempfile import TemporaryDirectory
-
-from hypothesis.configuration import set_hypothesis_home_dir
 
 from conformance.campaign.fuzz import Campaign
+from conformance.campaign.order import Order
+from conformance.campaign.posts import given_specs, local_specs
 from conformance.cli import FOUND
 from conformance.cli.flags import EngineFlags, parsed
-from conformance.cli.output import say, show
+from conformance.cli.output import say
 from conformance.cli.progress import progress_display
-from conformance.engines.settings import refuse_unobservable
-from conformance.machines.search import Plan
+from conformance.cli.report import show_outcome
+from conformance.engines.settings import devices_for, refuse_unobservable
+from conformance.engines.supervised import count_devices, patch_from_environment
+from conformance.known import read_known
 from conformance.releases import choice
-from conformance.replay import choose_model
-from conformance.report import json_result, text, traces
+from conformance.releases.catalog import Release
+from conformance.report.wording import counted
 from conformance.trace import values
+from conformance.trace.errors import BadInput
 from conformance.trace.model import FRONTS
 from conformance.trace.settings import parse_assignments
 
 
 def run(options: Namespace) -> int:
-    flags = EngineFlags(options)
+    # Here alone `--model` may name several.
+    models = parsed("--model", options.model, values.models) or ()
+    flags = EngineFlags(Namespace(**{**vars(options), "model": None}))
     with values.at("--time"):
         seconds = values.seconds(options.time)
     with values.at("--shrink-time"):
@@ -31,31 +35,61 @@ def run(options: Namespace) -> int:
         pinned = parse_assignments(options.engine, flags.extra_settings)
     with values.at("--seed"):
         seed = secrets.randbits(32) if options.seed is None else values.whole(options.seed, 0)
-    front = parsed("--front", options.front, lambda given: values.choice(given, "front", FRONTS))
-    release = choice.choose_release(flags.vllm, flags.model)
+    with values.at("--tx"):
+        given = given_specs(options.tx)
+    workers = parsed(
+        "--workers", options.workers, lambda n: values.whole(n, 0 if given else 1, 4096)
+    )
+    front = parsed("--front", options.front, lambda name: values.choice(name, "front", FRONTS))
+    known = read_known(options.known) if options.known else ()
+    release = choice.choose_for_all(flags.vllm, models)
     refuse_unobservable(pinned)
-    traces.prepare_folder(options.out)
+    flags.refuse_unfit(release)
 
-    with TemporaryDirectory() as scratch, flags.engine(release) as engine:
-        # Hypothesis would leave a folder of its own in the user's.
-        set_hypothesis_home_dir(scratch)
-        model, _ = choose_model(engine.build, flags.model)
-        known = {} if options.no_known else flags.known(engine)
-        plan = Plan(model, seconds, seed, pinned, front, known, shrink_seconds)
-        say(f"Searching {model} for {seconds:g} s with seed {seed}")
-        replay_flags = ["--vllm", release.version] if release else []
-        replay_flags += ["--backend", engine.build.backend]
-        campaign = None
-        try:
-            with progress_display(seconds) as on_progress:
-                campaign = Campaign(engine, plan, options.out, on_progress)
-                campaign.run()
-        finally:
-            if campaign and (result := campaign.result).transitions:
-                show(
-                    json_result.search_json(result, seed)
-                    if options.json
-                    else text.describe_search(result, seed, replay_flags)
-                )
-    new = [finding for finding in campaign.result.findings if not finding.known_as]
-    return FOUND if any(finding.fails(options.strict) for finding in new) else 0
+    order = Order(
+        seconds,
+        seed,
+        flags.vllm,
+        flags.backend,
+        models,
+        flags.assumed,
+        flags.hang_seconds,
+        patch_from_environment(),
+        flags.plugins,
+        pinned,
+        front,
+        shrink_seconds,
+        not options.no_known,
+        known,
+    )
+    campaign = Campaign(order, options.out, options.strict, flags.extra_settings)
+    local: list[str] = []
+    backend = flags.backend
+    if workers or not given:
+        local, backend = _on_this_machine(release, backend, workers, devices_for(pinned))
+    specs = [(spec, backend) for spec in local] + [(spec, flags.backend) for spec in given]
+    say(f"Searching for {seconds:g} s with seed {seed}, on {counted(len(specs), 'worker')}")
+    try:
+        with progress_display(seconds) as on_progress:
+            outcome = campaign.run(specs, say, on_progress)
+    finally:
+        if campaign.outcome and (campaign.outcome.result.transitions or campaign.outcome.new):
+            show_outcome(campaign.outcome, options.json)
+    return FOUND if outcome.fails else 0
+
+
+def _on_this_machine(
+    release: Release | None, backend: str, workers: int | None, devices_each: int
+) -> tuple[list[str], str]:
+    python = choice.python_for(release, say)
+    devices = count_devices(python) if backend in ("auto", "gpu") else 0
+    if backend == "auto":
+        backend = "gpu" if devices else "cpu"
+        say(f"Taking the {backend} backend: there is {'an' if devices else 'no'} accelerator")
+    elif backend == "gpu" and not devices:
+        # One worker is enough to say what is missing.
+        workers = 1
+    try:
+        return local_specs(workers, devices, devices_each), backend
+    except BadInput as error:
+        raise BadInput(f"--workers: {error}") from None

@@ -123,5 +123,12 @@ def _engine_flags(command: ArgumentParser) -> None:
         metavar="TIME",
         help="how long one operation may take (default: 300s on gpu, 30s on cpu, 10s on sim)",
     )
+    command.add_argument(
+        "--plugin",
+        action="append",
+        default=[],
+        metavar="FILE|MODULE",
+        help="Python code that adds invariants, rules or a worker probe; may be repeated",
+    )
     command.add_argument("--strict", action="store_true", help="warnings fail too")
     command.add_argument("--json", action="store_true", help="the result alone on standard output")

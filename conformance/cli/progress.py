@@ -8,35 +8,39 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from conformance.cli.output import say
-from conformance.machines.search import Search
+from conformance.findings import Outcome, Signature
+from conformance.report.wording import signature_line
 
 _LOG_EVERY_SECONDS = 30
 
 
-def _status(search: Search) -> str:
-    result = search.result
-    known = sum(finding.known_as is not None for finding in result.findings)
-    return (
-        f"{result.seconds:.0f}/{search.plan.seconds:g} s, {result.transitions:,} transitions, "
-        f"{len(result.findings) - known} new, {known} known: {search.activity}"
-    )
-
-
 @contextmanager
-def progress_display(seconds: float) -> Iterator[Callable[[Search], None]]:
-    console = Console(stderr=True)
-    if console.is_interactive:
-        columns = (BarColumn(bar_width=16), TextColumn("{task.description}", markup=False))
-        with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task("starting the engine", total=seconds)
-            yield lambda s: bar.update(task, completed=s.result.seconds, description=_status(s))
-        return
+def progress_display(seconds: float) -> Iterator[Callable[[Outcome, str], None]]:
+    announced: set[Signature] = set()
     due = time.monotonic() + _LOG_EVERY_SECONDS
+    console = Console(stderr=True)
+    columns = (BarColumn(bar_width=16), TextColumn("{task.description}", markup=False))
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    task = bar.add_task("starting", total=seconds)
 
-    def log(search: Search) -> None:
+    def update(outcome: Outcome, activity: str) -> None:
         nonlocal due
-        if time.monotonic() >= due or search.activity != "searching":
-            say(_status(search))
+        for finding in outcome.new:
+            if finding.signature not in announced:
+                announced.add(finding.signature)
+                say(f"Found {signature_line(finding.signature)}")
+        result = outcome.result
+        status = (
+            f"{result.seconds:.0f}/{seconds:g} s, {result.transitions:,} transitions, "
+            f"{len(outcome.new)} new, {len(outcome.known)} known: {activity}"
+        )
+        bar.update(task, completed=result.seconds, description=status)
+        if not console.is_interactive and time.monotonic() >= due:
+            say(status)
             due = time.monotonic() + _LOG_EVERY_SECONDS
 
-    yield log
+    if console.is_interactive:
+        with bar:
+            yield update
+    else:
+        yield update

@@ -1,6 +1,6 @@
 """Which vLLM a command or a test run uses."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
@@ -28,6 +28,20 @@ def choose_release(
             f"vLLM {release.version} has no {model}; its presets are: {', '.join(release.presets)}"
         )
     return release
+
+
+def choose_for_all(asked: str | None, models: Sequence[str]) -> Release | None:
+    """The oldest of the models' own choices has them all, or is refused for the one it lacks."""
+    releases = [choose_release(asked, model) for model in models or (None,)]
+    oldest = min(releases, key=lambda release: Version(release.version if release else "0"))
+    for model in models if oldest else ():
+        choose_release(oldest and oldest.version, model)
+    return oldest
+
+
+def extra_settings(asked: str | None) -> frozenset[str]:
+    """Those that only the installed vLLM may have, if it is the one that runs."""
+    return frozenset() if asked else installed.installed_settings()
 
 
 def python_for(release: Release | None, say: Callable[[str], None]) -> Path | None:

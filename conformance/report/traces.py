@@ -1,14 +1,15 @@
 """Save findings as trace files."""
 
-import os
 import tempfile
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 
-from conformance.findings import Finding
+from conformance.findings import Finding, Signature
+from conformance.report import files
 from conformance.trace.errors import BadInput
-from conformance.trace.model import Expect
+from conformance.trace.model import Expect, Trace
 from conformance.trace.write import dumps
 
 
@@ -21,14 +22,40 @@ def prepare_folder(folder: Path) -> None:
         raise BadInput(f"cannot write to {folder}: {error.strerror}") from None
 
 
-def save(finding: Finding, folder: Path) -> None:
-    """The name follows from the content, so no earlier run's trace is ever overwritten."""
+def save(finding: Finding, folder: Path) -> bool:
+    """Whether the file is new. Its name follows from its content, so none is ever overwritten."""
     signature = finding.signature
     title = finding.violation.message.partition("\n")[0][:200]
     text = dumps(replace(finding.trace, title=title, expect=Expect(*signature)))
-    content = text.encode(errors="backslashreplace")
-    path = folder / f"{signature.invariant}-{signature.kind}-{sha256(content).hexdigest()[:8]}.toml"
-    partial = path.with_suffix(f".{os.getpid()}.part")
-    partial.write_bytes(content)
-    partial.replace(path)
+    digest = sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
+    path = folder / f"{signature.invariant}-{signature.kind}-{digest}.toml"
+    if is_new := not path.exists():
+        files.write(path, text)
     finding.path = path
+    return is_new
+
+
+class Saver:
+    """Saves findings again as they shrink, and removes only the files that it has made itself."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._made: set[Path] = set()
+        self._saved: dict[Signature, tuple[Trace, Path]] = {}
+
+    def save(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            trace, path = self._saved.get(finding.signature, (None, None))
+            if trace == finding.trace and path and path.exists():
+                finding.path = path
+                continue
+            is_new = save(finding, self._folder)
+            assert finding.path
+            self._saved[finding.signature] = (finding.trace, finding.path)
+            if is_new:
+                self._made.add(finding.path)
+
+    def remove_longer(self, but_for: Collection[Path] = ()) -> None:
+        for path in self._made - {*but_for, *(path for _, path in self._saved.values())}:
+            path.unlink(missing_ok=True)
+            self._made.remove(path)

@@ -109,6 +109,11 @@ def never_reached(result: Result) -> list[str]:
     return sorted(situation for situation, times in result.reached.items() if not times)
 
 
+def replay_flags(release: str | None, backend: str, plugins: Sequence[str]) -> tuple[str, ...]:
+    pairs = [("--vllm", release), ("--backend", backend), *(("--plugin", p) for p in plugins)]
+    return tuple(word for flag, value in pairs if value for word in (flag, value))
+
+
 def replay_command(trace: Path, flags: Sequence[str]) -> str:
     path = str(trace)
     return shlex.join(

@@ -7,15 +7,16 @@ from contextlib import ExitStack
 
 import pytest
 
+from conformance import extensions
 from conformance.engines import EngineError
 from conformance.engines.supervised import SupervisedEngine, Target, patch_from_environment
-from conformance.findings import Signature, known_signatures
+from conformance.findings import Signature
+from conformance.known import known_for
 from conformance.releases import choice, installed
 from conformance.replay import choose_model
 from conformance.suite.devices import device_turn
 from conformance.suite.options import Options, read_options
 from conformance.trace.errors import BadInput
-from conformance.trace.fixtures import shipped_fixtures
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -41,6 +42,7 @@ def loaded_engine(options: Options) -> Iterator[SupervisedEngine]:
     problem = None
     with ExitStack() as stack:
         try:
+            extensions.load(options.plugins)
             python = choice.python_for(options.release, lambda line: print(line, file=sys.stderr))
             target = Target(options.backend, python, patch=patch_from_environment())
             engine = stack.enter_context(SupervisedEngine(target))
@@ -67,5 +69,5 @@ def version(loaded_engine: SupervisedEngine, options: Options) -> str:
 
 
 @pytest.fixture(scope="session")
-def known(version: str) -> dict[Signature, str]:
-    return known_signatures(shipped_fixtures(), version)
+def known(version: str, options: Options) -> dict[Signature, str]:
+    return known_for(version, options.known)

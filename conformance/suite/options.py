@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from conformance.findings import KnownEntry
+from conformance.known import read_known
 from conformance.releases import choice, installed
 from conformance.releases.catalog import Release
 from conformance.trace import values
@@ -24,6 +26,8 @@ class Options:
     out: Path
     pinned: Settings
     strict: bool
+    known: tuple[KnownEntry, ...]
+    plugins: tuple[str, ...]
 
 
 def read_options(config: pytest.Config) -> Options:
@@ -44,7 +48,17 @@ def read_options(config: pytest.Config) -> Options:
         seed = None if given.vllm_seed is None else values.whole(given.vllm_seed, 0)
     with values.at("--vllm-engine"):
         pinned = parse_assignments(given.vllm_engine, installed.installed_settings())
-    out = Path(given.vllm_out)
     return Options(
-        backend, model, release, assumed, seconds, shards, seed, out, pinned, given.vllm_strict
+        backend,
+        model,
+        release,
+        assumed,
+        seconds,
+        shards,
+        seed,
+        Path(given.vllm_out),
+        pinned,
+        given.vllm_strict,
+        read_known(Path(given.vllm_known)) if given.vllm_known else (),
+        tuple(given.vllm_plugin),
     )

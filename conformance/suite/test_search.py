@@ -5,12 +5,13 @@ from collections.abc import Callable
 
 import pytest
 
-from conformance.campaign.fuzz import Campaign
+from conformance.campaign.confirm import confirm
 from conformance.engines.supervised import SupervisedEngine
-from conformance.findings import Signature
-from conformance.machines.search import Plan
+from conformance.findings import Outcome, Signature, now
+from conformance.machines.search import Plan, Search
 from conformance.replay import choose_model
 from conformance.report import text, traces
+from conformance.report.wording import replay_flags
 from conformance.suite.options import Options
 
 
@@ -25,12 +26,21 @@ def test_search(
     model, _ = choose_model(engine.build, options.model)
     traces.prepare_folder(options.out)
     plan = Plan(model, options.seconds, seed, options.pinned, known=known)
-    result = Campaign(engine, plan, options.out).run()
+    saver = traces.Saver(options.out)
+    search = Search(engine, plan, lambda _: saver.save(outcome.new))
+    result, release = search.result, options.release
+    flags = replay_flags(release.version if release else None, result.backend, options.plugins)
+    outcome = Outcome(result, seed, now(), flags, options.strict)
+    try:
+        search.run()
+    finally:
+        saver.save(result.findings)
+        saver.remove_longer()
+    confirm(result, engine.target)
 
-    flags = ["--vllm", options.release.version] if options.release else []
-    report = text.describe_search(result, seed, [*flags, "--backend", result.backend])
+    report = text.describe_search(outcome)
     for situation, times in result.reached.items():
         record_property(situation, times)
-    if any(f.fails(options.strict) and not f.known_as for f in result.findings):
+    if outcome.fails:
         pytest.fail(report, pytrace=False)
     print(report)

@@ -41,3 +41,10 @@ def find_traces(given: str) -> list[Path]:
         return [fixture_paths()[name]]
     nearby = map(str, path.parent.glob("*.toml"))
     raise BadInput(unknown("trace file or fixture", given, {*fixture_paths(), *nearby}))
+
+
+def find_trace(given: str) -> Path:
+    path, *others = find_traces(given)
+    if others:
+        raise BadInput(f"{given} holds {len(others) + 1} traces; name one, such as {path}")
+    return path

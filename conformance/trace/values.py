@@ -6,12 +6,15 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
 from conformance.trace.errors import BadInput, shown, unknown
-from conformance.trace.model import PRESETS
+from conformance.trace.model import INVARIANTS, PRESETS
 
 _WHOLE = re.compile(r"[+-]?[0-9]{1,18}(?:\.0*)?")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SPAN = re.compile(r"([0-9]+(?:\.[0-9]+)?)(sec|min|s|m|h|d|$)")
+OWN_INVARIANT = re.compile(r"x-[a-z0-9-]{1,60}")  # a user's, from a plugin
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -95,6 +98,12 @@ def model(value: object) -> str:
     raise BadInput(f"{unknown('model', name, PRESETS)} (or give a folder, or a hub ID: org/name)")
 
 
+def models(value: str) -> tuple[str, ...]:
+    """One model, or several with commas between."""
+    is_folder = len(value) < 256 and Path(value.strip()).expanduser().is_dir()
+    return tuple(dict.fromkeys(map(model, [value] if is_folder else value.split(","))))
+
+
 def seconds(value: str) -> float:
     """A span of time: 90, 90s, 10m, 1.5h or 1h30m."""
     spelled = "".join(value.lower().split())
@@ -103,3 +112,24 @@ def seconds(value: str) -> float:
     if "".join(map("".join, parts)) != spelled or not 0 < total < 10**9:
         raise BadInput(f"expected a time above zero, such as 90s, 10m or 8h, got {shown(value)}")
     return total
+
+
+def invariant(value: object) -> str:
+    name = text(value).lower()
+    return name if OWN_INVARIANT.fullmatch(name) else choice(value, "invariant", INVARIANTS)
+
+
+def many(given: object) -> list[object]:
+    return given if isinstance(given, list) else [given]
+
+
+def ranges(given: object) -> tuple[str, ...]:
+    spellings = tuple(map(text, many(given)))
+    for spelled in spellings:
+        try:
+            SpecifierSet(spelled)
+        except InvalidSpecifier:
+            raise BadInput(
+                f"{shown(spelled)} is not a version specifier such as '>=0.6.5,<=0.7.3'"
+            ) from None
+    return spellings

@@ -1,0 +1,36 @@
+"""Replay what `sim` found on `cpu`, where vLLM's own model runner is in play."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from conformance.engines import EngineError
+from conformance.engines.supervised import SupervisedEngine, Target
+from conformance.findings import Finding, Result
+from conformance.replay import replay
+
+
+def confirm(result: Result, target: Target, on_wait: Callable[[], None] = lambda: None) -> None:
+    unconfirmed = [f for f in result.findings if not f.known_as and not f.confirmation]
+    if result.backend != "sim" or not unconfirmed:
+        return
+    try:
+        with SupervisedEngine(replace(target, backend="cpu"), on_wait) as real:
+            for finding in unconfirmed:
+                finding.confirmation = _on_real_runner(real, finding)
+    except EngineError as error:
+        for finding in unconfirmed:
+            finding.confirmation = _not_tried(error)
+
+
+def _on_real_runner(engine: SupervisedEngine, finding: Finding) -> str:
+    try:
+        seen = replay(engine, finding.trace).result.findings
+    except EngineError as error:
+        return _not_tried(error)
+    if any(other.signature == finding.signature for other in seen):
+        return "is confirmed on the cpu backend"
+    return "is not confirmed: it did not show on the cpu backend"
+
+
+def _not_tried(error: EngineError) -> str:
+    return f"could not be tried on the cpu backend: {error}"

@@ -1,0 +1,161 @@
+"""A campaign's folder: a trace for each finding, an index of them, and the latest run.
+
+Files are replaced whole and under a lock, traces before the index that names them. So the folder
+opens after a kill at any moment, and several campaigns can share it. A trace that the index lacks
+is taken in, which is also how a folder of traces alone becomes a campaign's.
+"""
+
+import json
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock
+
+from conformance.campaign import stored
+from conformance.findings import Finding, Outcome, Signature, Violation
+from conformance.report import files, traces
+from conformance.trace.errors import BadInput
+from conformance.trace.model import Expect, Trace
+from conformance.trace.read import read_trace
+
+FORMAT = 1
+_INDEX = "campaign.json"
+
+
+class _Entry(NamedTuple):
+    file: str
+    ops: int
+    since: str
+    was_known: bool
+
+    @property
+    def length(self) -> float:
+        return self.ops or float("inf")
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.notes: list[str] = []
+        self._earlier: dict[Signature, tuple[_Entry, Trace]] = {}
+        self._saver = traces.Saver(path)
+
+    def open(self, extra_settings: Collection[str] = ()) -> list[tuple[Path, Trace]]:
+        """Make it ready for a run, and give the shortest trace of each earlier finding."""
+        traces.prepare_folder(self.path)
+        with self._lock():
+            index, _ = self._read()
+            files.remove_partial(self.path)
+        indexed = {entry.file: entry for entry in index.values()}
+        for path in sorted(self.path.glob("*.toml")):
+            try:
+                trace = read_trace(path, extra_settings)
+            except BadInput as error:
+                if path.name in indexed:
+                    self.notes.append(f"an earlier trace cannot be read: {error}")
+                continue
+            match trace.expect:
+                case Expect(str(invariant), str(kind), str(cause)):
+                    signature = Signature(invariant, kind, cause)
+                    entry = _Entry(path.name, len(trace.ops), _date_of(path), False)
+                    entry = index.get(signature, entry)._replace(file=path.name, ops=entry.ops)
+                    rival = self._earlier.get(signature)
+                    if rival is None or (path.name not in indexed, entry.length) < (
+                        rival[0].file not in indexed,
+                        rival[0].length,
+                    ):
+                        self._earlier[signature] = (entry, trace)
+        return [(self.path / entry.file, trace) for entry, trace in self._earlier.values()]
+
+    def keep(self, outcome: Outcome, replayed: Collection[Path] = ()) -> None:
+        """Save a run as it stands, and add to it what the folder knows. May raise OSError."""
+        findings = outcome.result.findings
+        for finding in findings:
+            if earlier := self._earlier.get(finding.signature):
+                finding.since = earlier[0].since
+        if not outcome.problem:
+            outcome.gone = self._gone({finding.signature for finding in findings})
+        with self._lock():
+            index, _ = self._read()
+            for signature, (entry, _) in self._earlier.items():
+                index.setdefault(signature, entry)
+            self._saver.save(findings)
+            for finding in findings:
+                index[finding.signature] = self._entry(finding, outcome, index, replayed)
+            document = {
+                "format": FORMAT,
+                "findings": [{**s._asdict(), **entry._asdict()} for s, entry in index.items()],
+                "latest": stored.plain_outcome(outcome),
+            }
+            files.write(self.path / _INDEX, json.dumps(document, default=str))
+            self._saver.remove_longer(but_for={self.path / entry.file for entry in index.values()})
+
+    def latest(self) -> Outcome:
+        if not self.path.is_dir():
+            raise BadInput(f"{self.path}: no such folder")
+        if (outcome := self._read()[1]) is None:
+            raise BadInput(f"{self.path} has no {_INDEX} yet; `fuzz --out` writes it")
+        return outcome
+
+    def _entry(
+        self,
+        finding: Finding,
+        outcome: Outcome,
+        index: dict[Signature, _Entry],
+        replayed: Collection[Path],
+    ) -> _Entry:
+        assert finding.path
+        ops, known = len(finding.trace.ops), bool(finding.known_as)
+        ours = _Entry(finding.path.name, ops, outcome.started[:10], known)
+        if (other := index.get(finding.signature)) is None:
+            return ours
+        # If it was replayed and yet is shorter than ours, it no longer shows the finding.
+        path = self.path / other.file
+        stands = other.length < ours.length and path not in replayed and path.exists()
+        return (other if stands else ours)._replace(since=other.since, was_known=known)
+
+    def _gone(self, shown: Collection[Signature]) -> list[Finding]:
+        return [
+            Finding(
+                Violation(signature, trace.title or signature.cause),
+                trace,
+                path=self.path / entry.file,
+                since=entry.since,
+            )
+            for signature, (entry, trace) in self._earlier.items()
+            if signature not in shown and not entry.was_known
+        ]
+
+    def _read(self) -> tuple[dict[Signature, _Entry], Outcome | None]:
+        path = self.path / _INDEX
+        try:
+            document = json.loads(path.read_bytes())
+            if document["format"] > FORMAT:
+                raise BadInput(
+                    f"{path}: format {document['format']} is newer than this release reads "
+                    f"({FORMAT}); upgrade vllm-conformance"
+                )
+            index = {
+                stored.signature_from(each): _Entry(*(each[name] for name in _Entry._fields))
+                for each in document["findings"]
+            }
+            return index, stored.outcome_from(document["latest"], self.path)
+        except FileNotFoundError:
+            return {}, None
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise BadInput(
+                f"{path} is not a campaign's index ({type(error).__name__}: {error}). "
+                "Move it away, and the next run makes a new one from the traces"
+            ) from None
+
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
+        with FileLock(self.path / ".lock"):
+            yield
+
+
+def _date_of(path: Path) -> str:
+    return datetime.fromtimestamp(path.stat().st_mtime, UTC).date().isoformat()

@@ -1,0 +1,47 @@
+"""What the campaign tells a worker, and what a worker tells it back."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from conformance.findings import KnownEntry, Result
+from conformance.trace.model import Settings, Trace
+
+# Both travel pickled under this key: in xdist's worker input, and in a test report's properties.
+KEY = "vllm-conformance"
+
+
+@dataclass(frozen=True)
+class Order:
+    seconds: float
+    seed: int
+    vllm: str | None = None
+    backend: str = "auto"
+    models: tuple[str, ...] = ()  # with none, the release's default
+    assumed_version: str | None = None
+    hang_seconds: float | None = None
+    patch: str | None = None
+    plugins: tuple[str, ...] = ()
+    pinned: Settings = field(default_factory=dict)
+    front: str | None = None
+    shrink_seconds: float = 60.0
+    uses_fixtures: bool = True
+    known: tuple[KnownEntry, ...] = ()
+    earlier: tuple[tuple[Path, Trace], ...] = ()
+    # The same for a worker and for each that takes its place, and for no other.
+    name: str = ""
+
+
+@dataclass
+class News:
+    """All that one worker has to say so far. Each replaces the one before."""
+
+    pid: int
+    activity: str = "starting"
+    lines: list[str] = field(default_factory=list)  # for the user, and sent once
+    release: str | None = None  # if it runs in a cached environment
+    result: Result | None = None
+    replayed: int = 0  # of the order's earlier traces
+    # The operations and stacks that the worker before this one left.
+    legacy: tuple[Trace | None, str] | None = None
+    error: Exception | None = None
+    is_last: bool = False

@@ -1,0 +1,117 @@
+"""A run as the plain data in a campaign's folder. Every later release must read it."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from conformance.findings import (
+    Finding,
+    KnownEntry,
+    Lane,
+    Outcome,
+    Result,
+    Row,
+    Signature,
+    Violation,
+)
+from conformance.trace.model import Trace
+from conformance.trace.ops import OP_NAMES, OPS, Op, Prefix
+
+Plain = dict[str, Any]
+
+_OF_OUTCOME = ("seed", "started", "strict", "workers", "problem")
+_OF_RESULT = ("vllm", "backend", "model", "transitions", "seconds", "reached", "skipped", "notes")
+_OF_FINDING = ("needs_drain", "count", "known_as", "first_seen_s", "confirmation", "since")
+_OF_VIOLATION = ("message", "severity", "detail")
+_OF_TRACE = ("engine", "model", "front")
+_NAMES_IN_ROW = ("live", "pending", "delivered", "slot_holders")
+
+
+def _take(owner: object, names: tuple[str, ...]) -> Plain:
+    return {name: getattr(owner, name) for name in names}
+
+
+def _give(plain: Plain, names: tuple[str, ...]) -> Plain:
+    return {name: plain[name] for name in names}
+
+
+def plain_outcome(outcome: Outcome) -> Plain:
+    return {
+        **_take(outcome, _OF_OUTCOME),
+        **_take(outcome.result, _OF_RESULT),
+        "replay_flags": outcome.replay_flags,
+        "quiet_entries": [
+            {**entry.signature._asdict(), "reason": entry.reason, "vllm": entry.vllm}
+            for entry in outcome.quiet_entries
+        ],
+        "findings": list(map(_plain_finding, outcome.result.findings)),
+        "gone": list(map(_plain_finding, outcome.gone)),
+    }
+
+
+def outcome_from(plain: Plain, folder: Path) -> Outcome:
+    findings = [_finding_from(each, folder) for each in plain["findings"]]
+    return Outcome(
+        Result(findings=findings, **_give(plain, _OF_RESULT)),
+        replay_flags=tuple(plain["replay_flags"]),
+        quiet_entries=[
+            KnownEntry(signature_from(each), each["reason"], tuple(each["vllm"]))
+            for each in plain["quiet_entries"]
+        ],
+        gone=[_finding_from(each, folder) for each in plain["gone"]],
+        **_give(plain, _OF_OUTCOME),
+    )
+
+
+def signature_from(plain: Plain) -> Signature:
+    return Signature(**_give(plain, Signature._fields))
+
+
+def _plain_finding(finding: Finding) -> Plain:
+    return {
+        **finding.signature._asdict(),
+        **_take(finding.violation, _OF_VIOLATION),
+        **_take(finding, _OF_FINDING),
+        **_take(finding.trace, _OF_TRACE),
+        "requests": finding.violation.requests,
+        "file": finding.path.name if finding.path else None,
+        "ops": list(map(_plain_op, finding.trace.ops)),
+        "timeline": [
+            {**row._asdict(), "op": _plain_op(row.op), "lanes": [x._asdict() for x in row.lanes]}
+            for row in finding.timeline
+        ],
+    }
+
+
+def _finding_from(plain: Plain, folder: Path) -> Finding:
+    requests = tuple(plain["requests"])
+    return Finding(
+        Violation(signature_from(plain), requests=requests, **_give(plain, _OF_VIOLATION)),
+        Trace(tuple(map(_op_from, plain["ops"])), **_give(plain, _OF_TRACE)),
+        timeline=tuple(map(_row_from, plain["timeline"])),
+        path=folder / Path(plain["file"]).name if plain["file"] else None,
+        **_give(plain, _OF_FINDING),
+    )
+
+
+def _row_from(plain: Plain) -> Row:
+    names: Plain = {name: tuple(plain[name]) for name in _NAMES_IN_ROW}
+    return Row(
+        _op_from(plain["op"]),
+        plain["sort"],
+        plain["in_drain"],
+        pools=tuple(map(tuple, plain["pools"])),
+        lanes=tuple(Lane(**{**lane, "held": tuple(lane["held"])}) for lane in plain["lanes"]),
+        **names,
+    )
+
+
+def _plain_op(op: Op) -> Plain:
+    return {"op": OP_NAMES[type(op)], **asdict(op)}
+
+
+def _op_from(plain: Plain) -> Op:
+    fields = {name: value for name, value in plain.items() if name != "op"}
+    if fields.get("prefix"):
+        fields["prefix"] = Prefix(**fields["prefix"])
+    return OPS[plain["op"]](**fields)
