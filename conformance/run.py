@@ -81,7 +81,6 @@ class Run:
         self.transitions = 0
         self.steps = 0
         self.stopped = False
-        self.on_transition: Callable[[], object] | None = None
         self._engine, self._journal = engine, journal
         self._go_on = go_on
         self._keeps_timeline = timeline
@@ -197,8 +196,6 @@ class Run:
         self.transitions += 1
         self.steps += op is _STEP
         reach.count_after(ledger, self.reached)
-        if self.on_transition:
-            self.on_transition()
         if self._keeps_timeline:
             self.rows.append(row_of(ledger, self._draining))
         violations: list[Violation] = []

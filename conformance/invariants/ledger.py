@@ -157,7 +157,6 @@ class Ledger:
         request = self.latest_request[event.name]
         request.reached = 0
         request.preemptions += 1
-        request.preempted_while = request.phase
         if request.phase is not Phase.ENDED:
             request.phase = Phase.PREEMPTED
         self.last.preempted.append(request)

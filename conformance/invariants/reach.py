@@ -40,7 +40,10 @@ def count_after(ledger: Ledger, reached: Counter[str]) -> None:
         if request.ended_by != "abort":
             reached[f"ended: {request.ended_by}"] += 1
     if last.preempted and isinstance(last.op, Step):
-        reached["preemption"] += len(last.preempted)
+        for request in last.preempted:
+            reached["preemption"] += 1
+            if request.furthest < request.call.context:
+                reached["preemption: mid-prefill"] += 1
     for work in last.work:
         if work.tokens is not None and work.start:
             resumed = ledger.latest_request[work.name].call.answered

@@ -59,7 +59,6 @@ class Request:
     phase: Phase = Phase.WAITING
     on_worker: bool = False  # the worker has ever seen it
     preemptions: int = 0
-    preempted_while: Phase | None = None
     reached: int = 0  # the furthest token computed since it was last admitted
     furthest: int = 0  # and ever
     sampled: list[int] = field(default_factory=list)  # by the worker, and in no output yet

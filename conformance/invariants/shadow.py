@@ -41,6 +41,7 @@ class BadRead(NamedTuple):
     on_admission: bool
     publication: Publication | None
     published_this_step: bool
+    checkpoint_landed_on_it: bool
 
 
 class Clash(NamedTuple):
@@ -84,6 +85,7 @@ class Shadow:
         self._memory: dict[int, tuple[int, list[int]]] = {}
         self._publications: dict[int, Publication] = {}
         self._writers: dict[int, str] = {}
+        self._under_checkpoint: set[int] = set()  # a step saved its checkpoint over its own state
         self._decision = 0
 
     def record(self, events: Iterable[Event]) -> None:
@@ -139,6 +141,10 @@ class Shadow:
         targets = {target for _, target in copies}
         for (source, target), (group, cells) in zip(copies, contents, strict=True):
             self._memory[target] = (group, list(cells))
+            if source in self._under_checkpoint:
+                self._under_checkpoint.add(target)
+            else:
+                self._under_checkpoint.discard(target)
             if made := self._publications.get(source):
                 self._publications[target] = made._replace(copied_too_soon=source in targets)
 
@@ -195,6 +201,7 @@ class Shadow:
         def save(column: int, length: int) -> None:
             if block := self._claim(work, row.block(group, column)):
                 self._memory[block] = (group, [values[length - work.start - 1]])
+                self._under_checkpoint.discard(block)
 
         # The state after each draft goes in a column of its own, and the accepted one is used.
         first = (end - 1) // size if kind == "moving state" else 0
@@ -215,6 +222,8 @@ class Shadow:
                 and (position - work.start) % checkpoints.stride == 0
             ):
                 save(first - 1, position)
+                if (block := row.block(group, first)) and block == row.block(group, first - 1):
+                    self._under_checkpoint.add(block)
 
     @staticmethod
     def _computed(work: Work, row: _Row) -> list[int]:
@@ -239,5 +248,7 @@ class Shadow:
                 on_admission=work.tokens is not None and first < work.start,
                 publication=publication,
                 published_this_step=bool(publication and publication.decision == self._decision),
+                checkpoint_landed_on_it=block in self._under_checkpoint
+                and self._groups[group].kind != "attention",
             )
         )

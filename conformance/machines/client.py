@@ -26,11 +26,9 @@ class Client:
         self.profile = run.profile
         self._ledger = run.ledger
         self._ids = fresh_ids()
-        self._taken = {op.id for op in run.ops if isinstance(op, Add)}
 
     def fresh_id(self) -> str:
-        # An example may open with another's operations.
-        return next(name for name in self._ids if name not in self._taken)
+        return next(self._ids)
 
     def can(self, op: Op) -> bool:
         return self.profile.features.issuperset(needs(op))

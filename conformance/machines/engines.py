@@ -1,8 +1,9 @@
 """Which engine serves the next example."""
 
+from random import Random
+
 from conformance.engines import SettingsRefused
 from conformance.engines.supervised import SupervisedEngine
-from conformance.machines.guide import Guide
 from conformance.machines.settings import draw_settings, first_settings
 from conformance.observation import Profile, Setup
 from conformance.run import Run
@@ -22,23 +23,23 @@ class EngineRota:
         models: tuple[str, ...],
         fronts: tuple[str, ...],
         pinned: Settings,
-        guide: Guide,
+        random: Random,
     ) -> None:
         self.started = 1
         self.refused = 0
         self.firsts: dict[str, Profile] = {}
-        self._engine, self._fronts, self._pinned, self._guide = engine, fronts, pinned, guide
+        self._engine, self._fronts, self._pinned, self._random = engine, fronts, pinned, random
         self._models = models
         for model in reversed(models):
             self._start_first(model)
         self._current = self._fallback = engine.setup
         # The first engine is roomy, and there to be measured. One example is its share.
-        self._steps_left = 1.0
+        self._steps_left = 1
 
     def spend(self, run: Run) -> None:
         # With no model to run, an add costs as much as a step.
         steps = run.transitions if self._engine.build.backend == "sim" else run.steps
-        self._steps_left -= max(steps, 1) * self._guide.close(run)
+        self._steps_left -= max(steps, 1)
 
     def move_on(self) -> None:
         self._steps_left = 0
@@ -63,7 +64,7 @@ class EngineRota:
         self.firsts[model] = engine.profile
 
     def _drawn(self) -> Setup:
-        model, random = self._models[self.started % len(self._models)], self._guide.random
+        model, random = self._models[self.started % len(self._models)], self._random
         for _ in range(_DRAWS):
             settings = draw_settings(random, self._engine.build, self.firsts[model], self._pinned)
             setup = Setup(model, random.choice(self._fronts), settings)

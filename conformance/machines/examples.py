@@ -4,6 +4,7 @@ from collections.abc import Callable
 from random import Random
 
 import hypothesis
+import hypothesis.strategies
 from hypothesis.errors import FlakyStrategyDefinition
 from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
 
@@ -91,3 +92,13 @@ def _run_hypothesis(next_machine: Callable[[], RuleBasedStateMachine], seed: int
         if isinstance(cut_short, _Leave | KeyboardInterrupt):
             raise cut_short from cut_short.__cause__
         raise
+
+
+def warm_up() -> None:
+    """Hypothesis reads every loaded module for constants when it first draws. That is start-up."""
+
+    @hypothesis.settings(_SETTINGS, max_examples=5)
+    @hypothesis.given(hypothesis.strategies.binary(), hypothesis.strategies.integers())
+    def draw(drawn: bytes, number: int) -> None: ...
+
+    draw()

@@ -106,15 +106,17 @@ class Lifecycle(RuleBasedStateMachine):
     def overcommit(self, rivals: tuple[Shape, ...], then: int) -> None:
         """Long requests that each fit what is free when they come, and not all in the end."""
         client, block = self._client, self._profile.block_size
-        for place, shape in enumerate(rivals[: 2 + then % 2]):
+        for place, shape in enumerate(rivals[: 2 + (then % 4 == 0)]):
             room = min(client.free_tokens(), longest_prompt(self._profile))
             prompt = room - chosen((0, 1, block, block + 1, 2 * block, room // 2), shape.prompt)
-            priority = chosen((2 - place, 2 - place, place), then // 2)
+            priority = place if then % 5 == 0 else 2 - place
             client.add(shape, prompt=prompt, priority=priority)
-            client.step(1 + shape.detail % 2)
+            client.step(1 + (shape.detail % 4 == 0))
         client.step_until(lambda: client.calls(Phase.PREEMPTED))
-        if phase := chosen((Phase.PREFILL, Phase.DECODE, Phase.PREEMPTED, None), then // 6):
-            client.abort_one(phase, then // 24)
+        # Mostly the one that won, so that the loser comes back to what is left of its blocks.
+        running = Phase.PREFILL if client.calls(Phase.PREFILL) else Phase.DECODE
+        if phase := chosen((running, running, running, Phase.PREEMPTED, None), then // 6):
+            client.abort_one(phase, then // 30)
         client.step(1 + then % 5)
 
     @rule(shape=shapes, others=st.tuples(shapes, shapes), head_start=picks)

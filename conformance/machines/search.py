@@ -15,8 +15,7 @@ from conformance.extensions import ADDED
 from conformance.findings import Result, Signature
 from conformance.invariants import no_crash, reach
 from conformance.machines.engines import EngineRota
-from conformance.machines.examples import GeneratedRun, generate
-from conformance.machines.guide import Guide
+from conformance.machines.examples import GeneratedRun, generate, warm_up
 from conformance.machines.lifecycle import Lifecycle
 from conformance.machines.shrink import shrink
 from conformance.replay import choose_model, finding_from, start_for
@@ -47,7 +46,6 @@ class Plan:
 
 class Search:
     machine: Callable[[Run], RuleBasedStateMachine] = Lifecycle
-    guide: Callable[[Random], Guide] = Guide
 
     def __init__(
         self,
@@ -75,14 +73,15 @@ class Search:
         plan, engine = self.plan, self._engine
         fronts = (plan.front,) if plan.front else engine.build.fronts
         models = (plan.model, *plan.more_models)
-        self._guide = type(self).guide(Random(self._random.getrandbits(64)))
-        self._rota = EngineRota(engine, models, fronts, plan.pinned, self._guide)
+        for_settings = Random(self._random.getrandbits(64))
+        self._rota = EngineRota(engine, models, fronts, plan.pinned, for_settings)
         self.result.notes += engine.notes
         for first in self._rota.firsts.values():
             self.result.skipped |= invariants.skipped(first)
             notes = [note for name, note in first.altered if name in plan.pinned]
             self.result.notes += [note for note in notes if note not in self.result.notes]
         self._replay_earlier()
+        warm_up()
         self._free_seconds = max(_FREE_START_SECONDS, _FREE_START_SHARE * plan.seconds)
         self._restart_clock()
         generate(ADDED.machine or type(self).machine, self._next_run, self._random)
@@ -116,11 +115,9 @@ class Search:
                     return None
                 self._rota.start_next()
                 self._run = self._new_run()
+                return self._run
             except EngineLost as lost:
                 self._note_loss(lost, tuple(run.ops) if run else ())
-            else:
-                self._guide.open(self._run, self._engine.setup)
-                return self._run
 
     def _new_run(self) -> GeneratedRun:
         if self._journal:

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from itertools import zip_longest
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -81,6 +82,9 @@ def draw(executed, count, seed):
                 continue
             if any(ast.unparse(each) == "property" for each in method.decorator_list):
                 continue
+            # Most of a worker's code starts it up or feeds the model.
+            if ".worker." in module and "request" not in method.name:
+                continue
             for node in _nodes(method):
                 kind = _kind_of(node)
                 if kind and node.lineno == node.end_lineno and node.lineno in lines:
@@ -90,7 +94,8 @@ def draw(executed, count, seed):
                             Mutant(function, node.lineno, node.col_offset, kind)
                         )
     random = Random(seed)
-    return [m for found in candidates.values() for m in random.sample(found, -(-count // 3))]
+    drawn = [random.sample(found, min(len(found), count)) for found in candidates.values()]
+    return [mutant for turn in zip_longest(*drawn) for mutant in turn if mutant][:count]
 
 
 def apply(mutant):

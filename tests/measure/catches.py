@@ -3,13 +3,16 @@
 import json
 import subprocess
 import tempfile
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import uv
 
-from conformance.engines import EngineError
+from conformance.engines import EngineError, supervised
 from conformance.machines.search import Plan, Search
 from conformance.trace.fixtures import shipped_fixtures
+from conformance.trace.model import PRESETS
 from tests.faults import mutants
 from tests.faults.catalog import FAULTS, patch_for
 from tests.harness import Counted, engine_on, hunt, known_on
@@ -20,8 +23,10 @@ LIMIT = 60
 SEARCHES = {"ours": Search, "uniform": Uniform, "guided": Guided}
 
 
-def coverage_of(make_search):
-    with engine_on(VERSION, "sim") as engine, tempfile.TemporaryDirectory() as folder:
+def coverage_of(make_search, backend="sim"):
+    # The recorder lives in the engine's process, which must therefore last.
+    supervised._ENGINES_PER_HOST = 10**9
+    with engine_on(VERSION, backend) as engine, tempfile.TemporaryDirectory() as folder:
         install = ["pip", "install", "-q", "--python", engine.target.python, "coverage"]
         subprocess.run([uv.find_uv_bin(), *install, "--target", f"{folder}/site"], check=True)
         engine._call("patch", f"{INSIDE}::start_coverage {folder}")
@@ -31,28 +36,39 @@ def coverage_of(make_search):
 
 
 def coverage(seconds):
-    plan = Plan(MODEL, seconds, 1, known=known_on(VERSION))
+    plan = Plan(MODEL, seconds, 1, known=known_on(VERSION), more_models=PRESETS[1:])
     return coverage_of(lambda engine: Search(engine, plan))
 
 
 def mechanical_faults():
     """Drawn from the lines that a fixed number of examples run, so they are the same each time."""
     plan = Plan(MODEL, 3600, 1, known=known_on(VERSION))
-    _, files = coverage_of(lambda engine: Counted(engine, plan, 250))
-    executed = {
-        str(Path(path).absolute()): set(file["executed_lines"]) for path, file in files.items()
-    }
-    return [mutant.name for mutant in mutants.draw(executed, len(FAULTS), seed=0)]
+    drawn = []
+    for backend, examples, count in (("sim", 250, len(FAULTS) - 5), ("cpu", 15, 6)):
+        _, files = coverage_of(partial(Counted, plan=plan, examples=examples), backend)
+        executed = {
+            str(Path(path).absolute()): set(file["executed_lines"])
+            for path, file in files.items()
+            if ("/worker/" in path) == (backend == "cpu")
+        }
+        drawn += mutants.draw(executed, count, seed=0)
+    return [mutant.name for mutant in drawn]
 
 
-def race(names):
+def race(names, part):
     """For each fault, each search's time to a first new finding and its invariant, or None."""
-    outcomes = {}
-    for backend in ("sim", "cpu"):
-        here = [n for n in names if (n in FAULTS and FAULTS[n].needs_runner) == (backend == "cpu")]
-        if here:
-            with engine_on(VERSION, backend, hang_seconds=5) as engine:
-                outcomes |= {name: _race(engine, name) for name in here}
+    outcomes, engines = {}, {}
+    with ExitStack() as stack:
+
+        def race_one(name):
+            in_runner = FAULTS[name].needs_runner if name in FAULTS else " v1.worker" in name
+            backend = "cpu" if in_runner else "sim"
+            if backend not in engines:
+                engines[backend] = stack.enter_context(engine_on(VERSION, backend, hang_seconds=5))
+            return _race(engines[backend], name)
+
+        for name in names:
+            outcomes[name] = part(f"race {name}", race_one, name)
     return outcomes
 
 

@@ -20,12 +20,14 @@ INSIDE = Path(__file__).with_name("inside.py")
 
 
 def child_of(engine):
-    return psutil.Process(engine._child._process.pid)
+    return psutil.Process(engine._child.host_pid)
 
 
 def cpu_seconds(engine):
     # The clock of another process, which is finer than its entry in /proc.
-    return time.process_time() + time.clock_gettime((~child_of(engine).pid << 3) | 2)
+    host = time.clock_gettime((~child_of(engine).pid << 3) | 2)
+    earlier_hosts = sum(child_of(engine).parent().cpu_times()[2:4])
+    return time.process_time() + host + earlier_hosts
 
 
 def megabytes(engine):
@@ -63,8 +65,8 @@ def overhead(backend, examples):
         metered = Metered(engine)
         search = Counted(metered, Plan(MODEL, 3600, 1, known=known_on(VERSION)), examples)
         began = cpu_seconds(engine)
-        search.run()
-        seconds["search"] = cpu_seconds(engine) - began - metered.starting
+        searched = search.run().transitions
+        each = (cpu_seconds(engine) - began - metered.starting) / searched
         by_setup = {}
         for setup, ops in search.operations:
             by_setup.setdefault(repr(setup), (setup, []))[1].append(ops)
@@ -74,7 +76,7 @@ def overhead(backend, examples):
             Path(folder, "operations").write_bytes(pickle.dumps(recorded))
             engine._call("patch", f"{INSIDE}::time_stages {folder}")
             seconds.update(json.loads(Path(folder, "seconds").read_text()))
-    return dict(seconds)
+    return {**seconds, "search": each * seconds["transitions"]}
 
 
 def _checked(engine, setup, ops, seconds):

@@ -14,12 +14,17 @@ COVERED = [
     "*/vllm/v1/core/kv_cache_manager.py",
     "*/vllm/v1/core/single_type_kv_cache_manager.py",
 ]
-ALSO_MUTATED = ["*/vllm/v1/engine/output_processor.py"]
+ALSO_MUTATED = [
+    "*/vllm/v1/engine/output_processor.py",
+    "*/vllm/v1/worker/gpu/model_runner.py",
+    "*/vllm/v1/worker/gpu/states.py",
+    "*/vllm/v1/worker/gpu/model_states/mamba_hybrid.py",
+]
 
 
 def host():
     frame = sys._getframe()
-    while type(frame.f_locals.get("self")).__name__ != "_Host":
+    while type(frame.f_locals.get("self")).__name__ != "Host":
         frame = frame.f_back
     return frame.f_locals["self"]
 
@@ -38,17 +43,18 @@ def time_stages(folder):
     """CPU seconds for the recorded operations: bare, probed, and with observations serialised."""
     from vllm.exceptions import VLLMValidationError
 
-    adapter = host()._engine
+    held = host()
+    adapter = held._engine
     examples = pickle.loads((folder / "operations").read_bytes())
     stages = {
         "probed": adapter.apply,
-        "serialised": lambda *call: pickle.dumps(adapter.apply(*call), protocol=5),
+        "serialised": lambda *call: pickle.dumps(held.apply(*call), protocol=5),
         "bare": adapter._call,
     }
     seconds = dict.fromkeys(stages, 0.0)
     for example in examples:
         for stage, apply in stages.items():
-            adapter.reset()
+            held.reset()
             if stage == "bare":
                 strip_probes(adapter)
                 watched = vars(adapter._runner).pop("execute_model")

@@ -1,13 +1,11 @@
 """Searches to measure ours against. They share its settings, checks and drain."""
 
-from collections import Counter
 from random import Random
 
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
 
 from conformance.machines.client import Client
-from conformance.machines.lifecycle import Lifecycle
 from conformance.machines.search import Search
 from conformance.trace.ops import (
     Abort,
@@ -72,32 +70,34 @@ class Guided(Search):
         super().__init__(*arguments)
         self._states = set()
 
-    @staticmethod
-    def machine(run):
-        states = run.states = set()
-        record = run.ledger.record
+    def _new_run(self):
+        run = super()._new_run()
+        self._reached_now, record = set(), run.ledger.record
 
         def record_state(*arguments):
             record(*arguments)
-            states.add(_abstract(run.ledger))
+            self._reached_now.add(_abstract(run.ledger))
 
         run.ledger.record = record_state
-        return Lifecycle(run)
+        return run
 
     def _conclude(self, run):
         super()._conclude(run)
-        # A new state earns back the example's steps. With none, they count three times.
-        self._rota._steps_left += run.steps if run.states - self._states else -2 * run.steps
-        self._states |= run.states
+        # A new state earns back most of the example's steps. With none, they count twice.
+        self._rota._steps_left += run.transitions * (
+            0.75 if self._reached_now - self._states else -1
+        )
+        self._states |= self._reached_now
 
 
 def _abstract(ledger):
-    last, blocks = ledger.last, ledger.snapshot.pools[-1]
-    phases = Counter(request.phase for request in ledger.unsettled)
+    last, block = ledger.last, ledger.profile.block_size
+    admitted = [(work, ledger.latest_request[work.name]) for work in last.work if work.tokens]
     return (
-        last.sort,
-        frozenset((phase, min(count, 2)) for phase, count in phases.items()),
-        min(len(blocks.free), 2),
-        bool(last.preempted),
-        any(work.tokens and work.start for work in last.work),
+        type(last.op),
+        frozenset(request.phase for request in ledger.unsettled),
+        frozenset(request.furthest < request.call.context for request in last.preempted),
+        frozenset((request.ended_by, request.ended_while) for request in last.ended),
+        frozenset((w.start > 0, w.start % block > 0, r.preemptions > 0) for w, r in admitted),
+        min(len(last.work), 2),
     )
