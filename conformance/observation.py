@@ -62,6 +62,8 @@ class Executed(NamedTuple):
     work: tuple[Work, ...]
     zeroed: Units = ()
     copies: tuple[tuple[int, int], ...] = ()
+    # With several workers: what each was told had finished. `finished` is all of that together.
+    told_to_ranks: tuple[tuple[str, ...], ...] = ()
 
 
 class Sampled(NamedTuple):
@@ -119,6 +121,7 @@ class Failed(NamedTuple):
     where: str  # the innermost vLLM function
     message: str
     stack: str
+    rank: int | None = None  # of the worker, where there are several
 
 
 Event = (
@@ -154,6 +157,11 @@ class Pool(NamedTuple):
     deferred: Units = ()  # held by a pending copy or a deferred free
     free_count: int | None = None  # vLLM's own counter
     ref_counts: Mapping[int, int] | None = None  # those that are not zero
+    rank: int | None = None  # of its worker, where there are several
+
+    @property
+    def title(self) -> str:
+        return self.name if self.rank is None else f"{self.name} of rank {self.rank}"
 
     @property
     def held(self) -> int:
@@ -204,6 +212,7 @@ class Feature(StrEnum):
     RESUMABLE = "resumable requests"
     CACHE_RESET = "a prefix cache to reset"
     PAUSE = "pausing"
+    STREAMS = "streams, which only V1's async front has"
     LOGPROBS = "a model that computes logprobs"
     PROVENANCE = "a cache layout that the shadow memory models"
 
@@ -243,6 +252,8 @@ class Build(NamedTuple):
     settings: frozenset[str]
     tunable: frozenset[str]  # those worth drawing on this engine
     slow_batches: bool  # a step's cost grows steeply with the batch
+    has_core_process: bool = False  # behind its async front
+    most_workers: int = 1
 
 
 class Setup(NamedTuple):

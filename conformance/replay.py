@@ -12,7 +12,7 @@ from conformance.observation import Build, Setup
 from conformance.run import Run, Sighting
 from conformance.trace.errors import BadInput
 from conformance.trace.model import PRESETS, Trace
-from conformance.trace.ops import Abort, Add, Append, Finish, Op
+from conformance.trace.ops import Add, Named, Op
 from conformance.trace.values import at
 
 # For each preset, the others from the nearest on. Jamba's order also picks the default.
@@ -131,9 +131,7 @@ def _aftermath(engine: SupervisedEngine, trace: Trace) -> Aftermath | None:
 def _in_round(op: Op, number: int) -> Op:
     if isinstance(op, Add) and op.prefix:
         op = replace(op, prefix=replace(op.prefix, of=f"{number}:{op.prefix.of}"))
-    return (
-        replace(op, id=f"{number}:{op.id}") if isinstance(op, Add | Abort | Finish | Append) else op
-    )
+    return replace(op, id=f"{number}:{op.id}") if isinstance(op, Named) else op
 
 
 def fronts_differ(sync: Replay, other: Replay) -> str | None:

@@ -18,19 +18,20 @@ from conformance.invariants.transition import Drained
 from conformance.observation import Feature, Output, Profile, Tokens
 from conformance.trace.errors import BadInput
 from conformance.trace.ops import (
+    STEP,
     Abort,
     Add,
     Append,
     Finish,
     Op,
     Pause,
+    Read,
     ResetPrefixCache,
     Resume,
     Step,
     tokens_of,
 )
 
-_STEP = Step()
 _MOST_RUN_ALONE = 8
 
 
@@ -52,9 +53,12 @@ def needs(op: Op) -> Iterable[Feature]:
             wanted = {
                 Feature.PRIORITY: op.priority,
                 Feature.RESUMABLE: op.resumable,
+                Feature.STREAMS: not op.reads,
                 Feature.LATE_STOP: 1 < (op.stop_after or 0) <= op.max_tokens,
             }
             return [feature for feature, is_wanted in wanted.items() if is_wanted]
+        case Step(hold=True) | Abort(hang_up=True) | Abort(mid_step=True) | Read():
+            return [Feature.STREAMS]
         case ResetPrefixCache():
             return [Feature.CACHE_RESET]
         case Pause() | Resume():
@@ -114,7 +118,12 @@ class Run:
             elif progress.is_stuck(ledger) or not any(request.is_runnable for request in live):
                 self.stopped = True
             else:
-                self.apply(_STEP)
+                self.apply(STEP)
+        if ledger.holds_outputs:
+            self.apply(STEP)
+        for call in ledger.latest_call.values():
+            if call.is_open and not call.reads:
+                self.apply(Read(call.add.id))
 
     def drain(self, compare_outputs: bool = True) -> None:
         """Finish what is live, pass one fresh request through, and check that nothing is left."""
@@ -150,8 +159,16 @@ class Run:
                 for single in op.singles():
                     self._add(single)
             case Step():
+                # The ledger learns from a session's outputs that it awaits input.
+                holds = op.hold and not any(r.call.add.resumable for r in self.ledger.live())
                 for _ in range(op.times):
-                    self._transition(_STEP)
+                    self._transition(Step(hold=True) if holds else STEP)
+            case Read():
+                self._read(op.id)
+            case Abort():
+                if not op.hang_up:
+                    self._read(op.id)
+                self._transition(op)
             case Finish():
                 self._finish(op)
             case Append():
@@ -171,18 +188,26 @@ class Run:
             shared = shared[:length] + tokens_of(of, length)[len(shared) :]
         self._transition(add, shared + tokens_of(add.id, add.prompt)[len(shared) :])
 
+    def _read(self, request_id: str) -> None:
+        call = self.ledger.latest_call.get(request_id)
+        if call and call.is_open and not call.reads:
+            self._transition(Read(request_id))
+
     def _append(self, append: Append) -> None:
         call = self.ledger.latest_call.get(append.id)
         if call and call.is_open:
             if not call.add.resumable:
                 raise BadInput(f"{append.id!r} is appended to, but was not added as resumable")
+            is_legal = 0 < append.prompt < self.profile.max_model_len
+            if not is_legal and Feature.STREAMS in self.profile.features:
+                raise Unsupported("on this front an illegal append ends its request, unchecked")
             self._transition(append, tokens_of(f"{append.id}+{len(call.inputs)}", append.prompt))
 
     def _finish(self, finish: Finish) -> None:
         ledger = self.ledger
         call = ledger.latest_call.get(finish.id)
         while call and call.is_open and call.is_runnable and not (self.stopped or ledger.paused):
-            self._transition(_STEP)
+            self._transition(STEP)
             if progress.is_stuck(ledger):
                 return
 
@@ -194,7 +219,7 @@ class Run:
         seen = self._engine.apply(op, tokens)
         ledger.record(op, tokens, seen)
         self.transitions += 1
-        self.steps += op is _STEP
+        self.steps += type(op) is Step
         reach.count_after(ledger, self.reached)
         if self._keeps_timeline:
             self.rows.append(row_of(ledger, self._draining))
@@ -235,7 +260,7 @@ class Run:
         comparable = filter(output_isolation.is_comparable, self.ledger.calls)
         for call in list(comparable)[-_MOST_RUN_ALONE:]:
             lone = Run(self._engine)
-            lone._transition(replace(call.add, prefix=None), call.prompt)
+            lone._transition(replace(call.add, prefix=None, reads=True), call.prompt)
             lone.settle()
             if lone.stopped or 0 not in lone.ledger.calls[0].outputs:
                 self.reached["outputs not compared: the lone run failed"] += 1

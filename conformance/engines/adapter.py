@@ -5,7 +5,16 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from conformance.engines import failures, tables
-from conformance.observation import Event, Feature, Observation, Output, Profile, Snapshot, Tokens
+from conformance.observation import (
+    Event,
+    Failed,
+    Feature,
+    Observation,
+    Output,
+    Profile,
+    Snapshot,
+    Tokens,
+)
 from conformance.trace.ops import STOP_TOKEN, Add, Append, Op
 
 # Two are enough to tell a near tie from a wrong token.
@@ -22,15 +31,19 @@ class Adapter(ABC):
         self.events.clear()
         try:
             self._call(op, tokens)
+            snapshot = self._snapshot()
         except Exception as error:  # noqa: BLE001 - whatever vLLM raises is the observation
+            failure = self._failure(error)
             # An input that was turned down before any probe fired leaves an engine fit to go on.
-            refused = isinstance(op, Add | Append) and not self.events
-            self.events.append(failures.failed(error))
+            refused = isinstance(op, Add | Append) and not self.events and failure.how != "exit"
+            self.events.append(failure)
             return Observation(tuple(self.events), self._snapshot() if refused else None)
-        return Observation(tuple(self.events), self._snapshot())
+        # A worker's exception is reported when the worker is read, and not raised.
+        is_sound = Failed not in map(type, self.events)
+        return Observation(tuple(self.events), snapshot if is_sound else None)
 
-    def tables_holding(self, names: Collection[str]) -> dict[str, tuple[str, ...]]:
-        return tables.tables_holding(self._roots(), names)
+    def _failure(self, error: Exception) -> Failed:
+        return failures.failed(error)
 
     def _note_outputs(self, request_outputs: Iterable[Any]) -> None:
         for output in request_outputs:
@@ -61,7 +74,7 @@ class Adapter(ABC):
     def _snapshot(self) -> Snapshot: ...
 
     @abstractmethod
-    def _roots(self) -> Iterable[object]: ...
+    def tables_holding(self, names: Collection[str]) -> tables.Tables: ...
 
 
 def sampling_arguments(

@@ -12,9 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from conformance.engines import EngineError
+import psutil
+
+from conformance.engines import EngineError, failures
 from conformance.engines.keeper import SCRATCH_VARIABLE
-from conformance.engines.vigil import POLL_SECONDS, Vigil
+from conformance.engines.vigil import POLL_SECONDS, Vigil, family
 from conformance.engines.wire import Wire
 from conformance.observation import Failed
 from conformance.trace.errors import BadInput
@@ -31,11 +33,15 @@ _FORCED = {
     "HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
-    # The probes need the core in the child's own process.
+    # The sync front has its core in its own process.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "PYTHONHASHSEED": "0",
 }
-_DEFAULTS = {"OMP_NUM_THREADS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
+_DEFAULTS = {
+    "OMP_NUM_THREADS": "1",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+}
 
 
 class ChildLost(Exception):
@@ -49,7 +55,10 @@ class Child:
         if isolated:
             environment.pop("PYTHONPATH", None)
         self._on_wait = on_wait
-        self._scratch = tempfile.TemporaryDirectory(prefix="vllm-conformance-")
+        # vLLM's sockets go here, and a socket's path has room for about a hundred bytes.
+        parent = None if len(os.fsencode(tempfile.gettempdir())) <= 40 else "/tmp"
+        self._scratch = tempfile.TemporaryDirectory(prefix="vllm-conformance-", dir=parent)
+        environment["VLLM_RPC_BASE_PATH"] = self._scratch.name
         # V0 dumps a failed step's input to a temporary file, and we make steps fail.
         environment["TMPDIR"] = environment[SCRATCH_VARIABLE] = self._scratch.name
         self._log = (Path(self._scratch.name) / "log").open("a+b")
@@ -159,15 +168,20 @@ class Child:
         return reply
 
     def _stuck(self, pid: int, how: Any, message: str) -> Failed:
-        with suppress(ProcessLookupError):
-            # A stopped process answers no signal until it is continued.
-            os.killpg(pid, signal.SIGUSR1)
-            os.killpg(pid, signal.SIGCONT)
-        time.sleep(POLL_SECONDS)
+        processes = family(pid)
+        for process in processes:
+            self._stacks.write(f"\nProcess {process.pid}:\n".encode())
+            self._stacks.flush()
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGUSR1)
+                # A stopped process answers no signal until it is continued.
+                process.resume()
+            time.sleep(POLL_SECONDS)
         stacks = _tail(self._stacks)
         # A loop is caught in a different callee each time. Where it was entered is steady.
         frames = _FRAME.findall(stacks)
-        return Failed(how, how, frames[-1] if frames else "unknown", message, stacks)
+        where = "one of its processes" if processes[1:] else frames[-1] if frames else "unknown"
+        return Failed(how, how, where, message, stacks)
 
     def _died(self, wire: Wire) -> Failed:
         if wire is self._keeper:
@@ -179,11 +193,7 @@ class Child:
         frames = _FRAME.findall(stacks)
         where = frames[0] if frames else "unknown"
         detail = stacks or _tail(self._log, 4000)
-        return Failed("exit", exit_text(status), where, "the process ended", detail)
-
-
-def exit_text(status: int) -> str:
-    return (signal.strsignal(-status) or "signal") if status < 0 else f"exit status {status}"
+        return failures.exited(status, where, detail)
 
 
 def _tail(file: IO[bytes], size: int = 65536) -> str:

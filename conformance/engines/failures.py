@@ -1,8 +1,11 @@
 """Tell vLLM's exceptions from our own."""
 
+import signal
 import traceback
+from collections.abc import Callable
+from typing import Any
 
-from conformance.engines import EngineError
+from conformance.engines import EngineError, SettingsRefused
 from conformance.observation import Failed
 
 
@@ -43,3 +46,26 @@ def failed(error: Exception) -> Failed:
         str(error),
         "".join(traceback.format_exception(error)),
     )
+
+
+def note_those_of(owner: object, method: str, note: Callable[[Failed], None]) -> None:
+    original = getattr(owner, method)
+
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except Exception as error:
+            note(failed(error))
+            raise
+
+    setattr(owner, method, noting)
+
+
+def exited(status: int, where: str, stack: str = "") -> Failed:
+    how = (signal.strsignal(-status) or "signal") if status < 0 else f"exit status {status}"
+    return Failed("exit", how, where, "the process ended", stack)
+
+
+def refusal(failure: Failed) -> SettingsRefused:
+    what = f"{failure.error} in {failure.where}: {failure.message}"
+    return SettingsRefused(f"vLLM did not start: {what}")

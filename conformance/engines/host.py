@@ -7,14 +7,12 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from conformance.engines import EngineError, SettingsRefused, failures, loader
+from conformance.engines import EngineError, failures, loader
 from conformance.engines.adapter import Adapter
 from conformance.engines.wire import Wire, packed
 from conformance.observation import Build, Profile, Setup, Snapshot, Tokens
 from conformance.trace.errors import BadInput
-from conformance.trace.ops import Op, Step
-
-_STEP = Step()
+from conformance.trace.ops import STEP, Op
 
 
 class Host:
@@ -34,19 +32,17 @@ class Host:
         path, _, argument = spelled.partition("::")
         runpy.run_path(path, {"ARGUMENT": argument}, run_name="__patch__")
 
-    def start(self, setup: Setup) -> Profile:
+    def start(self, setup: Setup, probe: str | None) -> Profile:
         if hasattr(self, "_engine"):
             self._engine.close()
             del self._engine
         try:
-            self._engine = self._loader.start(setup)
+            self._engine = self._loader.start(setup, probe)
         except Exception as error:
             failure = failures.failed(error)
             if "RepositoryNotFoundError" in failure.stack:
                 raise BadInput(f"the hub has no model {setup.model!r}, or it is private") from None
-            raise SettingsRefused(
-                f"vLLM did not start: {failure.error} in {failure.where}: {failure.message}"
-            ) from error
+            raise failures.refusal(failure) from error
         if not self._has_started:
             self._has_started = True
             # What it imported on the way need not be scanned each time an engine is collected.
@@ -57,7 +53,7 @@ class Host:
         self._sent = self._engine.reset()
         return self._sent
 
-    def apply(self, op: Op = _STEP, tokens: Tokens = ()) -> tuple[Any, ...]:
+    def apply(self, op: Op = STEP, tokens: Tokens = ()) -> tuple[Any, ...]:
         seen, before = self._engine.apply(op, tokens), self._sent
         self._sent = seen.snapshot or before
         return packed(seen, before)

@@ -12,8 +12,11 @@ import shutil
 import signal
 import socket
 import sys
+import time
 import traceback
 from contextlib import suppress
+from functools import partial
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import NoReturn
 
@@ -21,6 +24,7 @@ from conformance.engines.host import Host, answer
 from conformance.engines.wire import Wire
 
 SCRATCH_VARIABLE = "VLLM_CONFORMANCE_SCRATCH"
+_REAPING_SECONDS = 8.0
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -44,7 +48,6 @@ class _Keeper:
             theirs.set_inheritable(False)
             if (pid := os.fork()) == 0:
                 self._become_host(Wire(theirs))
-        os.setpgid(pid, pid)
         self._pid = pid
         return pid
 
@@ -53,12 +56,18 @@ class _Keeper:
         pid, self._pid = self._pid, None
         if pid is None:
             return None
-        with suppress(ProcessLookupError):
-            os.killpg(pid, signal.SIGKILL)
+        for kill in (os.kill, os.killpg):
+            with suppress(ProcessLookupError):
+                kill(pid, signal.SIGKILL)
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        deadline = time.monotonic() + _REAPING_SECONDS
         with suppress(ChildProcessError):
-            while True:
-                os.waitpid(-pid, 0)
+            while time.monotonic() < deadline:
+                if not os.waitpid(-1, os.WNOHANG)[0]:
+                    time.sleep(0.002)
+        for path in Path(os.environ[SCRATCH_VARIABLE]).iterdir():
+            if path.name not in ("log", "stacks") and not path.is_dir():
+                path.unlink(missing_ok=True)
         return status
 
     def leave(self, *_: object) -> NoReturn:
@@ -71,9 +80,13 @@ class _Keeper:
 
     def _become_host(self, wire: Wire) -> NoReturn:
         try:
-            os.setpgid(0, 0)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            die_with_parent = partial(_prctl, _PR_SET_PDEATHSIG, signal.SIGKILL)
+            die_with_parent()
+            os.register_at_fork(after_in_child=die_with_parent)
+            # Outside the host's group it outlives a kill, and removes the host's shared memory.
+            resource_tracker.ensure_running()
+            os.setpgid(0, 0)
             self._wire.socket.close()
             # Short of memory, the kernel should take the engine, and leave us to report that.
             with suppress(OSError):

@@ -8,14 +8,15 @@ import importlib.util
 import sys
 from pathlib import Path
 
-if __name__ == "__main__":
-    spec = importlib.util.spec_from_file_location(
-        "conformance", Path(__file__).parents[1] / "__init__.py"
-    )
-    assert spec and spec.loader
-    sys.modules["conformance"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules["conformance"])
+# A process that vLLM spawns runs this file too, under another name, and needs the package as well.
+spec = importlib.util.spec_from_file_location(
+    "conformance", Path(__file__).parents[1] / "__init__.py"
+)
+assert spec and spec.loader
+sys.modules["conformance"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["conformance"])
 
+if __name__ == "__main__":
     from conformance.engines.keeper import serve
 
     serve(*map(int, sys.argv[1:]))

@@ -30,11 +30,11 @@ class Loader:
         self._adapter = import_module(f"conformance.engines.{generation}.engine")
         self.build: Build = self._adapter.describe(_version(Path(spec.origin).parents[1]), backend)
 
-    def start(self, setup: Setup) -> Adapter:
+    def start(self, setup: Setup, probe: str | None) -> Adapter:
         base = {**models.engine_args(setup.model), **self._backend_args}
         if self.build.backend == "gpu":
             base |= models.sizes_on_device(setup.model, self._generation)
-        adapter: Adapter = self._adapter.start(setup, base, self.build.backend)
+        adapter: Adapter = self._adapter.start(setup, base, self.build.backend, probe)
         return adapter
 
 

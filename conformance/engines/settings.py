@@ -5,21 +5,20 @@ from dataclasses import fields
 from math import prod
 from typing import Any
 
-from conformance.engines import EngineError
+from conformance.engines import EngineError, Unsupported
+from conformance.observation import Build, Setup
 from conformance.trace.model import Settings
 
-_OTHER_PROCESS = "the probes do not reach workers in other processes"
+_OTHER_PROCESS = "the probes reach only the workers of one core, on one machine"
 _OTHER_HOLDER = "a connector holds blocks where the probes cannot count them"
 _OTHER_WORKER = "it puts another worker in place of the one that the probes watch"
 
 # For each setting, the values that leave the engine observable, and why others do not.
 _UNOBSERVABLE: dict[str, tuple[tuple[object, ...], str]] = {
-    "tensor_parallel_size": ((1,), _OTHER_PROCESS),
-    "pipeline_parallel_size": ((1,), _OTHER_PROCESS),
     "data_parallel_size": ((1,), _OTHER_PROCESS),
     "decode_context_parallel_size": ((1,), _OTHER_PROCESS),
     "prefill_context_parallel_size": ((1,), _OTHER_PROCESS),
-    "distributed_executor_backend": (("uni",), _OTHER_PROCESS),
+    "distributed_executor_backend": (("uni", "mp"), _OTHER_PROCESS),
     "worker_use_ray": ((False,), _OTHER_PROCESS),
     "engine_use_ray": ((False,), _OTHER_PROCESS),
     "kv_transfer_config": ((), _OTHER_HOLDER),
@@ -40,6 +39,31 @@ def refuse_unobservable(settings: Settings) -> None:
 def devices_for(settings: Settings) -> int:
     sizes = (settings.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
     return prod(size for size in sizes if isinstance(size, int))
+
+
+def has_worker_processes(settings: Settings) -> bool:
+    return devices_for(settings) > 1 or settings.get("distributed_executor_backend") == "mp"
+
+
+def is_spread(setup: Setup, build: Build) -> bool:
+    """Whether the engine has processes besides the host's."""
+    has_core_process = setup.front == "async" and build.has_core_process
+    return has_core_process or has_worker_processes(setup.settings)
+
+
+def refuse_unfit(setup: Setup, build: Build) -> None:
+    refuse_unobservable(setup.settings)
+    if not has_worker_processes(setup.settings):
+        return
+    if not build.has_core_process:
+        raise Unsupported("cannot observe V0's workers in other processes")
+    if "worker_extension_cls" in setup.settings:
+        raise Unsupported("cannot observe workers in other processes with worker_extension_cls set")
+    if (wanted := devices_for(setup.settings)) > build.most_workers:
+        raise Unsupported(
+            f"these settings need {wanted} workers, and the {build.backend} backend has room for "
+            f"{build.most_workers} here"
+        )
 
 
 def names_of(engine_args: type[Any]) -> frozenset[str]:

@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from conformance.engines import EngineError, EngineLost, Unsupported
+from conformance.engines import EngineError, EngineLost
 from conformance.engines.child import Child, ChildLost
-from conformance.engines.settings import refuse_unobservable
+from conformance.engines.settings import is_spread, refuse_unfit
 from conformance.engines.wire import unpacked
+from conformance.extensions import ADDED
 from conformance.observation import Build, Observation, Profile, Setup, Snapshot, Tokens
-from conformance.trace.ops import Op, Step
+from conformance.trace.ops import STEP, Op
 
 PATCH_VARIABLE = "VLLM_CONFORMANCE_PATCH"
 # A GPU compiles kernels on first use, and may have a large model to download and load.
@@ -89,20 +90,17 @@ class SupervisedEngine:
         """Make this the engine that runs, unless it already is."""
         if setup == self._setup and not self._needs_start:
             return
-        refuse_unobservable(setup.settings)
-        if setup.front not in self.build.fronts:
-            raise Unsupported(
-                f"the {setup.front} front cannot be driven on vLLM {self.build.version}"
-            )
+        refuse_unfit(setup, self.build)
         began, is_recovery = time.monotonic(), setup == self._setup
-        # Only the end of a process surely gives back a device's memory, and clears its errors.
-        most = 1 if self._backend == "gpu" else _ENGINES_PER_HOST
+        # Only the end of a process surely gives back a device's memory and clears its errors, and
+        # one that has run an engine is not fit to fork another's processes.
+        is_alone = self._backend == "gpu" or is_spread(setup, self.build)
         self._setup, self._needs_start = setup, True
         try:
-            if not self._has_host or self._host_starts >= most:
+            if not self._has_host or self._host_starts >= (1 if is_alone else _ENGINES_PER_HOST):
                 self._new_host()
-            self._host_starts += 1
-            self._profile = self._call("start", setup)
+            self._host_starts += _ENGINES_PER_HOST if is_alone else 1
+            self._profile = self._call("start", setup, ADDED.worker_probe)
         finally:
             self.startup_seconds += 0 if is_recovery else time.monotonic() - began
         self._needs_start = False
@@ -132,7 +130,7 @@ class SupervisedEngine:
     def apply(self, op: Op, tokens: Tokens) -> Observation:
         assert self._child
         try:
-            call = () if type(op) is Step else (op, tokens)
+            call = () if op is STEP else (op, tokens)
             reply = self._child.call("apply", *call, patience=self.hang_seconds)
         except ChildLost as lost:
             self._lose_host()

@@ -12,7 +12,18 @@ _CONTAINERS = (dict, list, set, frozenset, deque, tuple)
 _NOT_ENTERED = ("Config", "Module", "KVCacheBlock", "BlockPool", "Allocator", "PyObjectCache")
 
 
-def tables_holding(roots: Iterable[object], names: Collection[str]) -> dict[str, tuple[str, ...]]:
+Tables = dict[str, tuple[str, ...]]  # a table's name, and the requests that it holds
+
+
+def joined(parts: Iterable[Tables]) -> Tables:
+    whole: Tables = {}
+    for part in parts:
+        for table, names in part.items():
+            whole[table] = tuple(sorted({*whole.get(table, ()), *names}))
+    return whole
+
+
+def tables_holding(roots: Iterable[object], names: Collection[str]) -> Tables:
     wanted = set(names)
     found: dict[str, set[str]] = {}
     queue = deque(roots)

@@ -1,5 +1,6 @@
 """Watch an engine's processes while an answer is overdue, and tell a hang from a slow machine."""
 
+import os
 from contextlib import suppress
 from typing import Literal
 
@@ -8,6 +9,21 @@ import psutil
 POLL_SECONDS = 0.25
 # The machine is about to run out, and this one call has taken enough to be the reason.
 _LEAST_FREE_SHARE, _GREEDY_BYTES = 0.05, 512 << 20
+
+
+def family(pid: int) -> list[psutil.Process]:
+    """A live process and what it has started, but for Python's own helper. Else nothing."""
+    with suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        if root.status() != psutil.STATUS_ZOMBIE:
+            return [root, *(p for p in root.children(recursive=True) if _group_of(p) == pid)]
+    return []
+
+
+def _group_of(process: psutil.Process) -> int | None:
+    with suppress(ProcessLookupError):
+        return os.getpgid(process.pid)
+    return None
 
 
 class Vigil:
@@ -19,15 +35,11 @@ class Vigil:
 
     def verdict(self) -> Literal["hang", "exit", "memory"] | None:
         """After each poll. Time spent computing or asleep counts, and waiting for a core not."""
-        try:
-            root = psutil.Process(self._pid)
-            if root.status() == psutil.STATUS_ZOMBIE:
-                return "exit"
-            family = [root, *root.children(recursive=True)]
-        except psutil.NoSuchProcess:
+        processes = family(self._pid)
+        if not processes:
             return "exit"
         gains, memory = [], 0
-        for process in family:
+        for process in processes:
             with suppress(psutil.NoSuchProcess), process.oneshot():
                 busy = sum(process.cpu_times()[:2])
                 if process.status() == psutil.STATUS_RUNNING:

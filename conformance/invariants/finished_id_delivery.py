@@ -1,8 +1,9 @@
 """Every ended request is reported to the worker exactly once, on time, and no live one is.
 
 The worker frees a request's slot only when it is told. The ID is due with the first decision
-that begins after the scheduler learned of the ending and that reaches the model runner. Not
-checked: requests that ended before the worker saw them, which hold nothing there.
+that begins after the scheduler learned of the ending and that reaches the model runner. Where
+there are several workers, each must be told. Not checked: requests that ended before the worker
+saw them, which hold nothing there.
 """
 
 from collections.abc import Iterator
@@ -29,6 +30,10 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
             yield _violation("lost", _where_lost(ledger, request), request, "was never told")
         elif ledger.executed_decision > request.ended_after:
             yield _violation("late", f"step: left in {table}", request, "ran on without being told")
+    for name, rank in last.untold_ranks:
+        if (missed := ledger.latest_request.get(name)) and missed.on_worker:
+            cause = "executor: told to some ranks only"
+            yield _violation("lost", cause, missed, f"of rank {rank} was never told")
     for name, delivered in last.delivered:
         if delivered is None:
             yield Violation(

@@ -30,7 +30,7 @@ from conformance.observation import (
     Snapshot,
     Tokens,
 )
-from conformance.trace.ops import Abort, Add, Append, Op, Pause, Resume, Step
+from conformance.trace.ops import Abort, Add, Append, Op, Pause, Read, Resume, Step
 
 
 class Ledger:
@@ -45,6 +45,7 @@ class Ledger:
         # Live requests, and ended ones whose ID is pending. Checks look at no others.
         self.unsettled: list[Request] = []
         self.paused = False
+        self.holds_outputs = False
         self.decisions = 0
         self.executed_decision = 0
         self.steps_without_work = 0
@@ -98,12 +99,21 @@ class Ledger:
             last.call = Call(
                 op, f"{op.id}#{uses + 1}" if uses else op.id, tokens, inputs=[op.prompt]
             )
+            last.call.reads, last.call.has_lagged = op.reads, not op.reads
             last.legal = 0 < op.prompt < self.profile.max_model_len
         elif isinstance(op, Append):
             last.call = self.latest_call[op.id]
             last.legal = 0 < op.prompt < self.profile.max_model_len
-        elif isinstance(op, Abort) and op.id in self.latest_call:
-            last.call = self.latest_call[op.id]
+        elif isinstance(op, Read):
+            self.latest_call[op.id].reads = True
+        elif isinstance(op, Abort):
+            self.holds_outputs &= not op.mid_step
+            if call := self.latest_call.get(op.id):
+                last.call, call.aborted = call, call.aborted or call.is_open
+        elif isinstance(op, Step):
+            self.holds_outputs = op.hold
+            for request in self.unsettled if op.hold else ():
+                request.call.has_lagged = True
 
     def _complete(self, op: Op, tokens: Tokens) -> None:
         """The part of an operation's meaning that holds only once it has returned."""
@@ -125,8 +135,6 @@ class Ledger:
             for request in call.requests:
                 if request.phase is Phase.AWAITING:
                     request.phase = Phase.WAITING
-        elif call and call.is_open:
-            call.aborted = True
 
     def _count_step(self) -> None:
         last = self.last
@@ -175,6 +183,8 @@ class Ledger:
         for name in event.finished:
             if name not in carried:
                 self._deliver(name)
+        for rank, told in enumerate(event.told_to_ranks):
+            self.last.untold_ranks += [(n, rank) for n in event.finished if n not in told]
         self.last.ran |= bool(event.work)
         for work in event.work:
             request = self.latest_request[work.name]
@@ -231,12 +241,12 @@ class Ledger:
             self.last.strays.append(event)
             return
         earlier = call.outputs[event.child].tokens if event.child in call.outputs else ()
-        sampled: list[int] = []
+        was_sampled = False
         if call.is_open and event.child < len(call.requests):
-            request = call.requests[event.child]
-            sampled, request.sampled = request.sampled, []
+            was_sampled = call.requests[event.child].take_sampled(event.tokens[len(earlier) :])
+        was_open, answered = call.is_open, call.answered_tokens
         self.last.answers.append(
-            Answer(call, event, call.is_open, earlier, call.context, call.answered_tokens, sampled)
+            Answer(call, event, was_open, earlier, call.context, answered, was_sampled)
         )
         self.last.advanced |= len(event.tokens) > len(earlier)
         call.outputs[event.child] = event

@@ -18,7 +18,8 @@ def check(ledger: Ledger) -> Iterator[Violation]:
     failure = last.failure
     if failure is None or (not last.legal and failure.how == "exception" and last.is_silent):
         return
-    op = OP_NAMES[type(last.op)]
+    # What fails in a step fails in the step, whatever arrives meanwhile.
+    op = "step" if last.sort == "abort in step" else OP_NAMES[type(last.op)]
     circumstance, leakers = _circumstance(ledger)
     cause = f"{op}{circumstance}: {failure.error} in {failure.where}"
     yield Violation(
@@ -39,12 +40,14 @@ def between_transitions(during: str, failure: Failed) -> Violation | None:
 
 
 def _what_it_did(failure: Failed) -> str:
-    return {
+    process = "the engine's process" if failure.rank is None else "a worker's process"
+    what = {
         "exception": f"raised {failure.error} in {failure.where}: {failure.message}",
         "hang": f"hung in {failure.where}: {failure.message}",
         "memory": f"ran out of memory in {failure.where}: {failure.message}",
-        "exit": f"ended the engine's process ({failure.error})",
+        "exit": f"ended {process} ({failure.error})",
     }[failure.how].rstrip(": ")
+    return what if failure.rank is None else f"on rank {failure.rank} {what}"
 
 
 def check_refusal(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:

@@ -23,6 +23,11 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
         call = ledger.latest_call.get(op.id)
         for phase in {request.phase for request in call.requests} if call else {"unknown"}:
             reached[f"abort: {phase}"] += 1
+        if call and call.is_open:
+            if op.hang_up:
+                reached["hang-up" if call.reads else "hang-up: never read"] += 1
+            if all(request.phase is Phase.ENDED for request in call.requests) and call.reads:
+                reached["abort: ended, its output on the way"] += 1
     elif isinstance(op, Add):
         if op.id in ledger.latest_call:
             reached["add: ID used again"] += 1

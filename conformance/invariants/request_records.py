@@ -18,13 +18,15 @@ from conformance.invariants.ledger import Ledger
 from conformance.invariants.requests import Call, Phase
 from conformance.invariants.transition import Answer, Drained
 from conformance.observation import Snapshot
+from conformance.trace.ops import Abort
 
 
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     last = ledger.last
     call = last.call
     if call and call.aborted and any(r.phase is not Phase.ENDED for r in call.requests):
-        cause = f"abort{' with n above 1' if call.add.n > 1 else ''}: still in the scheduler"
+        sort = "hang-up" if isinstance(last.op, Abort) and last.op.hang_up else last.sort
+        cause = f"{sort}{' with n above 1' if call.add.n > 1 else ''}: still in the scheduler"
         yield _violation("abort-ignored", cause, call, "was aborted, but goes on running")
     for request in last.ended:
         if request.ended_by == "abort" and request.call.is_open:
@@ -77,12 +79,10 @@ def _check_content(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
     call, output, profile = answer.call, answer.output, ledger.profile
     if profile.stream_interval:
         new = output.tokens[len(answer.earlier) :]
-        # The scheduler drops what was sampled past an ending, or before a forced preemption.
-        sampled = iter(answer.sampled)
-        if not all(token in sampled for token in new):
+        if not answer.was_sampled:
             what = "was given a token that the worker did not sample for it"
             yield _violation("foreign-token", "not among those sampled", call, what)
-        if len(new) > profile.stream_interval + profile.lookahead:
+        if len(new) > profile.stream_interval + profile.lookahead and not call.has_lagged:
             what = f"got no output until {len(new)} tokens had been sampled"
             yield _violation("withheld", "tokens came later than their step", call, what)
     if output.prompt is not None:

@@ -26,6 +26,8 @@ class Call:
     requests: list["Request"] = field(default_factory=list)
     outputs: dict[int, Output] = field(default_factory=dict)  # the latest of each child
     aborted: bool = False
+    reads: bool = True
+    has_lagged: bool = False  # outputs have waited for it, or on their way to it
     endings: int = 0  # outputs that said the request had finished
     # A resumable request answers each input in turn. Any other has just the one.
     inputs: list[int] = field(default_factory=list)
@@ -75,3 +77,10 @@ class Request:
     @property
     def is_runnable(self) -> bool:
         return self.phase is not Phase.ENDED and self.phase is not Phase.AWAITING
+
+    def take_sampled(self, tokens: Tokens) -> bool:
+        """Whether all were sampled. The scheduler drops some, past an ending or a forced reset."""
+        rest = iter(self.sampled)
+        found = all(token in rest for token in tokens)
+        self.sampled = list(rest)
+        return found

@@ -39,5 +39,5 @@ def check_free_lists(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
             ((unit, times),) = Counter(pool.free).most_common(1)
             yield Violation(
                 Signature("single-free", "double-release", f"{pool.name}, twice in the free list"),
-                f"{pool.name}: {unit} is in the free list {times} times",
+                f"{pool.title}: {unit} is in the free list {times} times",
             )

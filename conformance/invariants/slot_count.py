@@ -121,4 +121,4 @@ def _violation(
     kind: str, pool: Pool, cause: str, message: str, requests: tuple[str, ...] = ()
 ) -> Violation:
     signature = Signature("slot-count", kind, f"{pool.name}, {cause}")
-    return Violation(signature, f"{pool.name}: {message}", requests)
+    return Violation(signature, f"{pool.title}: {message}", requests)

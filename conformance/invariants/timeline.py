@@ -16,7 +16,7 @@ def row_of(ledger: Ledger, in_drain: bool) -> Row:
         pending=tuple(map(ledger.label, seen.pending_finished)),
         delivered=tuple(r.label if r else name for name, r in last.delivered),
         slot_holders=tuple(sorted(map(ledger.label, seen.slots.holders[0]))),
-        pools=tuple((pool.name, pool.held, pool.capacity) for pool in seen.pools),
+        pools=tuple((pool.title, pool.held, pool.capacity) for pool in seen.pools),
         lanes=_lanes(ledger),
     )
 

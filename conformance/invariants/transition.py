@@ -14,7 +14,7 @@ from conformance.observation import (
     Tokens,
     Work,
 )
-from conformance.trace.ops import OP_NAMES, Op, Step
+from conformance.trace.ops import OP_NAMES, Abort, Op, Step
 
 
 class Answer(NamedTuple):
@@ -26,7 +26,7 @@ class Answer(NamedTuple):
     earlier: Tokens  # what the same child had been given before
     context: int
     answered_tokens: int
-    sampled: list[int]  # what the worker has sampled for the child since
+    was_sampled: bool  # its new tokens are among those that the worker sampled for the child
 
 
 @dataclass
@@ -48,12 +48,15 @@ class Transition:
     preempted: list[Request] = field(default_factory=list)
     delivered: list[tuple[str, Request | None]] = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)
+    untold_ranks: list[tuple[str, int]] = field(default_factory=list)  # of a name that others got
     strays: list[Output] = field(default_factory=list)
     over_released: list[tuple[Released, int]] = field(default_factory=list)
     repeated_frees: list[FreeCalled] = field(default_factory=list)
 
     @property
     def sort(self) -> str:
+        if isinstance(self.op, Abort) and self.op.mid_step:
+            return "abort in step"
         if not isinstance(self.op, Step):
             return OP_NAMES[type(self.op)]
         if not self.ran:

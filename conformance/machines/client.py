@@ -9,7 +9,7 @@ from conformance.invariants.requests import Call, Phase
 from conformance.machines.shapes import Shape, chosen, length_for, longest_prompt, max_tokens_for
 from conformance.observation import Feature
 from conformance.run import Run, needs
-from conformance.trace.ops import Abort, Add, Op, Prefix, Step
+from conformance.trace.ops import STEP, Abort, Add, Op, Prefix, Read, Step
 
 _STEERING_STEPS = 16
 
@@ -42,13 +42,13 @@ class Client:
         """Step while there is work. Steps with nothing to do have rules of their own."""
         for _ in range(times):
             if self._has_work():
-                self.run.apply(Step())
+                self.run.apply(STEP)
 
-    def step_until(self, condition: Callable[[], object]) -> None:
+    def step_until(self, condition: Callable[[], object], step: Step = STEP) -> None:
         for _ in range(_STEERING_STEPS):
             if condition() or not self._has_work():
                 return
-            self.run.apply(Step())
+            self.run.apply(step)
 
     def calls(self, phase: Phase | None = None) -> list[Call]:
         """Those with a request in this phase; with none given, all that are live."""
@@ -68,7 +68,12 @@ class Client:
 
     def abort_one(self, phase: Phase | None, pick: int) -> None:
         if calls := self.calls(phase):
-            self.do(Abort(chosen(calls[::-1], pick).add.id))
+            self.abort(chosen(calls[::-1], pick).add.id, pick + len(self.run.ops))
+
+    def abort(self, name: str, pick: int) -> None:
+        """In any of the ways that this engine has."""
+        racing = Abort(name, hang_up=pick % 2 == 1, mid_step=pick % 3 == 1)
+        self.do(racing if self.can(racing) else Abort(name))
 
     def add(self, shape: Shape, *, name: str | None = None, **fixed: int) -> Add:
         """Add a request of this shape, but for the fields that are `fixed`."""
@@ -88,6 +93,8 @@ class Client:
         if shape.trait == "stop":
             late = replace(add, stop_after=1 + pick % add.max_tokens)
             return late if self.can(late) else replace(add, stop_after=1)
+        if shape.trait == "deaf" and self.can(Read(add.id)) and not add.resumable:
+            return replace(add, reads=False)
         if shape.trait == "children":
             return replace(add, n=min(2 + pick % 2, self.profile.max_num_seqs))
         if shape.trait == "reused ID" and (ended := self.calls(Phase.ENDED)):

@@ -1,19 +1,41 @@
 """Which engine serves the next example."""
 
 from random import Random
+from typing import NamedTuple
 
 from conformance.engines import SettingsRefused
+from conformance.engines.settings import is_spread
 from conformance.engines.supervised import SupervisedEngine
 from conformance.machines.settings import draw_settings, first_settings
 from conformance.observation import Profile, Setup
 from conformance.run import Run
 from conformance.trace.model import Settings
 
-# Steps that an engine serves: enough for its start to be a small share of the time.
-_STEPS_PER_ENGINE = {"sim": 900, "cpu": 250, "gpu": 4000}
-# Where starts are cheap the first engines serve fewer, so that a short search meets many.
-_STEPS_MORE_EACH_TIME = {"sim": 50, "cpu": 250, "gpu": 4000}
-_DRAWS = 40
+
+class _Pace(NamedTuple):
+    steps: int  # that an engine serves: enough for its start to be a small share of the time
+    ramp: int  # the first engines serve fewer, each this many more, so a short search meets many
+    # One engine in so many has a core process, and one in so many has several workers. They are
+    # slow to start and to step, and get about a quarter of the time together.
+    core_every: int
+    workers_every: int
+
+
+_PACES = {
+    "sim": _Pace(900, 50, 20, 40),
+    "cpu": _Pace(250, 250, 6, 0),
+    "gpu": _Pace(4000, 4000, 6, 8),
+}
+_SPLITS = ("tensor_parallel_size", "pipeline_parallel_size")
+_DRAWS, _DRAWS_IF_SPREAD = 40, 6
+
+
+class _Shape(NamedTuple):
+    front: str
+    split: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.split} = 2" if self.split else f"the {self.front} front"
 
 
 class EngineRota:
@@ -21,18 +43,26 @@ class EngineRota:
         self,
         engine: SupervisedEngine,
         models: tuple[str, ...],
-        fronts: tuple[str, ...],
+        front: str | None,
         pinned: Settings,
         random: Random,
     ) -> None:
         self.started = 1
         self.refused = 0
         self.firsts: dict[str, Profile] = {}
-        self._engine, self._fronts, self._pinned, self._random = engine, fronts, pinned, random
-        self._models = models
-        for model in reversed(models):
-            self._start_first(model)
-        self._current = self._fallback = engine.setup
+        self.not_searched: dict[str, str] = {}  # a shape of engine, and why
+        self._engine, self._models, self._pinned, self._random = engine, models, pinned, random
+        build = engine.build
+        self._pace = _PACES[build.backend]
+        self._fronts = (front,) if front else build.fronts
+        # Fronts that cost alike, and share the time evenly.
+        self._usual_fronts = self._fronts[:1] if build.has_core_process else self._fronts
+        can_split = build.most_workers > 1 and not any(split in pinned for split in _SPLITS)
+        self._splits = list(_SPLITS) if can_split and self._pace.workers_every else []
+        random.shuffle(self._splits)
+        self._phase = random.randrange(120)
+        self._first_setups = {model: self._start_first(model) for model in reversed(models)}
+        self._current = engine.setup
         # The first engine is roomy, and there to be measured. One example is its share.
         self._steps_left = 1
 
@@ -46,32 +76,53 @@ class EngineRota:
 
     def start_next(self) -> None:
         if self._steps_left <= 0:
-            self._current, backend = self._drawn(), self._engine.build.backend
-            ramp = self.started * _STEPS_MORE_EACH_TIME[backend]
-            self._steps_left = min(ramp, _STEPS_PER_ENGINE[backend])
+            self._current, pace = self._drawn(), self._pace
+            is_costly = is_spread(self._current, self._engine.build)
+            self._steps_left = min(
+                pace.steps, pace.steps if is_costly else self.started * pace.ramp
+            )
             self.started += 1
         self._engine.start(self._current)
 
-    def _start_first(self, model: str) -> None:
-        engine, fronts, pinned = self._engine, self._fronts, self._pinned
+    def _start_first(self, model: str) -> Setup:
+        engine, (front, *others), pinned = self._engine, self._usual_fronts, self._pinned
         try:
-            engine.start(Setup(model, fronts[0], {**first_settings(engine.build), **pinned}))
+            engine.start(Setup(model, front, {**first_settings(engine.build), **pinned}))
         except SettingsRefused:
-            engine.start(Setup(model, fronts[0], pinned))
+            engine.start(Setup(model, front, pinned))
         # A front that cannot start at all must be an error, and not pass for an unlucky draw.
-        for front in fronts[1:]:
-            engine.start(engine.setup._replace(front=front))
+        for other in others:
+            engine.start(engine.setup._replace(front=other))
         self.firsts[model] = engine.profile
+        return engine.setup
+
+    def _next_shape(self) -> _Shape:
+        turn, pace = self.started + self._phase, self._pace
+        if self._splits and turn % pace.workers_every == 1:
+            self._splits.reverse()
+            shape = _Shape(self._random.choice(self._fronts), self._splits[0])
+        elif turn % pace.core_every == 0 and self._fronts != self._usual_fronts:
+            shape = _Shape("async")
+        else:
+            return _Shape(self._random.choice(self._usual_fronts))
+        return _Shape(self._usual_fronts[0]) if str(shape) in self.not_searched else shape
 
     def _drawn(self) -> Setup:
-        model, random = self._models[self.started % len(self._models)], self._random
-        for _ in range(_DRAWS):
-            settings = draw_settings(random, self._engine.build, self.firsts[model], self._pinned)
-            setup = Setup(model, random.choice(self._fronts), settings)
+        model, shape = self._random.choice(self._models), self._next_shape()
+        build, first = self._engine.build, self._first_setups[model]
+        split: Settings = {shape.split: 2} if shape.split else {}
+        plainest = Setup(model, shape.front, {**first.settings, **split})
+        for _ in range(_DRAWS_IF_SPREAD if is_spread(plainest, build) else _DRAWS):
+            settings = draw_settings(self._random, build, self.firsts[model], self._pinned | split)
             try:
-                self._engine.start(setup)
+                self._engine.start(Setup(model, shape.front, settings))
             except SettingsRefused:
                 self.refused += 1
             else:
-                return setup
-        return self._fallback
+                return self._engine.setup
+        try:
+            self._engine.start(plainest)
+        except SettingsRefused as refusal:
+            self.not_searched[str(shape)] = str(refusal)
+            return first
+        return plainest

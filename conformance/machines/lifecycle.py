@@ -85,6 +85,18 @@ class Lifecycle(RuleBasedStateMachine):
         client.abort_one(phase, shape.detail)
         client.step(steps)
 
+    @rule(shape=shapes, pick=picks)
+    def give_up_late(self, shape: Shape, pick: int) -> None:
+        """Abort as a request ends. With streams, the front end may not yet know that it has."""
+        client = self._client
+        name = client.add(shape, max_tokens=1 + shape.output % 3).id
+        held = Step(hold=client.can(Step(hold=True)))
+        client.step_until(lambda: name not in [call.add.id for call in client.calls()], held)
+        client.abort(name, pick)
+        if pick % 4 == 0 and client.run.ledger.last.call:
+            client.add(shape._replace(trait="plain"), name=name)
+        client.step(pick // 6 % 3)
+
     @rule(crowd=st.lists(shapes, min_size=2, max_size=3), stagger=_few, then=picks)
     def crowd(self, crowd: list[Shape], stagger: int, then: int) -> None:
         """Requests that fill the pool together and then outgrow it, the last most urgent."""

@@ -10,6 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine
 
 from conformance import invariants
 from conformance.engines import EngineLost, SettingsRefused, Unsupported
+from conformance.engines.settings import devices_for
 from conformance.engines.supervised import SupervisedEngine
 from conformance.extensions import ADDED
 from conformance.findings import Result, Signature
@@ -71,10 +72,9 @@ class Search:
 
     def run(self) -> Result:
         plan, engine = self.plan, self._engine
-        fronts = (plan.front,) if plan.front else engine.build.fronts
         models = (plan.model, *plan.more_models)
         for_settings = Random(self._random.getrandbits(64))
-        self._rota = EngineRota(engine, models, fronts, plan.pinned, for_settings)
+        self._rota = EngineRota(engine, models, plan.front, plan.pinned, for_settings)
         self.result.notes += engine.notes
         for first in self._rota.firsts.values():
             self.result.skipped |= invariants.skipped(first)
@@ -132,6 +132,12 @@ class Search:
         self._reached["engines started"] = self._rota.started
         if self._rota.refused:
             self._reached["settings that vLLM refused"] = self._rota.refused
+        setup = self._engine.setup
+        if setup.front == "async":
+            self._reached["transitions on the async front"] += run.transitions
+        if devices_for(setup.settings) > 1:
+            self._reached["transitions with several workers"] += run.transitions
+        self.result.skipped |= self._rota.not_searched
         self.result.transitions += run.transitions
         self._read_clock()
         self._note_sightings(run)

@@ -27,7 +27,7 @@ class Shape(NamedTuple):
     detail: int
 
 
-_TRAITS = ("plain",) * 6 + ("prefix",) * 4 + ("stop",) * 2 + ("children", "reused ID")
+_TRAITS = ("plain",) * 6 + ("prefix",) * 4 + ("stop",) * 2 + ("children", "reused ID", "deaf")
 
 
 def _shape_of(drawn: bytes) -> Shape:

@@ -5,18 +5,19 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields, replace
 
 from conformance.machines.client import fresh_ids
-from conformance.trace.ops import Abort, Add, Append, Finish, Op, Prefix, Step
+from conformance.trace.ops import Add, Finish, Named, Op, Prefix, Step
 
 Ops = tuple[Op, ...]
-_Named = Add | Abort | Finish | Append
 
 
 def merged(ops: Ops) -> Ops:
     """The same transitions, with each run of steps as one operation."""
     result: list[Op] = []
     for op in ops:
-        if isinstance(op, Step) and result and isinstance(result[-1], Step):
-            op = Step(result.pop().times + op.times)  # type: ignore[union-attr]
+        before = result[-1] if result else None
+        if isinstance(op, Step) and isinstance(before, Step) and op.hold == before.hold:
+            op = replace(op, times=before.times + op.times)
+            result.pop()
         result.append(op)
     return tuple(result)
 
@@ -28,7 +29,7 @@ def _stem(request_id: str) -> str:
 
 def only_about(ops: Ops, labels: Iterable[str]) -> Ops:
     stems = {_stem(re.split("[#/]", label)[0]) for label in labels}
-    return tuple(op for op in ops if not isinstance(op, _Named) or _stem(op.id) in stems)
+    return tuple(op for op in ops if not isinstance(op, Named) or _stem(op.id) in stems)
 
 
 def _without_openings(ops: Ops) -> Iterator[Ops]:
@@ -41,7 +42,7 @@ def _without_openings(ops: Ops) -> Iterator[Ops]:
 
 def _without_requests(ops: Ops) -> Iterator[Ops]:
     for stem in dict.fromkeys(_stem(op.id) for op in ops if isinstance(op, Add)):
-        yield tuple(op for op in ops if not isinstance(op, _Named) or _stem(op.id) != stem)
+        yield tuple(op for op in ops if not isinstance(op, Named) or _stem(op.id) != stem)
 
 
 def _without_runs(size: int) -> Callable[[Ops], Iterator[Ops]]:
@@ -111,7 +112,7 @@ def _renamed(ops: Ops) -> Iterator[Ops]:
 
     result = []
     for op in ops:
-        if isinstance(op, _Named):
+        if isinstance(op, Named):
             op = replace(op, id=rename(op.id))
         if isinstance(op, Add) and op.prefix:
             op = replace(op, prefix=Prefix(rename(op.prefix.of), op.prefix.tokens))

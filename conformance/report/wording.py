@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from conformance.findings import Finding, KnownEntry, Outcome, Result, Row, Signature
-from conformance.trace.ops import OP_NAMES, Add, Append, ResetPrefixCache, Step
+from conformance.trace.ops import OP_NAMES, Abort, Add, Append, ResetPrefixCache, Step
 
 NEW = "New findings"
 KNOWN = "Known findings, and how often each was seen"
@@ -149,13 +149,16 @@ def _operation(row: Row) -> str:
                 f"stop at {op.stop_after}" * bool(op.stop_after),
                 f"{op.prefix.tokens} from {op.prefix.of}" if op.prefix else "",
                 "resumable" * op.resumable,
+                "never reads" * (not op.reads),
             ]
             text = f"add {op.id} ({', '.join(filter(None, traits))})"
         case Step():
             text = {
                 "idle step": "step (nothing scheduled)",
                 "multi-step": "step (same decision)",
-            }.get(row.sort, "step")
+            }.get(row.sort, "step") + ", outputs held" * op.hold
+        case Abort():
+            text = f"{'hang up on' if op.hang_up else 'abort'} {op.id}" + " in a step" * op.mid_step
         case Append():
             text = f"append to {op.id} ({op.prompt} tokens)"
         case ResetPrefixCache(force=True):

@@ -25,6 +25,7 @@ class Add:
     stop_after: int | None = None
     prefix: Prefix | None = None
     resumable: bool = False
+    reads: bool = True
 
     def singles(self) -> list["Add"]:
         """One operation for each request that this one adds."""
@@ -36,10 +37,18 @@ class Add:
 @dataclass(frozen=True)
 class Step:
     times: int = 1
+    hold: bool = False
 
 
 @dataclass(frozen=True)
 class Abort:
+    id: str
+    hang_up: bool = False
+    mid_step: bool = False
+
+
+@dataclass(frozen=True)
+class Read:
     id: str
 
 
@@ -69,12 +78,15 @@ class Resume:
     pass
 
 
-Op = Add | Step | Abort | Finish | Append | ResetPrefixCache | Pause | Resume
+Op = Add | Step | Abort | Read | Finish | Append | ResetPrefixCache | Pause | Resume
+Named = Add | Abort | Read | Finish | Append
+STEP = Step()
 
 OPS: dict[str, type[Op]] = {
     "add": Add,
     "step": Step,
     "abort": Abort,
+    "read": Read,
     "finish": Finish,
     "append": Append,
     "reset_prefix_cache": ResetPrefixCache,

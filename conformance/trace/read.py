@@ -72,6 +72,8 @@ def read_op(entry: object) -> Op:
             raise BadInput(f"a prefix of {op.prefix.tokens} does not fit a prompt of {op.prompt}")
         if op.resumable and op.n > 1:
             raise BadInput("a resumable request cannot have n above 1")
+        if op.resumable and not op.reads:
+            raise BadInput("the client of a resumable request must read")
     return op
 
 
@@ -99,7 +101,7 @@ _FIELDS: dict[str, Callable[[object], object]] = {
     "prefix": _prefix,
     "resumable": values.flag,
     "times": _positive,
-    "force": values.flag,
+    **dict.fromkeys(("force", "reads", "hold", "hang_up", "mid_step"), values.flag),
 }
 
 

@@ -22,8 +22,6 @@ class StandInPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        if vllm_config.parallel_config.world_size > 1:
-            raise ValueError("the cpu backend runs one worker, in the engine's own process")
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = f"{__package__}.worker.StandInWorker"
 

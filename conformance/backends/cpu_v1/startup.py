@@ -9,6 +9,14 @@ from types import SimpleNamespace
 
 from conformance.backends.patching import replace
 
+_LOADED_LATE = (
+    "model_executor.layers.mamba.mamba_mixer2",
+    "model_executor.layers.quantization.online.base",
+    "renderers.hf",
+    "v1.engine.llm_engine",
+    "v1.executor.multiproc_executor",
+    "v1.worker.gpu_worker",
+)
 _MODULES_THAT_COLLECT = (
     "vllm.distributed.parallel_state",
     "vllm.model_executor.model_loader.base_loader",
@@ -33,7 +41,7 @@ def long_lived_imports() -> Iterator[None]:
 
 def import_engine() -> None:
     """Import now what the first engine would, so that it too counts as long-lived."""
-    for module in ("v1.engine.llm_engine", "renderers.hf", "v1.worker.gpu_worker"):
+    for module in _LOADED_LATE:
         importlib.import_module(f"vllm.{module}")
 
 

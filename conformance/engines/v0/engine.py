@@ -5,7 +5,7 @@ step. The trace takes the place of that loop, so its queues and streams are not 
 """
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 from vllm import AsyncEngineArgs, AsyncLLMEngine, EngineArgs, LLMEngine, SamplingParams
@@ -14,7 +14,7 @@ from vllm.model_executor.models import ModelRegistry
 
 from conformance.backends import models
 from conformance.backends.weights import redraw_weights
-from conformance.engines import settings
+from conformance.engines import EngineError, settings, tables
 from conformance.engines.adapter import Adapter, sampling_arguments
 from conformance.engines.probing import recipes_of
 from conformance.engines.v0.probes import SchedulerProbe, WorkerProbe
@@ -45,7 +45,9 @@ def describe(version: str, backend: str) -> Build:
     )
 
 
-def start(setup: Setup, base: dict[str, object], backend: str) -> Adapter:
+def start(setup: Setup, base: dict[str, object], backend: str, probe: str | None) -> Adapter:
+    if probe:
+        raise EngineError("a plugin's worker probe needs vLLM's V1 engine")
     return V0Adapter(setup, base)
 
 
@@ -122,8 +124,8 @@ class V0Adapter(Adapter):
         pools = (self._slots.pool(), *self._probe.block_pools())
         return Snapshot(pools, tuple(self._engine.scheduler[0]._finished_requests_ids))
 
-    def _roots(self) -> Iterable[object]:
-        return (self._engine,)
+    def tables_holding(self, names: Collection[str]) -> tables.Tables:
+        return tables.tables_holding((self._engine,), names)
 
 
 def _stop_at(position: int) -> dict[str, Any]:

@@ -115,23 +115,14 @@ class SchedulerProbe:
             watch(group, "_apply_cow", before=lambda _, __, ___, copy: acquired([copy]))
 
 
-def watch_runner(runner: Any, emit: Callable[[Event], None]) -> None:
-    """Delivery is observed here, where the worker receives it."""
-
-    def executing(decision: Any, *_: object, dummy_run: bool = False, **__: object) -> None:
-        if dummy_run:
-            return
-        copies = decision.kv_cache_block_copies or ()
-        emit(
-            Executed(
-                tuple(sorted(decision.finished_req_ids)),
-                _work(decision),
-                tuple(decision.new_block_ids_to_zero or ()),
-                tuple((copy.src_block_id, copy.dst_block_id) for copy in copies),
-            )
-        )
-
-    watch(runner, "execute_model", before=executing)
+def execution(decision: Any) -> Executed:
+    copies = decision.kv_cache_block_copies or ()
+    return Executed(
+        tuple(sorted(decision.finished_req_ids)),
+        _work(decision),
+        tuple(decision.new_block_ids_to_zero or ()),
+        tuple([(copy.src_block_id, copy.dst_block_id) for copy in copies]),
+    )
 
 
 def _work(decision: Any) -> tuple[Work, ...]:

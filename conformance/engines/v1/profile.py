@@ -2,28 +2,26 @@
 
 from typing import Any
 
-from vllm import SamplingParams
-from vllm.exceptions import VLLMValidationError
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
 
 from conformance.engines import EngineError, settings
 from conformance.engines.adapter import tolerance_for
-from conformance.observation import Checkpoints, Feature, Group, Profile
-from conformance.trace.model import Settings
+from conformance.observation import Checkpoints, Feature, Group, Profile, Setup
 
 
 def profile_of(
-    engine: Any, requested: Settings, available: frozenset[str], computes: bool
+    core: Any, setup: Setup, available: frozenset[str], computes: bool, takes_logit_bias: bool
 ) -> Profile:
-    core = engine.engine_core.engine_core
     config, scheduler = core.vllm_config, core.scheduler
     cache, limits = scheduler.kv_cache_manager, config.scheduler_config
     managers = cache.coordinator.single_type_managers
     groups = tuple(map(_group, managers))
     features = set(Feature)
+    if setup.front != "async":
+        features.remove(Feature.STREAMS)
     if not computes:
         features.remove(Feature.LOGPROBS)
-    if not _takes_logit_bias(engine):
+    if not takes_logit_bias:
         features.remove(Feature.LATE_STOP)
     # A draft model has caches of its own, and changes which tokens a block's hash covers.
     if config.speculative_config and not config.speculative_config.method.startswith("ngram"):
@@ -46,25 +44,12 @@ def profile_of(
         stream_interval=limits.stream_interval,
         tolerance=tolerance_for(config.model_config.dtype),
         altered=settings.altered(
-            requested,
+            setup.settings,
             available,
             (limits, config.cache_config, config.model_config),
             {"scheduling_policy": limits.policy},
         ),
     )
-
-
-def _takes_logit_bias(engine: Any) -> bool:
-    """Some releases refuse it, or min_tokens, under speculative decoding."""
-    params = SamplingParams(detokenize=False, min_tokens=1, logit_bias={8: 1.0})
-    prompt = {"type": "token", "prompt_token_ids": [8]}
-    try:
-        engine.input_processor.process_inputs(
-            "trial", prompt, params, supported_tasks=("generate",)
-        )
-    except (ValueError, VLLMValidationError):
-        return False
-    return True
 
 
 def _group(manager: Any) -> Group:

@@ -6,27 +6,11 @@ from conformance.engines.v1.probes import BLOCKS, block_ids
 from conformance.observation import Pool, Snapshot, Units
 
 
-def snapshot(scheduler: Any, runner: Any) -> Snapshot:
+def snapshot(scheduler: Any, on_workers: tuple[Pool, ...]) -> Snapshot:
     return Snapshot(
-        (_rows(runner.req_states), _blocks(scheduler)),
+        (*on_workers, _blocks(scheduler)),
         tuple(sorted(scheduler.finished_req_ids)),
         tuple(scheduler.reset_preempted_req_ids),
-    )
-
-
-def _rows(rows: Any) -> Pool:
-    holders = {name: (row,) for name, row in rows.req_id_to_index.items()}
-    # A row that only the reverse table gives to a request is held all the same.
-    for row, name in rows.index_to_req_id.items():
-        if row not in holders.get(name, ()):
-            holders[name] = (*holders.get(name, ()), row)
-    return Pool(
-        "worker rows",
-        "req_states",
-        rows.max_num_reqs,
-        tuple(rows.free_indices),
-        (holders,),
-        on_worker=True,
     )
 
 
