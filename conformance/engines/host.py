@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Collection
 from multiprocessing.connection import Connection
 
-from conformance.engines import EngineError, SettingsRefused, failures, loader
+from conformance.engines import EngineError, SettingsRefused, failures, loader, script_host
 from conformance.engines.adapter import Adapter
 from conformance.observation import Build, Observation, Profile, Setup, Snapshot, Tokens
 from conformance.trace.errors import BadInput
@@ -34,6 +34,9 @@ class _Host:
     def patch(self, spelled: str) -> None:
         path, _, argument = spelled.partition("::")
         runpy.run_path(path, {"ARGUMENT": argument}, run_name="__patch__")
+
+    def run_script(self, path: str, output: str, model: str | None) -> int:
+        return script_host.run_script(path, output, self._loader.script_args(model))
 
     def start(self, setup: Setup) -> Profile:
         if hasattr(self, "_engine"):

@@ -30,6 +30,9 @@ class Loader:
         self._adapter = import_module(f"conformance.engines.{generation}.engine")
         self.build: Build = self._adapter.describe(_version(Path(spec.origin).parents[1]), backend)
 
+    def script_args(self, model: str | None) -> dict[str, object]:
+        return {**(models.engine_args(model) if model else {}), **self._backend_args}
+
     def start(self, setup: Setup) -> Adapter:
         base = {**models.engine_args(setup.model), **self._backend_args}
         if self.build.backend == "gpu":

@@ -91,6 +91,14 @@ class SupervisedEngine:
         if self._child:
             self._prepare("patch", spelled)
 
+    def run_script(self, path: str, output: str, model: str | None) -> int:
+        """Its exit status. It gets a child in which no engine has run, and uses that child up."""
+        if self._child is None or self._setup:
+            self._load()
+        status: int = self._call("run_script", path, output, model)
+        self.stop()
+        return status
+
     @property
     def notes(self) -> list[str]:
         patch = self.target.patch
