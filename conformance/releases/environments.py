@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from packaging.version import Version
 
 from conformance.engines import EngineError
+from conformance.releases import use
 from conformance.releases.catalog import VERSIONS, Release, no_such_release
 from conformance.trace.errors import BadInput
 
@@ -38,8 +39,19 @@ class Environment(NamedTuple):
 
     @property
     def gigabytes(self) -> float:
-        files = (Path(top, name) for top, _, names in os.walk(self.folder) for name in names)
-        return sum(file.lstat().st_size for file in files) / _GB
+        return gigabytes_in(self.folder)
+
+
+def gigabytes_in(folder: Path) -> float:
+    """The space taken on disk, where a file with several hard links is there once."""
+    blocks = {}
+    for top, _, names in os.walk(folder):
+        for name in (".", *names):
+            # Another process may be installing or removing.
+            with suppress(FileNotFoundError):
+                status = os.lstat(os.path.join(top, name))
+                blocks[status.st_dev, status.st_ino] = status.st_blocks
+    return sum(blocks.values()) * 512 / _GB
 
 
 def cache_folder() -> Path:
@@ -60,14 +72,32 @@ def cached() -> list[Environment]:
 
 
 def ensure(release: Release, say: Callable[[str], None]) -> Environment:
-    if not (environment := _environment(release.version)).is_ready:
-        try:
-            with _locked(environment, say):
-                if not _environment(release.version).is_ready:
-                    _build(release, environment, say)
-        except OSError as error:
-            raise EngineError(f"cannot build {environment.folder}: {error}") from None
+    """For this process's use: no bisect removes it while we live."""
+    use.claim(_environment(release.version).folder)
+    install(release, say)
     return _environment(release.version)
+
+
+def install(release: Release, say: Callable[[str], None], downloads: Path | None = None) -> bool:
+    """Whether this call built it. `downloads` takes the place of uv's own cache."""
+    if (environment := _environment(release.version)).is_ready:
+        return False
+    try:
+        with _locked(environment, say):
+            if _environment(release.version).is_ready:
+                return False
+            _build(release, environment, say, downloads)
+    except OSError as error:
+        raise EngineError(f"cannot build {environment.folder}: {error}") from None
+    return True
+
+
+def remove_if_unused(version: str, say: Callable[[str], None]) -> bool:
+    environment = _environment(version)
+    with use.barred(environment.folder) as is_unused:
+        if is_unused:
+            remove(environment, say)
+        return is_unused
 
 
 def remove(environment: Environment, say: Callable[[str], None]) -> None:
@@ -89,7 +119,9 @@ def _locked(environment: Environment, say: Callable[[str], None]) -> Iterator[No
         yield
 
 
-def _build(release: Release, environment: Environment, say: Callable[[str], None]) -> None:
+def _build(
+    release: Release, environment: Environment, say: Callable[[str], None], downloads: Path | None
+) -> None:
     folder = environment.folder
     shutil.rmtree(folder, ignore_errors=True)
     free = shutil.disk_usage(folder.parent).free / _GB
@@ -110,6 +142,7 @@ def _build(release: Release, environment: Environment, say: Callable[[str], None
             *("pip", "install", "--python", str(environment.python), "--compile-bytecode"),
             *("--override", "overrides.txt", "--only-binary", "vllm"),
             *(("--exclude-newer", until) if until else ()),
+            *(("--cache-dir", str(downloads), "--link-mode", "hardlink") if downloads else ()),
             *(f"vllm=={release.version}", "setuptools"),
             cwd=folder,
         )
