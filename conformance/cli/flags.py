@@ -1,8 +1,9 @@
-"""The flags that `fuzz` and `replay` share, checked before anything is loaded."""
+"""The flags that the commands share, checked before anything is loaded."""
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeVar
 
 from conformance.cli.output import say
@@ -12,8 +13,10 @@ from conformance.findings import Signature, known_signatures
 from conformance.releases import choice, installed
 from conformance.releases.catalog import Release
 from conformance.trace import values
-from conformance.trace.fixtures import shipped_fixtures
-from conformance.trace.model import BACKENDS
+from conformance.trace.errors import BadInput
+from conformance.trace.fixtures import find_traces, shipped_fixtures
+from conformance.trace.model import BACKENDS, Trace
+from conformance.trace.read import read_trace
 
 _T = TypeVar("_T")
 
@@ -33,10 +36,19 @@ class EngineFlags:
         self.hang_seconds = parsed("--hang-time", options.hang_time, values.seconds)
         self.extra_settings = frozenset() if self.vllm else installed.installed_settings()
 
-    @contextmanager
-    def engine(self, release: Release | None) -> Iterator[SupervisedEngine]:
+    def one_trace(self, given: str) -> tuple[Path, Trace]:
+        path, *others = find_traces(given)
+        if others:
+            raise BadInput(f"{given} holds {len(others) + 1} traces; name one, such as {path}")
+        return path, read_trace(path, self.extra_settings)
+
+    def refuse_unfit(self, release: Release | None) -> None:
         if release and release.has_v0 and self.backend == "sim":
             raise EngineError(f"the sim backend needs the V1 engine, not vLLM {release.version}")
+
+    @contextmanager
+    def engine(self, release: Release | None) -> Iterator[SupervisedEngine]:
+        self.refuse_unfit(release)
         python = choice.python_for(release, say)
         say(f"Loading {f'vLLM {release.version}' if release else 'the installed vLLM'}")
         target = Target(self.backend, python, self.hang_seconds, patch_from_environment())

@@ -10,6 +10,11 @@ def installed_folder() -> Path | None:
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
+def installed_has_v0() -> bool:
+    folder = installed_folder()
+    return bool(folder and (folder / "core" / "scheduler.py").exists())
+
+
 def installed_settings() -> frozenset[str]:
     """The fields of its `EngineArgs`, among which a fork or a nightly build has its own."""
     folder = installed_folder()

@@ -1,0 +1,71 @@
+"""`vllm-conformance exec`."""
+
+import ast
+import json
+from argparse import Namespace
+from pathlib import Path
+
+from conformance.cli import FOUND, NO_ENGINE
+from conformance.cli.flags import EngineFlags
+from conformance.cli.output import say, show
+from conformance.engines.script import run_script
+from conformance.releases import choice
+from conformance.replay import choose_model
+from conformance.report import json_result, text
+from conformance.report.script.header import read_header
+from conformance.trace.errors import BadInput
+
+
+def run(options: Namespace) -> int:
+    flags = EngineFlags(options)
+    header = read_header(_parsed(options.script))
+    seen_on = [f"=={choice.assumed_version(header.vllm)}"] if header else []
+    release = choice.choose_release(flags.vllm, flags.model, header and header.model, seen_on)
+    with flags.engine(release) as engine:
+        model = choose_model(engine.build, flags.model)[0] if flags.model else None
+        done = run_script(engine, options.script, model)
+
+    build, failed = engine.build, done.status == FOUND
+    severity = header.severity if header else "error"
+    known_as = flags.known(engine).get(header.signature) if header and failed else None
+    if options.json:
+        finding = {
+            **(header.signature._asdict() if header else {}),
+            "severity": severity,
+            "known": known_as is not None,
+            "known_as": known_as,
+            "message": done.last_line,
+        }
+        result = {
+            "format": json_result.FORMAT,
+            "vllm": build.version,
+            "backend": build.backend,
+            "model": model or (header and header.model),
+            "findings": [finding] if failed else [],
+            "notes": engine.notes,
+            **done._asdict(),
+        }
+        show(json.dumps(result, indent=1))
+    else:
+        lines = [done.output.rstrip(), *(f"Note: {note}" for note in engine.notes)]
+        lines += [f"Known: {known_as}"] if known_as else []
+        lines.append(f"vLLM {build.version}, {build.backend} backend: exit status {done.status}")
+        show(text.printable("\n".join(lines)))
+    if failed and severity == "warning" and not options.strict:
+        say("This finding is a warning, which fails only with --strict")
+        return 0
+    return done.status if done.status in (0, FOUND) else NO_ENGINE
+
+
+def _parsed(script: Path) -> ast.Module:
+    if script.suffix.lower() == ".toml":
+        raise BadInput(f"{script} is a trace. Replay it, or export it to get a script")
+    try:
+        tree = ast.parse(script.read_bytes(), str(script))
+    except OSError as error:
+        raise BadInput(f"{script}: cannot be read: {error.strerror}") from None
+    except (SyntaxError, ValueError, RecursionError) as error:
+        raise BadInput(f"{script}: not a Python script: {error}") from None
+    if not tree.body:
+        raise BadInput(f"{script}: the script is empty")
+    return tree

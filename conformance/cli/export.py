@@ -1,0 +1,92 @@
+"""`vllm-conformance export`."""
+
+import re
+import shlex
+from argparse import Namespace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from conformance.cli import FOUND
+from conformance.cli.flags import EngineFlags
+from conformance.cli.output import say, show
+from conformance.engines.script import ScriptRun, run_script
+from conformance.engines.settings import refuse_unobservable
+from conformance.engines.supervised import SupervisedEngine
+from conformance.findings import Finding, Replay
+from conformance.releases import choice, installed
+from conformance.replay import replay
+from conformance.report import bug_report, drafts, text, traces
+from conformance.report.script.checks import no_script
+from conformance.report.script.render import refuse_undrivable, render, seen_on
+from conformance.trace.errors import BadInput
+from conformance.trace.model import Expect
+
+
+def run(options: Namespace) -> int:
+    flags = EngineFlags(options)
+    path, trace = flags.one_trace(options.trace)
+    affected = trace.expect.vllm if trace.expect else ()
+    release = choice.choose_release(flags.vllm, flags.model, trace.model, affected)
+    is_v0 = release.has_v0 if release else installed.installed_has_v0()
+    refuse_undrivable(trace, is_v0)
+    refuse_unobservable(trace.engine)
+    traces.prepare_folder(options.out)
+    # With the prefix, no script is named as a module that it or vLLM imports.
+    script = options.out / f"repro_{re.sub(r'[^A-Za-z0-9]+', '_', path.stem)[:100]}.py"
+    report = script.with_suffix(".md")
+    protected = () if options.force else (script, report)
+    for file in protected:
+        drafts.refuse_if_edited(file)
+
+    with flags.engine(release) as engine:
+        done = replay(engine, trace, model=flags.model)
+        finding = finding_meant(done)
+        source = render(finding, seen_on(engine, done, is_v0))
+        say("Running the script, to see that it fails")
+        trial = _seen_to_fail(engine, finding, script.name, source)
+
+    for file in protected:
+        drafts.refuse_if_edited(file)
+    drafts.write(script, source)
+    drafts.write(report, bug_report.draft(finding, done.result, script.name, source, trial.output))
+    words = ["vllm-conformance", "exec", f"./{script}" if str(script)[0] == "-" else str(script)]
+    words += ["--vllm", release.version] if release else []
+    words += ["--backend", done.result.backend]
+    words += [] if finding.fails(strict=False) else ["--strict"]
+    lines = [
+        f"On {text.engine_line(done.result)}, the script says:",
+        f"  {trial.last_line}",
+        f"Script: {script}",
+        f"Draft report, not posted: {report}",
+        f"Run: {shlex.join(words)}",
+    ]
+    show(text.printable("\n".join(lines)))
+    return 0
+
+
+def finding_meant(done: Replay) -> Finding:
+    """The first that the trace expects: errors before warnings, and causes before effects."""
+    expect = done.trace.expect or Expect()
+    matching = [finding for finding in done.result.findings if finding.signature.matches(expect)]
+    if not matching:
+        what = "the expected finding does not show" if expect.invariant else "nothing goes wrong"
+        known = f" (the trace names {' or '.join(expect.vllm)})" if expect.vllm else ""
+        backends = f", and --backend {' or '.join(expect.backends)}" if expect.backends else ""
+        raise BadInput(
+            f"{what} on {text.engine_line(done.result)}, so no script could be seen to fail. "
+            f"Give --vllm with an affected release{known}{backends}"
+        )
+    first, *others = sorted(matching, key=lambda f: (not f.fails(strict=False), bool(f.follows)))
+    for other in (finding for finding in others if not finding.follows):
+        say(f"Left out, unless [expect] names it: {'; '.join(other.signature)}")
+    return first
+
+
+def _seen_to_fail(engine: SupervisedEngine, finding: Finding, name: str, source: str) -> ScriptRun:
+    with TemporaryDirectory(prefix="vllm-conformance-") as folder:
+        Path(folder, name).write_text(source, encoding="utf-8")
+        trial = run_script(engine, Path(folder, name))
+    if trial.status != FOUND:
+        why = f"the replay shows it, but the script ended with {trial.last_line!r}"
+        raise no_script(finding.signature, why)
+    return trial._replace(output=trial.output.replace(f"{folder}/", ""))

@@ -1,0 +1,40 @@
+"""Files that a person may go on to edit. Each ends with a checksum, which tells if they have."""
+
+import os
+from hashlib import sha256
+from pathlib import Path
+
+from conformance.trace.errors import BadInput
+
+_LAST_LINES = {
+    ".py": "# Written by vllm-conformance export ({})\n",
+    ".md": "<!-- Written by vllm-conformance export ({}) -->\n",
+}
+
+
+def _sealed(content: bytes, path: Path) -> bytes:
+    return content + _LAST_LINES[path.suffix].format(sha256(content).hexdigest()[:12]).encode()
+
+
+def refuse_if_edited(path: Path) -> None:
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise BadInput(f"cannot replace {path}: {error.strerror}") from None
+    if content != _sealed(content[: len(content) - len(_sealed(b"", path))], path):
+        raise BadInput(
+            f"{path} has been edited, or is not export's own. Give --force to replace it, "
+            "or another --out"
+        )
+
+
+def write(path: Path, content: str) -> None:
+    partial = path.with_suffix(f".{os.getpid()}.part")
+    try:
+        partial.write_bytes(_sealed(f"{content}\n".encode(), path))
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise BadInput(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""Write a finding as a Python script that needs only vLLM."""

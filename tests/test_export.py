@@ -1,0 +1,196 @@
+"""Exported scripts fail where the bug is, pass where it is not, and say when they cannot tell."""
+
+import ast
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from conformance.cli.export import finding_meant
+from conformance.findings import Finding, Result, Signature, Violation
+from conformance.observation import Build, Feature, Group, Profile
+from conformance.releases.environments import CACHE_VARIABLE
+from conformance.replay import replay
+from conformance.report import bug_report, drafts
+from conformance.report.script.header import read_header
+from conformance.report.script.render import SeenOn, render, seen_on
+from conformance.trace import ops
+from conformance.trace.errors import BadInput
+from conformance.trace.fixtures import fixture_paths, shipped_fixtures
+from conformance.trace.model import Expect, Trace
+from conformance.trace.write import dumps
+from tests.faults.catalog import patch_for
+from tests.harness import command, command_json
+
+HOSTILE = 'a"\'\'\'"""\\\n````\r\nraise SystemExit(9) #{{7*7}}{x}<img src=x>\x1b[2J\u202e é'
+
+
+def exported(trace, version, folder):
+    done = command("export", trace, "--vllm", version, "--backend", "cpu", "--out", folder)
+    assert done.returncode == 0, done.stderr
+    (script,) = folder.glob("*.py")
+    return script
+
+
+def executed(script, version, backend="cpu", **options):
+    return command_json("exec", script, "--vllm", version, "--backend", backend, **options)
+
+
+def rendered(engine, name, folder, is_v0):
+    """As `export` writes it, on an engine that is already loaded."""
+    done = replay(engine, shipped_fixtures()[name])
+    script = folder / f"{name}.py"
+    script.write_text(render(finding_meant(done), seen_on(engine, done, is_v0)))
+    return script
+
+
+def test_pr_6425_fails_before_and_passes_after(tmp_path):
+    """On the async front, with no [expect], a hostile ID, and a file named as a module."""
+    steps = (ops.Add(HOSTILE, 5, 4), ops.Step(), ops.Abort(HOSTILE))
+    (tmp_path / "vllm.toml").write_text(dumps(Trace(steps, {"max_num_seqs": 4}, front="async")))
+    script = exported(tmp_path / "vllm.toml", "0.5.2", tmp_path / "out")
+
+    status, result = executed(script, "0.5.2")
+    (finding,) = result["findings"]
+    assert (status, finding["known_as"]) == (1, "abort-never-reported")
+    assert repr(HOSTILE) in finding["message"]
+    assert executed(script, "0.5.3")[0] == 0
+    assert "It has not been run on a GPU" in script.with_suffix(".md").read_text()
+
+    # Without site-packages there is no vLLM to start.
+    alone = subprocess.run([sys.executable, "-IS", script], capture_output=True, text=True)
+    assert (alone.returncode, alone.stdout[:11]) == (3, "CANNOT TELL")
+    script.write_text(script.read_text().replace("batch.finished_requests_ids", "batch.moved"))
+    assert executed(script, "0.5.2")[0] == 3
+
+
+def test_pr_15296_fails_and_passes_with_its_fix(engine_for, tmp_path):
+    script = rendered(engine_for("0.7.3", "cpu"), "idle-step-drops-finished-id", tmp_path, True)
+    assert executed(script, "0.7.3")[0] == 1
+    assert executed(script, "0.7.3", patch=patch_for("fix-15296"))[0] == 0
+
+
+def test_a_v1_script_shows_a_resume_from_unwritten_state(engine_for, tmp_path):
+    script = rendered(engine_for("0.35.0", "sim"), "resume-from-unwritten-state", tmp_path, False)
+    status, result = executed(script, "0.35.0", "sim")
+    assert status == 1
+    assert "first 40 tokens" in result["findings"][0]["message"]
+
+
+def test_no_script_is_made_for_a_bug_that_does_not_show(engine_for):
+    done = replay(engine_for("0.7.3", "cpu"), shipped_fixtures()["abort-never-reported"])
+    with pytest.raises(BadInput, match=r"does not show on vLLM 0\.7\.3"):
+        finding_meant(done)
+
+
+def source_of(signature, trace, is_v0):
+    groups = (Group("moving state", 4),)
+    profile = Profile(4, 64, 4, 64, 64, 32, 4, groups, frozenset(Feature), "finished_req_ids")
+    build = Build("0.35.0", "cpu", (), (), frozenset(trace.engine), frozenset(), False)
+    finding = Finding(Violation(signature, HOSTILE), trace)
+    return finding, render(finding, SeenOn(build, profile, is_v0, 30, reaches_end=False))
+
+
+EVERY_OPERATION = (
+    ops.Add(HOSTILE, 0, 2, count=2, n=2, priority=1, stop_after=2, resumable=True),
+    ops.Add("b", 5, 1, prefix=ops.Prefix(HOSTILE, 2)),
+    ops.Append(HOSTILE, 2),
+    ops.Pause(),
+    ops.Resume(),
+    ops.ResetPrefixCache(True),
+    ops.Finish(HOSTILE),
+    ops.Abort(HOSTILE),
+)
+SIGNATURES = {
+    *(
+        Signature(t.expect.invariant, t.expect.kind, t.expect.cause)
+        for t in shipped_fixtures().values()
+        if "speculation" not in t.expect.cause
+    ),
+    *(Signature("slot-count", "leaked", pool) for pool in ("worker rows", "cache blocks")),
+    *(Signature("finished-id-delivery", kind, HOSTILE) for kind in ("late", "duplicate")),
+    *(Signature("request-records", kind, "") for kind in ("stray-output", "never-ended")),
+    Signature("single-free", "double-release", "worker rows"),
+    Signature("request-records", "kept", f"in {HOSTILE}"),
+    Signature("no-crash", "hang", HOSTILE),
+    Signature("bounded-hold", "excess", HOSTILE),
+}
+
+
+def test_every_script_defines_what_it_uses_and_imports_nothing_of_ours(tmp_path):
+    for number, signature in enumerate(SIGNATURES):
+        for steps in ((), EVERY_OPERATION):
+            for is_v0 in (True, False):
+                _, source = source_of(signature, Trace(steps, model="jamba"), is_v0)
+                assert not re.search(r"(import|from) conformance", source)
+                assert "raise Bug(" in source or not steps
+                assert ("def send_input" in source) == bool(steps)
+                (tmp_path / f"s{number}_{len(steps)}_{is_v0}.py").write_text(source)
+    undefined = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F821"]
+    done = subprocess.run([*undefined, "--no-cache", tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_hostile_text_stays_text():
+    def with_text(text):
+        steps = (ops.Add(text, 5, 1, count=2, prefix=ops.Prefix(text, 2)), ops.Abort(text))
+        settings = {"hf_overrides": {text: [text, float("inf")]}}
+        trace = Trace(steps, settings, text, title=text, source=text, expect=Expect(vllm=(text,)))
+        return source_of(Signature("request-records", "kept", f"in {text}"), trace, False)
+
+    def shape(source):
+        return [type(node) for node in ast.walk(ast.parse(source))]
+
+    finding, source = with_text(HOSTILE)
+    assert shape(source) == shape(with_text("plain")[1])
+    header = read_header(ast.parse(source))
+    assert (header.title, header.model) == (HOSTILE, HOSTILE)
+
+    report = bug_report.draft(finding, Result("0.35.0", "cpu", HOSTILE), "s.py", source, HOSTILE)
+    title, prose = re.sub(r"(?ms)^(`{3,})\w+\n.*?^\1$", "", report).split("\n", 1)
+    assert r"\<img src=x\>" in title
+    assert "<img" not in prose
+    assert "`" not in prose
+    assert not {"\x1b", "\u202e", "\r"} & set(report)
+
+
+def test_a_finding_that_no_script_can_show_is_refused():
+    with pytest.raises(BadInput, match="no short script can show"):
+        source_of(Signature("no-crash", "exit", "step"), Trace((), model="jamba"), False)
+
+
+def test_only_an_edited_file_is_protected(tmp_path):
+    report = tmp_path / "repro_abort_never_reported.md"
+    drafts.write(report, "a draft\n")
+    drafts.refuse_if_edited(report)
+    report.write_text(edited := report.read_text().replace("a draft", "my words"))
+    done = command("export", fixture_paths()["abort-never-reported"], "--out", tmp_path)
+    assert done.returncode == 2
+    assert "--force" in done.stderr
+    assert report.read_text() == edited
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("export async.toml --vllm 0.35.0", "V1's async front"),
+        ("export parallel.toml", "tensor_parallel_size = 2"),
+        ("export .", "holds 2 traces"),
+        ("exec missing.py", "cannot be read"),
+        ("exec async.toml", "is a trace"),
+        ("exec broken.py", "not a Python script"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_installed(tmp_path, arguments, message):
+    trace = Trace((ops.Step(),))
+    (tmp_path / "async.toml").write_text(dumps(replace(trace, front="async")))
+    (tmp_path / "parallel.toml").write_text(
+        dumps(replace(trace, engine={"tensor_parallel_size": 2}))
+    )
+    (tmp_path / "broken.py").write_text("def")
+    done = command(*arguments.split(), cwd=tmp_path, env={CACHE_VARIABLE: str(tmp_path / "cache")})
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
+    assert not (tmp_path / "cache").exists()
