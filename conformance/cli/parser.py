@@ -2,11 +2,13 @@
 
 from argparse import ArgumentParser, _SubParsersAction
 from pathlib import Path
+from typing import Any
 
 _EXIT_CODES = (
     "exit codes: 0 nothing found (for fuzz, nothing new); 1 a violation; 2 bad input; "
     "3 the engine could not be started or observed"
 )
+_ONE_TRACE = "a file or a shipped fixture's name"
 
 
 def build_parser() -> ArgumentParser:
@@ -78,6 +80,36 @@ def build_parser() -> ArgumentParser:
     )
     _engine_flags(replay)
 
+    bisect = _command(commands, "bisect", "find the ranges of vLLM releases that a trace affects")
+    bisect.add_argument("trace", metavar="TRACE", help=_ONE_TRACE)
+    bisect.add_argument(
+        "--releases",
+        metavar="WHICH",
+        help="a list such as 0.5.2,0.5.3 or a range such as '>=0.6,<0.8' (default: all supported)",
+    )
+    bisect.add_argument(
+        "--max-disk",
+        metavar="SIZE",
+        help="the most that all cached environments may take, such as 40GB; to stay under it, "
+        "those that this bisect installed are removed again (default: no limit)",
+    )
+    _engine_flags(bisect, "--model", "--backend", "--json")
+
+    export = _command(
+        commands, "export", "write a script that needs only vLLM, and a draft bug report"
+    )
+    export.epilog = "exit codes: 0 written; 2 bad input, or no script shows it; 3 no engine"
+    export.add_argument("trace", metavar="TRACE", help=_ONE_TRACE)
+    export.add_argument(
+        "--out", type=Path, default=Path(), metavar="DIR", help="default: the current folder"
+    )
+    export.add_argument("--force", action="store_true", help="replace files that were edited")
+    _engine_flags(export, "--vllm", "--model", "--backend")
+
+    run = _command(commands, "exec", "run an exported script on a backend")
+    run.add_argument("script", type=Path, metavar="SCRIPT", help="as written by export")
+    _engine_flags(run, "--vllm", "--model", "--backend", "--assume-version", "--strict", "--json")
+
     report = _command(commands, "report", "show a campaign's latest run, and rewrite its reports")
     report.add_argument("folder", type=Path, metavar="DIR", help="the --out of a fuzz")
     report.add_argument("--json", action="store_true", help="the result alone on standard output")
@@ -94,34 +126,42 @@ def _command(commands: "_SubParsersAction[ArgumentParser]", name: str, what: str
     )
 
 
-def _engine_flags(command: ArgumentParser) -> None:
-    command.add_argument(
+def _engine_flags(command: ArgumentParser, *only: str) -> None:
+    """Those that a command leaves out read as not given."""
+
+    def add(flag: str, **details: Any) -> None:
+        if flag in only or not only:
+            command.add_argument(flag, **details)
+        else:
+            command.set_defaults(**{flag[2:].replace("-", "_"): None})
+
+    add(
         "--vllm",
         metavar="VERSION",
         help="run in a cached environment with this release (default: the installed vLLM; with "
         "none, the newest supported release that fits)",
     )
-    command.add_argument(
+    add(
         "--model",
         metavar="NAME",
         help="jamba, mamba, mamba2, nemotron-h, a hub ID or a folder (default: the trace's; else "
         "jamba, or nemotron-h where the release has no Jamba)",
     )
-    command.add_argument(
+    add(
         "--backend",
         default="auto",
         metavar="auto|gpu|cpu|sim",
         help="auto is gpu where there is an accelerator, else cpu (default: %(default)s)",
     )
-    command.add_argument(
+    add(
         "--assume-version",
         metavar="VERSION",
         help="the release that a fork or source build is based on, for matching known bugs",
     )
-    command.add_argument(
+    add(
         "--hang-time",
         metavar="TIME",
         help="how long one operation may take (default: 300s on gpu, 30s on cpu, 10s on sim)",
     )
-    command.add_argument("--strict", action="store_true", help="warnings fail too")
-    command.add_argument("--json", action="store_true", help="the result alone on standard output")
+    add("--strict", action="store_true", help="warnings fail too")
+    add("--json", action="store_true", help="the result alone on standard output")

@@ -1,0 +1,54 @@
+"""`vllm-conformance bisect`."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+from conformance.cli import FOUND
+from conformance.cli.flags import EngineFlags, parsed
+from conformance.cli.output import say, show
+from conformance.engines import EngineError
+from conformance.engines.settings import refuse_unobservable
+from conformance.releases import catalog, choice, disk, ranges, summary
+from conformance.releases.catalog import Release
+from conformance.releases.trials import Trial, replay_on
+from conformance.report import json_result, text
+from conformance.trace.errors import BadInput
+
+
+def run(options: Namespace) -> int:
+    flags = EngineFlags(options)
+    releases = parsed("--releases", options.releases, ranges.releases_named) or catalog.SUPPORTED
+    limit_gb = parsed("--max-disk", options.max_disk, disk.gigabytes)
+    path, trace = flags.one_trace(options.trace)
+    refuse_unobservable(trace.engine)
+
+    trials: list[Trial] = []
+    try:
+        with disk.installer(limit_gb, say) as install:
+            for number, release in enumerate(releases, 1):
+                say(f"Trying vLLM {release.version} ({number} of {len(releases)})")
+                trials.append(_trial(release, path, flags, install))
+    finally:
+        extents = ranges.extents(trials, trace.expect)
+        if trials and options.json:
+            show(summary.as_json(extents, trials, json_result.FORMAT))
+        elif trials:
+            show(text.printable(summary.as_text(extents, trials)))
+    verdicts = {each.verdict for extent in extents for each in extent.verdicts}
+    if verdicts == {"unknown"}:
+        raise EngineError("none of these releases could run the trace as it stands")
+    return FOUND if "affected" in verdicts else 0
+
+
+def _trial(
+    release: Release, path: Path, flags: EngineFlags, install: Callable[[Release], object]
+) -> Trial:
+    try:
+        # What the catalog already rules out is not worth a download.
+        flags.refuse_unfit(choice.choose_release(release.version, flags.model))
+        install(release)
+    except (BadInput, EngineError) as error:
+        return Trial(release.version, str(error))
+    model = [f"--model={flags.model}"] if flags.model else []
+    return replay_on(release.version, path, ["--backend", flags.backend, *model])
