@@ -6,15 +6,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
+from conformance import extensions
 from conformance.cli.output import say
 from conformance.engines import EngineError
 from conformance.engines.supervised import SupervisedEngine, Target, patch_from_environment
-from conformance.findings import Signature, known_signatures
-from conformance.releases import choice, installed
+from conformance.findings import Signature
+from conformance.known import known_for
+from conformance.releases import choice
 from conformance.releases.catalog import Release
 from conformance.trace import values
 from conformance.trace.errors import BadInput
-from conformance.trace.fixtures import find_traces, shipped_fixtures
+from conformance.trace.fixtures import find_traces
 from conformance.trace.model import BACKENDS, Trace
 from conformance.trace.read import read_trace
 
@@ -34,7 +36,9 @@ class EngineFlags:
         self.model = parsed("--model", options.model, values.model)
         self.assumed = parsed("--assume-version", options.assume_version, choice.assumed_version)
         self.hang_seconds = parsed("--hang-time", options.hang_time, values.seconds)
-        self.extra_settings = frozenset() if self.vllm else installed.installed_settings()
+        self.extra_settings = choice.extra_settings(self.vllm)
+        self.plugins = tuple(options.plugin or ())
+        extensions.load(self.plugins)
 
     def one_trace(self, given: str) -> tuple[Path, Trace]:
         path, *others = find_traces(given)
@@ -60,4 +64,4 @@ class EngineFlags:
             yield engine
 
     def known(self, engine: SupervisedEngine) -> dict[Signature, str]:
-        return known_signatures(shipped_fixtures(), self.assumed or engine.build.version)
+        return known_for(self.assumed or engine.build.version)

@@ -93,7 +93,7 @@ def build_parser() -> ArgumentParser:
         help="the most that all cached environments may take, such as 40GB; to stay under it, "
         "those that this bisect installed are removed again (default: no limit)",
     )
-    _engine_flags(bisect, "--model", "--backend", "--json")
+    _engine_flags(bisect, "--model", "--backend", "--plugin", "--json")
 
     export = _command(
         commands, "export", "write a script that needs only vLLM, and a draft bug report"
@@ -162,6 +162,13 @@ def _engine_flags(command: ArgumentParser, *only: str) -> None:
         "--hang-time",
         metavar="TIME",
         help="how long one operation may take (default: 300s on gpu, 30s on cpu, 10s on sim)",
+    )
+    add(
+        "--plugin",
+        action="append",
+        default=[],
+        metavar="FILE|MODULE",
+        help="Python code that adds invariants, rules or a worker probe; may be repeated",
     )
     add("--strict", action="store_true", help="warnings fail too")
     add("--json", action="store_true", help="the result alone on standard output")
