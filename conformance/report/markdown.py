@@ -24,8 +24,8 @@ def summary(outcome: Outcome) -> str:
     result, verdict = outcome.result, wording.verdict(outcome)
     parts = [f"## {_MARKS[verdict.status]} vllm-conformance · {verdict}"]
     if outcome.problem:
-        parts.append(_block(excerpt(outcome.problem, 20)))
-    parts.append(f"{_span(text.run_line(outcome))}\\\n{_span(wording.schedule(outcome))}")
+        parts.append(block(excerpt(outcome.problem, 20)))
+    parts.append(f"{span(text.run_line(outcome))}\\\n{span(wording.schedule(outcome))}")
     if new := wording.newest_first(outcome):
         findings = (_finding(finding, outcome) for finding in new)
         parts += [f"### {wording.NEW}", *_within(_FINDINGS_BUDGET, findings, len(new))]
@@ -38,23 +38,23 @@ def summary(outcome: Outcome) -> str:
     }
     for title, lines in lists.items():
         if lines:
-            items = (f"- {_span(line)}" for line in lines)
+            items = (f"- {span(line)}" for line in lines)
             parts += [f"### {title}", "\n".join(_within(_LIST_BUDGET, items, len(lines)))]
     if result.reached:
-        reach = _block(excerpt("\n".join(text.reach_lines(result)), _MOST_LINES, 100))
+        reach = block(excerpt("\n".join(text.reach_lines(result)), _MOST_LINES, 100))
         parts += ["<details><summary>What the search reached</summary>", reach, "</details>"]
     return "\n\n".join(parts) + "\n"
 
 
 def _finding(finding: Finding, outcome: Outcome) -> str:
     parts = [
-        f"#### {_span(wording.signature_line(finding.signature))}",
-        _block(excerpt(text.describe_finding(finding, outcome.result, None), _MOST_LINES)),
+        f"#### {span(wording.signature_line(finding.signature))}",
+        block(excerpt(text.describe_finding(finding, outcome.result, None), _MOST_LINES)),
     ]
     if finding.path:
         parts += [
             f"Replay its {wording.counted(len(finding.trace.ops), 'operation')}:",
-            _block(wording.replay_command(finding.path, outcome.replay_flags)),
+            block(wording.replay_command(finding.path, outcome.replay_flags)),
         ]
     return "\n\n".join(parts)
 
@@ -68,7 +68,7 @@ def _within(budget: int, pieces: Iterable[str], total: int) -> Iterator[str]:
         yield piece
 
 
-def _span(line: str) -> str:
+def span(line: str) -> str:
     line = text.printable(shorten(line, _MOST_IN_SPAN)).replace("\n", "\\n")
     # Only a run of exactly as many backticks ends a span.
     runs = set(map(len, re.findall("`+", line)))
@@ -76,6 +76,6 @@ def _span(line: str) -> str:
     return f"{fence} {line} {fence}"
 
 
-def _block(lines: str) -> str:
+def block(lines: str) -> str:
     """Indented, since no content can end such a block as it can a fenced one."""
     return "\n".join(f"    {line}" for line in text.printable(lines).split("\n"))
