@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from conformance.cli.export import finding_meant
+from conformance.engines.script import run_script
 from conformance.findings import Finding, Result, Signature, Violation
 from conformance.observation import Build, Feature, Group, Profile
 from conformance.releases.environments import CACHE_VARIABLE
@@ -21,7 +22,6 @@ from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import fixture_paths, shipped_fixtures
 from conformance.trace.model import Expect, Trace
 from conformance.trace.write import dumps
-from tests.faults.catalog import patch_for
 from tests.harness import command, command_json
 
 HOSTILE = 'a"\'\'\'"""\\\n````\r\nraise SystemExit(9) #{{7*7}}{x}<img src=x>\x1b[2J\u202e é'
@@ -34,8 +34,8 @@ def exported(trace, version, folder):
     return script
 
 
-def executed(script, version, backend="cpu", **options):
-    return command_json("exec", script, "--vllm", version, "--backend", backend, **options)
+def executed(script, version):
+    return command_json("exec", script, "--vllm", version, "--backend", "cpu")
 
 
 def rendered(engine, name, folder, is_v0):
@@ -62,21 +62,50 @@ def test_pr_6425_fails_before_and_passes_after(tmp_path):
     # Without site-packages there is no vLLM to start.
     alone = subprocess.run([sys.executable, "-IS", script], capture_output=True, text=True)
     assert (alone.returncode, alone.stdout[:11]) == (3, "CANNOT TELL")
-    script.write_text(script.read_text().replace("batch.finished_requests_ids", "batch.moved"))
-    assert executed(script, "0.5.2")[0] == 3
 
 
-def test_pr_15296_fails_and_passes_with_its_fix(engine_for, tmp_path):
-    script = rendered(engine_for("0.7.3", "cpu"), "idle-step-drops-finished-id", tmp_path, True)
-    assert executed(script, "0.7.3")[0] == 1
-    assert executed(script, "0.7.3", patch=patch_for("fix-15296"))[0] == 0
+@pytest.mark.parametrize(
+    "name", ["idle-step-drops-finished-id", "idle-step-drops-finished-id-async"]
+)
+def test_pr_15296_fails_and_passes_with_its_fix(engine_for, tmp_path, name):
+    script = rendered(engine := engine_for("0.7.3", "cpu"), name, tmp_path, is_v0=True)
+    assert run_script(engine, script).status == 1
+    assert run_script(engine_for("0.7.3", "cpu", "fix-15296"), script).status == 0
+
+
+def test_a_lost_id_shows_though_the_engine_then_crashes(engine_for, tmp_path):
+    engine = engine_for("0.7.3", "cpu")
+    script = rendered(engine, "priority-victim-finishes-unreported", tmp_path, is_v0=True)
+    assert run_script(engine, script).status == 1
 
 
 def test_a_v1_script_shows_a_resume_from_unwritten_state(engine_for, tmp_path):
-    script = rendered(engine_for("0.35.0", "sim"), "resume-from-unwritten-state", tmp_path, False)
-    status, result = executed(script, "0.35.0", "sim")
-    assert status == 1
-    assert "first 40 tokens" in result["findings"][0]["message"]
+    engine = engine_for("0.35.0", "sim")
+    script = rendered(engine, "resume-from-unwritten-state", tmp_path, is_v0=False)
+    done = run_script(engine, script)
+    assert done.status == 1
+    assert "first 40 tokens" in done.last_line
+    script.write_text(script.read_text().replace('policy": "priority"', 'policy": "fcfs"'))
+    assert run_script(engine, script).status == 0
+    script.write_text(script.read_text().replace("batch.scheduled_new_reqs", "batch.moved"))
+    assert run_script(engine, script).status == 3
+
+
+@pytest.mark.parametrize(
+    ("source", "status"),
+    [("assert 0", 1), ("1 / 0", 3), ("import os; os.abort()", 3), ("raise SystemExit", 0)],
+)
+def test_a_script_s_own_mistake_is_no_violation(engine_for, tmp_path, source, status):
+    (tmp_path / "mine.py").write_text(f"print('so far')\n{source}")
+    done = run_script(engine_for("0.7.3", "cpu"), tmp_path / "mine.py")
+    assert done.status == status
+    assert done.output.startswith("so far")
+
+
+def test_another_model_takes_the_place_of_the_script_s(engine_for, tmp_path):
+    (tmp_path / "mine.py").write_text("import vllm; print(vllm.EngineArgs(model='mine').model)")
+    done = run_script(engine_for("0.7.3", "cpu"), tmp_path / "mine.py", "mamba")
+    assert done.last_line.endswith("presets/mamba")
 
 
 def test_no_script_is_made_for_a_bug_that_does_not_show(engine_for):
@@ -149,8 +178,8 @@ def test_hostile_text_stays_text():
     assert (header.title, header.model) == (HOSTILE, HOSTILE)
 
     report = bug_report.draft(finding, Result("0.35.0", "cpu", HOSTILE), "s.py", source, HOSTILE)
-    title, prose = re.sub(r"(?ms)^(`{3,})\w+\n.*?^\1$", "", report).split("\n", 1)
-    assert r"\<img src=x\>" in title
+    title, prose = re.sub(r"(?m)^    .*$", "", report).split("\n", 1)
+    assert re.fullmatch(r"# \[Bug\]: ` .*<img src=x>.* `", title)
     assert "<img" not in prose
     assert "`" not in prose
     assert not {"\x1b", "\u202e", "\r"} & set(report)

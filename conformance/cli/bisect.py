@@ -51,4 +51,5 @@ def _trial(
     except (BadInput, EngineError) as error:
         return Trial(release.version, str(error))
     model = [f"--model={flags.model}"] if flags.model else []
-    return replay_on(release.version, path, ["--backend", flags.backend, *model])
+    plugins = [f"--plugin={plugin}" for plugin in flags.plugins]
+    return replay_on(release.version, path, ["--backend", flags.backend, *model, *plugins])

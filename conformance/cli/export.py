@@ -15,7 +15,7 @@ from conformance.engines.supervised import SupervisedEngine
 from conformance.findings import Finding, Replay
 from conformance.releases import choice, installed
 from conformance.replay import replay
-from conformance.report import bug_report, drafts, text, traces
+from conformance.report import bug_report, drafts, text, traces, wording
 from conformance.report.script.checks import no_script
 from conformance.report.script.render import refuse_undrivable, render, seen_on
 from conformance.trace.errors import BadInput
@@ -50,8 +50,7 @@ def run(options: Namespace) -> int:
     drafts.write(script, source)
     drafts.write(report, bug_report.draft(finding, done.result, script.name, source, trial.output))
     words = ["vllm-conformance", "exec", f"./{script}" if str(script)[0] == "-" else str(script)]
-    words += ["--vllm", release.version] if release else []
-    words += ["--backend", done.result.backend]
+    words += wording.replay_flags(release.version if release else None, done.result.backend, ())
     words += [] if finding.fails(strict=False) else ["--strict"]
     lines = [
         f"On {text.engine_line(done.result)}, the script says:",

@@ -4,7 +4,7 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import NamedTuple
 
-from conformance.engines import EngineError
+from conformance.engines import EngineLost
 from conformance.engines.script_host import CANNOT_TELL
 from conformance.engines.supervised import SupervisedEngine
 
@@ -22,6 +22,7 @@ def run_script(engine: SupervisedEngine, script: Path, model: str | None = None)
     with NamedTemporaryFile(prefix="vllm-conformance-") as output:
         try:
             status, ending = engine.run_script(str(script.absolute()), output.name, model), ""
-        except EngineError as lost:
-            status, ending = CANNOT_TELL, str(lost)
+        except EngineLost as lost:
+            failure = lost.failure
+            status, ending = CANNOT_TELL, f"{failure.stack}\n{failure.message} ({failure.error})"
         return ScriptRun(status, output.read().decode(errors="replace") + ending)

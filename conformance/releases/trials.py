@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from conformance.findings import Signature
 
-_ENDS_THE_RUN = ("exception", "hang", "exit", "stalled", "livelock")
+_ENDS_THE_RUN = ("exception", "hang", "exit", "memory", "stalled", "livelock")
 
 
 class Trial(NamedTuple):

@@ -1,9 +1,8 @@
 """A draft of a bug report, in Markdown, for a person to read, finish and post."""
 
-import re
-
 from conformance.findings import Finding, Result
 from conformance.report import text
+from conformance.report.markdown import block, span
 from conformance.report.script.render import title_of
 
 _STAND_INS = {
@@ -23,29 +22,20 @@ def draft(finding: Finding, result: Result, name: str, script: str, output: str)
     if result.backend in _STAND_INS:
         where = f"This was seen {_STAND_INS[result.backend]}. It has not been run on a GPU."
     parts = [
-        f"# [Bug]: {_escaped(title_of(finding))}",
+        f"# [Bug]: {span(title_of(finding))}",
         "<!-- A draft. Before you post it, search for an earlier report, check it for private "
         "paths and IDs, and add the output of vLLM's collect_env.py. -->",
         "## Environment",
-        _fenced("\n".join(facts)),
+        block("\n".join(facts)),
         where,
         "## What goes wrong",
-        _fenced(text.describe_finding(finding, result, None)),
+        block(text.describe_finding(finding, result, None)),
         "## To reproduce",
         "The script needs only vLLM. It exits with 1 where the bug shows, 0 where it does not, "
         "and 3 where it cannot tell. Its output ended with:",
-        _fenced("\n".join(output.strip().split("\n")[-20:])),
+        block("\n".join(output.strip().split("\n")[-20:])),
         f"<details><summary>{name}</summary>",
-        _fenced(script, "python"),
+        block(script.rstrip()),
         "</details>",
     ]
     return "\n\n".join(parts) + "\n"
-
-
-def _escaped(line: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>&~$#@!|]", r"\\\g<0>", text.printable(" ".join(line.split())))
-
-
-def _fenced(content: str, language: str = "text") -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", content))])
-    return f"{fence}{language}\n{text.printable(content).rstrip()}\n{fence}"

@@ -1,9 +1,9 @@
 """Files that a person may go on to edit. Each ends with a checksum, which tells if they have."""
 
-import os
 from hashlib import sha256
 from pathlib import Path
 
+from conformance.report import files
 from conformance.trace.errors import BadInput
 
 _LAST_LINES = {
@@ -31,10 +31,7 @@ def refuse_if_edited(path: Path) -> None:
 
 
 def write(path: Path, content: str) -> None:
-    partial = path.with_suffix(f".{os.getpid()}.part")
     try:
-        partial.write_bytes(_sealed(f"{content}\n".encode(), path))
-        partial.replace(path)
+        files.write(path, _sealed(f"{content}\n".encode(), path).decode())
     except OSError as error:
-        partial.unlink(missing_ok=True)
         raise BadInput(f"cannot write {path}: {error.strerror}") from None

@@ -9,6 +9,7 @@ from conformance.observation import Feature, Profile
 from conformance.trace.errors import BadInput
 
 _SLOTS = ("Mamba slots", "worker rows")
+_SEEN_IN_OUTPUTS = ("late-output", "never-ended", "rewritten", "stray-output", "wrong-ending")
 _RAISED = re.compile(r": (\w+) in (\w+)$")
 
 
@@ -39,13 +40,13 @@ def check_for(signature: Signature, profile: Profile) -> Check:
             return Check("hang", {})
         case "no-crash", "not-refused":
             return Check("overlong", {})
-        case "no-crash", "exit":
+        case "no-crash", "exit" | "memory":
             raise no_script(signature, "the process that would report it is the one that dies")
         case "request-records", "abort-ignored":
             return Check("abort", {})
         case "request-records", "kept":
             return Check("kept", {"table": cause.removeprefix("in ").rpartition(".")[::2]})
-        case "request-records", _:
+        case "request-records", _ if kind in _SEEN_IN_OUTPUTS:
             return Check("outputs", {})
         case "state-provenance", _ if cause.startswith("append after speculation"):
             raise no_script(signature, "it takes a model of where each draft's state is kept")
@@ -63,7 +64,7 @@ def check_for(signature: Signature, profile: Profile) -> Check:
             return Check("progress", {})
         case "bounded-hold", _:
             return Check("hold", _allowances(profile))
-    raise no_script(signature, "it takes a comparison of the engine's whole state")
+    raise no_script(signature, "export has no check for this kind")
 
 
 def _allowances(profile: Profile) -> dict[str, object]:
