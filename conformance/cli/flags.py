@@ -1,8 +1,9 @@
-"""The flags that `fuzz` and `replay` share, checked before anything is loaded."""
+"""The flags that the commands share, checked before anything is loaded."""
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeVar
 
 from conformance import extensions
@@ -14,7 +15,10 @@ from conformance.known import known_for
 from conformance.releases import choice
 from conformance.releases.catalog import Release
 from conformance.trace import values
-from conformance.trace.model import BACKENDS
+from conformance.trace.errors import BadInput
+from conformance.trace.fixtures import find_traces
+from conformance.trace.model import BACKENDS, Trace
+from conformance.trace.read import read_trace
 
 _T = TypeVar("_T")
 
@@ -33,8 +37,14 @@ class EngineFlags:
         self.assumed = parsed("--assume-version", options.assume_version, choice.assumed_version)
         self.hang_seconds = parsed("--hang-time", options.hang_time, values.seconds)
         self.extra_settings = choice.extra_settings(self.vllm)
-        self.plugins = tuple(options.plugin)
+        self.plugins = tuple(options.plugin or ())
         extensions.load(self.plugins)
+
+    def one_trace(self, given: str) -> tuple[Path, Trace]:
+        path, *others = find_traces(given)
+        if others:
+            raise BadInput(f"{given} holds {len(others) + 1} traces; name one, such as {path}")
+        return path, read_trace(path, self.extra_settings)
 
     def refuse_unfit(self, release: Release | None) -> None:
         if release and release.has_v0 and self.backend == "sim":

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from conformance.engines import EngineError, failures, loader
+from conformance.engines import EngineError, failures, loader, script_host
 from conformance.engines.adapter import Adapter
 from conformance.engines.wire import Wire, packed
 from conformance.observation import Build, Profile, Setup, Snapshot, Tokens
@@ -31,6 +31,9 @@ class Host:
     def patch(self, spelled: str) -> None:
         path, _, argument = spelled.partition("::")
         runpy.run_path(path, {"ARGUMENT": argument}, run_name="__patch__")
+
+    def run_script(self, path: str, output: str, model: str | None) -> int:
+        return script_host.run_script(path, output, self._loader.script_args(model))
 
     def start(self, setup: Setup, probe: str | None) -> Profile:
         if hasattr(self, "_engine"):

@@ -111,6 +111,14 @@ class SupervisedEngine:
         if self._has_host:
             self._call("patch", spelled)
 
+    def run_script(self, path: str, output: str, model: str | None) -> int:
+        """Its exit status. It gets a host in which no engine has run, and uses that host up."""
+        if not self._has_host or self._host_starts:
+            self._new_host()
+        status: int = self._call("run_script", path, output, model)
+        self._lose_host()
+        return status
+
     @property
     def notes(self) -> list[str]:
         patch = self.target.patch
