@@ -14,6 +14,9 @@ from conformance.trace.fixtures import shipped_fixtures
 
 COMMAND = [sys.executable, "-m", "conformance"]
 
+# For a search that is to stay in one process.
+IN_PROCESS = {"front": "sync", "pinned": {"tensor_parallel_size": 1}}
+
 
 def python_of(version):
     return environments.ensure(catalog.release_for(version), print).python
@@ -27,7 +30,7 @@ def known_on(version):
     return known_signatures(shipped_fixtures(), version)
 
 
-def hunt(engine, model, seed, seconds, quarry, *, known=None, shrinks=True, search_class=Search):
+def hunt(engine, model, seed, seconds, quarry, *, shrinks=True, search_class=Search, **plan):
     """Search as `fuzz` does, until each test in `quarry` holds for a new finding.
 
     Only those findings are shrunk, which changes neither the operations nor the search time.
@@ -41,10 +44,10 @@ def hunt(engine, model, seed, seconds, quarry, *, known=None, shrinks=True, sear
                     caught.setdefault(name, finding)
         search.is_over = len(caught) == len(quarry)
 
-    plan = Plan(model, seconds, seed, known=known or {}, shrink_seconds=0)
+    plan = Plan(model, seconds, seed, shrink_seconds=0, **plan)
     search_class(engine, plan, check).run()
     for finding in caught.values() if shrinks else ():
-        shrink(engine, finding, {}, Plan.shrink_seconds)
+        shrink(engine, finding, plan.pinned, Plan.shrink_seconds)
     return caught
 
 

@@ -15,12 +15,13 @@ from conformance.engines.settings import is_spread, refuse_unfit
 from conformance.engines.wire import unpacked
 from conformance.extensions import ADDED
 from conformance.observation import Build, Observation, Profile, Setup, Snapshot, Tokens
+from conformance.trace.model import PRESETS
 from conformance.trace.ops import STEP, Op
 
 PATCH_VARIABLE = "VLLM_CONFORMANCE_PATCH"
 # A GPU compiles kernels on first use, and may have a large model to download and load.
 _HANG_SECONDS = {"gpu": 300.0, "cpu": 30.0, "sim": 10.0}
-_START_SECONDS = 3600.0
+_START_SECONDS, _TINY_START_SECONDS = 3600.0, 120.0
 # vLLM keeps a little of every engine that a process has started.
 _ENGINES_PER_HOST = 100
 
@@ -196,6 +197,8 @@ class SupervisedEngine:
         is_brief = method in ("reset", "tables_holding")
         with self._outside_a_transition(method if is_brief else "start-up"):
             patience = 10 * self.hang_seconds if is_brief else _START_SECONDS
+            if method == "start" and self._backend != "gpu" and self.setup.model in PRESETS:
+                patience = _TINY_START_SECONDS
             return self._child.call(method, *arguments, patience=patience)
 
     @contextmanager

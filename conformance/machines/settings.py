@@ -50,7 +50,7 @@ def draw_settings(random: Random, build: Build, first: Profile, pinned: Settings
     )
     is_wide = not build.slow_batches and random.random() < (0.3 if first.slots > _WIDE else 0.05)
     batch = size("max_num_seqs", *((_WIDE,) if is_wide else (1, 2, 2, 3, 4, 4, 4, 8)))
-    draw("scheduling_policy", None, "priority")
+    policy = draw("scheduling_policy", None, "priority")
     if draw("async_scheduling", True, False):
         seldom("async_scheduling_depth", 3)
     draw("disable_async_output_proc", None, True)
@@ -78,8 +78,8 @@ def draw_settings(random: Random, build: Build, first: Profile, pinned: Settings
         draw("prefix_match_unit", None, None, None, block // 2)
         draw("prefix_cache_retention_interval", None, block, 2 * block)
         draw("enable_mamba_shared_prefix_checkpoint", None, True)
-        if seldom("cache_aware_admission_window", 2, 4):
-            draw("cache_aware_admission_threshold", None, 0.0)
+        if not policy and draw("cache_aware_admission_window", None, None, 2, 4):
+            draw("cache_aware_admission_threshold", None, 0.0, 0.0)
     else:
         draw("mamba_cache_mode", None, None, "align")
 

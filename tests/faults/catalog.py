@@ -146,10 +146,51 @@ FAULTS = {
     ),
 }
 
+# The in-process engine runs none of this code. Each comes with the shape of engine that does.
+SERVER_FAULTS = {
+    "hang-up-never-aborts": (
+        _fault(
+            "request-records",
+            "v1.engine.async_llm:AsyncLLM.generate",
+            "await self.abort(q.request_id, internal=True)",
+            "self.output_processor.abort_requests([q.request_id], True)",
+        ),
+        {"front": "async"},
+    ),
+    "abort-lost-in-step": (
+        _fault(
+            "request-records",
+            "v1.engine.core:EngineCore._process_aborts_queue",
+            "self.abort_requests(request_ids)",
+            "[self.input_queue.queue.remove(each) for each in list(self.input_queue.queue) "
+            "if each[0].name == 'ABORT']",
+        ),
+        {"front": "async"},
+    ),
+    "finished-ids-miss-a-rank": (
+        _fault(
+            "finished-id-delivery",
+            "v1.worker.worker_base:WorkerWrapperBase.execute_model",
+            "self._apply_mm_cache(scheduler_output)",
+            "self.rpc_rank == 1 and scheduler_output.finished_req_ids.clear()",
+        ),
+        {"pinned": {"tensor_parallel_size": 2}},
+    ),
+}
+
 _ON_ABORT = f"{_SCHEDULER}.finish_requests", "valid_requests.append(request)"
 OTHER_EDITS = {
     "endless-loop": Edit(*_ON_ABORT, "while True: pass"),
     "hard-exit": Edit(*_ON_ABORT, "__import__('os')._exit(7)"),
+    "memory-hog": Edit(*_ON_ABORT, "[bytes(1) * 2**23 for _ in iter(int, 1)]"),
+    "worker-killed-in-step": Edit(
+        "v1.worker.worker_base:WorkerWrapperBase.execute_model",
+        "self._apply_mm_cache(scheduler_output)",
+        "self.rpc_rank == 1 and __import__('signal').raise_signal(9)",
+    ),
+    "core-killed-in-step": Edit(
+        f"{_SCHEDULER}.schedule", "self.current_step += 1", "__import__('signal').raise_signal(9)"
+    ),
     "moved-internals": Edit(f"{_SCHEDULER}.__init__", "self.deferred_frees", "self.renamed_frees"),
 }
 

@@ -18,5 +18,7 @@ if __name__ == "__patch__":
         mutants.apply(mutants.Mutant.named(name))
     elif name in catalog.OTHER_EDITS:
         edits.apply(catalog.OTHER_EDITS[name])
+    elif name in catalog.SERVER_FAULTS:
+        edits.apply(catalog.SERVER_FAULTS[name][0].edit)
     elif name:
         edits.apply(catalog.FAULTS[name].edit)

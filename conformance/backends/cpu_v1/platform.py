@@ -34,6 +34,10 @@ class StandInPlatform(Platform):
         """The compiled kernels need a CUDA driver to load."""
 
     @classmethod
+    def set_device(cls, device: object) -> None:
+        """There is but the one."""
+
+    @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
         return "cpu"
 

@@ -40,7 +40,10 @@ class StandInWorker(Worker):
         one_block = sum(spec.page_size_bytes for spec in specs)
         # Mamba state does not grow with the length: leave each request a few blocks of its own.
         spare_blocks = 1 + 2 * self.scheduler_config.max_num_seqs
-        return int(_DEFAULT_POOL_REQUESTS * longest + spare_blocks * one_block)
+        room = torch.tensor(_DEFAULT_POOL_REQUESTS * longest + spare_blocks * one_block)
+        # Stages share one pool, so one with few layers needs as many blocks as the others.
+        torch.distributed.all_reduce(room, torch.distributed.ReduceOp.MAX)
+        return int(room)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         set_random_seed(self.model_config.seed)

@@ -4,16 +4,8 @@ The model is built only so that its layers can say what cache they need. It neve
 """
 
 from conformance.backends import cpu_v1
-from conformance.backends.patching import replace
 
 ENGINE_ARGS = {**cpu_v1.ENGINE_ARGS, "worker_cls": f"{__name__}.worker.SimWorker"}
 
-
-def install() -> None:
-    # The same stand-in device as `cpu`, so that both resolve the same block sizes.
-    cpu_v1.install()
-
-    from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
-
-    # A worker spins for a second after each message, on a core that the others need here.
-    replace(SpinCondition, record_read=lambda condition: None)
+# The same stand-in device as `cpu`, so that both resolve the same block sizes.
+install = cpu_v1.install

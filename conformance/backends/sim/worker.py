@@ -13,6 +13,9 @@ class SimWorker(StandInWorker):
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
         self.model_runner = SimRunner(self.vllm_config, self.model_runner.get_model())
 
+    def next_kv_transfer_poll_time(self) -> None:
+        """There is no connector."""
+
     def execute_model(self, scheduler_output: Any) -> Any:
         return self.model_runner.execute_model(scheduler_output)
 

@@ -11,6 +11,7 @@ from conformance.trace.ops import (
     Finish,
     Op,
     Pause,
+    Read,
     ResetPrefixCache,
     Resume,
     Step,
@@ -62,3 +63,5 @@ def _call(op: Op) -> str:
             return f"engine.reset_prefix_cache(reset_running_requests={op.force})"
         case Pause() | Resume():
             return f"pause({isinstance(op, Pause)})"
+        case Read():
+            raise AssertionError("a trace that needs streams is refused before this")
