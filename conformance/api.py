@@ -107,5 +107,5 @@ def use_machine(machine: _Machine) -> _Machine:
 
 
 def use_worker_probe(class_name: str) -> None:
-    """Read each V1 worker's slots through this class: `package.module.Class`."""
+    """Read each V1 worker's slots through this class: `FILE.py:Class` or `module:Class`."""
     ADDED.worker_probe = class_name

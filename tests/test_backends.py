@@ -11,7 +11,7 @@ from conformance.machines.search import Plan
 from conformance.observation import Executed
 from conformance.run import Run
 from conformance.trace.ops import Add
-from tests.harness import Counted, known_on, python_of
+from tests.harness import IN_PROCESS, Counted, known_on, python_of
 
 ROOT = Path(__file__).parents[1]
 
@@ -72,7 +72,7 @@ class Recorded:
 
 def test_sim_gets_the_same_decisions_as_the_real_runner(engine_for):
     cpu, sim = engine_for("0.35.0", "cpu"), engine_for("0.35.0", "sim")
-    search = Counted(cpu, Plan("nemotron-h", 3600, 2, known=known_on("0.35.0")), 30)
+    search = Counted(cpu, Plan("nemotron-h", 3600, 2, known=known_on("0.35.0"), **IN_PROCESS), 30)
     search.run()
     compared = 0
     for setup, ops in search.operations:

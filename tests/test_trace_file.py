@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from conformance.trace import read, values
+from conformance.trace import document, values
 from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import find_traces, shipped_fixtures
 from conformance.trace.model import Expect, Trace
@@ -99,7 +99,7 @@ def test_a_trace_as_people_save_it_means_the_same(tmp_path, content):
         ("times = 2", "times = " + "[" * 9000 + "]" * 9000, "nested more than 16"),
         ("times = 2", "times = " + "[" * 20 + "]" * 20, "nested more than 16"),
         ("max_num_seqs", "a" + ".a" * 100_000, "nested more than 16"),
-        ("[engine]", "#" * read.MAX_BYTES, "larger than the limit of 512 KiB"),
+        ("[engine]", "#" * document.MAX_BYTES, "larger than the limit of 512 KiB"),
     ],
     ids=lambda value: value[:24],
 )

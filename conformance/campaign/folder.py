@@ -6,6 +6,7 @@ is taken in, which is also how a folder of traces alone becomes a campaign's.
 """
 
 import json
+import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -145,7 +146,7 @@ class Folder:
             return index, stored.outcome_from(document["latest"], self.path)
         except FileNotFoundError:
             return {}, None
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError, zlib.error) as error:
             raise BadInput(
                 f"{path} is not a campaign's index ({type(error).__name__}: {error}). "
                 "Move it away, and the next run makes a new one from the traces"

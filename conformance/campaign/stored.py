@@ -1,5 +1,9 @@
 """A run as the plain data in a campaign's folder. Every later release must read it."""
 
+import json
+import zlib
+from base64 import b64decode, b64encode
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -76,11 +80,18 @@ def _plain_finding(finding: Finding) -> Plain:
         "requests": finding.violation.requests,
         "file": finding.path.name if finding.path else None,
         "ops": list(map(_plain_op, finding.trace.ops)),
-        "timeline": [
-            {**row._asdict(), "op": _plain_op(row.op), "lanes": [x._asdict() for x in row.lanes]}
-            for row in finding.timeline
-        ],
+        "timeline": _packed(finding.timeline),
     }
+
+
+def _packed(rows: Sequence[Row]) -> str:
+    """Each row repeats most of the one before, and hundreds of requests make megabytes of that."""
+    plain = [{**row._asdict(), "op": _plain_op(row.op)} for row in rows]
+    return b64encode(zlib.compress(json.dumps(plain).encode())).decode()
+
+
+def _unpacked(packed: str) -> tuple[Row, ...]:
+    return tuple(map(_row_from, json.loads(zlib.decompress(b64decode(packed)))))
 
 
 def _finding_from(plain: Plain, folder: Path) -> Finding:
@@ -88,7 +99,7 @@ def _finding_from(plain: Plain, folder: Path) -> Finding:
     return Finding(
         Violation(signature_from(plain), requests=requests, **_give(plain, _OF_VIOLATION)),
         Trace(tuple(map(_op_from, plain["ops"])), **_give(plain, _OF_TRACE)),
-        timeline=tuple(map(_row_from, plain["timeline"])),
+        timeline=_unpacked(plain["timeline"]),
         path=folder / Path(plain["file"]).name if plain["file"] else None,
         **_give(plain, _OF_FINDING),
     )
@@ -101,7 +112,7 @@ def _row_from(plain: Plain) -> Row:
         plain["sort"],
         plain["in_drain"],
         pools=tuple(map(tuple, plain["pools"])),
-        lanes=tuple(Lane(**{**lane, "held": tuple(lane["held"])}) for lane in plain["lanes"]),
+        lanes=tuple(Lane(label, phase, n, tuple(held)) for label, phase, n, held in plain["lanes"]),
         **names,
     )
 

@@ -7,6 +7,7 @@ travels as plain tuples, and without the pools that have not changed.
 import pickle
 import socket
 import struct
+from itertools import repeat
 from typing import Any, get_args
 
 from conformance.observation import Event, Executed, Observation, Pool, Snapshot, Work
@@ -51,9 +52,10 @@ def packed(seen: Observation, before: Snapshot) -> tuple[Any, ...]:
     ]
     if (now := seen.snapshot) is None:
         return events, None, ()
+    # V0 shows its swap space only while that is in use.
+    same = before.pools if len(before.pools) == len(now.pools) else repeat(None)
     pools = [
-        None if pool == earlier else tuple(pool)
-        for pool, earlier in zip(now.pools, before.pools, strict=True)
+        None if pool == was else tuple(pool) for pool, was in zip(now.pools, same, strict=False)
     ]
     return events, pools, now[1:]
 
@@ -69,7 +71,7 @@ def unpacked(message: tuple[Any, ...], before: Snapshot) -> Observation:
     if changed is None:
         return Observation(tuple(events), None)
     pools = [
-        earlier if pool is None else _new(Pool, pool)
-        for pool, earlier in zip(changed, before.pools, strict=True)
+        before.pools[index] if pool is None else _new(Pool, pool)
+        for index, pool in enumerate(changed)
     ]
     return Observation(tuple(events), _new(Snapshot, (tuple(pools), *rest)))

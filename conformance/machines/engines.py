@@ -50,7 +50,8 @@ class EngineRota:
         self.started = 1
         self.refused = 0
         self.firsts: dict[str, Profile] = {}
-        self.not_searched: dict[str, str] = {}  # a shape of engine, and why
+        self.notes: list[str] = []
+        self._unfit: set[tuple[str, _Shape]] = set()
         self._engine, self._models, self._pinned, self._random = engine, models, pinned, random
         build = engine.build
         self._pace = _PACES[build.backend]
@@ -104,11 +105,13 @@ class EngineRota:
         elif turn % pace.core_every == 0 and self._fronts != self._usual_fronts:
             shape = _Shape("async")
         else:
-            return _Shape(self._random.choice(self._usual_fronts))
-        return _Shape(self._usual_fronts[0]) if str(shape) in self.not_searched else shape
+            shape = _Shape(self._random.choice(self._usual_fronts))
+        return shape
 
     def _drawn(self) -> Setup:
         model, shape = self._random.choice(self._models), self._next_shape()
+        if (model, shape) in self._unfit:
+            shape = _Shape(self._usual_fronts[0])
         build, first = self._engine.build, self._first_setups[model]
         split: Settings = {shape.split: 2} if shape.split else {}
         plainest = Setup(model, shape.front, {**first.settings, **split})
@@ -123,6 +126,7 @@ class EngineRota:
         try:
             self._engine.start(plainest)
         except SettingsRefused as refusal:
-            self.not_searched[str(shape)] = str(refusal)
+            self._unfit.add((model, shape))
+            self.notes.append(f"{model} was not searched with {shape}, as {refusal}")
             return first
         return plainest

@@ -57,7 +57,7 @@ class Search:
     ) -> None:
         """`journal` is given each example's empty trace, and each operation before it runs."""
         self.plan = plan
-        models = ", ".join((plan.model, *plan.more_models))
+        models = ", ".join(sorted((plan.model, *plan.more_models)))
         self.result = Result(engine.build.version, engine.build.backend, models)
         self.result.reached = self._reached = Counter(dict.fromkeys(reach.EXPECTED, 0))
         self.activity = "starting"
@@ -137,7 +137,7 @@ class Search:
             self._reached["transitions on the async front"] += run.transitions
         if devices_for(setup.settings) > 1:
             self._reached["transitions with several workers"] += run.transitions
-        self.result.skipped |= self._rota.not_searched
+        self.result.notes += [note for note in self._rota.notes if note not in self.result.notes]
         self.result.transitions += run.transitions
         self._read_clock()
         self._note_sightings(run)

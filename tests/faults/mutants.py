@@ -56,7 +56,8 @@ def _kind_of(node):
 
 def _changed(node, kind):
     if kind == "drop":
-        return "pass"
+        # A method that calls super() has a cell for its class, which the new code must have too.
+        return "super" if "super()" in ast.unparse(node) else "pass"
     if kind == "flip":
         flipped = ast.Compare(node.left, [_FLIPS[type(node.ops[0])]()], node.comparators)
         return ast.unparse(flipped)

@@ -3,9 +3,7 @@ harness's process and the engine's, with engine start-up left out. Times to catc
 which grows when other work shares the cores, as it did here.
 """
 
-import json
 import re
-import sys
 import tomllib
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -13,41 +11,30 @@ from statistics import median
 
 from tests.faults.catalog import FAULTS
 from tests.faults.mutants import Mutant
-from tests.measure import catches, costs, tables
+from tests.measure import catches, costs, shapes, tables
 
-# Each part's result is kept here, and `--resume` takes up those that are there.
-PARTS = tables.REPORTS / "benchmark-parts"
 # Why a fault survives or a region is not reached: model-written, from reading vLLM's code.
 NOTES = tomllib.loads(Path(__file__).with_name("benchmark_notes.toml").read_text())
 SEEDS = range(1, 6)
 
 
-def part(name, function, *arguments):
-    path = PARTS / f"{name}.json"
-    if not ("--resume" in sys.argv and path.exists()):
-        PARTS.mkdir(exist_ok=True)
-        path.write_text(json.dumps(function(*arguments)))
-    return json.loads(path.read_text())
-
-
 def measure():
-    faults = [*FAULTS, *part("mutants", catches.mechanical_faults)]
+    faults = [*FAULTS, *catches.MUTANTS]
+    races = catches.race(faults)
     jobs = {
-        **{f"race-{i}": (catches.race, faults[i::6]) for i in range(6)},
-        "coverage": (catches.coverage, 600),
-        "sim": (costs.overhead, "sim", 300),
-        "cpu": (costs.overhead, "cpu", 25),
+        "sim": (costs.overhead, "sim", 200),
+        "cpu": (costs.overhead, "cpu", 20),
         "short": (costs.by_trace_length, 300),
         "long": (costs.by_trace_length, 3000),
         "run-time": (costs.by_run_time, 200),
-        **{f"unwritten-{seed}": (catches.unwritten_state, seed) for seed in SEEDS},
+        "unwritten": (catches.unwritten_state, SEEDS),
+        "shapes": (shapes.measure,),
+        "coverage": (catches.coverage, 600),
     }
     # A process for each part, so that none inherits another's memory.
-    with ProcessPoolExecutor(2, max_tasks_per_child=1) as pool:
-        futures = {name: pool.submit(part, name, *job) for name, job in jobs.items()}
-    parts = {name: future.result() for name, future in futures.items()}
-    races = {name: race for i in range(6) for name, race in parts[f"race-{i}"].items()}
-    return parts, {name: races[name] for name in faults}
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        futures = {name: pool.submit(tables.part, name, *job) for name, job in jobs.items()}
+    return {name: future.result() for name, future in futures.items()}, races
 
 
 def seconds(race, search):
@@ -57,7 +44,7 @@ def seconds(race, search):
 def targets(parts, races):
     caught = [race for race in races.values() if race["ours"]]
     medians = {s: median(seconds(race, s) for race in caught) for s in catches.SEARCHES}
-    unwritten = [parts[f"unwritten-{seed}"] or (float("inf"), 0) for seed in SEEDS]
+    unwritten = [found or (float("inf"), 0) for found in parts["unwritten"]]
     early, late = parts["run-time"]
     sim, cpu, short, long = (parts[name] for name in ("sim", "cpu", "short", "long"))
     times, share, plain = "{:.2f}x".format, "{:.0%}".format, "{:.0f}".format

@@ -15,11 +15,15 @@ from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import PRESETS
 from tests.faults import mutants
 from tests.faults.catalog import FAULTS, patch_for
-from tests.harness import Counted, engine_on, hunt, known_on
+from tests.harness import IN_PROCESS, Counted, engine_on, hunt, known_on
+from tests.measure import tables
 from tests.measure.costs import INSIDE, MODEL, VERSION
 from tests.measure.rivals import Guided, Uniform
 
 LIMIT = 60
+# Drawn once and kept, so that no later search picks its own. Running this file draws anew.
+_DRAWN = Path(__file__).with_name("mutants.txt")
+MUTANTS = _DRAWN.read_text().splitlines()
 SEARCHES = {"ours": Search, "uniform": Uniform, "guided": Guided}
 
 
@@ -36,13 +40,13 @@ def coverage_of(make_search, backend="sim"):
 
 
 def coverage(seconds):
-    plan = Plan(MODEL, seconds, 1, known=known_on(VERSION), more_models=PRESETS[1:])
+    plan = Plan(MODEL, seconds, 1, known=known_on(VERSION), more_models=PRESETS[1:], **IN_PROCESS)
     return coverage_of(lambda engine: Search(engine, plan))
 
 
 def mechanical_faults():
     """Drawn from the lines that a fixed number of examples run, so they are the same each time."""
-    plan = Plan(MODEL, 3600, 1, known=known_on(VERSION))
+    plan = Plan(MODEL, 3600, 1, known=known_on(VERSION), **IN_PROCESS)
     drawn = []
     for backend, examples, count in (("sim", 250, len(FAULTS) - 5), ("cpu", 15, 6)):
         _, files = coverage_of(partial(Counted, plan=plan, examples=examples), backend)
@@ -55,7 +59,7 @@ def mechanical_faults():
     return [mutant.name for mutant in drawn]
 
 
-def race(names, part):
+def race(names):
     """For each fault, each search's time to a first new finding and its invariant, or None."""
     outcomes, engines = {}, {}
     with ExitStack() as stack:
@@ -68,7 +72,7 @@ def race(names, part):
             return _race(engines[backend], name)
 
         for name in names:
-            outcomes[name] = part(f"race {name}", race_one, name)
+            outcomes[name] = tables.part(f"race {name}", race_one, name)
     return outcomes
 
 
@@ -87,6 +91,7 @@ def _race(engine, name):
                 known=known,
                 shrinks=False,
                 search_class=search_class,
+                **IN_PROCESS,
             )
         except EngineError as error:
             caught, outcome["error"] = {}, str(error)
@@ -97,10 +102,18 @@ def _race(engine, name):
     return outcome
 
 
-def unwritten_state(seed):
+def unwritten_state(seeds):
     """Seconds and operations for the open bug that needs the most things to line up."""
     expect = shipped_fixtures()["resume-from-unwritten-state"].expect
+    quarry = {"it": lambda finding: finding.signature.matches(expect)}
     with engine_on("0.35.0", "sim") as engine:
-        quarry = {"it": lambda finding: finding.signature.matches(expect)}
-        found = hunt(engine, "nemotron-h", seed, 600, quarry).get("it")
-    return found and (found.first_seen_s, len(found.trace.ops))
+
+        def find(seed):
+            found = hunt(engine, "nemotron-h", seed, 300, quarry).get("it")
+            return found and (found.first_seen_s, len(found.trace.ops))
+
+        return [tables.part(f"unwritten-{seed}", find, seed) for seed in seeds]
+
+
+if __name__ == "__main__":
+    _DRAWN.write_text("".join(f"{name}\n" for name in mechanical_faults()))

@@ -13,7 +13,7 @@ from conformance.machines.search import Plan, Search
 from conformance.observation import Setup
 from conformance.run import Run
 from conformance.trace.ops import Abort, Add, Finish, Step
-from tests.harness import Counted, engine_on, known_on
+from tests.harness import IN_PROCESS, Counted, engine_on, known_on
 
 VERSION, MODEL = "0.34.0", "jamba"
 INSIDE = Path(__file__).with_name("inside.py")
@@ -63,7 +63,9 @@ def overhead(backend, examples):
     seconds = Counter()
     with engine_on(VERSION, backend) as engine, tempfile.TemporaryDirectory() as folder:
         metered = Metered(engine)
-        search = Counted(metered, Plan(MODEL, 3600, 1, known=known_on(VERSION)), examples)
+        search = Counted(
+            metered, Plan(MODEL, 3600, 1, known=known_on(VERSION), **IN_PROCESS), examples
+        )
         began = cpu_seconds(engine)
         searched = search.run().transitions
         each = (cpu_seconds(engine) - began - metered.starting) / searched
@@ -122,5 +124,5 @@ def by_run_time(seconds):
             marks[done.seconds > seconds / 10] = (done.transitions, each, peak)
 
         began = cpu_seconds(engine)
-        Search(metered, Plan(MODEL, seconds, 1, known=known_on(VERSION)), note).run()
+        Search(metered, Plan(MODEL, seconds, 1, known=known_on(VERSION), **IN_PROCESS), note).run()
     return marks[False], marks[True]

@@ -36,7 +36,7 @@ def strip_probes(adapter):
     for owner in (scheduler, cache, cache.block_pool, *cache.coordinator.single_type_managers):
         for name in [name for name in vars(owner) if callable(getattr(type(owner), name, None))]:
             delattr(owner, name)
-    adapter._probe.note_endings = adapter._note_outputs = lambda *_: None
+    adapter._probe.scheduler.note_endings = adapter._note_outputs = lambda *_: None
 
 
 def time_stages(folder):
@@ -45,6 +45,7 @@ def time_stages(folder):
 
     held = host()
     adapter = held._engine
+    runner = adapter._core.model_executor.driver_worker.worker.model_runner
     examples = pickle.loads((folder / "operations").read_bytes())
     stages = {
         "probed": adapter.apply,
@@ -57,7 +58,7 @@ def time_stages(folder):
             held.reset()
             if stage == "bare":
                 strip_probes(adapter)
-                watched = vars(adapter._runner).pop("execute_model")
+                watched = vars(runner).pop("execute_model")
             began = time.process_time()
             for call in example:
                 try:  # noqa: SIM105 - `suppress` would be timed too
@@ -65,7 +66,7 @@ def time_stages(folder):
                 except VLLMValidationError:
                     pass
             seconds[stage] += time.process_time() - began
-        adapter._runner.execute_model = watched
+        runner.execute_model = watched
         del adapter._note_outputs
     (folder / "seconds").write_text(json.dumps(seconds))
 

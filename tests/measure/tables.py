@@ -1,10 +1,13 @@
 """Write a measurement into reports/."""
 
+import json
 import os
 import platform
+import sys
 from pathlib import Path
 
 REPORTS = Path(__file__).parents[2] / "reports"
+PARTS = REPORTS / "parts"
 
 
 def table(header, rows):
@@ -18,3 +21,12 @@ def write(name, title, method, *sections):
     text = "\n\n".join([f"# {title}", origin, method.strip(), *sections])
     print(text)
     (REPORTS / f"{name}.md").write_text(f"{text}\n")
+
+
+def part(name, function, *arguments):
+    """Each part's result is kept, and `--resume` takes up those that are there."""
+    path = PARTS / f"{name}.json"
+    if not ("--resume" in sys.argv and path.exists()):
+        PARTS.mkdir(exist_ok=True)
+        path.write_text(json.dumps(function(*arguments)))
+    return json.loads(path.read_text())

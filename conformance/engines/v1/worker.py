@@ -1,5 +1,6 @@
 """The probe inside each worker. vLLM mixes `Extension` into a worker in another process."""
 
+import runpy
 from collections.abc import Callable, Collection
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from conformance.backends.weights import redraw_weights
-from conformance.engines import failures, tables
+from conformance.engines import EngineError, failures, tables
 from conformance.engines.probing import watch
 from conformance.engines.v1.probes import execution
 from conformance.observation import Event, Executed, Failed, Pool
@@ -48,6 +49,14 @@ class _RunnerRows:
                     cache.zero_()
 
 
+def _class_named(name: str) -> Any:
+    place, _, member = name.rpartition(":")
+    try:
+        return runpy.run_path(place)[member] if place.endswith(".py") else resolve_name(name)
+    except (AttributeError, ImportError, KeyError, OSError, ValueError) as error:
+        raise EngineError(f"cannot load the worker probe {name}: {error!r}") from error
+
+
 class WorkerProbe:
     def __init__(
         self, worker: Any, options: WorkerOptions, emit: Callable[[Event], None], rank: int | None
@@ -57,7 +66,7 @@ class WorkerProbe:
             redraw_weights(worker.get_model())
         # Delivery is observed at the last stop before the slots that we know of.
         if options.slots_class:
-            self._slots, self._table = resolve_name(options.slots_class)(worker), "the worker"
+            self._slots, self._table = _class_named(options.slots_class)(worker), "the worker"
             self._receiver = worker
         else:
             self._slots, self._table = _RunnerRows(worker), "req_states"

@@ -1,0 +1,68 @@
+"""The Python interface, through the very examples in docs/api.md."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from conformance import api
+from tests.harness import command, command_json
+
+EXAMPLES = re.findall(
+    r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/api.md").read_text(), re.S
+)
+REPLAY, INVARIANT, MACHINE, PROBE = EXAMPLES
+
+
+def test_replay():
+    exec(REPLAY, names := {})
+    assert [(f.invariant, f.kind, f.known) for f in names["findings"]][:1] == [
+        ("finished-id-delivery", "lost", True)
+    ]
+
+
+def test_an_added_rule_trips_an_added_invariant_and_its_trace_replays(tmp_path):
+    # No built-in rule uses such an ID.
+    spy = """
+@invariant("x-spy")
+def spy(transition):
+    if any(request.id.startswith("twin") for request in transition.requests):
+        yield "seen", "the added rule ran"
+"""
+    machine = MACHINE.replace("self.new_id()", "'twin' + self.new_id()")
+    (tmp_path / "mine.py").write_text(INVARIANT + machine + spy)
+    flags = ("--vllm=0.5.3", "--backend=cpu", "--plugin=mine.py")
+    search = ("--time=5s", "--seed=1", "--workers=1", "--shrink-time=1s")
+    status, result = command_json("fuzz", *flags, *search, cwd=tmp_path)
+    (found,) = (each for each in result["findings"] if each["invariant"] == "x-spy")
+    assert (status, found["ops"]) == (1, 1)
+    assert command_json("replay", found["trace"], *flags, cwd=tmp_path)[1]["replays"][0][
+        "reproduces"
+    ]
+
+
+def test_a_plugins_probe_is_what_the_checks_read(tmp_path):
+    # vLLM's own runner stands in for a plugin's, with one slot that it never gives back.
+    leaky = PROBE.replace("self.runner.slot_of", "self.runner.req_states.req_id_to_index")
+    leaky = leaky.replace("self.runner.num_slots", "4").replace(
+        "self.runner.clear()", "self.all = {}"
+    )
+    leaky = leaky.replace(
+        "        return ", "        self.all |= held\n        held = self.all\n        return "
+    )
+    (tmp_path / "leaky.py").write_text(leaky)
+    (tmp_path / "mine.py").write_text(
+        "from conformance.api import use_worker_probe\nuse_worker_probe('leaky.py:Slots')"
+    )
+    words = ("free-called-twice", "--vllm=0.35.0", "--backend=sim", "--plugin=mine.py")
+    _, result = command_json("replay", *words, cwd=tmp_path)
+    assert "worker rows, finish: kept in the worker" in [f["cause"] for f in result["findings"]]
+
+
+def test_mistakes_are_named(tmp_path):
+    with pytest.raises(api.BadInput, match="x-my-rule"):
+        api.invariant("slot-count")
+    with pytest.raises(api.BadInput, match="did you mean"):
+        api.replay("free-called-twise")
+    done = command("fuzz", "--plugin=missing.py", cwd=tmp_path)
+    assert (done.returncode, "the plugin missing.py" in done.stderr) == (2, True)

@@ -1,0 +1,156 @@
+"""`fuzz` as a nightly job runs it. vLLM 0.5.2 is quick to load, and loses every aborted ID."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from conformance.campaign import cluster
+from conformance.campaign.fuzz import Campaign
+from conformance.campaign.order import Order
+from tests.faults.catalog import patch_for
+from tests.harness import command, command_json
+from tests.processes import running, wait_for
+
+OLD = ("--vllm=0.5.2", "--backend=cpu", "--front=sync", "--shrink-time=1s")
+LOST = {
+    "invariant": "finished-id-delivery",
+    "kind": "lost",
+    "cause": "abort: never put in _finished_requests_ids",
+}
+
+
+def the(findings, **wanted):
+    (found,) = (each for each in findings if wanted.items() <= each.items())
+    return found
+
+
+def transitions_in(folder):
+    index = folder / "campaign.json"
+    return index.exists() and json.loads(index.read_text())["latest"]["transitions"]
+
+
+def test_a_night_carries_on_from_the_one_before(tmp_path):
+    night = ("fuzz", *OLD, "--no-known", "--workers=1", f"--out={tmp_path}")
+    status, first = command_json(*night, "--time=3s", "--seed=1", env={"CI": "1"})
+    assert (status, the(first["findings"], **LOST)["since"]) == (1, None)
+    assert command_json("report", tmp_path) == (1, first)
+    assert {"report.html", "junit.xml", "summary.md", "result.json"} < set(os.listdir(tmp_path))
+
+    entries = [{**LOST, "reason": "ours"}, {**LOST, "cause": "mended", "reason": "old"}]
+    lines = ("[[known]]\n" + "".join(f'{k} = "{v}"\n' for k, v in e.items()) for e in entries)
+    (known := tmp_path / "known.toml").write_text("format = 1\n" + "".join(lines))
+    _, second = command_json(*night, "--time=0.01s", f"--known={known}", env={"CI": "1"})
+    again = the(second["findings"], **LOST)
+    assert second["seed"] != first["seed"]
+    assert (again["known_as"], again["first_seen_s"]) == ("ours", 0)
+    assert again["since"] == first["started"][:10]
+    assert again["ops"] <= the(first["findings"], **LOST)["ops"]
+    assert [entry["reason"] for entry in second["quiet_entries"]] == ["old"]
+
+
+def test_findings_of_two_gateways_merge(tmp_path):
+    with ExitStack() as stack:
+        specs = []
+        for name in "ab":
+            serve = [sys.executable, "-um", "execnet.script.socketserver", "127.0.0.1:0"]
+            server = stack.enter_context(subprocess.Popen(serve, stdout=subprocess.PIPE, text=True))
+            stack.callback(server.kill)
+            port = server.stdout.readline().strip(")\n").split()[-1]
+            specs.append(f"--tx=socket=127.0.0.1:{port}//chdir={tmp_path / name}")
+        flags = ("--no-known", "--time=3s", "--seed=1", f"--out={tmp_path / 'out'}")
+        status, result = command_json("fuzz", *OLD, *flags, *specs)
+    assert (status, result["workers"], result["problem"]) == (1, 2, None)
+    assert the(result["findings"], **LOST)["count"] >= 2
+    assert len(list((tmp_path / "out").glob("*.toml"))) == len(result["findings"])
+    assert all(
+        (tmp_path / name).is_dir() and not list((tmp_path / name).glob("*.toml")) for name in "ab"
+    )
+
+
+def test_a_host_that_is_down_does_not_cost_the_others_their_night(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        down = f"--tx=socket=127.0.0.1:{closed.getsockname()[1]}"
+        status, result = command_json("fuzz", *OLD, "--time=1s", "--workers=1", down, cwd=tmp_path)
+    assert status == 3
+    assert "worker 2" in result["problem"] and "cannot be reached" in result["problem"]
+    assert result["transitions"] > 0
+
+
+@pytest.mark.parametrize(("fault", "kind"), [("endless-loop", "hang"), ("hard-exit", "exit")])
+def test_a_lost_engine_is_a_finding_and_the_campaign_ends_on_time(tmp_path, fault, kind):
+    flags = ("--vllm=0.34.0", "--backend=sim", "--hang-time=1s", "--front=sync")
+    search = ("--time=8s", "--shrink-time=2s", "--workers=1", "--engine=tensor_parallel_size=1")
+    status, result = command_json("fuzz", *flags, *search, cwd=tmp_path, patch=patch_for(fault))
+    found = the(result["findings"], invariant="no-crash", kind=kind, known=False)
+    assert (status, result["problem"]) == (1, None)
+    assert found["count"] > 1
+    # It stops with the example that is under way, which is far from another search's length.
+    assert result["seconds"] < 60
+    assert kind == "exit" or "finish_requests" in found["detail"]
+    _, again = command_json("replay", found["trace"], *flags, cwd=tmp_path, patch=patch_for(fault))
+    assert again["replays"][0]["reproduces"]
+
+
+def test_a_killed_engine_and_a_killed_worker_are_findings_and_are_replaced(tmp_path):
+    words = ("fuzz", *OLD, "--time=1h", "--workers=1", f"--out={tmp_path}")
+    with running(*words, log=tmp_path / "log") as fuzz:
+        wait_for(lambda: fuzz.said("Searching") and transitions_in(tmp_path))
+        wait_for(fuzz.hosts)[0].kill()
+        wait_for(lambda: fuzz.said("Killed in unknown"))
+        fuzz.workers()[0].send_signal(signal.SIGSEGV)
+        wait_for(lambda: fuzz.said("a campaign's worker"))
+        before = transitions_in(tmp_path)
+        wait_for(lambda: transitions_in(tmp_path) > before)
+        fuzz.process.terminate()
+        assert fuzz.process.wait(60) == 130
+    _, result = command_json("report", tmp_path)
+    lost = the(result["findings"], cause="a campaign's worker")
+    assert "Segmentation fault" in lost["detail"] and "worker.py" in lost["detail"]
+    assert "[engine]" in (tmp_path / lost["trace"]).read_text()
+
+
+def test_a_frozen_worker_is_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr(cluster, "SILENT_SECONDS", 5)
+    campaign = Campaign(Order(6, 1, "0.5.2", "cpu", front="sync"), tmp_path, strict=False)
+    frozen = []
+
+    def freeze(outcome, _):
+        if outcome.result.transitions and not frozen:
+            frozen.append(campaign._posts[0].news.pid)
+            os.kill(frozen[0], signal.SIGSTOP)
+
+    outcome = campaign.run([("popen", "cpu")], print, freeze)
+    assert [f.signature for f in outcome.new] == [("no-crash", "hang", "a campaign's worker")]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_campaign_keeps_its_findings_and_leaves_no_process(tmp_path, stop):
+    words = ("fuzz", *OLD, "--no-known", "--time=1h", "--workers=1", f"--out={tmp_path}")
+    with running(*words, log=tmp_path / "log", TMPDIR=str(tmp_path)) as fuzz:
+        wait_for(lambda: fuzz.said(LOST["cause"]))
+        assert len(fuzz.members()) >= 4
+        # A terminal interrupts the whole group. A runner signals the one process.
+        (os.killpg if stop == signal.SIGINT else os.kill)(fuzz.process.pid, stop)
+        status = fuzz.process.wait(60)
+        wait_for(lambda: not fuzz.members(), seconds=60)
+    if stop != signal.SIGKILL:
+        assert status == 130
+        assert "Replay: vllm-conformance replay" in fuzz.output
+    _, result = command_json("report", tmp_path)
+    assert result["problem"]
+    assert os.path.exists(the(result["findings"], **LOST)["trace"])
+
+
+def test_several_models_share_the_time(tmp_path):
+    flags = ("--vllm=0.7.3", "--backend=cpu", "--workers=1", "--time=0.01s", "--seed=2")
+    _, result = command_json("fuzz", *flags, "--model=jamba, mamba", cwd=tmp_path)
+    assert result["model"] == "jamba, mamba"
+    done = command("fuzz", "--vllm=0.35.0", "--model=mamba2,jamba", cwd=tmp_path)
+    assert (done.returncode, "0.35.0 has no jamba" in done.stderr) == (2, True)

@@ -1,0 +1,139 @@
+"""V1 as `vllm serve` runs it: the async front, a core process, and several workers."""
+
+import ipaddress
+import os
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from conformance.engines import Unsupported
+from conformance.machines.search import Plan
+from conformance.replay import fronts_differ, replay
+from conformance.trace.model import Trace
+from conformance.trace.ops import Abort, Add, Finish, Read, Step
+from conformance.trace.write import dumps
+from tests.faults.catalog import SERVER_FAULTS
+from tests.harness import Counted, hunt, known_on
+from tests.processes import running, wait_for
+
+VERSION, MODEL = "0.35.0", "nemotron-h"
+SMALL = {"max_model_len": 32, "max_num_seqs": 2, "block_size": 4, "async_scheduling": False}
+TWO = {**SMALL, "tensor_parallel_size": 2}
+SERVED = (Add("a", 3, 4), Step(), Add("b", 5, 2), Abort("a"), Finish("b"))
+
+
+def on_async(*ops):
+    return Trace(ops, SMALL, MODEL, "async")
+
+
+@pytest.mark.parametrize(
+    ("version", "backend", "model", "shape", "examples"),
+    [
+        (VERSION, "sim", MODEL, {"front": "async"}, 30),
+        (VERSION, "sim", MODEL, {"front": "sync", "pinned": {"tensor_parallel_size": 2}}, 10),
+        (VERSION, "sim", MODEL, {"front": "async", "pinned": {"pipeline_parallel_size": 2}}, 10),
+        ("0.34.0", "cpu", "jamba", {"front": "async"}, 6),
+    ],
+)
+def test_a_clean_search_finds_nothing_new(engine_for, version, backend, model, shape, examples):
+    plan = Plan(model, 3600, 1, known=known_on(version), **shape)
+    result = Counted(engine_for(version, backend), plan, examples).run()
+    assert [finding.signature for finding in result.findings if not finding.known_as] == []
+    assert result.reached["ended: length"] > examples
+    if examples == 30:
+        races = ("hang-up", "abort in step", "read", "abort: ended, its output on the way")
+        assert all(result.reached[race] for race in races)
+
+
+@pytest.mark.parametrize("name", SERVER_FAULTS)
+def test_a_planted_fault_is_found_and_needs_its_shape(engine_for, name):
+    fault, shape = SERVER_FAULTS[name]
+    engine = engine_for(VERSION, "sim", name)
+    quarry = {name: lambda finding: finding.signature.invariant == fault.invariant}
+    finding = hunt(engine, MODEL, 1, 300, quarry, known=known_on(VERSION), shrinks=False, **shape)[
+        name
+    ]
+
+    def shows(trace):
+        return finding.signature in [f.signature for f in replay(engine, trace).result.findings]
+
+    assert shows(finding.trace)
+    assert "pinned" not in shape or "of rank 1" in finding.violation.message
+    assert replay(engine, Trace(SERVED, SMALL, MODEL)).result.findings == []
+    engine_for(VERSION, "sim")
+    assert not shows(finding.trace)
+
+
+def test_held_outputs_let_an_abort_come_between_the_core_and_the_front_end(engine_for):
+    trace = on_async(Add("a", 3, 1), Step(hold=True), Abort("a"), Add("a", 2, 2), Finish("a"))
+    result = replay(engine_for(VERSION, "sim"), trace).result
+    assert (result.findings, result.reached["abort: ended, its output on the way"]) == ([], 1)
+
+
+def test_an_abort_in_a_step_takes_effect_before_the_steps_tokens_do(engine_for):
+    # This step samples the last token, and would have ended the request by its length.
+    done = replay(engine_for(VERSION, "sim"), on_async(Add("a", 3, 1), Abort("a", mid_step=True)))
+    (lane,) = done.timeline[1].lanes
+    assert (done.result.findings, lane.phase, lane.computed) == ([], "ended", 3)
+    assert done.result.reached["ended: length"] == 1  # the drain's request
+
+
+def test_a_client_that_reads_late_gets_all_of_its_output(engine_for):
+    trace = on_async(Add("a", 3, 6, n=2, reads=False), Step(9), Read("a"))
+    result = replay(engine_for(VERSION, "sim"), trace).result
+    assert (result.findings, result.reached["read"]) == ([], 1)
+
+
+def test_the_fronts_agree(engine_for):
+    engine = engine_for(VERSION, "sim")
+    sync, other = (
+        replay(engine, Trace(SERVED, SMALL, MODEL, front)) for front in ("sync", "async")
+    )
+    assert any(row.delivered for row in sync.timeline)
+    assert fronts_differ(sync, other) is None
+
+
+def test_what_an_engine_lacks_is_named(engine_for):
+    with pytest.raises(Unsupported, match="streams"):
+        replay(engine_for(VERSION, "sim"), replace(on_async(Step(hold=True)), front="sync"))
+    with pytest.raises(Unsupported, match="need 2 workers"):
+        replay(engine_for("0.34.0", "cpu"), Trace(SERVED, TWO, "jamba"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "front", "where"),
+    [
+        ("worker-killed-in-step", "sync", "a worker"),
+        ("worker-killed-in-step", "async", "a worker"),
+        ("core-killed-in-step", "async", "the core"),
+    ],
+)
+def test_a_process_killed_in_a_step_is_a_finding(engine_for, fault, front, where):
+    engine = engine_for(VERSION, "sim", fault)
+    (finding,) = replay(engine, Trace(SERVED, TWO, MODEL, front)).result.findings
+    assert finding.signature == ("no-crash", "exit", f"step: Killed in {where}")
+    assert ("rank 1" in finding.violation.message) == (where == "a worker")
+
+
+def test_sockets_are_local_and_a_kill_leaves_nothing_behind(tmp_path):
+    ops = (Add("a", 3, 4), Step(99_000))
+    (trace := tmp_path / "long.toml").write_text(dumps(Trace(ops, TWO, MODEL, "async")))
+    words = ("replay", trace, f"--vllm={VERSION}", "--backend=sim")
+    with running(*words, log=tmp_path / "log") as command:
+
+        def files():
+            mapped = (m.path for process in command.members() for m in process.memory_maps())
+            return {Path(path) for path in mapped if path.startswith("/dev/shm/psm")}
+
+        # One queue to the workers, and one back from each.
+        shared = wait_for(lambda: command.said("Loading") and len(found := files()) == 3 and found)
+        connections = [c for process in command.members() for c in process.net_connections("all")]
+        os.killpg(command.process.pid, signal.SIGKILL)
+        wait_for(lambda: not command.members(), seconds=60)
+    paths = {Path(c.laddr) for c in connections if isinstance(c.laddr, str) and c.laddr}
+    addresses = {end.ip for c in connections for end in (c.laddr, c.raddr) if hasattr(end, "ip")}
+    assert paths and addresses
+    assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses)
+    assert [path for path in (*paths, *shared) if path.exists()] == []
