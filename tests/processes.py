@@ -69,6 +69,10 @@ def running(*arguments, log, **environment):
     try:
         yield command
     finally:
+        command.members()
+        command.process.kill()
+        with suppress(AssertionError):
+            wait_for(lambda: not command.members(), seconds=20)
         for process in command.members():
             with suppress(psutil.NoSuchProcess):
                 process.kill()

@@ -127,8 +127,8 @@ def test_sockets_are_local_and_a_kill_leaves_nothing_behind(tmp_path):
             mapped = (m.path for process in command.members() for m in process.memory_maps())
             return {Path(path) for path in mapped if path.startswith("/dev/shm/psm")}
 
-        # One queue to the workers, and one back from each.
-        shared = wait_for(lambda: command.said("Loading") and len(found := files()) == 3 and found)
+        # One queue to the workers, one between them, and one back from each.
+        shared = wait_for(lambda: command.said("Loading") and len(found := files()) >= 4 and found)
         connections = [c for process in command.members() for c in process.net_connections("all")]
         os.killpg(command.process.pid, signal.SIGKILL)
         wait_for(lambda: not command.members(), seconds=60)

@@ -29,8 +29,9 @@ def test_the_gpu_backend_does_not_fall_back():
 
 
 def test_an_engine_that_takes_the_machines_memory_is_ended_with_its_stack(monkeypatch):
-    monkeypatch.setattr(vigil, "_LEAST_FREE_SHARE", 1.0)
     with engine_on("0.34.0", "sim", hang_seconds=60, patch=patch_for("memory-hog")) as engine:
+        replay(engine, Trace((), ABORT.engine))
+        monkeypatch.setattr(vigil, "_LEAST_FREE_SHARE", 1.0)
         (finding,) = replay(engine, ABORT).result.findings
     assert finding.signature[:2] == ("no-crash", "memory")
     assert "finish_requests" in finding.violation.detail

@@ -15,8 +15,7 @@ from conformance.known import known_for
 from conformance.releases import choice
 from conformance.releases.catalog import Release
 from conformance.trace import values
-from conformance.trace.errors import BadInput
-from conformance.trace.fixtures import find_traces
+from conformance.trace.fixtures import find_trace
 from conformance.trace.model import BACKENDS, Trace
 from conformance.trace.read import read_trace
 
@@ -41,9 +40,7 @@ class EngineFlags:
         extensions.load(self.plugins)
 
     def one_trace(self, given: str) -> tuple[Path, Trace]:
-        path, *others = find_traces(given)
-        if others:
-            raise BadInput(f"{given} holds {len(others) + 1} traces; name one, such as {path}")
+        path = find_trace(given)
         return path, read_trace(path, self.extra_settings)
 
     def refuse_unfit(self, release: Release | None) -> None:

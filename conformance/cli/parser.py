@@ -145,7 +145,7 @@ def _engine_flags(command: ArgumentParser, *only: str) -> None:
         "--model",
         metavar="NAME",
         help="jamba, mamba, mamba2, nemotron-h, a hub ID or a folder (default: the trace's; else "
-        "jamba, or nemotron-h where the release has no Jamba)",
+        "jamba, or nemotron-h where the release has no Jamba); fuzz takes several, with commas",
     )
     add(
         "--backend",
