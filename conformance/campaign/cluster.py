@@ -109,7 +109,9 @@ class _Session:
         post = self._post_of(node)
         del self._nodes[post]
         silent = self._silence.pop(post, 0)
-        if error and error != "keyboard-interrupt":
+        if usage := getattr(node, "workeroutput", {}).get("usage_error"):
+            post.give_up(EngineError(f"is vllm-conformance installed there? {' '.join(usage)}"))
+        elif error and error != "keyboard-interrupt":
             if not post.is_done:
                 post.lose_worker("hang" if silent >= SILENT_SECONDS else "exit", silent)
             elif not self._nodes:

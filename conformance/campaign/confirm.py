@@ -9,12 +9,12 @@ from conformance.findings import Finding, Result
 from conformance.replay import replay
 
 
-def confirm(result: Result, target: Target, on_wait: Callable[[], None] = lambda: None) -> None:
+def confirm(result: Result, target: Target, pulse: Callable[[], None] = lambda: None) -> None:
     unconfirmed = [f for f in result.findings if not f.known_as and not f.confirmation]
     if result.backend != "sim" or not unconfirmed:
         return
     try:
-        with SupervisedEngine(replace(target, backend="cpu"), on_wait) as real:
+        with SupervisedEngine(replace(target, backend="cpu"), pulse) as real:
             for finding in unconfirmed:
                 finding.confirmation = _on_real_runner(real, finding)
     except EngineError as error:

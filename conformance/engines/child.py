@@ -50,11 +50,11 @@ class ChildLost(Exception):
 
 
 class Child:
-    def __init__(self, python: Path, isolated: bool, on_wait: Callable[[], None]) -> None:
+    def __init__(self, python: Path, isolated: bool, pulse: Callable[[], None]) -> None:
         environment = {**_DEFAULTS, **os.environ, **_FORCED}
         if isolated:
             environment.pop("PYTHONPATH", None)
-        self._on_wait = on_wait
+        self._pulse = pulse
         # vLLM's sockets go here, and a socket's path has room for about a hundred bytes.
         parent = None if len(os.fsencode(tempfile.gettempdir())) <= 40 else "/tmp"
         self._scratch = tempfile.TemporaryDirectory(prefix="vllm-conformance-", dir=parent)
@@ -99,6 +99,7 @@ class Child:
 
     def call(self, method: str, *arguments: object, patience: float) -> Any:
         assert self._host, "there is no host"
+        self._pulse()
         # A process that has gone is noticed by the silence that follows.
         try:  # noqa: SIM105 - `suppress` is slow, and this runs for every transition
             self._host.send((method, arguments))
@@ -153,7 +154,7 @@ class Child:
             except (EOFError, ConnectionError):
                 raise ChildLost(self._died(wire)) from None
             except BlockingIOError:
-                self._on_wait()
+                self._pulse()
             vigil = vigil or Vigil(pid, patience)
             match vigil.verdict():
                 case "exit":

@@ -50,10 +50,11 @@ def count_devices(python: Path | None) -> int:
 
 
 class SupervisedEngine:
-    def __init__(self, target: Target, on_wait: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, target: Target, pulse: Callable[[], None] = lambda: None) -> None:
+        """`pulse` is called before each call to the engine, and while an answer is awaited."""
         self.target = target
         self.startup_seconds = 0.0
-        self._on_wait = on_wait
+        self._pulse = pulse
         self._child: Child | None = None
         self._setup: Setup | None = None
         self._profile: Profile | None = None
@@ -169,7 +170,7 @@ class SupervisedEngine:
     def _spawn(self) -> Child:
         self.stop()
         python = self.target.python
-        self._child = Child(python or Path(sys.executable), python is not None, self._on_wait)
+        self._child = Child(python or Path(sys.executable), python is not None, self._pulse)
         return self._child
 
     def _new_host(self) -> None:

@@ -3,15 +3,15 @@ harness's process and the engine's, with engine start-up left out. Times to catc
 which grows when other work shares the cores, as it did here.
 """
 
-import re
 import tomllib
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
 from tests.faults.catalog import FAULTS
 from tests.faults.mutants import Mutant
-from tests.measure import catches, costs, shapes, tables
+from tests.measure import catches, costs, shapes, tables, unreached
 
 # Why a fault survives or a region is not reached: model-written, from reading vLLM's code.
 NOTES = tomllib.loads(Path(__file__).with_name("benchmark_notes.toml").read_text())
@@ -139,15 +139,16 @@ def coverage_tables(transitions, files):
         rows.append(
             [f"`{module}`", file["summary"]["covered_branches"], file["summary"]["num_branches"]]
         )
-        for function, region in file["functions"].items():
-            if missing := region["summary"]["missing_branches"]:
-                ran = bool(region["executed_lines"])
-                regions.setdefault(_why_missed(function, ran), []).append((function, missing))
+        for (function, condition), missing in unreached.regions(path, file).items():
+            why = unreached.reason(function, condition, NOTES["regions"])
+            regions.setdefault(why or f"Not explained: `{condition}`", Counter())[function] += (
+                missing
+            )
     rows.append(["**all**", *(sum(row[column] for row in rows) for column in (1, 2))])
     rows = [[*row, f"{row[1] / row[2]:.0%}"] for row in rows]
     missed = [
-        [why, sum(n for _, n in found), ", ".join(f"`{name}` {n}" for name, n in found)]
-        for why, found in regions.items()
+        [why, found.total(), ", ".join(f"`{name}` {n}" for name, n in found.items())]
+        for why, found in sorted(regions.items(), key=lambda item: -item[1].total())
     ]
     return (
         f"One `sim` search of 10 minutes under coverage.py, {transitions:,} transitions.",
@@ -156,11 +157,20 @@ def coverage_tables(transitions, files):
     )
 
 
-def _why_missed(function, ran):
-    for why, pattern in NOTES["regions"].items():
-        if re.search(pattern, function):
-            return why
-    return NOTES["otherwise"]["ran" if ran else "never ran"]
+def shape_tables(measured):
+    speeds = [[name, f"{speed:.0f}"] for name, speed in measured["speeds"].items()]
+    faults = [
+        [name, f"{found[0]:.1f}", found[1], f"{found[2]} of 10"]
+        if found
+        else [name, "missed", "", ""]
+        for name, found in measured["faults"].items()
+    ]
+    return (
+        NOTES["text"]["shapes"].strip(),
+        tables.table(["shape", "transitions a second"], speeds),
+        tables.table(["planted fault", "search, s", "operations", "replays that fail"], faults),
+        f"A worker killed in a step was a finding {measured['killed']:.0f} s after its engine was asked for.",
+    )
 
 
 def main():
@@ -178,7 +188,10 @@ def main():
         NOTES["text"]["faults"].strip(),
         caught,
         survivors,
+        "## A server's shapes",
+        *shape_tables(parts["shapes"]),
         "## Branch coverage",
+        NOTES["text"]["coverage"].strip(),
         *coverage_tables(*parts["coverage"]),
     )
 
