@@ -58,6 +58,7 @@ def replay(
         vllm, model, read.model, read.expect.vllm if read.expect else ()
     )
     python = choice.python_for(release, lambda _: None)
+    backend = choice.backend_for(release, backend, lambda _: None)
     with SupervisedEngine(Target(backend, python, patch=patch_from_environment())) as engine:
         done = _replay.replay(engine, read, model=model, known=known_for(engine.build.version))
     return [

@@ -65,11 +65,11 @@ class Counted(Search):
         super()._conclude(run)
 
 
-def command(*arguments, patch=None, cwd=None, env=None):
+def command(*arguments, patch=None, cwd=None, env=None, timeout=1800):
     environment = {**os.environ, **({PATCH_VARIABLE: patch} if patch else {}), **(env or {})}
     words = [*COMMAND, *map(str, arguments)]
     return subprocess.run(
-        words, env=environment, cwd=cwd, capture_output=True, text=True, timeout=1800
+        words, env=environment, cwd=cwd, capture_output=True, text=True, timeout=timeout
     )
 
 

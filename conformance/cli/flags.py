@@ -50,11 +50,12 @@ class EngineFlags:
     @contextmanager
     def engine(self, release: Release | None) -> Iterator[SupervisedEngine]:
         self.refuse_unfit(release)
+        backend = choice.backend_for(release, self.backend, say)
         python = choice.python_for(release, say)
         say(f"Loading {f'vLLM {release.version}' if release else 'the installed vLLM'}")
-        target = Target(self.backend, python, self.hang_seconds, patch_from_environment())
+        target = Target(backend, python, self.hang_seconds, patch_from_environment())
         with SupervisedEngine(target) as engine:
-            if self.backend == "auto":
+            if backend == "auto":
                 taken = engine.build.backend
                 article = "an" if taken == "gpu" else "no"
                 say(f"Taking the {taken} backend: there is {article} accelerator")

@@ -64,10 +64,10 @@ def run(options: Namespace) -> int:
     )
     campaign = Campaign(order, options.out, options.strict, flags.extra_settings)
     local: list[str] = []
-    backend = flags.backend
+    backend = asked = choice.backend_for(release, flags.backend, say)
     if workers or not given:
         local, backend = _on_this_machine(release, backend, workers, devices_for(pinned))
-    specs = [(spec, backend) for spec in local] + [(spec, flags.backend) for spec in given]
+    specs = [(spec, backend) for spec in local] + [(spec, asked) for spec in given]
     say(f"Searching for {seconds:g} s with seed {seed}, on {counted(len(specs), 'worker')}")
     try:
         with progress_display(seconds) as on_progress:

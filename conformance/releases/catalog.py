@@ -18,6 +18,7 @@ class Release(NamedTuple):
     has_v0: bool
     download_gb: float = 4.0
     disk_gb: float = 9.0
+    is_sim_only: bool = False  # the other backends are tried on it, and not tested
 
 
 _MAMBA_1 = ("jamba", "mamba")
@@ -30,6 +31,7 @@ SUPPORTED = (
     Release("0.6.5", "2024-12-22", _MAMBA_1, True, 3.5, 7.0),
     Release("0.7.3", "2025-03-01", _MAMBA_1, True, 3.5, 7.5),
     Release("0.10.2", "2025-09-20", (*_MAMBA_1, "mamba2"), True, 5.0, 10.0),
+    *(Release(f"0.{minor}.0", None, PRESETS, False, is_sim_only=True) for minor in range(26, 34)),
     Release("0.34.0", None, PRESETS, False),
     Release("0.35.0", None, ("mamba2", "nemotron-h"), False),
 )

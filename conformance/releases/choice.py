@@ -39,6 +39,13 @@ def choose_for_all(asked: str | None, models: Sequence[str]) -> Release | None:
     return oldest
 
 
+def backend_for(release: Release | None, asked: str, say: Callable[[str], None]) -> str:
+    if asked == "auto" and release and release.is_sim_only:
+        say(f"Taking the sim backend, the one that supports vLLM {release.version}")
+        return "sim"
+    return asked
+
+
 def extra_settings(asked: str | None) -> frozenset[str]:
     """Those that only the installed vLLM may have, if it is the one that runs."""
     return frozenset() if asked else installed.installed_settings()

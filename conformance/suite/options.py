@@ -49,7 +49,7 @@ def read_options(config: pytest.Config) -> Options:
     with values.at("--vllm-engine"):
         pinned = parse_assignments(given.vllm_engine, installed.installed_settings())
     return Options(
-        backend,
+        choice.backend_for(release, backend, lambda _: None),
         model,
         release,
         assumed,

@@ -169,7 +169,7 @@ def shape_tables(measured):
         NOTES["text"]["shapes"].strip(),
         tables.table(["shape", "transitions a second"], speeds),
         tables.table(["planted fault", "search, s", "operations", "replays that fail"], faults),
-        f"A worker killed in a step was a finding {measured['killed']:.0f} s after its engine was asked for.",
+        f"A worker killed in a step is a finding in {measured['killed']:.0f} s, start-up included.",
     )
 
 

@@ -1,36 +1,40 @@
-"""Each row is one run of `fuzz --json` with the flags shown and nothing pinned. The runs shared
-the cores with other work, so their transitions are no measure of speed. The trace of each finding
-that a run called new is replayed, and listed under the fixture that now covers it. Given files of
-JSON results, the command reports those and searches no more.
+"""Each row is one run of `fuzz --workers=1` with the flags shown. The runs shared the cores with
+other work, so their transitions are no measure of speed. The trace of each finding that a run
+called new is replayed, and listed under the fixture that now covers it.
 """
 
 import json
-import sys
-from pathlib import Path
 
 from conformance.invariants.reach import EXPECTED
-from tests.harness import command_json
+from tests.harness import command, command_json
 from tests.measure import tables
 
-RUNS = (
-    ("0.5.3", "jamba", "cpu", "10m", 43),
-    ("0.7.3", "jamba", "cpu", "10m", 41),
-    ("0.10.2", "jamba", "cpu", "10m", 42),
-    ("0.34.0", "jamba", "cpu", "10m", 31),
-    ("0.34.0", "mamba", "cpu", "10m", 33),
-    ("0.35.0", "mamba2", "cpu", "10m", 34),
-    ("0.35.0", "nemotron-h", "cpu", "10m", 32),
-    ("0.34.0", "jamba", "sim", "30m", 52),
-    ("0.35.0", "nemotron-h", "sim", "30m", 51),
-)
-_FLAGS = ("--vllm", "--model", "--backend", "--time", "--seed")
+_SIM = "--vllm=0.35.0 --backend=sim"
+_ASYNC = "--front=async --engine=tensor_parallel_size=1"
+_EVERY_PRESET = "--model=jamba,mamba,mamba2,nemotron-h"
+RUNS = {
+    "hour": f"{_SIM} --time=1h --seed=51",
+    "sim": f"--vllm=0.34.0 --backend=sim {_EVERY_PRESET} --time=30m --seed=52",
+    "async": f"{_SIM} {_ASYNC} --time=10m --seed=61",
+    "tensor": f"{_SIM} --engine=tensor_parallel_size=2 --time=10m --seed=62",
+    "pipeline": f"{_SIM} --engine=pipeline_parallel_size=2 --time=10m --seed=63",
+    "cpu-async": "--vllm=0.34.0 --backend=cpu --model=jamba --front=async --time=10m --seed=64",
+    "cpu-34": f"--vllm=0.34.0 --backend=cpu {_EVERY_PRESET} --time=10m --seed=31",
+    "cpu-35": "--vllm=0.35.0 --backend=cpu --model=mamba2,nemotron-h --time=10m --seed=32",
+    "v0": "--vllm=0.7.3 --backend=cpu --time=10m --seed=41",
+}
 
 
-def results():
-    if sys.argv[1:]:
-        return [json.loads(Path(name).read_text()) for name in sys.argv[1:]]
-    flags = ([f"{flag}={value}" for flag, value in zip(_FLAGS, run, strict=True)] for run in RUNS)
-    return [command_json("fuzz", *each)[1] for each in flags]
+def arguments(name):
+    return ("fuzz", "--workers=1", *RUNS[name].split(), f"--out={tables.PARTS / name}")
+
+
+def result_of(name):
+    path = tables.PARTS / name / "result.json"
+    if not tables.is_kept(path) or not json.loads(path.read_text())["complete"]:
+        done = command(*arguments(name), timeout=7200)
+        assert done.returncode in (0, 1), done.stderr
+    return json.loads(path.read_text())
 
 
 def covering(result, traces):
@@ -44,20 +48,19 @@ def covering(result, traces):
 
 def main():
     summary, reach = [], []
-    for result in results():
-        run = [result["vllm"], result["model"], result["backend"]]
+    for name, flags in RUNS.items():
+        result = result_of(name)
         new = [finding["trace"] for finding in result["findings"] if not finding["known"]]
-        size = [f"{result['seconds'] / 60:.0f}m", result["seed"], f"{result['transitions']:,}"]
-        summary.append([*run, *size, len(result["findings"]) - len(new), covering(result, new)])
-        reach.append([*run, *(result["reached"][situation] for situation in EXPECTED)])
-    header = [*(f"`{flag}`" for flag in _FLAGS), "transitions", "known", "new"]
+        counts = [f"{result['transitions']:,}", len(result["findings"]) - len(new)]
+        summary.append([name, f"`{flags}`", *counts, covering(result, new)])
+        reach.append([name, *(result["reached"][situation] for situation in EXPECTED)])
     tables.write(
         "campaigns",
         "Long searches",
         __doc__,
-        tables.table(header, summary),
+        tables.table(["run", "flags", "transitions", "known", "new"], summary),
         "## How often each situation was reached",
-        tables.table(["release", "model", "backend", *EXPECTED], reach),
+        tables.table(["run", *EXPECTED], reach),
     )
 
 

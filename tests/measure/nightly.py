@@ -19,7 +19,7 @@ import psutil
 
 from conformance.campaign.folder import Folder
 from tests.harness import command_json
-from tests.measure import tables
+from tests.measure import campaigns, tables
 from tests.processes import running, wait_for
 
 SIM = ("fuzz", "--vllm=0.35.0", "--backend=sim")
@@ -55,9 +55,8 @@ def kills():
 
 def hour():
     """Megabytes by the second. The run's result is kept for the report of long searches."""
-    samples, out = [], tables.PARTS / "hour"
-    flags = ("--workers=1", "--time=1h", "--seed=51", f"--out={out}")
-    with running(*SIM, *flags, log=tables.PARTS / "hour.log") as fuzz:
+    samples = []
+    with running(*campaigns.arguments("hour"), log=tables.PARTS / "hour.log") as fuzz:
         began = time.monotonic()
         while fuzz.process.poll() is None:
             with suppress(psutil.Error):
@@ -65,7 +64,7 @@ def hour():
                 sizes = [p.memory_full_info().pss for p in (top, *top.children(recursive=True))]
                 samples.append((time.monotonic() - began, sum(sizes) / 1e6))
             time.sleep(5)
-    assert json.loads((out / "result.json").read_text())["seconds"] >= 3600
+    assert json.loads((tables.PARTS / "hour/result.json").read_text())["seconds"] >= 3600
     return samples
 
 

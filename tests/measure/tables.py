@@ -23,10 +23,14 @@ def write(name, title, method, *sections):
     (REPORTS / f"{name}.md").write_text(f"{text}\n")
 
 
-def part(name, function, *arguments):
+def is_kept(path):
     """Each part's result is kept, and `--resume` takes up those that are there."""
+    return "--resume" in sys.argv and path.exists()
+
+
+def part(name, function, *arguments):
     path = PARTS / f"{name}.json"
-    if not ("--resume" in sys.argv and path.exists()):
+    if not is_kept(path):
         PARTS.mkdir(exist_ok=True)
         path.write_text(json.dumps(function(*arguments)))
     return json.loads(path.read_text())

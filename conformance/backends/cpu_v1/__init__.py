@@ -11,18 +11,22 @@ launch here has finished when it returns.
 import os
 import sys
 
+from conformance.backends.cpu_v1 import plugin
+
 ENGINE_ARGS: dict[str, object] = {"dtype": "float32", "enforce_eager": True}
 
 _ENVIRONMENT = {
     "TRITON_INTERPRET": "1",
     # Hides any real GPU. It is also the one case in which vLLM keeps Triton on with no driver.
     "CUDA_VISIBLE_DEVICES": "",
-    # The plugins that may load: none.
-    "VLLM_PLUGINS": "",
+    # The plugins that may load.
+    "VLLM_PLUGINS": plugin.NAME,
+    # Where a release still has two model runners, the one that later releases kept.
+    "VLLM_USE_V2_MODEL_RUNNER": "1",
 }
 
 
-def install() -> None:
+def install(with_kernels: bool = True) -> None:
     """Make the stand-in device vLLM's platform. Call it once, before vLLM is imported."""
     for module in ("vllm", "triton"):
         if module in sys.modules:
@@ -33,18 +37,16 @@ def install() -> None:
 
     with startup.long_lived_imports():
         # vLLM's modules choose their code paths as they are imported, so the order matters.
-        from conformance.backends.cpu_v1 import platform
-
-        platform.activate()
+        plugin.activate()
 
         from conformance.backends.cpu_v1 import device
 
         device.install()
+        if with_kernels:
+            from conformance.backends.cpu_v1 import interpreter, kernels
 
-        from conformance.backends.cpu_v1 import interpreter, kernels
-
-        kernels.install()
-        interpreter.install()
+            kernels.install()
+            interpreter.install()
         startup.import_engine()
         startup.keep_what_engines_share()
         startup.skip_full_collections()

@@ -1,6 +1,7 @@
 """Streams, events and transfers of a device that finishes its work as soon as it is given it."""
 
 import copy
+from importlib import import_module
 from typing import Any, Self
 
 import torch
@@ -54,10 +55,18 @@ def install() -> None:
         current_stream=lambda device=None: Stream(),
         set_stream=lambda stream: None,
         empty_cache=lambda: None,
-        empty_host_cache=lambda: None,
     )
+    if hasattr(torch.accelerator, "empty_host_cache"):
+        replace(torch.accelerator, empty_host_cache=lambda: None)
     replace(torch.Tensor, record_stream=lambda tensor, stream: None)
     _copy_on_upload()
+    replace(import_module("vllm.v1.worker.gpu.buffer_utils").UvaBuffer, __init__=_shared_with_host)
+
+
+def _shared_with_host(buffer: Any, size: Any, dtype: torch.dtype) -> None:
+    """For the releases that cannot do without memory that both host and device address."""
+    buffer.cpu = buffer.uva = torch.zeros(size, dtype=dtype)
+    buffer.np = buffer.cpu.numpy()
 
 
 def _copy_on_upload() -> None:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import vllm.platforms
 from vllm.platforms.interface import Platform, PlatformEnum
 
 
@@ -60,11 +59,3 @@ class StandInPlatform(Platform):
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:
         """There is no generator but the host's, which vLLM seeds itself."""
-
-
-def activate() -> None:
-    # Plugins are found through installed distributions, and this package may only be on the path.
-    vllm.platforms.builtin_platform_plugins.clear()
-    vllm.platforms.builtin_platform_plugins["stand-in"] = lambda: f"{__name__}.StandInPlatform"
-    if not isinstance(vllm.platforms.current_platform, StandInPlatform):
-        raise RuntimeError(f"vLLM has already chosen {type(vllm.platforms.current_platform)}")

@@ -60,8 +60,9 @@ def skip_full_collections() -> None:
     """
     idle = SimpleNamespace(**vars(gc))
     replace(idle, collect=lambda generation=2: 0, freeze=lambda: None, unfreeze=lambda: None)
-    for name in _MODULES_THAT_COLLECT:
-        replace(importlib.import_module(name), gc=idle)
+    for module in map(importlib.import_module, _MODULES_THAT_COLLECT):
+        if hasattr(module, "gc"):
+            replace(module, gc=idle)
 
 
 def inspect_models_in_process() -> None:

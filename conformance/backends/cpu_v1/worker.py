@@ -6,8 +6,10 @@ import gc
 import torch
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
+from vllm.v1.worker.workspace import init_workspace_manager
 
 _DEFAULT_POOL_REQUESTS = 4
 
@@ -25,7 +27,11 @@ class StandInWorker(Worker):
             current_platform.dist_backend,
         )
         set_random_seed(self.model_config.seed)
-        self._init_workspace_and_model_runner()
+        if hasattr(self, "_init_workspace_and_model_runner"):
+            self._init_workspace_and_model_runner()
+        else:
+            init_workspace_manager(self.device)
+            self.model_runner = GPUModelRunner(self.vllm_config, self.device)
 
     def determine_available_memory(self) -> int:
         """Room for a few requests of the greatest length, unless the settings name a size."""

@@ -7,5 +7,7 @@ from conformance.backends import cpu_v1
 
 ENGINE_ARGS = {**cpu_v1.ENGINE_ARGS, "worker_cls": f"{__name__}.worker.SimWorker"}
 
-# The same stand-in device as `cpu`, so that both resolve the same block sizes.
-install = cpu_v1.install
+
+def install() -> None:
+    """The same stand-in device as `cpu`, so that both resolve the same block sizes."""
+    cpu_v1.install(with_kernels=False)

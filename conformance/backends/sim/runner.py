@@ -88,7 +88,9 @@ class SimRunner:
         row = rows.req_id_to_index[new.req_id] = rows.free_indices.pop()
         rows.index_to_req_id[row] = new.req_id
         tokens = list(new.prefill_token_ids)
-        self._sequences[row] = _Sequence(tokens, new.prompt_len, len(tokens), new.sampling_params)
+        self._sequences[row] = _Sequence(
+            tokens, len(new.prompt_token_ids), len(tokens), new.sampling_params
+        )
 
     def _remove_request(self, name: str) -> None:
         rows = self.req_states

@@ -20,7 +20,7 @@ from vllm.v1.engine.output_processor import OutputProcessor
 
 from conformance.engines import EngineError, failures, tables
 from conformance.engines.adapter import Adapter
-from conformance.engines.probing import recipes_of, watch
+from conformance.engines.probing import first_of, recipes_of, watch
 from conformance.engines.v1 import front, gate
 from conformance.engines.v1.streams import Stream
 from conformance.engines.v1.worker import WorkerOptions
@@ -146,7 +146,8 @@ class AsyncAdapter(Adapter):
                 await self._while_alive(self._engine.reset_prefix_cache(op.force))
             case Pause():
                 # It is answered once the steps in flight are done, which later operations take.
-                pausing = self._client.pause_generation_async(mode="keep", clear_cache=False)
+                pause = first_of(self._client, "pause_generation_async", "pause_scheduler_async")
+                pausing = getattr(self._client, pause)(mode="keep", clear_cache=False)
                 self._background.append(asyncio.ensure_future(pausing))
             case Resume():
                 await self._while_alive(self._engine.resume_generation())

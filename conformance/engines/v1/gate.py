@@ -65,7 +65,10 @@ class _Gate:
         self._halts_in_step = False
         self._step = getattr(core, first_of(core, "_process_engine_step"))
         core._process_engine_step = self._step_if_permitted
-        watch(core, "_wait_for_output", before=self._halt_if_asked)
+        # The earliest that a release looks at its inputs once the model has been set running.
+        in_step = first_of(core, "_wait_for_output", "_process_aborts_queue")
+        watch(core, in_step, before=self._halt_if_asked)
+        self._deferred_inputs = vars(core).get("_deferred_inputs", ())
         setattr(core, CALL, self._call)
         for method in ("run_busy_loop", "reset_prefix_cache", "pause_scheduler", CALL):
             self._leave_word_from(method)
@@ -105,7 +108,7 @@ class _Gate:
 
     def _step_if_permitted(self) -> None:
         if self._permit is None:
-            self._await_input(lambda inputs: bool(inputs or self._core._deferred_inputs))
+            self._await_input(lambda inputs: bool(inputs or self._deferred_inputs))
             return
         self._step()
         if self._permit:

@@ -60,7 +60,10 @@ def _group(manager: Any) -> Group:
         else:
             moves, declared = manager.prefix_caching, manager
         checkpoints = None
-        if manager.has_prefill_checkpoint_blocks:
+        if (
+            hasattr(declared, "prefill_checkpoint_alignment")
+            and manager.has_prefill_checkpoint_blocks
+        ):
             checkpoints = Checkpoints(
                 manager.cache_hit_alignment_tokens,
                 manager.block_pool.hash_block_size,

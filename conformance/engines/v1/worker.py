@@ -43,7 +43,7 @@ class _RunnerRows:
         # Rows and memory as a new engine has them, so that a replay meets what the search met.
         rows.free_indices.sort()
         # An extensible cache's tensors span addresses that have no memory behind them.
-        if not self._config.cache_config.enable_extensible_kv_cache:
+        if not vars(self._config.cache_config).get("enable_extensible_kv_cache"):
             with torch.inference_mode():
                 for cache in self._runner.kv_caches:
                     cache.zero_()
