@@ -50,7 +50,7 @@ def test_an_expectation_does_not_feed_the_verdict(engine_for):
 @pytest.mark.parametrize("front", ["sync", "async"])
 def test_the_fix_of_the_idle_step_passes(engine_for, front):
     trace = replace(shipped_fixtures()[IDLE_STEP], front=front)
-    for change, errors in (("", 2), ("fix-15296", 0)):
+    for change, errors in (("", 2), (f"fix {IDLE_STEP}", 0)):
         findings = replay(engine_for("0.7.3", "cpu", change), trace).result.findings
         assert sum(finding.fails(strict=False) for finding in findings) == errors
 
@@ -62,7 +62,7 @@ def test_the_fronts_disagree_only_where_one_was_fixed(engine_for):
         return replay(engine_for("0.7.3", "cpu", change), replace(trace, front=front))
 
     assert fronts_differ(on("sync", ""), on("async", "")) is None
-    difference = fronts_differ(on("sync", ""), on("async", "fix-15296"))
+    difference = fronts_differ(on("sync", ""), on("async", f"fix {IDLE_STEP}"))
     assert "(idle step) the sync front has pending nothing, and the async front a" in difference
 
 

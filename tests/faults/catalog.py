@@ -1,4 +1,4 @@
-"""Faults to plant in the V1 engine, each with the invariant that must name it, and V0's one fix."""
+"""Faults to plant in the V1 engine, each with the invariant that must name it."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -193,16 +193,6 @@ OTHER_EDITS = {
     ),
     "moved-internals": Edit(f"{_SCHEDULER}.__init__", "self.deferred_frees", "self.renamed_frees"),
 }
-
-# https://github.com/vllm-project/vllm/pull/15296: take the IDs only if something is scheduled.
-FIX_15296 = [
-    Edit(
-        f"engine.{step}",
-        "finished_requests_ids = self.scheduler[",
-        "finished_requests_ids = [] if scheduler_outputs.is_empty() else self.scheduler[",
-    )
-    for step in ("llm_engine:LLMEngine.step", "async_llm_engine:_AsyncLLMEngine.step_async")
-]
 
 
 def patch_for(name):

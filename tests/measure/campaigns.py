@@ -31,7 +31,7 @@ def arguments(name):
 
 def result_of(name):
     path = tables.PARTS / name / "result.json"
-    if not tables.is_kept(path) or not json.loads(path.read_text())["complete"]:
+    if not tables.is_kept(path) or json.loads(path.read_text())["problem"]:
         done = command(*arguments(name), timeout=7200)
         assert done.returncode in (0, 1), done.stderr
     return json.loads(path.read_text())

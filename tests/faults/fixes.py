@@ -1,0 +1,98 @@
+"""Small changes under which a fixture passes. They confirm a cause, and are not fit to ship."""
+
+from typing import NamedTuple
+
+from tests.faults.edits import Edit
+
+_SCHEDULER = "v1.core.sched.scheduler:Scheduler"
+_MANAGERS = "v1.core.single_type_kv_cache_manager"
+
+
+class Fix(NamedTuple):
+    vllm: str
+    edits: tuple[Edit, ...]
+
+
+def _newest(function, old, new):
+    return Fix("0.35.0", (Edit(function, old, new),))
+
+
+def _session_starts_over(condition):
+    return _newest(
+        f"{_SCHEDULER}._update_request_as_session",
+        "session._output_token_ids.clear()",
+        f"session._output_token_ids.clear()\n        if {condition}: "
+        "self._free_request_blocks(session); session.num_computed_tokens = 0",
+    )
+
+
+_HIT_IS_GIVEN_UP = _newest(
+    f"{_SCHEDULER}.schedule",
+    "has_scheduled_reqs=bool(self.running),\n                )",
+    "has_scheduled_reqs=bool(self.running))\n                "
+    "if new_blocks is None and not self.running: self.kv_cache_manager.evict_blocks("
+    "{block.block_id for group in new_computed_blocks.blocks for block in group})",
+)
+
+FIXES = {
+    # As in https://github.com/vllm-project/vllm/pull/15296
+    "idle-step-drops-finished-id": Fix(
+        "0.7.3",
+        tuple(
+            Edit(
+                f"engine.{step}",
+                "finished_requests_ids = self.scheduler[",
+                "finished_requests_ids = [] if scheduler_outputs.is_empty() else self.scheduler[",
+            )
+            for step in ("llm_engine:LLMEngine.step", "async_llm_engine:_AsyncLLMEngine.step_async")
+        ),
+    ),
+    "resume-from-unwritten-state": _newest(
+        f"{_SCHEDULER}.schedule",
+        "req_to_new_blocks.pop(preempted_req_id)",
+        "self.kv_cache_manager.evict_blocks({block.block_id for group in "
+        "req_to_new_blocks.pop(preempted_req_id).blocks for block in group})",
+    ),
+    "chained-block-copy-reads-zeros": _newest(
+        f"{_MANAGERS}:SingleTypeKVCacheManager.get_num_blocks_to_allocate",
+        "num_new_blocks += 1",
+        "num_new_blocks += 1 + self.block_pool.num_gpu_blocks * "
+        "any(new_computed_blocks[-1] is target for _, target in self._pending_cow_copies)",
+    ),
+    "checkpoint-inside-conv-window-raises": _newest(
+        "model_executor.layers.mamba.mamba_mixer2:MambaMixer2.get_cache_checkpoint_alignment",
+        "return 1",
+        "return self.conv_kernel_size",
+    ),
+    "checkpoint-overwrites-last-state": _newest(
+        f"{_MANAGERS}:MambaManager._needs_internal_checkpoint", "and query_end >= prefill_end", ""
+    ),
+    "forced-reset-fails-on-session": _newest(
+        f"{_SCHEDULER}.reset_prefix_cache",
+        "while self.running:",
+        "for session in self.kv_holding_waiting: "
+        "self._free_request_blocks(session); session.num_computed_tokens = 0\n"
+        "            while self.running:",
+    ),
+    "parallel-sampling-abort-keeps-parent": _newest(
+        "v1.engine.output_processor:OutputProcessor.abort_requests",
+        "request_ids_to_abort.append(request_id)",
+        "request_ids_to_abort.append(request_id); req_state.parent_req and "
+        "self.parent_requests.pop(req_state.parent_req.request_id, None)",
+    ),
+    "partial-hit-never-fits": _HIT_IS_GIVEN_UP,
+    "partial-hit-never-fits-after-preemption": _HIT_IS_GIVEN_UP,
+    "async-prefill-preempts-itself-mamba2": _newest(
+        f"{_SCHEDULER}.schedule",
+        "if not self._request_blocks_can_be_freed(preempted_req):",
+        "if preempted_req is request and request.num_in_flight_tokens:",
+    ),
+    "session-resumes-from-wrong-draft": _session_starts_over("self.num_spec_tokens"),
+    "session-resumes-past-stop-token": _session_starts_over("session.num_in_flight_tokens"),
+    "session-stalls-on-own-blocks": _newest(
+        "v1.core.kv_cache_manager:KVCacheManager.allocate_slots",
+        "full_sequence_shortfall = 0",
+        "full_sequence_shortfall = 0; self.coordinator.remove_skipped_blocks(request.request_id, "
+        "request.num_computed_tokens - request.num_in_flight_tokens, request.num_prompt_tokens)",
+    ),
+}
