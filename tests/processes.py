@@ -1,6 +1,7 @@
 """Run the command in the background, and see what it leaves behind."""
 
 import os
+import signal
 import subprocess
 import time
 import uuid
@@ -32,6 +33,8 @@ class Running:
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 process_group=0,
+                # A shell's background job, as the tests may be, passes on that it ignores Ctrl-C.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     @property

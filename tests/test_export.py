@@ -70,7 +70,10 @@ def test_pr_6425_fails_before_and_passes_after(tmp_path):
 def test_pr_15296_fails_and_passes_with_its_fix(engine_for, tmp_path, name):
     script = rendered(engine := engine_for("0.7.3", "cpu"), name, tmp_path, is_v0=True)
     assert run_script(engine, script).status == 1
-    assert run_script(engine_for("0.7.3", "cpu", "fix idle-step-drops-finished-id"), script).status == 0
+    assert (
+        run_script(engine_for("0.7.3", "cpu", "fix idle-step-drops-finished-id"), script).status
+        == 0
+    )
 
 
 def test_a_lost_id_shows_though_the_engine_then_crashes(engine_for, tmp_path):

@@ -96,9 +96,8 @@ class Ledger:
         last = self.last
         if isinstance(op, Add):
             uses = self._uses[op.id]
-            last.call = Call(
-                op, f"{op.id}#{uses + 1}" if uses else op.id, tokens, inputs=[op.prompt]
-            )
+            label = f"{op.id}#{uses + 1}" if uses else op.id
+            last.call = Call(op, label, tokens, inputs=[op.prompt], asked=[op])
             last.call.reads, last.call.has_lagged = op.reads, not op.reads
             last.legal = 0 < op.prompt < self.profile.max_model_len
         elif isinstance(op, Append):
@@ -131,6 +130,7 @@ class Ledger:
             self.latest_call[op.id] = call
         elif call and isinstance(op, Append):
             call.inputs.append(len(tokens))
+            call.asked.append(op.continuing(call.add))
             call.appended += tokens
             for request in call.requests:
                 if request.phase is Phase.AWAITING:
@@ -246,14 +246,15 @@ class Ledger:
             was_sampled = call.requests[event.child].take_sampled(event.tokens[len(earlier) :])
         was_open, answered = call.is_open, call.answered_tokens
         self.last.answers.append(
-            Answer(call, event, was_open, earlier, call.context, answered, was_sampled)
+            Answer(
+                call, event, was_open, earlier, call.now_asked, call.context, answered, was_sampled
+            )
         )
         self.last.advanced |= len(event.tokens) > len(earlier)
         call.outputs[event.child] = event
         call.endings += event.finished
         if call.add.resumable and event.reason and not event.finished:
-            call.answered += 1
-            call.answered_tokens = len(event.tokens)
+            call.close_answer(len(event.tokens))
             phase = Phase.AWAITING if call.answered >= len(call.inputs) else Phase.WAITING
             for request in call.requests:
                 if request.phase is not Phase.ENDED:

@@ -34,8 +34,11 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     if not live or any(request.phase is Phase.AWAITING for request in live):
         return
     labels = tuple(request.label for request in live)
-    if any(request.call.answered for request in live):
-        who = "a resumed session"
+    sessions = [request.call for request in live if request.call.answered]
+    if any(call.context >= ledger.profile.max_model_len for call in sessions):
+        who = "a session past the model's length"
+    elif sessions:
+        who = "a resumed session" if len(sessions) == 1 else "each of several resumed sessions"
     elif any(request.is_running for request in live):
         who = "a running request"
     elif any(request.phase is Phase.PREEMPTED for request in live):

@@ -1,8 +1,9 @@
 """A request's outputs end once, for the right reason and at the right length, and it is forgotten.
 
 Outputs only ever grow, by tokens that the worker sampled for that request, and come as those are
-sampled. The last one echoes the prompt. An abort ends the request in the scheduler, and after it
-comes at most one output, with reason abort. After the drain no table in the front end, core or
+sampled. The last one echoes the prompt. Each input of a session has its own limit, and one that
+would not fit the model gets an empty answer. An abort ends the request in the scheduler, and after
+it comes at most one output, with reason abort. After the drain no table in the front end, core or
 worker keeps an ended request. Tables are found by walking the engine's objects.
 
 Not checked: tables keyed by anything but a request's ID, such as V0's sequence numbers; which
@@ -53,12 +54,12 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
     if any(request.ended_by == "ignored" for request in call.requests):
         return
     yield from _check_content(ledger, answer)
-    length, add = len(output.tokens) - answer.answered_tokens, call.add
+    length, add = len(output.tokens) - answer.answered_tokens, answer.asked
     room = ledger.profile.max_model_len - answer.context
     stops = add.stop_after is not None and add.stop_after <= add.max_tokens
     wanted = add.stop_after if stops and add.stop_after else add.max_tokens
     endings = {(wanted, "stop" if stops else "length")} if wanted <= room + 1 else set()
-    endings |= {(limit, "length") for limit in (room, room + 1) if limit < wanted}
+    endings |= {(max(limit, 0), "length") for limit in (room, room + 1) if limit < wanted}
     if output.reason is None:
         is_right = length < max(endings)[0] and not output.finished
     else:
@@ -68,7 +69,7 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
         how = "too long" if length > due else "too short" if length < due else "wrong reason"
         yield _violation(
             "wrong-ending",
-            f"{reason}: {how}",
+            f"{reason}: {how}{', after a new limit' * (add != call.add)}",
             call,
             f"has {length} tokens and reason {output.reason}, "
             f"but should end after {due} with reason {reason}",

@@ -31,9 +31,11 @@ class Call:
     endings: int = 0  # outputs that said the request had finished
     # A resumable request answers each input in turn. Any other has just the one.
     inputs: list[int] = field(default_factory=list)
+    asked: list[Add] = field(default_factory=list)  # each input's limits
     appended: Tokens = ()
     answered: int = 0
     answered_tokens: int = 0
+    discarded: int = 0  # each answer's last token, and each input that did not fit
 
     @property
     def is_open(self) -> bool:
@@ -46,8 +48,18 @@ class Call:
 
     @property
     def context(self) -> int:
-        """The tokens before the answer now due. Each earlier answer lost its last token."""
-        return sum(self.inputs[: self.answered + 1]) + self.answered_tokens - self.answered
+        """The tokens before the answer now due."""
+        return sum(self.inputs[: self.answered + 1]) + self.answered_tokens - self.discarded
+
+    @property
+    def now_asked(self) -> Add:
+        return self.asked[min(self.answered, len(self.asked) - 1)]
+
+    def close_answer(self, tokens_so_far: int) -> None:
+        is_empty = tokens_so_far == self.answered_tokens
+        self.discarded += sum(self.inputs[self.answered : self.answered + 1]) if is_empty else 1
+        self.answered += 1
+        self.answered_tokens = tokens_so_far
 
 
 @dataclass(eq=False)

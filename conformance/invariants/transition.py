@@ -14,7 +14,7 @@ from conformance.observation import (
     Tokens,
     Work,
 )
-from conformance.trace.ops import OP_NAMES, Abort, Op, Step
+from conformance.trace.ops import OP_NAMES, Abort, Add, Op, Step
 
 
 class Answer(NamedTuple):
@@ -24,6 +24,7 @@ class Answer(NamedTuple):
     output: Output
     was_open: bool
     earlier: Tokens  # what the same child had been given before
+    asked: Add
     context: int
     answered_tokens: int
     was_sampled: bool  # its new tokens are among those that the worker sampled for the child

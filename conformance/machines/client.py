@@ -57,6 +57,9 @@ class Client:
         live = (r.call for r in self._ledger.live() if phase is None or r.phase is phase)
         return [call for call in dict.fromkeys(live) if call.is_open]
 
+    def sessions(self) -> list[Call]:
+        return [call for call in self.calls() if call.add.resumable]
+
     def free_tokens(self) -> int:
         """About how long a request the blocks that are free now could hold."""
         groups, pool = self.profile.groups, self._ledger.snapshot.pools[-1]

@@ -156,19 +156,22 @@ class Lifecycle(RuleBasedStateMachine):
 
     @rule(shape=shapes, steps=st.integers(0, 6), pick=picks)
     def converse(self, shape: Shape, steps: int, pick: int) -> None:
-        """Give a resumable request more input, starting one if there is none."""
+        """Give resumable requests more input, starting one if there is none, and at times more."""
         client, profile = self._client, self._profile
-        if not (sessions := [call for call in client.calls() if call.add.resumable]):
+        if not client.sessions() or pick % 5 == 1:
             prompt = (length_for(profile, shape.prompt) + 1) // 2
             add = Add(client.fresh_id(), prompt, 1 + shape.output % 4, resumable=True)
             client.do(client.with_trait(add, shape) if shape.trait != "children" else add)
             client.step(steps)
-            sessions = [call for call in client.calls() if call.add.resumable]
-        for call in sessions[:1]:
-            used = sum(call.inputs) + (len(call.inputs) + 1) * call.add.max_tokens
-            if (room := longest_prompt(profile) - used) > 0:
-                client.do(Append(call.add.id, min(room, (length_for(profile, pick) + 1) // 2)))
-                client.step(pick % 4)
+        limit = chosen((None, None, 1 + shape.output // 4 % 4), pick // 5)
+        for call in client.sessions()[:2]:
+            length = (length_for(profile, pick) + 1) // 2
+            answers = sum(asked.max_tokens for asked in call.asked) + (limit or call.add.max_tokens)
+            room = longest_prompt(profile) - sum(call.inputs) - answers
+            if room > 0 or shape.detail % 4 == 1:
+                fitted = length if shape.detail % 4 == 1 else min(room, length)
+                client.do(Append(call.add.id, fitted, limit))
+        client.step(pick % 4)
 
     @rule(shape=shapes, pick=picks)
     def interrupt(self, shape: Shape, pick: int) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import fields, replace
+from dataclasses import MISSING, fields, replace
 
 from conformance.machines.client import fresh_ids
 from conformance.trace.ops import Add, Finish, Named, Op, Prefix, Step
@@ -80,8 +80,8 @@ def _smaller(value: int) -> Iterator[int]:
 def _plainer_ops(op: Op) -> Iterator[Op]:
     for field in fields(op):
         value = getattr(op, field.name)
-        if field.name not in ("id", "prompt", "max_tokens") and value != field.default:
-            yield replace(op, **{field.name: field.default})  # type: ignore[arg-type]
+        if field.default is not MISSING and value != field.default:
+            yield replace(op, **{field.name: field.default})
     for field in fields(op):
         value = getattr(op, field.name)
         for small in _smaller(value) if type(value) is int else ():

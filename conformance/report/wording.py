@@ -160,7 +160,8 @@ def _operation(row: Row) -> str:
         case Abort():
             text = f"{'hang up on' if op.hang_up else 'abort'} {op.id}" + " in a step" * op.mid_step
         case Append():
-            text = f"append to {op.id} ({op.prompt} tokens)"
+            limit = f", max {op.max_tokens}" if op.max_tokens else ""
+            text = f"append to {op.id} ({op.prompt} tokens{limit})"
         case ResetPrefixCache(force=True):
             text = "reset_prefix_cache (force)"
         case _:

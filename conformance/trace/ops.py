@@ -61,6 +61,13 @@ class Finish:
 class Append:
     id: str
     prompt: int
+    max_tokens: int | None = None
+
+    def continuing(self, add: Add) -> Add:
+        """What this input asks for. With a limit of its own, it has no stop token."""
+        if self.max_tokens is None:
+            return add
+        return replace(add, max_tokens=self.max_tokens, stop_after=None)
 
 
 @dataclass(frozen=True)

@@ -134,7 +134,9 @@ class AsyncAdapter(Adapter):
                 params = front.params_for(op, self.profile, self._engine)
                 self._streams[op.id] = Stream(self._engine, op, tokens, params, self._note_output)
             case Append():
-                self._streams[op.id].append(tokens)
+                stream = self._streams[op.id]
+                asked = op.continuing(stream.add)
+                stream.append(tokens, front.params_for(asked, self.profile, self._engine))
             case Read():
                 self._streams[op.id].read()
             case Abort(hang_up=True):

@@ -16,17 +16,18 @@ class Stream:
     def __init__(
         self, engine: Any, add: Add, tokens: Tokens, params: Any, on_output: Callable[[Any], None]
     ) -> None:
-        self._inputs: asyncio.Queue[Tokens] = asyncio.Queue()
+        self.add = add
+        self._inputs: asyncio.Queue[Any] = asyncio.Queue()
         self._reads = asyncio.Event()
         if add.reads:
             self.read()
-        self.append(tokens)
+        self.append(tokens, None)
         prompt = self._more_input() if add.resumable else prompt_of(tokens)
         outputs = engine.generate(prompt, params, add.id, priority=add.priority)
         self.task = asyncio.create_task(self._take(outputs, on_output))
 
-    def append(self, tokens: Tokens) -> None:
-        self._inputs.put_nowait(tokens)
+    def append(self, tokens: Tokens, params: Any) -> None:
+        self._inputs.put_nowait(StreamingInput(prompt_of(tokens), params))
 
     def read(self) -> None:
         self._reads.set()
@@ -46,4 +47,4 @@ class Stream:
 
     async def _more_input(self) -> AsyncGenerator[Any, None]:
         while True:
-            yield StreamingInput(prompt_of(await self._inputs.get()))
+            yield await self._inputs.get()

@@ -59,7 +59,7 @@ class SyncAdapter(Adapter):
                 )
             case Append():
                 name, add = self._sessions[op.id]
-                self._send_input(add, tokens, name)
+                self._send_input(op.continuing(add), tokens, name)
             case Abort():
                 self._engine.abort_request([op.id])
             case ResetPrefixCache():

@@ -58,7 +58,8 @@ def _call(op: Op) -> str:
         case Finish():
             return f"finish({literal(op.id)})"
         case Append():
-            return f"append({literal(op.id)}, {op.prompt})"
+            limit = f", max_tokens={op.max_tokens}" if op.max_tokens else ""
+            return f"append({literal(op.id)}, {op.prompt}{limit})"
         case ResetPrefixCache():
             return f"engine.reset_prefix_cache(reset_running_requests={op.force})"
         case Pause() | Resume():
