@@ -25,6 +25,7 @@ _UNOBSERVABLE: dict[str, tuple[tuple[object, ...], str]] = {
     "ec_transfer_config": ((), _OTHER_HOLDER),
     "kv_offloading_size": ((), _OTHER_HOLDER),
     "speculative_model": ((), _OTHER_WORKER),
+    "mamba_cache_mode": (("none", "align"), "a Mamba state in every block is not modelled"),
 }
 
 

@@ -2,6 +2,7 @@
 
 An input is illegal if it is empty or leaves no room for a token within the model's length. It
 may be refused with an exception, or be accepted and then ended without running, as V0 does.
+Nor may more input take a session past that length.
 """
 
 import signal
@@ -60,9 +61,12 @@ def check_refusal(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         )
     for work in last.work:
         request = ledger.latest_request[work.name]
-        if len(request.call.prompt) > ledger.profile.max_model_len:
+        is_session = request.call.add.resumable
+        handed = (work.tokens or ()) if is_session else request.call.prompt
+        if len(handed) > ledger.profile.max_model_len:
+            what = "append: a session" if is_session else "add: a prompt"
             yield Violation(
-                Signature("no-crash", "not-refused", "add: a prompt over max_model_len ran"),
+                Signature("no-crash", "not-refused", f"{what} over max_model_len ran"),
                 f'"{request.label}" is longer than the model allows, and was run all the same',
                 (request.label,),
             )

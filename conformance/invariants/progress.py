@@ -16,6 +16,7 @@ from conformance.observation import Snapshot
 
 # More than any pipeline of outstanding decisions, or one multi-step decision, takes to empty.
 _IDLE_STEPS = 8
+_PREEMPTED, _SHARING = "a preempted request", "a waiting request that shares a prefix"
 
 
 def is_stuck(ledger: Ledger) -> bool:
@@ -42,13 +43,15 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     elif any(request.is_running for request in live):
         who = "a running request"
     elif any(request.phase is Phase.PREEMPTED for request in live):
-        who = "a preempted request"
+        who = _PREEMPTED
     elif any(_shares_prefix(ledger, request.call) for request in live):
-        who = "a waiting request that shares a prefix"
+        who = _SHARING
     else:
         who = "a waiting request"
     if ledger.steps_without_work > _IDLE_STEPS:
         kind, cause, steps = "stalled", f"{who} is never scheduled", ledger.steps_without_work
+        if who in (_PREEMPTED, _SHARING) and ledger.profile.matches_inside_blocks:
+            cause += ", with hits inside a block"
     else:
         kind, cause = "livelock", "the same tokens are computed again and again"
         steps = ledger.steps_without_advance

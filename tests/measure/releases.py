@@ -1,40 +1,49 @@
 """Every shipped fixture against every supported release, on the `cpu` backend.
 
-`sim` is used for a fixture that names it alone. "yes" means that the fixture's
-signature appeared, and "no" that it did not. "-" means that the release lacks, refuses or changes
-something that the fixture needs. A "!" marks a cell that contradicts the fixture's stated range.
+`sim` is used for the releases that only it supports, and for a fixture that names it alone. "yes"
+means that the fixture's signature appeared, and "no" that it did not. "-" means that the release
+lacks, refuses or changes something that the fixture needs. A "!" marks a cell that contradicts the
+fixture's stated range.
 """
 
+import hashlib
 import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
 
 from conformance.engines import SettingsRefused, Unsupported
 from conformance.findings import in_range
 from conformance.releases.catalog import SUPPORTED
 from conformance.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
+from conformance.trace.write import dumps
 from tests.harness import engine_on
 from tests.measure import tables
 
 
-def outcome(engine, trace):
-    try:
-        done = replay(engine, trace)
-    except (SettingsRefused, Unsupported):
-        return "-"
-    return "yes" if done.reproduces else "-" if done.altered else "no"
+def backend_for(release, trace):
+    wants_sim = trace.expect.backends == ("sim",) and not release.has_v0
+    return "sim" if wants_sim or release.is_sim_only else "cpu"
 
 
 def column(release, fixtures):
-    cells = {}
-    backends = {
-        name: "sim" if trace.expect.backends == ("sim",) and not release.has_v0 else "cpu"
-        for name, trace in fixtures.items()
-    }
-    for backend in set(backends.values()):
-        with engine_on(release.version, backend) as engine:
-            for name in (name for name in fixtures if backends[name] == backend):
-                cells[name] = outcome(engine, fixtures[name])
-    return cells
+    with ExitStack() as stack:
+        engine = cache(lambda backend: stack.enter_context(engine_on(release.version, backend)))
+
+        def outcome(trace):
+            try:
+                done = replay(engine(backend_for(release, trace)), trace)
+            except (SettingsRefused, Unsupported):
+                return "-"
+            return "yes" if done.reproduces else "-" if done.altered else "no"
+
+        def kept_as(trace):
+            """A cell is run again when anything but the stated range changes."""
+            text = dumps(replace(trace, expect=replace(trace.expect, vllm=())))
+            return f"cell {release.version} {hashlib.sha256(text.encode()).hexdigest()[:12]}"
+
+        return {name: tables.part(kept_as(t), outcome, t) for name, t in fixtures.items()}
 
 
 def main():

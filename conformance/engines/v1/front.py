@@ -19,6 +19,9 @@ AVAILABLE = settings.names_of(EngineArgs)
 
 def engine_arguments(setup: Setup, base: dict[str, object]) -> dict[str, object]:
     given = {name: value for name, value in setup.settings.items() if name in AVAILABLE}
+    if given.get("enable_prefix_caching") and "mamba_cache_mode" in AVAILABLE:
+        # Some releases default to a mode that later ones dropped, and that is not modelled.
+        given.setdefault("mamba_cache_mode", "align")
     if settings.has_worker_processes(setup.settings):
         given["worker_extension_cls"] = f"{worker.__name__}.{worker.Extension.__name__}"
         given["distributed_executor_backend"] = "mp"

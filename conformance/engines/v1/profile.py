@@ -41,6 +41,8 @@ def profile_of(
         lookahead=max(scheduler.num_lookahead_tokens, config.num_speculative_tokens),
         chunks_prompts=limits.enable_chunked_prefill,
         in_flight=core.batch_queue_size,
+        matches_inside_blocks=cache.block_pool.hash_block_size < groups[0].block_size
+        and config.cache_config.enable_prefix_caching,
         stream_interval=limits.stream_interval,
         tolerance=tolerance_for(config.model_config.dtype),
         altered=settings.altered(
