@@ -31,6 +31,7 @@ def suite(folder, arguments, **environment):
     [
         "--vllm-release=0.35.0 --vllm-backend=cpu --vllm-model=mamba2 -n 2",
         "--vllm-release=0.34.0 --vllm-backend=sim",
+        "--vllm-release=0.28.0 --vllm-backend=sim -k not(test_search)and(not(fronts))",
         "--vllm-release=0.7.3 --vllm-backend=cpu",
     ],
 )

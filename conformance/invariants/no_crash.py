@@ -17,16 +17,17 @@ from conformance.trace.ops import OP_NAMES
 def check(ledger: Ledger) -> Iterator[Violation]:
     last = ledger.last
     failure = last.failure
+    yield from _overlong_work(ledger)
     if failure is None or (not last.legal and failure.how == "exception" and last.is_silent):
         return
     # What fails in a step fails in the step, whatever arrives meanwhile.
     op = "step" if last.sort == "abort in step" else OP_NAMES[type(last.op)]
-    circumstance, leakers = _circumstance(ledger)
+    circumstance, culprits = _circumstance(ledger)
     cause = f"{op}{circumstance}: {failure.error} in {failure.where}"
     yield Violation(
         Signature("no-crash", failure.how, cause),
         f"{op} {_what_it_did(failure)}",
-        leakers,
+        culprits or _overlong_on_worker(ledger),
         detail=failure.stack,
     )
 
@@ -59,7 +60,10 @@ def check_refusal(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
             Signature("no-crash", "refusal-changed-state", f"{op}: {last.failure.where}"),
             f"an illegal {op} was refused, but not before it had changed the engine's state",
         )
-    for work in last.work:
+
+
+def _overlong_work(ledger: Ledger) -> Iterator[Violation]:
+    for work in ledger.last.work:
         request = ledger.latest_request[work.name]
         is_session = request.call.add.resumable
         handed = (work.tokens or ()) if is_session else request.call.prompt
@@ -70,6 +74,12 @@ def check_refusal(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
                 f'"{request.label}" is longer than the model allows, and was run all the same',
                 (request.label,),
             )
+
+
+def _overlong_on_worker(ledger: Ledger) -> tuple[str, ...]:
+    """A crash follows from such a request having been let in."""
+    limit = ledger.profile.max_model_len
+    return tuple(r.label for r in ledger.live() if r.on_worker and r.call.context > limit)
 
 
 def _circumstance(ledger: Ledger) -> tuple[str, tuple[str, ...]]:

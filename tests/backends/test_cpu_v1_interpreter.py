@@ -98,3 +98,17 @@ def test_an_unsupported_kernel_runs_once_in_triton():
         interpreter.run_with_numpy(counts_programs, out, grid=(3,))
     counts_programs[(3,)](out)
     assert out.tolist() == [3, 3]
+
+
+@triton.jit
+def fills(out, start):
+    tl.store(out + start + tl.arange(0, 4), 1)
+
+
+@pytest.mark.parametrize("start", [-1, 5])
+def test_a_store_outside_the_tensor_raises_and_writes_nothing(start):
+    out = torch.zeros(8, dtype=torch.int32)
+    with pytest.raises(IndexError, match="illegal memory access"):
+        interpreter.run_with_numpy(fills, out, start, grid=(1,))
+    interpreter.run_with_numpy(fills, out, 4, grid=(1,))
+    assert out.tolist() == [0] * 4 + [1] * 4

@@ -58,7 +58,7 @@ def run_with_numpy(kernel: InterpretedFunction, *args: Any, grid: Any, **kwargs:
 def _argument(value: object, *, constant: bool) -> object:
     if isinstance(value, torch.Tensor):
         if value.dtype in ELEMENT_TYPES:
-            return Pointer(value.data_ptr(), None, ELEMENT_TYPES[value.dtype])
+            return Pointer.into(value)
     elif value is None or (constant and isinstance(value, int | float | str)):
         return value
     elif isinstance(value, bool):

@@ -1,7 +1,8 @@
 """Pointers into the process's memory.
 
-vLLM passes kernels tables of raw addresses, so a pointer cannot be tied to one tensor. As on a
-GPU, nothing checks that it stays inside the tensor it came from.
+A store outside the tensor that its pointer came from raises, since it would otherwise corrupt the
+heap and fail some later example. vLLM also passes kernels tables of raw addresses, which cannot be
+checked so.
 """
 
 from types import SimpleNamespace
@@ -48,14 +49,24 @@ _SIZE = {element: np.dtype(element).itemsize for element in ELEMENT_TYPES.values
 class Pointer:
     """An address, or with `offsets`, in elements from that address, a block of them."""
 
-    __slots__ = ("address", "element", "offsets")
+    __slots__ = ("address", "bounds", "element", "offsets")
     # Makes `array + pointer` come here, instead of giving an array of pointers.
     __array_ufunc__ = None
 
-    def __init__(self, address: int, offsets: Any, element: type[np.generic]) -> None:
+    def __init__(
+        self, address: int, offsets: Any, element: type[np.generic], bounds: range | None = None
+    ) -> None:
         self.address = address
         self.offsets = offsets
         self.element = element
+        self.bounds = bounds
+
+    @classmethod
+    def into(cls, tensor: torch.Tensor) -> "Pointer":
+        storage = tensor.untyped_storage()
+        first = storage.data_ptr() - _ORIGIN
+        bounds = range(first, first + storage.nbytes())
+        return cls(tensor.data_ptr(), None, ELEMENT_TYPES[tensor.dtype], bounds)
 
     @classmethod
     def at(cls, address: Any, element: type[np.generic]) -> "Pointer":
@@ -69,10 +80,10 @@ class Pointer:
     def __add__(self, step: Any) -> "Pointer":
         if not isinstance(step, np.ndarray):
             address = self.address + int(step) * _SIZE[self.element]
-            return Pointer(address, self.offsets, self.element)
+            return Pointer(address, self.offsets, self.element, self.bounds)
         if self.offsets is not None:
             step = np.add(self.offsets, step, dtype=np.int64)
-        return Pointer(self.address, step, self.element)
+        return Pointer(self.address, step, self.element, self.bounds)
 
     __radd__ = __add__
 
@@ -80,7 +91,7 @@ class Pointer:
         return self.__add__(-step)
 
     def __getitem__(self, axes: Any) -> "Pointer":
-        return Pointer(self.address, self.offsets[axes], self.element)
+        return Pointer(self.address, self.offsets[axes], self.element, self.bounds)
 
     def load(self, mask: Any = None, other: Any = None, **cache_hints: object) -> Any:
         memory = _MEMORY[self.element]
@@ -99,6 +110,7 @@ class Pointer:
         memory = _MEMORY[self.element]
         if self.offsets is None and not isinstance(mask, np.ndarray):
             if mask is None or mask:
+                self._require_inside(self.address - _ORIGIN)
                 memory[self.address - _ORIGIN] = self.element(value)
             return
         offsets, mask = self._lanes(mask)
@@ -106,7 +118,14 @@ class Pointer:
             value = (value if value.shape == mask.shape else np.broadcast_to(value, mask.shape))[
                 mask
             ]
-        memory[self._locate(offsets[mask])] = value
+        places = self._locate(offsets[mask])
+        if places.size:
+            self._require_inside(int(places.min()), int(places.max()))
+        memory[places] = value
+
+    def _require_inside(self, *places: int) -> None:
+        if self.bounds is not None and any(place not in self.bounds for place in places):
+            raise IndexError("illegal memory access: a kernel stores outside its tensor")
 
     def _lanes(self, mask: Any) -> tuple[Any, Any]:
         """The offsets and the mask, in one shape."""
