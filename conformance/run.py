@@ -198,6 +198,10 @@ class Run:
         if call and call.is_open:
             if not call.add.resumable:
                 raise BadInput(f"{append.id!r} is appended to, but was not added as resumable")
+            if call.answered < len(call.inputs) and call.context >= self.profile.max_model_len:
+                # Its empty answer and the next one's first token would come in one step. Outputs
+                # share a list of tokens, so the two could not be told apart.
+                return
             is_legal = 0 < append.prompt < self.profile.max_model_len
             if not is_legal and Feature.STREAMS in self.profile.features:
                 raise Unsupported("on this front an illegal append ends its request, unchecked")

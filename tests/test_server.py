@@ -10,9 +10,11 @@ import pytest
 
 from conformance.engines import Unsupported
 from conformance.machines.search import Plan
+from conformance.observation import Setup
 from conformance.replay import fronts_differ, replay
+from conformance.run import Run
 from conformance.trace.model import Trace
-from conformance.trace.ops import Abort, Add, Finish, Read, Step
+from conformance.trace.ops import Abort, Add, Append, Finish, Read, Step
 from conformance.trace.write import dumps
 from tests.faults.catalog import SERVER_FAULTS
 from tests.harness import Counted, hunt, known_on
@@ -137,3 +139,29 @@ def test_sockets_are_local_and_a_kill_leaves_nothing_behind(tmp_path):
     assert paths and addresses
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses)
     assert [path for path in (*paths, *shared) if path.exists()] == []
+
+
+def test_a_stream_left_by_an_earlier_example_aborts_nothing_when_collected(engine_for, tmp_path):
+    engine = engine_for("0.35.0", "sim")
+    reuse = on_async(Add("a", 1, 1, reads=False), Step(), Add("a", 1, 1))
+    assert replay(engine, reuse).result.findings == []
+
+    run = Run(engine)
+    run.apply(Add("a", 1, 2))
+    (tmp_path / "collect.py").write_text("import gc; gc.collect()")
+    engine._call("patch", str(tmp_path / "collect.py"))
+    run.drain()
+    assert run.sightings == {}
+
+
+@pytest.mark.parametrize("front", ["sync", "async"])
+def test_a_session_goes_on_after_an_input_that_does_not_fit(engine_for, front):
+    opening = (Add("a", 4, 2, resumable=True), Finish("a"))
+    ops = (*opening, Append("a", 31), Append("a", 1), Finish("a"), Append("a", 2, 3), Finish("a"))
+    engine = engine_for(VERSION, "sim")
+    engine.start(Setup(MODEL, front, SMALL))
+    run = Run(engine)
+    for op in ops:
+        run.apply(op)
+    assert run.sightings == {}
+    assert (run.ledger.calls[0].answered, run.ledger.calls[0].answered_tokens) == (3, 2 + 0 + 3)

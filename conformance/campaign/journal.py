@@ -19,6 +19,7 @@ class Journal:
     def __init__(self, name: str) -> None:
         self.folder = Path(tempfile.gettempdir(), f"vllm-conformance-{name}")
         self.legacy = self._read() if self.folder.exists() else None
+        self.last_example: Trace | None = None
 
     def __enter__(self) -> Self:
         self.folder.mkdir(mode=0o700, exist_ok=True)
@@ -34,6 +35,7 @@ class Journal:
         faulthandler.unregister(signal.SIGUSR1)
         os.close(self._operations)
         os.close(self._stacks)
+        self.last_example, _ = self._read()
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def write(self, entry: Trace | Op) -> None:

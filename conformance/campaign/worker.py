@@ -20,6 +20,7 @@ from conformance.machines.search import Plan, Search
 from conformance.releases import choice
 from conformance.replay import choose_models
 from conformance.trace.errors import BadInput
+from conformance.trace.write import dumps
 
 _PULSE_SECONDS = 1.0
 # xdist hands each worker two tests at first. The rest are for those that replace lost ones.
@@ -56,6 +57,7 @@ class _Share:
         self._findings = 0
 
     def run(self, given: bytes) -> None:
+        journal = None
         try:
             order: Order = pickle.loads(given)
             with Journal(order.name) as journal:
@@ -71,7 +73,9 @@ class _Share:
             self._news.error = EngineError(str(error))
         except Exception:  # noqa: BLE001 - it is the campaign that tells the user
             ours = "this is a fault in vllm-conformance or a plugin, not in vLLM"
-            self._news.error = EngineError(f"{traceback.format_exc()}{ours}")
+            last = journal.last_example if journal else None
+            example = f"The last example was:\n{dumps(last)}\n" if last else ""
+            self._news.error = EngineError(f"{example}{traceback.format_exc()}{ours}")
         self._news.is_last = True
         self._tell()
 

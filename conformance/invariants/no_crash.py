@@ -2,7 +2,7 @@
 
 An input is illegal if it is empty or leaves no room for a token within the model's length. It
 may be refused with an exception, or be accepted and then ended without running, as V0 does.
-Nor may more input take a session past that length.
+Nor may more input take a session past that length, or a batch have no real token for a request.
 """
 
 import signal
@@ -17,7 +17,7 @@ from conformance.trace.ops import OP_NAMES
 def check(ledger: Ledger) -> Iterator[Violation]:
     last = ledger.last
     failure = last.failure
-    yield from _overlong_work(ledger)
+    yield from _impossible_work(ledger)
     if failure is None or (not last.legal and failure.how == "exception" and last.is_silent):
         return
     # What fails in a step fails in the step, whatever arrives meanwhile.
@@ -62,7 +62,7 @@ def check_refusal(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         )
 
 
-def _overlong_work(ledger: Ledger) -> Iterator[Violation]:
+def _impossible_work(ledger: Ledger) -> Iterator[Violation]:
     for work in ledger.last.work:
         request = ledger.latest_request[work.name]
         is_session = request.call.add.resumable
@@ -72,6 +72,13 @@ def _overlong_work(ledger: Ledger) -> Iterator[Violation]:
             yield Violation(
                 Signature("no-crash", "not-refused", f"{what} over max_model_len ran"),
                 f'"{request.label}" is longer than the model allows, and was run all the same',
+                (request.label,),
+            )
+        if work.length <= work.drafts:
+            yield Violation(
+                Signature("no-crash", "impossible-batch", "step: no token to run but drafts"),
+                f'the worker was told to run {work.length} tokens of "{request.label}", '
+                f"{work.drafts} of them drafts",
                 (request.label,),
             )
 

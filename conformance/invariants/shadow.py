@@ -120,8 +120,8 @@ class Shadow:
         self._copy(execution.copies)
         self._writers = {}
         batch = [self._prepared(work, sampled.tokens.get(work.name, ())) for work in execution.work]
-        # A scheduler that has overrun the model's length asks for a negative number of tokens.
-        batch = [(work, row) for work, row in batch if work.length > 0]
+        # Work that no model could do is for `no-crash` to report.
+        batch = [(work, row) for work, row in batch if work.length > work.drafts]
         # A Mamba layer reads its states before it writes any. Attention writes first, so a
         # request may read what another computes in the same step.
         for index, group in enumerate(self._groups):

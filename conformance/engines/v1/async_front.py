@@ -132,6 +132,9 @@ class AsyncAdapter(Adapter):
         match op:
             case Add():
                 params = front.params_for(op, self.profile, self._engine)
+                if earlier := self._streams.get(op.id):
+                    # Left to the garbage collector, it would abort its ID in some later example.
+                    self._background.append(earlier.task)
                 self._streams[op.id] = Stream(self._engine, op, tokens, params, self._note_output)
             case Append():
                 stream = self._streams[op.id]
