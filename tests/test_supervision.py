@@ -7,7 +7,9 @@ import psutil
 import pytest
 
 from conformance.engines import EngineError, vigil
+from conformance.observation import Setup
 from conformance.replay import replay
+from conformance.run import Run
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Step
 from tests.faults.catalog import patch_for
@@ -45,3 +47,14 @@ def test_waiting_for_a_core_is_no_hang(monkeypatch):
     assert {watch.verdict() for _ in range(100)} == {None}
     starved.status = lambda: psutil.STATUS_SLEEPING
     assert [watch.verdict() for _ in range(4)] == [None, None, None, "hang"]
+
+
+@pytest.mark.parametrize("front", ["sync", "async"])
+def test_a_failed_step_left_in_flight_does_not_fail_the_next_example(engine_for, front):
+    engine = engine_for("0.35.0", "sim", "sampling-raises")
+    engine.start(Setup("nemotron-h", front, {"max_model_len": 32, "async_scheduling": True}))
+    run = Run(engine)
+    run.apply(Add("a", 3, 4))
+    run.apply(Step())
+    assert not run.stopped
+    assert Run(engine).ledger.snapshot.slots.held == 0

@@ -35,7 +35,7 @@ class Journal:
         faulthandler.unregister(signal.SIGUSR1)
         os.close(self._operations)
         os.close(self._stacks)
-        self.last_example, _ = self._read()
+        self.last_example = self._read()[0]
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def write(self, entry: Trace | Op) -> None:

@@ -128,8 +128,15 @@ class SupervisedEngine:
 
     def reset(self) -> Snapshot:
         self.start(self.setup)
-        snapshot: Snapshot = self._call("reset")
-        if not _is_empty(snapshot):
+        snapshot: Snapshot | None
+        try:
+            snapshot = self._call("reset")
+        except EngineLost:
+            raise
+        except EngineError:
+            # An example that stops at its first error may leave a step in flight that has failed.
+            snapshot = None
+        if snapshot is None or not _is_empty(snapshot):
             self._needs_start = True
             self.start(self.setup)
             if not _is_empty(snapshot := self._call("reset")):

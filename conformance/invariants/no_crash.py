@@ -66,8 +66,9 @@ def _impossible_work(ledger: Ledger) -> Iterator[Violation]:
     for work in ledger.last.work:
         request = ledger.latest_request[work.name]
         is_session = request.call.add.resumable
-        handed = (work.tokens or ()) if is_session else request.call.prompt
-        if len(handed) > ledger.profile.max_model_len:
+        # A session needs room for the token that it samples. V0 lets a prompt do without.
+        length = len(work.tokens or ()) + 1 if is_session else len(request.call.prompt)
+        if length > ledger.profile.max_model_len:
             what = "append: a session" if is_session else "add: a prompt"
             yield Violation(
                 Signature("no-crash", "not-refused", f"{what} over max_model_len ran"),
@@ -86,7 +87,11 @@ def _impossible_work(ledger: Ledger) -> Iterator[Violation]:
 def _overlong_on_worker(ledger: Ledger) -> tuple[str, ...]:
     """A crash follows from such a request having been let in."""
     limit = ledger.profile.max_model_len
-    return tuple(r.label for r in ledger.live() if r.on_worker and r.call.context > limit)
+    return tuple(
+        r.label
+        for r in ledger.live()
+        if r.on_worker and r.call.context + r.call.add.resumable > limit
+    )
 
 
 def _circumstance(ledger: Ledger) -> tuple[str, tuple[str, ...]]:

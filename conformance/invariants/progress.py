@@ -36,9 +36,7 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         return
     labels = tuple(request.label for request in live)
     sessions = [request.call for request in live if request.call.answered]
-    if any(call.context >= ledger.profile.max_model_len for call in sessions):
-        who = "a session past the model's length"
-    elif sessions:
+    if sessions:
         who = "a resumed session" if len(sessions) == 1 else "each of several resumed sessions"
     elif any(request.is_running for request in live):
         who = "a running request"

@@ -191,6 +191,11 @@ OTHER_EDITS = {
     "core-killed-in-step": Edit(
         f"{_SCHEDULER}.schedule", "self.current_step += 1", "__import__('signal').raise_signal(9)"
     ),
+    "sampling-raises": Edit(
+        "v1.executor.uniproc_executor:UniProcExecutor.collective_rpc",
+        "future.set_result(",
+        "assert method != 'sample_tokens'; future.set_result(",
+    ),
     "moved-internals": Edit(f"{_SCHEDULER}.__init__", "self.deferred_frees", "self.renamed_frees"),
 }
 

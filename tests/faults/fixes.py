@@ -26,12 +26,18 @@ def _session_starts_over(condition):
     )
 
 
-_HIT_IS_GIVEN_UP = _newest(
-    f"{_SCHEDULER}.schedule",
-    "has_scheduled_reqs=bool(self.running),\n                )",
-    "has_scheduled_reqs=bool(self.running))\n                "
-    "if new_blocks is None and not self.running: self.kv_cache_manager.evict_blocks("
-    "{block.block_id for group in new_computed_blocks.blocks for block in group})",
+def _when_nothing_can_run(statement):
+    return _newest(
+        f"{_SCHEDULER}.schedule",
+        "has_scheduled_reqs=bool(self.running),\n                )",
+        "has_scheduled_reqs=bool(self.running))\n                "
+        f"if new_blocks is None and not self.running: {statement}",
+    )
+
+
+_HIT_IS_GIVEN_UP = _when_nothing_can_run(
+    "self.kv_cache_manager.evict_blocks("
+    "{block.block_id for group in new_computed_blocks.blocks for block in group})"
 )
 
 FIXES = {
@@ -86,6 +92,10 @@ FIXES = {
         f"{_SCHEDULER}.schedule",
         "if not self._request_blocks_can_be_freed(preempted_req):",
         "if preempted_req is request and request.num_in_flight_tokens:",
+    ),
+    "sessions-deadlock-on-held-blocks": _when_nothing_can_run(
+        "[(self._free_request_blocks(other), setattr(other, 'num_computed_tokens', 0)) "
+        "for other in self.kv_holding_waiting if other is not request]"
     ),
     "session-resumes-from-wrong-draft": _session_starts_over("self.num_spec_tokens"),
     "session-resumes-past-stop-token": _session_starts_over("session.num_in_flight_tokens"),
