@@ -2,10 +2,13 @@
 
 import pytest
 
+from conformance.engines.script import run_script
+from conformance.releases.catalog import release_for
 from conformance.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
 from tests.faults.fixes import FIXES
 from tests.harness import known_on
+from tests.test_export import rendered
 
 
 @pytest.mark.parametrize("name", FIXES)
@@ -17,3 +20,15 @@ def test_a_fixture_passes_under_its_fix(engine_for, name):
     fixed = replay(engine_for(version, backend, f"fix {name}"), trace, known=known_on(version))
     # Once it gets further, a trace may meet another known bug.
     assert not {finding.known_as for finding in fixed.result.findings} & {None, name}
+
+
+# A lone run has the same fault, and no script models where drafts keep their states.
+_NO_SCRIPT = ("checkpoint-overwrites-last-state", "session-resumes-from-wrong-draft")
+
+
+@pytest.mark.parametrize("name", [name for name in FIXES if name not in _NO_SCRIPT])
+def test_its_exported_script_passes_under_the_fix(engine_for, tmp_path, name):
+    version = FIXES[name].vllm
+    script = rendered(engine_for(version, "cpu"), name, tmp_path, release_for(version).has_v0)
+    assert run_script(engine_for(version, "cpu"), script).status == 1
+    assert run_script(engine_for(version, "cpu", f"fix {name}"), script).status == 0

@@ -128,19 +128,20 @@ class SupervisedEngine:
 
     def reset(self) -> Snapshot:
         self.start(self.setup)
-        snapshot: Snapshot | None
         try:
-            snapshot = self._call("reset")
+            return self._emptied()
         except EngineLost:
             raise
         except EngineError:
-            # An example that stops at its first error may leave a step in flight that has failed.
-            snapshot = None
-        if snapshot is None or not _is_empty(snapshot):
+            # An example that stopped at an error may have left state, or a failed step in flight.
             self._needs_start = True
             self.start(self.setup)
-            if not _is_empty(snapshot := self._call("reset")):
-                raise EngineError(f"a new engine does not start out empty: {snapshot}")
+            return self._emptied()
+
+    def _emptied(self) -> Snapshot:
+        snapshot: Snapshot = self._call("reset")
+        if not _is_empty(snapshot):
+            raise EngineError(f"a new engine does not start out empty: {snapshot}")
         self._snapshot = snapshot
         return snapshot
 
