@@ -54,9 +54,7 @@ def replay(
     backend = values.choice(backend, "backend", ("auto", *BACKENDS))
     model = None if model is None else values.model(model)
     read = read_trace(find_trace(str(trace)), choice.extra_settings(vllm))
-    release = choice.choose_release(
-        vllm, model, read.model, read.expect.vllm if read.expect else ()
-    )
+    release = choice.choose_for_trace(vllm, model, read)
     python = choice.python_for(release, lambda _: None)
     backend = choice.backend_for(release, backend, lambda _: None)
     with SupervisedEngine(Target(backend, python, patch=patch_from_environment())) as engine:

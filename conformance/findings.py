@@ -1,6 +1,6 @@
 """Violations, findings and signatures, and which of them are known, as data."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -161,6 +161,26 @@ def in_range(version: str, ranges: Iterable[str]) -> bool:
     except InvalidVersion:
         return False
     return any(SpecifierSet(spelled).contains(release, prereleases=True) for spelled in ranges)
+
+
+def summed(results: Sequence[Result]) -> Result:
+    def distinct(values: list[str]) -> str:
+        return ", ".join(dict.fromkeys(name for value in values for name in value.split(", ")))
+
+    total = Result(
+        distinct([result.vllm for result in results]),
+        distinct([result.backend for result in results]),
+        distinct([result.model for result in results]),
+    )
+    for result in results:
+        total.findings += result.findings
+        total.transitions += result.transitions
+        total.seconds += result.seconds
+        total.skipped |= result.skipped
+        total.notes += [note for note in result.notes if note not in total.notes]
+        for situation, times in result.reached.items():
+            total.reached[situation] = total.reached.get(situation, 0) + times
+    return total
 
 
 def known_signatures(fixtures: Mapping[str, Trace], version: str) -> dict[Signature, str]:

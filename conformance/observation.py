@@ -235,12 +235,15 @@ class Profile(NamedTuple):
     steps_per_decision: int = 1
     reserves_prompt: bool = False  # a whole prompt's blocks are taken before its first chunk
     in_flight: int = 1  # decisions that may be outstanding at once
-    # A client that reads gets sampled tokens once it is owed this many. 0 where we see no samples.
     matches_inside_blocks: bool = False  # a prefix hit may end within a block
+    # A client that reads gets sampled tokens once it is owed this many. 0 where we see no samples.
     stream_interval: int = 0
     tolerance: float = 0.0  # for logprobs, at the model's precision
     # Requested settings that the engine lacks or changed, each with what became of it.
     altered: tuple[tuple[str, str], ...] = ()
+
+    def admits(self, prompt: int) -> bool:
+        return 0 < prompt < self.max_model_len
 
 
 class Build(NamedTuple):

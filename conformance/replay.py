@@ -1,49 +1,25 @@
-"""Replay a trace: everything that it violates, what that leads to, and whether the fronts agree."""
+"""Replay a trace: everything that it violates, and what that leads to."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from conformance import invariants
+from conformance.engines import EngineLost, SettingsRefused, Unsupported
 from conformance.engines.supervised import SupervisedEngine
 from conformance.findings import Aftermath, Finding, Replay, Result, Row, Signature
 from conformance.invariants import reach
-from conformance.observation import Build, Setup
+from conformance.model_choice import choose_model
+from conformance.observation import Setup
 from conformance.run import Run, Sighting
 from conformance.trace.errors import BadInput
-from conformance.trace.model import PRESETS, Trace
+from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Named, Op
 from conformance.trace.values import at
 
-# For each preset, the others from the nearest on. Jamba's order also picks the default.
-_NEAREST = {
-    "jamba": ("nemotron-h", "mamba", "mamba2"),
-    "nemotron-h": ("jamba", "mamba2", "mamba"),
-    "mamba": ("mamba2", "jamba", "nemotron-h"),
-    "mamba2": ("mamba", "nemotron-h", "jamba"),
-}
+# A trace that meets one of these says nothing about the engine.
+CANNOT_RUN = (BadInput, EngineLost, SettingsRefused, Unsupported)
 _AFTERMATH_SECONDS = 20.0
-
-
-def choose_model(
-    build: Build, asked: str | None, in_trace: str | None = None
-) -> tuple[str, list[str]]:
-    """The model to run, and a note if it stands in for the trace's."""
-    model = asked or in_trace or "jamba"
-    if model not in PRESETS or model in build.presets:
-        return model, []
-    lack = f"vLLM {build.version} has no {model}"
-    nearest = [preset for preset in _NEAREST[model] if preset in build.presets]
-    if asked or not nearest:
-        raise BadInput(f"{lack}; its presets are: {', '.join(nearest) or 'none'}")
-    return nearest[0], [f"{lack}, so {nearest[0]} ran in its place"] if in_trace else []
-
-
-def choose_models(build: Build, asked: Sequence[str], seed: int) -> list[str]:
-    """Each worker takes them in turn, from one that its seed picks."""
-    models = [choose_model(build, model)[0] for model in asked or (None,)]
-    first = seed % len(models)
-    return models[first:] + models[:first]
 
 
 def start_for(engine: SupervisedEngine, trace: Trace) -> None:
@@ -93,6 +69,8 @@ def replay(
     if run.reached[reach.ILLEGAL]:
         limit = profile.max_model_len
         result.notes.append(f"an input was empty or left no room in max_model_len ({limit})")
+    if trace.expect and (lack := trace.expect.lack_on(engine.build.backend)):
+        result.notes.append(lack)
     known = known or {}
     for finding in result.findings:
         finding.known_as = known.get(finding.follows or finding.signature)
@@ -132,23 +110,3 @@ def _in_round(op: Op, number: int) -> Op:
     if isinstance(op, Add) and op.prefix:
         op = replace(op, prefix=replace(op.prefix, of=f"{number}:{op.prefix.of}"))
     return replace(op, id=f"{number}:{op.id}") if isinstance(op, Named) else op
-
-
-def fronts_differ(sync: Replay, other: Replay) -> str | None:
-    """Where one trace delivers different finished IDs, or leaves different slots, on two fronts."""
-    for number, (one, two) in enumerate(zip(sync.timeline, other.timeline, strict=False), 1):
-        for what, ones, twos in (
-            ("delivered", one.delivered, two.delivered),
-            ("has pending", one.pending, two.pending),
-            ("keeps slots for", one.slot_holders, two.slot_holders),
-        ):
-            if sorted(ones) != sorted(twos):
-                first, second = (", ".join(names) or "nothing" for names in (ones, twos))
-                return (
-                    f"at transition {number} ({one.sort}) the sync front {what} {first}, "
-                    f"and the async front {second}"
-                )
-    lengths = [sum(not row.in_drain for row in each.timeline) for each in (sync, other)]
-    if lengths[0] != lengths[1]:
-        return f"the sync front made {lengths[0]} transitions, and the async front {lengths[1]}"
-    return None

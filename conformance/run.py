@@ -54,7 +54,7 @@ def needs(op: Op) -> Iterable[Feature]:
                 Feature.PRIORITY: op.priority,
                 Feature.RESUMABLE: op.resumable,
                 Feature.STREAMS: not op.reads,
-                Feature.LATE_STOP: 1 < (op.stop_after or 0) <= op.max_tokens,
+                Feature.LATE_STOP: (op.stops_at or 0) > 1,
             }
             return [feature for feature, is_wanted in wanted.items() if is_wanted]
         case Step(hold=True) | Abort(hang_up=True) | Abort(mid_step=True) | Read():
@@ -202,8 +202,7 @@ class Run:
                 # Its empty answer and the next one's first token would come in one step. Outputs
                 # share a list of tokens, so the two could not be told apart.
                 return
-            is_legal = 0 < append.prompt < self.profile.max_model_len
-            if not is_legal and Feature.STREAMS in self.profile.features:
+            if not self.profile.admits(append.prompt) and Feature.STREAMS in self.profile.features:
                 raise Unsupported("on this front an illegal append ends its request, unchecked")
             self._transition(append, tokens_of(f"{append.id}+{len(call.inputs)}", append.prompt))
 

@@ -72,9 +72,8 @@ def hostile_outcome(words=MARKUP):
 
     def found(**fields):
         path = Path("out") / words.replace("/", "").replace("\ud800", "\udc80")
-        follows = Signature("no-crash", words, words)
         texts = dict.fromkeys(("name", "detail", "confirmation", "since"), words)
-        return leak(words, path=path, follows=follows, **texts, **fields)
+        return leak(words, path=path, **texts, **fields)
 
     outcome = outcome_of(
         found(),

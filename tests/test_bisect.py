@@ -144,3 +144,8 @@ def test_a_release_larger_than_its_estimate_does_not_stay_over_the_limit(small_r
     with disk.installer(WHEEL_GB / 2, print) as install, pytest.raises(EngineError, match="fit"):
         install(small_releases[0]._replace(disk_gb=WHEEL_GB / 4))
     assert environments.gigabytes_in(environments.cache_folder()) < WHEEL_GB / 2
+
+
+def test_a_backend_on_which_the_trace_may_not_show_clears_no_release():
+    (extent,) = ranges.extents([Trial("0.35.0", backend="cpu")], Expect(*LOST, backends=("sim",)))
+    assert extent.verdicts[0].verdict == "unknown"

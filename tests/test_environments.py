@@ -72,10 +72,13 @@ def test_a_release_that_does_not_exist_gets_the_nearest_that_does():
 
 
 def test_list_and_prune():
-    environments.ensure(RELEASE, print)
+    environments.install(RELEASE, print)
     assert command("envs", "list").stdout.startswith("0.35.0")
     assert command("envs", "prune").returncode == 0
     assert environments.cached() == []
+    environments.ensure(RELEASE, print)
+    assert "in use" in command("envs", "prune").stdout
+    assert environments.cached() != []
 
 
 @pytest.mark.parametrize(

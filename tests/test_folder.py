@@ -11,7 +11,7 @@ import pytest
 
 from conformance.campaign.folder import Folder
 from conformance.campaign.merge import merged
-from conformance.campaign.posts import given_specs, local_specs
+from conformance.campaign.specs import given_specs, local_specs
 from conformance.findings import Finding, Lane, Outcome, Result, Row, Signature, Violation
 from conformance.known import known_for, read_known
 from conformance.report import traces
@@ -76,9 +76,16 @@ def test_shrinking_removes_this_runs_longer_traces_and_no_earlier_runs(tmp_path)
 
 def test_what_did_not_show_again_is_listed_until_its_trace_is_deleted(tmp_path):
     (first,) = night(tmp_path, finding()).new
-    assert [each.path for each in night(tmp_path).gone] == [first.path]
+    assert night(tmp_path, replays=False).gone == []
+    assert [each.path for each in night(tmp_path, replays=True).gone] == [first.path]
     first.path.unlink()
-    assert night(tmp_path).gone == []
+    assert night(tmp_path, replays=True).gone == []
+
+
+def test_what_is_new_on_one_host_is_new_though_another_knows_a_shorter_trace():
+    known, new = finding(steps=1), finding(steps=3)
+    known.known_as = "a fixture"
+    assert merged([outcome(known).result, outcome(new).result]).findings[0].known_as is None
 
 
 def test_a_folder_of_traces_alone_is_taken_in(tmp_path):

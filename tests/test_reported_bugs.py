@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from conformance.replay import fronts_differ, replay
+from conformance.fronts import fronts_differ
+from conformance.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Finish
@@ -98,3 +99,9 @@ def test_the_printed_replay_command_works(tmp_path):
     status, result = command_json("fuzz", *flags, cwd=tmp_path)
     assert (status, result["format"], result["vllm"], result["model"]) == (0, 1, "0.7.3", "jamba")
     assert {finding["known"] for finding in result["findings"]} == {True}
+
+
+def test_a_release_that_cannot_start_costs_the_others_nothing():
+    names = ("free-called-twice", "session-resumes-from-wrong-draft")
+    status, result = command_json("replay", *names, "--backend=sim")
+    assert (status, [each["reproduces"] for each in result["replays"]]) == (3, [True])

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 from conformance.engines import Unsupported
+from conformance.fronts import fronts_differ
 from conformance.machines.search import Plan
 from conformance.observation import Setup
-from conformance.replay import fronts_differ, replay
+from conformance.replay import replay
 from conformance.run import Run
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Append, Finish, Read, Step

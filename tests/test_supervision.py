@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from conformance.engines import EngineError, vigil
+from conformance.engines import EngineError, Unsupported, failures, vigil
 from conformance.observation import Setup
 from conformance.replay import replay
 from conformance.run import Run
@@ -58,3 +58,15 @@ def test_a_failed_step_left_in_flight_does_not_fail_the_next_example(engine_for,
     run.apply(Step())
     assert not run.stopped
     assert Run(engine).ledger.snapshot.slots.held == 0
+
+
+def test_what_a_stand_in_lacks_is_no_crash_of_vllm():
+    with pytest.raises(NotImplementedError) as raised:
+        exec("raise NotImplementedError('no such kernel')", {"__name__": "conformance.backends.x"})
+    with pytest.raises(Unsupported, match="no such kernel"):
+        failures.failed(raised.value)
+
+
+def test_an_id_that_equals_one_of_vllms_constants_is_no_leak(engine_for):
+    trace = Trace((Add("generate", 3, 1), Step(2)), ABORT.engine)
+    assert replay(engine_for("0.34.0", "sim"), trace).result.findings == []

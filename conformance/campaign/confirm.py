@@ -7,6 +7,7 @@ from conformance.engines import EngineError
 from conformance.engines.supervised import SupervisedEngine, Target
 from conformance.findings import Finding, Result
 from conformance.replay import replay
+from conformance.trace.errors import BadInput
 
 
 def confirm(result: Result, target: Target, pulse: Callable[[], None] = lambda: None) -> None:
@@ -25,12 +26,13 @@ def confirm(result: Result, target: Target, pulse: Callable[[], None] = lambda: 
 def _on_real_runner(engine: SupervisedEngine, finding: Finding) -> str:
     try:
         seen = replay(engine, finding.trace).result.findings
-    except EngineError as error:
+    except (BadInput, EngineError) as error:
+        # With other drafts accepted, an ID may still be in use where the trace uses it again.
         return _not_tried(error)
     if any(other.signature == finding.signature for other in seen):
         return "is confirmed on the cpu backend"
     return "is not confirmed: it did not show on the cpu backend"
 
 
-def _not_tried(error: EngineError) -> str:
+def _not_tried(error: Exception) -> str:
     return f"could not be tried on the cpu backend: {error}"

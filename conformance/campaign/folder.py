@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
-from conformance.campaign import stored
+from conformance.campaign import merge, stored
 from conformance.findings import Finding, Outcome, Signature, Violation
 from conformance.report import files, traces
 from conformance.trace.errors import BadInput
@@ -34,7 +34,7 @@ class _Entry(NamedTuple):
 
     @property
     def length(self) -> float:
-        return self.ops or float("inf")
+        return merge.length(self.ops)
 
 
 class Folder:
@@ -78,7 +78,7 @@ class Folder:
             if earlier := self._earlier.get(finding.signature):
                 finding.since = earlier[0].since
         if not outcome.problem:
-            outcome.gone = self._gone({finding.signature for finding in findings})
+            outcome.gone = self._gone({finding.signature for finding in findings}, replayed)
         with self._lock():
             index, _ = self._read()
             for signature, (entry, _) in self._earlier.items():
@@ -118,7 +118,7 @@ class Folder:
         stands = other.length < ours.length and path not in replayed and path.exists()
         return (other if stands else ours)._replace(since=other.since, was_known=known)
 
-    def _gone(self, shown: Collection[Signature]) -> list[Finding]:
+    def _gone(self, shown: Collection[Signature], replayed: Collection[Path]) -> list[Finding]:
         return [
             Finding(
                 Violation(signature, trace.title or signature.cause),
@@ -127,7 +127,7 @@ class Folder:
                 since=entry.since,
             )
             for signature, (entry, trace) in self._earlier.items()
-            if signature not in shown and not entry.was_known
+            if signature not in shown and not entry.was_known and self.path / entry.file in replayed
         ]
 
     def _read(self) -> tuple[dict[Signature, _Entry], Outcome | None]:

@@ -102,11 +102,12 @@ class Campaign:
         result.notes += self._folder.notes
         release = next(iter(self._releases)) if len(self._releases) == 1 else None
         version = order.assumed_version or results[0].vllm
+        flags = replay_flags(release, results[0].backend, order.plugins, order.hang_seconds)
         self.outcome = Outcome(
             result,
             order.seed,
             self._started,
-            replay_flags(release, results[0].backend, order.plugins),
+            flags + ("--strict",) * self._strict,
             self._strict,
             len(self._posts),
             problem,

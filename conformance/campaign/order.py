@@ -41,6 +41,7 @@ class News:
     release: str | None = None  # if it runs in a cached environment
     result: Result | None = None
     replayed: int = 0  # of the order's earlier traces
+    unplayable: tuple[int, ...] = ()  # the places of those that could not run
     # The operations and stacks that the worker before this one left.
     legacy: tuple[Trace | None, str] | None = None
     error: Exception | None = None

@@ -1,64 +1,20 @@
 """A post is one place in a campaign. A worker fills it, and another if that one is lost."""
 
-import os
-import re
 import secrets
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from random import Random
 
-import execnet
-import psutil
-
 from conformance.campaign.order import News, Order
 from conformance.engines import EngineError
 from conformance.findings import Finding, Result, Signature, Violation
-from conformance.trace.errors import BadInput, shown
 from conformance.trace.model import Trace
 
-_BYTES_FOR_EACH_WORKER = 2 << 30
 _MOST_FAILED_STARTS = 3
 _LOSSES = {
     "exit": "a worker's process ended, or the link to it did",
     "hang": "a worker stopped answering, and was ended",
 }
-
-
-def local_specs(workers: int | None, devices: int, devices_each: int) -> list[str]:
-    """xdist's name for each worker on this machine. With no devices, they share the cores."""
-    if not devices:
-        fitting = psutil.virtual_memory().available // _BYTES_FOR_EACH_WORKER
-        cores = len(os.sched_getaffinity(0))
-        return ["popen"] * (max(1, min(cores, fitting)) if workers is None else workers)
-    workers = max(1, devices // devices_each) if workers is None else workers
-    if workers * devices_each > devices:
-        raise BadInput(
-            f"{workers} workers need {workers * devices_each} GPUs, and there are {devices}"
-        )
-    if workers <= 1:
-        return ["popen"] * workers
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = visible.split(",") if visible else list(map(str, range(devices)))
-    share = devices // workers
-    groups = (names[index * share : (index + 1) * share] for index in range(workers))
-    return [f"popen//env:CUDA_VISIBLE_DEVICES={','.join(group)}" for group in groups]
-
-
-def given_specs(given: Iterable[str]) -> list[str]:
-    """With `3*popen` written out."""
-    specs = []
-    for spelled in given:
-        times = re.match(r"([0-9]{1,4})\*", spelled)
-        spec = spelled[times.end() if times else 0 :].strip()
-        try:
-            parts = execnet.XSpec(spec)
-        except (AttributeError, IndexError, ValueError) as error:
-            raise BadInput(f"{shown(spelled)}: {error}") from None
-        if not (parts.popen or parts.ssh or parts.socket or parts.vagrant_ssh):
-            raise BadInput(f"{shown(spelled)} has none of popen, ssh=HOST and socket=HOST:PORT")
-        specs += [spec] * (int(times[1]) if times else 1)
-    return specs
 
 
 class Post:
@@ -95,7 +51,8 @@ class Post:
 
     def hear(self, news: News) -> None:
         before = self.news.replayed if self.news else 0
-        self.replayed += [path for path, _ in self._order.earlier[before : news.replayed]]
+        ran = (place for place in range(before, news.replayed) if place not in news.unplayable)
+        self.replayed += [self._order.earlier[place][0] for place in ran]
         self.news = news
         if news.legacy and self._loss:
             trace, stacks = news.legacy

@@ -17,8 +17,8 @@ from conformance.engines import EngineError
 from conformance.engines.supervised import SupervisedEngine, Target
 from conformance.known import known_for
 from conformance.machines.search import Plan, Search
+from conformance.model_choice import choose_models
 from conformance.releases import choice
-from conformance.replay import choose_models
 from conformance.trace.errors import BadInput
 from conformance.trace.write import dumps
 
@@ -104,7 +104,7 @@ class _Share:
             self._news.result = search.result
             self._tell()
             search.run()
-            self._news.replayed = search.replayed
+            self._progressed(search)
         self._news.activity = "confirming"
         confirm(search.result, target, self._pulse)
 
@@ -112,7 +112,8 @@ class _Share:
         news, findings = self._news, len(search.result.findings)
         if (search.activity, findings) != (news.activity, self._findings):
             self._due = 0.0
-        news.activity, news.replayed, self._findings = search.activity, search.replayed, findings
+        news.activity, self._findings = search.activity, findings
+        news.replayed, news.unplayable = search.replayed, search.unplayable
         self._pulse()
 
     def _say(self, line: str) -> None:

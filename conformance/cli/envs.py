@@ -18,8 +18,10 @@ def run(options: Namespace) -> int:
         show(f"No environments in {environments.cache_folder()}")
     for environment in chosen:
         if options.action == "prune":
-            environments.remove(environment, say)
-            show(f"Removed vLLM {environment.version}")
+            if environments.remove_if_unused(environment.version, say):
+                show(f"Removed vLLM {environment.version}")
+            else:
+                show(f"Kept vLLM {environment.version}, which is in use")
         else:
             state = f"{environment.gigabytes:.1f} GB" if environment.is_ready else "unfinished"
             show(f"{environment.version:<12} {state:>10}  {environment.folder}")

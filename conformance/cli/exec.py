@@ -5,12 +5,14 @@ import json
 from argparse import Namespace
 from pathlib import Path
 
+from packaging.version import Version
+
 from conformance.cli import FOUND, NO_ENGINE
 from conformance.cli.flags import EngineFlags
 from conformance.cli.output import say, show
 from conformance.engines.script import run_script
-from conformance.releases import choice
-from conformance.replay import choose_model
+from conformance.model_choice import choose_model
+from conformance.releases import choice, installed
 from conformance.report import json_result, text
 from conformance.report.script.header import read_header
 from conformance.trace.errors import BadInput
@@ -19,8 +21,10 @@ from conformance.trace.errors import BadInput
 def run(options: Namespace) -> int:
     flags = EngineFlags(options)
     header = read_header(_parsed(options.script))
-    seen_on = [f"=={choice.assumed_version(header.vllm)}"] if header else []
-    release = choice.choose_release(flags.vllm, flags.model, header and header.model, seen_on)
+    asked = flags.vllm
+    if header and not (asked or installed.installed_folder()):
+        asked = Version(choice.assumed_version(header.vllm)).public
+    release = choice.choose_release(asked, flags.model)
     with flags.engine(release) as engine:
         model = choose_model(engine.build, flags.model)[0] if flags.model else None
         done = run_script(engine, options.script, model)

@@ -25,8 +25,7 @@ from conformance.trace.model import Expect
 def run(options: Namespace) -> int:
     flags = EngineFlags(options)
     path, trace = flags.one_trace(options.trace)
-    affected = trace.expect.vllm if trace.expect else ()
-    release = choice.choose_release(flags.vllm, flags.model, trace.model, affected)
+    release = choice.choose_for_trace(flags.vllm, flags.model, trace)
     is_v0 = release.has_v0 if release else installed.installed_has_v0()
     refuse_undrivable(trace, is_v0)
     refuse_unobservable(trace.engine)

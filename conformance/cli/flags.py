@@ -27,6 +27,10 @@ def parsed(flag: str, given: str | None, parse: Callable[[str], _T]) -> _T | Non
         return None if given is None else parse(given)
 
 
+def say_backend_taken(backend: str) -> None:
+    say(f"Taking the {backend} backend: there is {'an' if backend == 'gpu' else 'no'} accelerator")
+
+
 class EngineFlags:
     def __init__(self, options: Namespace) -> None:
         self.vllm: str | None = options.vllm
@@ -56,9 +60,7 @@ class EngineFlags:
         target = Target(backend, python, self.hang_seconds, patch_from_environment())
         with SupervisedEngine(target) as engine:
             if backend == "auto":
-                taken = engine.build.backend
-                article = "an" if taken == "gpu" else "no"
-                say(f"Taking the {taken} backend: there is {article} accelerator")
+                say_backend_taken(engine.build.backend)
             yield engine
 
     def known(self, engine: SupervisedEngine) -> dict[Signature, str]:

@@ -5,12 +5,13 @@ from argparse import Namespace
 
 from conformance.campaign.fuzz import Campaign
 from conformance.campaign.order import Order
-from conformance.campaign.posts import given_specs, local_specs
+from conformance.campaign.specs import given_specs, local_specs
 from conformance.cli import FOUND
-from conformance.cli.flags import EngineFlags, parsed
+from conformance.cli.flags import EngineFlags, parsed, say_backend_taken
 from conformance.cli.output import say
 from conformance.cli.progress import progress_display
 from conformance.cli.report import show_outcome
+from conformance.engines import EngineError
 from conformance.engines.settings import devices_for, refuse_unobservable
 from conformance.engines.supervised import count_devices, patch_from_environment
 from conformance.known import read_known
@@ -72,6 +73,12 @@ def run(options: Namespace) -> int:
     try:
         with progress_display(seconds) as on_progress:
             outcome = campaign.run(specs, say, on_progress)
+    except EngineError as error:
+        # A new finding matters more than a worker that failed, as it does to `report`.
+        if not (campaign.outcome and campaign.outcome.fails):
+            raise
+        say(f"error: {error}")
+        return FOUND
     finally:
         if campaign.outcome and (campaign.outcome.result.transitions or campaign.outcome.new):
             show_outcome(campaign.outcome, options.json)
@@ -85,7 +92,7 @@ def _on_this_machine(
     devices = count_devices(python) if backend in ("auto", "gpu") else 0
     if backend == "auto":
         backend = "gpu" if devices else "cpu"
-        say(f"Taking the {backend} backend: there is {'an' if devices else 'no'} accelerator")
+        say_backend_taken(backend)
     elif backend == "gpu" and not devices:
         # One worker is enough to say what is missing.
         workers = 1

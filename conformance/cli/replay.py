@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,9 +13,10 @@ from conformance.engines import EngineError
 from conformance.engines.settings import refuse_unobservable
 from conformance.engines.supervised import SupervisedEngine
 from conformance.findings import Replay
+from conformance.fronts import fronts_differ
 from conformance.releases import choice
 from conformance.releases.catalog import Release
-from conformance.replay import fronts_differ, replay
+from conformance.replay import replay
 from conformance.report import json_result, text
 from conformance.trace import values
 from conformance.trace.errors import BadInput
@@ -30,28 +32,36 @@ def run(options: Namespace) -> int:
     for path in (path for given in options.traces for path in find_traces(given)):
         trace = read_trace(path, flags.extra_settings)
         refuse_unobservable(trace.engine)
-        affected = trace.expect.vllm if trace.expect else ()
-        release = choice.choose_release(flags.vllm, flags.model, trace.model, affected)
+        release = choice.choose_for_trace(flags.vllm, flags.model, trace)
         by_release.setdefault(release, []).append((path, trace))
 
     replays: list[Replay] = []
-    status = 0
-    for release, traces in by_release.items():
-        with flags.engine(release) as engine:
-            for path, trace in traces:
-                # One trace that cannot run does not cost the others their results.
-                try:
-                    for done in _replays(engine, flags, path, trace, front):
-                        if not options.json:
-                            show(("\n" if replays else "") + text.describe_replay(done))
-                        replays.append(done)
-                except (BadInput, EngineError) as error:
-                    say(f"error: {path}: {error}")
-                    status = max(status, BAD_INPUT if isinstance(error, BadInput) else NO_ENGINE)
-    if options.json and replays:
-        show(json_result.replays_json(replays))
+    statuses = [0]
+    try:
+        for release, traces in by_release.items():
+            with _going_on(statuses), flags.engine(release) as engine:
+                for path, trace in traces:
+                    with _going_on(statuses, f"{path}: "):
+                        for done in _replays(engine, flags, path, trace, front):
+                            if not options.json:
+                                show(("\n" if replays else "") + text.describe_replay(done))
+                            replays.append(done)
+    finally:
+        if options.json and replays:
+            show(json_result.replays_json(replays))
+    status = max(statuses)
     failing = (f.fails(options.strict) for done in replays for f in done.result.findings)
     return status or (FOUND if any(failing) or any(done.disagreement for done in replays) else 0)
+
+
+@contextmanager
+def _going_on(statuses: list[int], where: str = "") -> Iterator[None]:
+    """One trace or release that cannot run does not cost the others their results."""
+    try:
+        yield
+    except (BadInput, EngineError) as error:
+        say(f"error: {where}{error}")
+        statuses.append(BAD_INPUT if isinstance(error, BadInput) else NO_ENGINE)
 
 
 def _replays(

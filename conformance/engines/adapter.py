@@ -86,9 +86,9 @@ def sampling_arguments(
         "ignore_eos": True,
         "detokenize": False,
     }
-    if add.stop_after is not None and add.stop_after <= add.max_tokens:
+    if add.stops_at:
         if Feature.LATE_STOP in profile.features:
-            arguments |= {"stop_token_ids": [STOP_TOKEN], **late_stop(add.stop_after)}
+            arguments |= {"stop_token_ids": [STOP_TOKEN], **late_stop(add.stops_at)}
         else:
             arguments["stop_token_ids"] = list(range(vocabulary))
     logprobs = Feature.LOGPROBS in profile.features

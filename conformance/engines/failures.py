@@ -5,8 +5,10 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from conformance.engines import EngineError, SettingsRefused
+from conformance.engines import EngineError, SettingsRefused, Unsupported
 from conformance.observation import Failed
+
+_STAND_INS = "conformance.backends"
 
 
 def _frames(error: BaseException) -> list[tuple[str, str]]:
@@ -34,6 +36,8 @@ def failed(error: Exception) -> Failed:
     while error.__cause__ and type(error.__cause__) is type(error):
         assert isinstance(error.__cause__, Exception)
         error = error.__cause__
+    if isinstance(error, NotImplementedError) and _frames(error)[-1][0].startswith(_STAND_INS):
+        raise Unsupported(str(error)) from error
     inside = [
         function
         for module, function in _frames(error)

@@ -32,8 +32,9 @@ def tables_holding(roots: Iterable[object], names: Collection[str]) -> Tables:
         owner = queue.popleft()
         for attribute, value in _attributes(owner):
             # A lone reference, such as the last batch's, is no table: it does not grow with use.
-            is_table = isinstance(value, _CONTAINERS)
+            # Nor is a constant, such as the names of the tasks, which an ID may equal by chance.
             items = list(_members(value)) if isinstance(value, _CONTAINERS) else [value]
+            is_table = isinstance(value, _CONTAINERS) and not _is_constant(value)
             if is_table and (kept := wanted.intersection(chain(*map(_ids_of, items)))):
                 found.setdefault(_name(type(owner), attribute), set()).update(kept)
                 continue
@@ -42,6 +43,10 @@ def tables_holding(roots: Iterable[object], names: Collection[str]) -> Tables:
                     seen.add(id(item))
                     queue.append(item)
     return {table: tuple(sorted(held)) for table, held in found.items()}
+
+
+def _is_constant(value: object) -> bool:
+    return isinstance(value, tuple | frozenset) and all(isinstance(item, str) for item in value)
 
 
 def _name(cls: type, attribute: str) -> str:

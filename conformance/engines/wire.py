@@ -52,7 +52,7 @@ def packed(seen: Observation, before: Snapshot) -> tuple[Any, ...]:
     ]
     if (now := seen.snapshot) is None:
         return events, None, ()
-    # V0 shows its swap space only while that is in use.
+    # V0 shows its swap space only once that has been used.
     same = before.pools if len(before.pools) == len(now.pools) else repeat(None)
     pools = [
         None if pool == was else tuple(pool) for pool, was in zip(now.pools, same, strict=False)

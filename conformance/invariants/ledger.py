@@ -99,10 +99,10 @@ class Ledger:
             label = f"{op.id}#{uses + 1}" if uses else op.id
             last.call = Call(op, label, tokens, inputs=[op.prompt], asked=[op])
             last.call.reads, last.call.has_lagged = op.reads, not op.reads
-            last.legal = 0 < op.prompt < self.profile.max_model_len
+            last.legal = self.profile.admits(op.prompt)
         elif isinstance(op, Append):
             last.call = self.latest_call[op.id]
-            last.legal = 0 < op.prompt < self.profile.max_model_len
+            last.legal = self.profile.admits(op.prompt)
         elif isinstance(op, Read):
             self.latest_call[op.id].reads = True
         elif isinstance(op, Abort):

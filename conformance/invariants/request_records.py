@@ -56,9 +56,8 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
     yield from _check_content(ledger, answer)
     length, add = len(output.tokens) - answer.answered_tokens, answer.asked
     room = ledger.profile.max_model_len - answer.context
-    stops = add.stop_after is not None and add.stop_after <= add.max_tokens
-    wanted = add.stop_after if stops and add.stop_after else add.max_tokens
-    endings = {(wanted, "stop" if stops else "length")} if wanted <= room + 1 else set()
+    wanted = add.stops_at or add.max_tokens
+    endings = {(wanted, "stop" if add.stops_at else "length")} if wanted <= room + 1 else set()
     endings |= {(max(limit, 0), "length") for limit in (room, room + 1) if limit < wanted}
     if output.reason is None:
         is_right = length < max(endings)[0] and not output.finished

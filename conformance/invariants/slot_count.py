@@ -7,7 +7,8 @@ holders. Each running request has its slot, and no two write to the same one. Af
 only the drain's own request may hold anything.
 
 Not checked: two requests writing to one block where there is no shadow memory (V0). There, only
-the sequences of one request share blocks.
+the sequences of one request share blocks. Nor whether a pending copy or a deferred free ever ends,
+where several decisions are in flight: the drain's own last one may still hold it.
 """
 
 from collections import Counter

@@ -62,10 +62,11 @@ class Client:
 
     def free_tokens(self) -> int:
         """About how long a request the blocks that are free now could hold."""
-        groups, pool = self.profile.groups, self._ledger.snapshot.pools[-1]
+        groups = self.profile.groups
         paged = sum(group.kind == "attention" for group in groups)
         if not paged:
             return longest_prompt(self.profile)
+        pool = next(p for p in self._ledger.snapshot.pools if p.for_running and not p.on_worker)
         states = (len(groups) - paged) * (1 + self.profile.lookahead)
         return (self.profile.blocks - pool.held - states - 1) // paged * self.profile.block_size
 

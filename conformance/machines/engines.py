@@ -58,7 +58,10 @@ class EngineRota:
         self._fronts = (front,) if front else build.fronts
         # Fronts that cost alike, and share the time evenly.
         self._usual_fronts = self._fronts[:1] if build.has_core_process else self._fronts
-        can_split = build.most_workers > 1 and not any(split in pinned for split in _SPLITS)
+        can_split = build.most_workers > 1 and not pinned.keys() & {
+            *_SPLITS,
+            "worker_extension_cls",
+        }
         self._splits = list(_SPLITS) if can_split and self._pace.workers_every else []
         random.shuffle(self._splits)
         self._phase = random.randrange(120)

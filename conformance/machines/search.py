@@ -9,7 +9,7 @@ from random import Random
 from hypothesis.stateful import RuleBasedStateMachine
 
 from conformance import invariants
-from conformance.engines import EngineLost, SettingsRefused, Unsupported
+from conformance.engines import EngineLost
 from conformance.engines.settings import devices_for
 from conformance.engines.supervised import SupervisedEngine
 from conformance.extensions import ADDED
@@ -19,9 +19,9 @@ from conformance.machines.engines import EngineRota
 from conformance.machines.examples import GeneratedRun, generate, warm_up
 from conformance.machines.lifecycle import Lifecycle
 from conformance.machines.shrink import shrink
-from conformance.replay import choose_model, finding_from, start_for
+from conformance.model_choice import choose_model
+from conformance.replay import CANNOT_RUN, finding_from, start_for
 from conformance.run import Run, Sighting
-from conformance.trace.errors import BadInput
 from conformance.trace.model import Settings, Trace
 from conformance.trace.ops import Op
 
@@ -63,12 +63,14 @@ class Search:
         self.activity = "starting"
         self.examples = 0
         self.replayed = 0
+        self.unplayable: tuple[int, ...] = ()
         self.is_over = False
         self._engine = engine
         self._on_progress, self._journal = on_progress, journal
         self._random = Random(plan.seed)
         self._run: GeneratedRun | None = None
         self._losses = 0
+        self._last_trace: Trace | None = None
 
     def run(self) -> Result:
         plan, engine = self.plan, self._engine
@@ -99,9 +101,10 @@ class Search:
                     run.apply(op)
                 run.drain()
                 self._note_sightings(run)
-            except (BadInput, EngineLost, SettingsRefused, Unsupported) as error:
+            except CANNOT_RUN as error:
                 why = str(error).partition("\n")[0]
                 self.result.notes.append(f"an earlier trace could not be replayed: {why}")
+                self.unplayable += (self.replayed,)
             self.replayed += 1
 
     def _next_run(self) -> GeneratedRun | None:
@@ -117,7 +120,7 @@ class Search:
                 self._run = self._new_run()
                 return self._run
             except EngineLost as lost:
-                self._note_loss(lost, tuple(run.ops) if run else ())
+                self._note_loss(lost, run)
 
     def _new_run(self) -> GeneratedRun:
         if self._journal:
@@ -127,6 +130,7 @@ class Search:
     def _conclude(self, run: Run) -> None:
         self.examples += 1
         run.drain(compare_outputs=self.examples % _COMPARE_OUTPUTS_EVERY == 0)
+        self._last_trace = self._trace_of(tuple(run.ops))
         self._rota.spend(run)
         self._reached.update(run.reached)
         self._reached["engines started"] = self._rota.started
@@ -150,18 +154,22 @@ class Search:
         for sighting, trace in [(each, self._trace_of(each.ops)) for each in roots]:
             self._note(sighting, trace)
 
-    def _note_loss(self, lost: EngineLost, ops: tuple[Op, ...]) -> None:
+    def _note_loss(self, lost: EngineLost, run: Run | None) -> None:
         """Engines have run here, so one loss is no reason to give up the search."""
         self._losses += 1
         if self._losses >= _MOST_LOSSES_IN_A_ROW:
             raise lost
         self._rota.move_on()
         if violation := no_crash.between_transitions(lost.during, lost.failure):
-            self._note(Sighting(violation, 0, ops, False, None), self._trace_of(ops))
+            # An engine that is lost as it is emptied was left so by the example before.
+            ops = tuple(run.ops) if run else ()
+            before = self._last_trace if lost.during == "reset" and not run else None
+            sighting = Sighting(violation, 0, ops, False, None)
+            self._note(sighting, before or self._trace_of(ops), can_replay=False)
         else:
             self._reached["engines that failed to start"] += 1
 
-    def _note(self, sighting: Sighting, trace: Trace) -> None:
+    def _note(self, sighting: Sighting, trace: Trace, can_replay: bool = True) -> None:
         signature = sighting.violation.signature
         for finding in self.result.findings:
             if finding.signature == signature:
@@ -173,7 +181,7 @@ class Search:
         finding.known_as = self.plan.known.get(signature)
         finding.first_seen_s = self.result.seconds
         self.result.findings.append(finding)
-        if not finding.known_as:
+        if can_replay and not finding.known_as:
             self._report(f"shrinking a {signature.invariant} finding")
             shrink(self._engine, finding, self.plan.pinned, self.plan.shrink_seconds)
 

@@ -5,13 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
-from conformance.engines import EngineLost, SettingsRefused, Unsupported
 from conformance.engines.supervised import SupervisedEngine
 from conformance.findings import Finding
 from conformance.machines import simpler
-from conformance.replay import start_for
+from conformance.replay import CANNOT_RUN, start_for
 from conformance.run import Run
-from conformance.trace.errors import BadInput
 from conformance.trace.model import Settings, Trace
 
 # Without these vLLM would size the engine from the machine, and the trace would not travel.
@@ -102,7 +100,7 @@ class _Shrinker:
                 # Where the operations showed it by themselves, they must go on doing so.
                 if finding.needs_drain:
                     run.drain(compare_outputs=finding.signature.invariant == "output-isolation")
-        except (BadInput, EngineLost, SettingsRefused, Unsupported):
+        except CANNOT_RUN:
             return False
         sighting = run.sightings.get(finding.signature)
         if sighting is None or sighting.follows:

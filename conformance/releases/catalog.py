@@ -47,7 +47,10 @@ def release_for(given: str) -> Release:
     later = [release for release in SUPPORTED if Version(release.version) >= version]
     if later and Version(later[0].version) == version:
         return later[0]
-    return (later or SUPPORTED[-1:])[0]._replace(version=str(version), presets=PRESETS)
+    recipe = (later or SUPPORTED[-1:])[0]
+    earlier = [release for release in SUPPORTED if Version(release.version) < version]
+    is_sim_only = bool(earlier) and earlier[-1].is_sim_only
+    return recipe._replace(version=str(version), presets=PRESETS, is_sim_only=is_sim_only)
 
 
 def no_such_release(given: str) -> str:

@@ -8,7 +8,7 @@ from packaging.version import InvalidVersion, Version
 from conformance.releases import catalog, environments, installed
 from conformance.releases.catalog import Release
 from conformance.trace.errors import BadInput, shown
-from conformance.trace.model import PRESETS
+from conformance.trace.model import PRESETS, Trace
 
 
 def choose_release(
@@ -28,6 +28,10 @@ def choose_release(
             f"vLLM {release.version} has no {model}; its presets are: {', '.join(release.presets)}"
         )
     return release
+
+
+def choose_for_trace(asked: str | None, model: str | None, trace: Trace) -> Release | None:
+    return choose_release(asked, model, trace.model, trace.expect.vllm if trace.expect else ())
 
 
 def choose_for_all(asked: str | None, models: Sequence[str]) -> Release | None:

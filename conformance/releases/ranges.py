@@ -53,19 +53,20 @@ def releases_named(given: str) -> list[Release]:
 
 
 def extents(trials: Sequence[Trial], expect: Expect | None) -> list[Extent]:
-    """Of `expect`, only the signature is read. With none, each root finding has its own."""
+    """Of `expect`, the range is not read. With none, each root finding has its own."""
     meant = Expect(expect.invariant, expect.kind, expect.cause) if expect else Expect()
     findings = [meant]
     if meant == Expect():
         roots: list[Signature] = [root for trial in trials for root in trial.roots]
         findings = [Expect(*root) for root in dict.fromkeys(roots)] or findings
-    return [Extent(each, tuple(_verdict(trial, each) for trial in trials)) for each in findings]
+    stated = expect or Expect()
+    return [Extent(f, tuple(_verdict(trial, f, stated) for trial in trials)) for f in findings]
 
 
-def _verdict(trial: Trial, finding: Expect) -> Verdict:
+def _verdict(trial: Trial, finding: Expect, stated: Expect) -> Verdict:
     if any(signature.matches(finding) for signature in trial.seen):
         return Verdict(trial.vllm, "affected")
-    reasons = [trial.problem, *trial.altered]
+    reasons = [trial.problem, *trial.altered, stated.lack_on(trial.backend)]
     reasons += [why for invariant, why in trial.unchecked if invariant == finding.invariant]
     if other := trial.cut_short_by:
         reasons.append(f"another finding ended the run: {other.cause}")

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from conformance.findings import Finding, KnownEntry, Outcome, Replay, Result
+from conformance.findings import Finding, KnownEntry, Outcome, Replay, Result, summed
 
 FORMAT = 1
 
@@ -22,24 +22,7 @@ def search_json(outcome: Outcome) -> str:
 
 def replays_json(replays: Sequence[Replay]) -> str:
     """The top level sums all the replays. `replays` has each by itself."""
-    results = [replay.result for replay in replays]
-
-    def distinct(values: list[str]) -> str:
-        return ", ".join(dict.fromkeys(values))
-
-    total = Result(
-        distinct([result.vllm for result in results]),
-        distinct([result.backend for result in results]),
-        distinct([result.model for result in results]),
-    )
-    for result in results:
-        total.findings += result.findings
-        total.transitions += result.transitions
-        total.seconds += result.seconds
-        total.skipped |= result.skipped
-        total.notes += [note for note in result.notes if note not in total.notes]
-        for situation, times in result.reached.items():
-            total.reached[situation] = total.reached.get(situation, 0) + times
+    total = summed([replay.result for replay in replays])
     each = list(map(_replay, replays))
     return json.dumps({"format": FORMAT, **_result(total), "replays": each}, indent=1)
 

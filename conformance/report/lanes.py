@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from conformance.findings import Finding, Lane, Row
 from conformance.report import wording
+from conformance.report.rows import burst_label, bursts
 
 MOST_LANES = 5
 MOST_LINES = 28
@@ -111,7 +112,7 @@ def _shown(rows: Sequence[Row], eventful: set[int]) -> list[range]:
     """The rows that each line stands for. The failing one always has its own."""
     if len(rows) <= MOST_LINES:
         return [range(index, index + 1) for index in range(len(rows))]
-    lines = [*wording.bursts(rows[:-1]), range(len(rows) - 1, len(rows))]
+    lines = [*bursts(rows[:-1]), range(len(rows) - 1, len(rows))]
     if len(lines) <= MOST_LINES:
         return lines
     earlier = [line for line in lines[:-_LAST_LINES] if not eventful.isdisjoint(line)]
@@ -127,7 +128,7 @@ def _lines(
         yield Line(
             burst.start + 1,
             burst.start - above.stop,
-            wording.burst_label(rows, burst),
+            burst_label(rows, burst),
             [_cell(row, before, label) for label in labels],
             sum(lane.label not in labels for lane in row.lanes),
             [_gauge(row, before, pool) for pool in pools],

@@ -6,6 +6,7 @@ from rich.cells import cell_len
 
 from conformance.findings import Aftermath, Finding, Outcome, Replay, Result, Row
 from conformance.report import wording
+from conformance.report.rows import burst_label, bursts
 
 _MOST_ROWS = 30
 _MOST_NAMES = 4
@@ -116,10 +117,10 @@ def _aftermath(aftermath: Aftermath) -> str:
 def _timeline(rows: Sequence[Row], mark: str) -> list[str]:
     pools = [name for name, _, _ in rows[-1].pools]
     table = [["", "operation", "live", "pending", *pools]]
-    for burst in wording.bursts(rows):
+    for burst in bursts(rows):
         row = rows[burst[-1]]
         held = {name: f"{used}/{capacity}" for name, used, capacity in row.pools}
-        cells = [wording.burst_label(rows, burst), _names(row.live), _names(row.pending)]
+        cells = [burst_label(rows, burst), _names(row.live), _names(row.pending)]
         table.append([str(burst[0] + 1), *cells, *(held.get(name, "") for name in pools)])
     if len(table) > _MOST_ROWS:
         table[6 : 6 - _MOST_ROWS] = [["...", *[""] * (len(table[0]) - 1)]]

@@ -2,14 +2,11 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import replace
 from enum import StrEnum
-from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from conformance.findings import Finding, KnownEntry, Outcome, Result, Row, Signature
-from conformance.trace.ops import OP_NAMES, Abort, Add, Append, ResetPrefixCache, Step
+from conformance.findings import Finding, KnownEntry, Outcome, Result, Signature
 
 NEW = "New findings"
 KNOWN = "Known findings, and how often each was seen"
@@ -55,11 +52,8 @@ def verdict(outcome: Outcome) -> Verdict:
 
 
 def newest_first(outcome: Outcome) -> list[Finding]:
-    """The new findings: what fails, then what nobody has seen yet, then causes before effects."""
-    return sorted(
-        outcome.new,
-        key=lambda f: (not f.fails(outcome.strict), f.since is not None, f.follows is not None),
-    )
+    """The new findings: what fails, and then what nobody has seen yet."""
+    return sorted(outcome.new, key=lambda f: (not f.fails(outcome.strict), f.since is not None))
 
 
 def signature_line(signature: Signature) -> str:
@@ -109,8 +103,11 @@ def never_reached(result: Result) -> list[str]:
     return sorted(situation for situation, times in result.reached.items() if not times)
 
 
-def replay_flags(release: str | None, backend: str, plugins: Sequence[str]) -> tuple[str, ...]:
+def replay_flags(
+    release: str | None, backend: str, plugins: Sequence[str], hang_seconds: float | None = None
+) -> tuple[str, ...]:
     pairs = [("--vllm", release), ("--backend", backend), *(("--plugin", p) for p in plugins)]
+    pairs.append(("--hang-time", f"{hang_seconds:g}s" if hang_seconds else None))
     return tuple(word for flag, value in pairs if value for word in (flag, value))
 
 
@@ -119,51 +116,3 @@ def replay_command(trace: Path, flags: Sequence[str]) -> str:
     return shlex.join(
         ["vllm-conformance", "replay", f"./{path}" if path[0] == "-" else path, *flags]
     )
-
-
-def bursts(rows: Sequence[Row]) -> list[range]:
-    """The rows' indices, line by line. Adds that differ only in their ID's number share a line."""
-
-    def likeness(index: int) -> object:
-        op = rows[index].op
-        if isinstance(op, Add) and op.id[-1:].isdigit():
-            return replace(op, id=op.id.rstrip("0123456789"))
-        return index
-
-    groups = (list(alike) for _, alike in groupby(range(len(rows)), likeness))
-    return [range(group[0], group[-1] + 1) for group in groups]
-
-
-def burst_label(rows: Sequence[Row], burst: range) -> str:
-    return _operation(rows[burst[0]]) + (f" and {len(burst) - 1} more" if burst[1:] else "")
-
-
-def _operation(row: Row) -> str:
-    match op := row.op:
-        case Add():
-            traits = [
-                f"{op.prompt} token{'' if op.prompt == 1 else 's'}",
-                f"max {op.max_tokens}",
-                f"n {op.n}" * (op.n > 1),
-                f"priority {op.priority}" * bool(op.priority),
-                f"stop at {op.stop_after}" * bool(op.stop_after),
-                f"{op.prefix.tokens} from {op.prefix.of}" if op.prefix else "",
-                "resumable" * op.resumable,
-                "never reads" * (not op.reads),
-            ]
-            text = f"add {op.id} ({', '.join(filter(None, traits))})"
-        case Step():
-            text = {
-                "idle step": "step (nothing scheduled)",
-                "multi-step": "step (same decision)",
-            }.get(row.sort, "step") + ", outputs held" * op.hold
-        case Abort():
-            text = f"{'hang up on' if op.hang_up else 'abort'} {op.id}" + " in a step" * op.mid_step
-        case Append():
-            limit = f", max {op.max_tokens}" if op.max_tokens else ""
-            text = f"append to {op.id} ({op.prompt} tokens{limit})"
-        case ResetPrefixCache(force=True):
-            text = "reset_prefix_cache (force)"
-        case _:
-            text = OP_NAMES[type(op)] + (f" {op.id}" if hasattr(op, "id") else "")
-    return f"drain: {text}" if row.in_drain else text

@@ -12,8 +12,8 @@ from conformance.engines import EngineError
 from conformance.engines.supervised import SupervisedEngine, Target, patch_from_environment
 from conformance.findings import Signature
 from conformance.known import known_for
+from conformance.model_choice import choose_model
 from conformance.releases import choice, installed
-from conformance.replay import choose_model
 from conformance.suite.devices import device_turn
 from conformance.suite.options import Options, read_options
 from conformance.trace.errors import BadInput

@@ -7,7 +7,7 @@ import pytest
 
 from conformance.findings import KnownEntry
 from conformance.known import read_known
-from conformance.releases import choice, installed
+from conformance.releases import choice
 from conformance.releases.catalog import Release
 from conformance.trace import values
 from conformance.trace.model import BACKENDS, Settings
@@ -47,7 +47,7 @@ def read_options(config: pytest.Config) -> Options:
     with values.at("--vllm-seed"):
         seed = None if given.vllm_seed is None else values.whole(given.vllm_seed, 0)
     with values.at("--vllm-engine"):
-        pinned = parse_assignments(given.vllm_engine, installed.installed_settings())
+        pinned = parse_assignments(given.vllm_engine, choice.extra_settings(given.vllm_release))
     return Options(
         choice.backend_for(release, backend, lambda _: None),
         model,

@@ -10,9 +10,10 @@ from packaging.version import Version
 from conformance.engines import SettingsRefused, Unsupported
 from conformance.engines.supervised import SupervisedEngine
 from conformance.findings import Replay, Signature, in_range
+from conformance.fronts import fronts_differ
 from conformance.machines.settings import first_settings
 from conformance.releases.catalog import VERSIONS
-from conformance.replay import fronts_differ, replay
+from conformance.replay import replay
 from conformance.report import text
 from conformance.suite.options import Options
 from conformance.trace.fixtures import shipped_fixtures
@@ -37,13 +38,16 @@ def test_fixture(
         pytest.fail(report, pytrace=False)
     if done.altered and not done.reproduces:
         pytest.skip("; ".join(done.altered.values()))
-    if done.reproduces and affected:
+    is_accepted = any(
+        f.known_as and f.signature.matches(trace.expect) for f in done.result.findings
+    )
+    if done.reproduces and (affected or is_accepted):
         pytest.xfail(f"known in vLLM {version}: {trace.title}")
     if done.reproduces:
         pytest.fail(f"vLLM {version} was not known to have this bug.\n\n{report}", pytrace=False)
     if trace.expect.backends and engine.build.backend not in trace.expect.backends:
         return
-    if affected and Version(version) > Version(VERSIONS[-1]):
+    if affected and Version(Version(version).public) > Version(VERSIONS[-1]):
         warnings.warn(f"{name} no longer reproduces on vLLM {version}", stacklevel=1)
     elif affected:
         pytest.fail(f"vLLM {version} has this bug, but it did not show.\n\n{report}", pytrace=False)

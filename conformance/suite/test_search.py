@@ -9,7 +9,7 @@ from conformance.campaign.confirm import confirm
 from conformance.engines.supervised import SupervisedEngine
 from conformance.findings import Outcome, Signature, now
 from conformance.machines.search import Plan, Search
-from conformance.replay import choose_model
+from conformance.model_choice import choose_model
 from conformance.report import text, traces
 from conformance.report.wording import replay_flags
 from conformance.suite.options import Options
@@ -30,7 +30,7 @@ def test_search(
     search = Search(engine, plan, lambda _: saver.save(outcome.new))
     result, release = search.result, options.release
     flags = replay_flags(release.version if release else None, result.backend, options.plugins)
-    outcome = Outcome(result, seed, now(), flags, options.strict)
+    outcome = Outcome(result, seed, now(), flags + ("--strict",) * options.strict, options.strict)
     try:
         search.run()
     finally:

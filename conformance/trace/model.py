@@ -31,6 +31,11 @@ class Expect:
     vllm: tuple[str, ...] = ()
     backends: tuple[str, ...] = ()  # where it is sure to show, if that is not everywhere
 
+    def lack_on(self, backend: str | None) -> str | None:
+        if backend and self.backends and backend not in self.backends:
+            return f"this trace is sure to show only with --backend {' or '.join(self.backends)}"
+        return None
+
 
 @dataclass(frozen=True)
 class Trace:

@@ -27,6 +27,11 @@ class Add:
     resumable: bool = False
     reads: bool = True
 
+    @property
+    def stops_at(self) -> int | None:
+        """The stop token's position, unless the limit comes first."""
+        return self.stop_after if (self.stop_after or 0) <= self.max_tokens else None
+
     def singles(self) -> list["Add"]:
         """One operation for each request that this one adds."""
         if self.count is None:

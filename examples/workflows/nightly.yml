@@ -58,7 +58,7 @@ jobs:
         # For a fork, add --assume-version with the release that it is based on.
         run: |
           # If this run writes no reports, last night's must not pass for them.
-          rm -f "$OUT/summary.md" "$OUT/report.html" "$OUT/junit.xml"
+          rm -f "$OUT/summary.md" "$OUT/report.html" "$OUT/junit.xml" "$OUT/result.json"
           # With exec, a cancellation's signals reach the campaign, which stops cleanly.
           # With --backend gpu, a broken driver is an error, and not a night on the CPU.
           exec vllm-conformance fuzz --time 8h --backend gpu --out "$OUT" --known "$KNOWN"
@@ -91,4 +91,5 @@ jobs:
             ${{ env.OUT }}/summary.md
             ${{ env.OUT }}/junit.xml
             ${{ env.OUT }}/result.json
+            ${{ env.OUT }}/campaign.json
             ${{ env.OUT }}/*.toml

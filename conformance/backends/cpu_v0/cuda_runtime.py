@@ -12,39 +12,12 @@ from typing import Any
 import torch
 
 from conformance.backends.patching import provide_module, replace
+from conformance.backends.streams import Event, Stream
 
 _NAME = "CPU stand-in"
 # The oldest that has FlashAttention. Newer ones bring in more kernels.
 _CAPABILITY = (8, 0)
 _MEMORY_BYTES = 16 << 30
-
-
-class Stream:
-    def __init__(self, *_args: object, **_kwargs: object) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
-
-    def wait_stream(self, stream: "Stream") -> None:
-        pass
-
-
-class Event:
-    def __init__(self, *_args: object, **_kwargs: object) -> None:
-        pass
-
-    def record(self, stream: Stream | None = None) -> None:
-        pass
-
-    def wait(self, stream: Stream | None = None) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
-
-    def query(self) -> bool:
-        return True
 
 
 def install() -> None:

@@ -2,40 +2,13 @@
 
 import copy
 from importlib import import_module
-from typing import Any, Self
+from typing import Any
 
 import torch
 from vllm.utils import torch_utils
 
 from conformance.backends.patching import replace
-
-
-class Event:
-    def __init__(self, *args: object, **kwargs: object) -> None: ...
-
-    def record(self, stream: object = None) -> None: ...
-
-    def wait(self, stream: object = None) -> None: ...
-
-    def synchronize(self) -> None: ...
-
-    def query(self) -> bool:
-        return True
-
-
-class Stream:
-    def __init__(self, *args: object, **kwargs: object) -> None: ...
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None: ...
-
-    def wait_stream(self, stream: object) -> None: ...
-
-    def wait_event(self, event: object) -> None: ...
-
-    def synchronize(self) -> None: ...
+from conformance.backends.streams import Event, Stream
 
 
 def install() -> None:

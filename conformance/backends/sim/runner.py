@@ -40,7 +40,6 @@ class SimRunner:
         self.req_states = _Rows(vllm_config.scheduler_config.max_num_seqs)
         self.kv_caches: list[object] = []
         self._model = model
-        self._max_model_len = vllm_config.model_config.max_model_len
         self._draft_length = vllm_config.num_speculative_tokens
         self._sequences: dict[int, _Sequence] = {}
         self._sampled: dict[str, list[int]] = {}

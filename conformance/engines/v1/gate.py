@@ -68,7 +68,7 @@ class _Gate:
         # The earliest that a release looks at its inputs once the model has been set running.
         in_step = first_of(core, "_wait_for_output", "_process_aborts_queue")
         watch(core, in_step, before=self._halt_if_asked)
-        self._deferred_inputs = vars(core).get("_deferred_inputs", ())
+        self._deferred_inputs = core._deferred_inputs if in_step == "_wait_for_output" else ()
         setattr(core, CALL, self._call)
         for method in ("run_busy_loop", "reset_prefix_cache", "pause_scheduler", CALL):
             self._leave_word_from(method)

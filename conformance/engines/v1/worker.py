@@ -6,12 +6,15 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import torch
+from vllm import EngineArgs
 
 from conformance.backends.weights import redraw_weights
 from conformance.engines import EngineError, failures, tables
 from conformance.engines.probing import watch
 from conformance.engines.v1.probes import execution
 from conformance.observation import Event, Executed, Failed, Pool
+
+_MAY_BE_EXTENSIBLE = hasattr(EngineArgs, "enable_extensible_kv_cache")
 
 
 class WorkerOptions(NamedTuple):
@@ -43,18 +46,35 @@ class _RunnerRows:
         # Rows and memory as a new engine has them, so that a replay meets what the search met.
         rows.free_indices.sort()
         # An extensible cache's tensors span addresses that have no memory behind them.
-        if not vars(self._config.cache_config).get("enable_extensible_kv_cache"):
+        if not (_MAY_BE_EXTENSIBLE and self._config.cache_config.enable_extensible_kv_cache):
             with torch.inference_mode():
                 for cache in self._runner.kv_caches:
                     cache.zero_()
 
 
-def _class_named(name: str) -> Any:
-    place, _, member = name.rpartition(":")
-    try:
-        return runpy.run_path(place)[member] if place.endswith(".py") else resolve_name(name)
-    except (AttributeError, ImportError, KeyError, OSError, ValueError) as error:
-        raise EngineError(f"cannot load the worker probe {name}: {error!r}") from error
+class _PluginRows:
+    """A plugin's probe, whose exceptions must not pass for vLLM's."""
+
+    def __init__(self, name: str, worker: Any) -> None:
+        self._name = name
+        place, _, member = name.rpartition(":")
+        try:
+            kind = runpy.run_path(place)[member] if place.endswith(".py") else resolve_name(name)
+        except (AttributeError, ImportError, KeyError, OSError, ValueError) as error:
+            raise EngineError(f"cannot load the worker probe {name}: {error!r}") from error
+        self._probe = kind(worker)
+
+    def slots(self) -> Any:
+        return self._call("slots")
+
+    def reset(self) -> None:
+        self._call("reset")
+
+    def _call(self, method: str) -> Any:
+        try:
+            return getattr(self._probe, method)()
+        except Exception as error:
+            raise EngineError(f"{method}() of {self._name} raised {error!r}") from error
 
 
 class WorkerProbe:
@@ -62,11 +82,12 @@ class WorkerProbe:
         self, worker: Any, options: WorkerOptions, emit: Callable[[Event], None], rank: int | None
     ) -> None:
         self._rank = rank
+        self._slots: _PluginRows | _RunnerRows
         if options.redraws_weights:
             redraw_weights(worker.get_model())
         # Delivery is observed at the last stop before the slots that we know of.
         if options.slots_class:
-            self._slots, self._table = _class_named(options.slots_class)(worker), "the worker"
+            self._slots, self._table = _PluginRows(options.slots_class, worker), "the worker"
             self._receiver = worker
         else:
             self._slots, self._table = _RunnerRows(worker), "req_states"

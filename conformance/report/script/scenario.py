@@ -22,8 +22,7 @@ DEFAULTS = {"n": 1, "priority": 0, "stop_after": None, "resumable": False}
 
 def options_of(add: Add) -> dict[str, object]:
     """The optional fields that have an effect."""
-    if add.stop_after and add.stop_after > add.max_tokens:
-        add = replace(add, stop_after=None)
+    add = replace(add, stop_after=add.stops_at)
     return {name: value for name in DEFAULTS if (value := getattr(add, name)) != DEFAULTS[name]}
 
 

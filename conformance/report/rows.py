@@ -1,0 +1,56 @@
+"""A timeline's rows as lines: which share one, and what each is called."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from conformance.findings import Row
+from conformance.trace.ops import OP_NAMES, Abort, Add, Append, ResetPrefixCache, Step
+
+
+def bursts(rows: Sequence[Row]) -> list[range]:
+    """The rows' indices, line by line. Adds that differ only in their ID's number share a line."""
+
+    def likeness(index: int) -> object:
+        op = rows[index].op
+        if isinstance(op, Add) and op.id[-1:].isdigit():
+            return replace(op, id=op.id.rstrip("0123456789"))
+        return index
+
+    groups = (list(alike) for _, alike in groupby(range(len(rows)), likeness))
+    return [range(group[0], group[-1] + 1) for group in groups]
+
+
+def burst_label(rows: Sequence[Row], burst: range) -> str:
+    return _operation(rows[burst[0]]) + (f" and {len(burst) - 1} more" if burst[1:] else "")
+
+
+def _operation(row: Row) -> str:
+    match op := row.op:
+        case Add():
+            traits = [
+                f"{op.prompt} token{'' if op.prompt == 1 else 's'}",
+                f"max {op.max_tokens}",
+                f"n {op.n}" * (op.n > 1),
+                f"priority {op.priority}" * bool(op.priority),
+                f"stop at {op.stop_after}" * bool(op.stop_after),
+                f"{op.prefix.tokens} from {op.prefix.of}" if op.prefix else "",
+                "resumable" * op.resumable,
+                "never reads" * (not op.reads),
+            ]
+            text = f"add {op.id} ({', '.join(filter(None, traits))})"
+        case Step():
+            text = {
+                "idle step": "step (nothing scheduled)",
+                "multi-step": "step (same decision)",
+            }.get(row.sort, "step") + ", outputs held" * op.hold
+        case Abort():
+            text = f"{'hang up on' if op.hang_up else 'abort'} {op.id}" + " in a step" * op.mid_step
+        case Append():
+            limit = f", max {op.max_tokens}" if op.max_tokens else ""
+            text = f"append to {op.id} ({op.prompt} tokens{limit})"
+        case ResetPrefixCache(force=True):
+            text = "reset_prefix_cache (force)"
+        case _:
+            text = OP_NAMES[type(op)] + (f" {op.id}" if hasattr(op, "id") else "")
+    return f"drain: {text}" if row.in_drain else text
