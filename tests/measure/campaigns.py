@@ -4,6 +4,7 @@ called new is replayed, and listed under the fixture that now covers it.
 """
 
 import json
+import tempfile
 
 from conformance.invariants.reach import EXPECTED
 from tests.harness import command, command_json
@@ -19,9 +20,6 @@ RUNS = {
     "tensor": f"{_SIM} --engine=tensor_parallel_size=2 --time=10m --seed=62",
     "pipeline": f"{_SIM} --engine=pipeline_parallel_size=2 --time=10m --seed=63",
     "cpu-async": "--vllm=0.34.0 --backend=cpu --model=jamba --front=async --time=10m --seed=64",
-    "cpu-34": f"--vllm=0.34.0 --backend=cpu {_EVERY_PRESET} --time=10m --seed=31",
-    "cpu-35": "--vllm=0.35.0 --backend=cpu --model=mamba2,nemotron-h --time=10m --seed=32",
-    "v0": "--vllm=0.7.3 --backend=cpu --time=10m --seed=41",
 }
 
 
@@ -46,6 +44,14 @@ def covering(result, traces):
     return ", ".join((found and found[0]["known_as"]) or "**no fixture**" for found in errors)
 
 
+def plain(seed):
+    """The exit status of `fuzz` with nothing but a release and a seed, and what it counted."""
+    with tempfile.TemporaryDirectory() as folder:
+        status, result = command_json("fuzz", "--vllm=0.35.0", f"--seed={seed}", cwd=folder)
+    new = [finding["cause"] for finding in result["findings"] if not finding["known"]]
+    return status, f"{result['transitions']:,}", len(result["findings"]) - len(new), new
+
+
 def main():
     summary, reach = [], []
     for name, flags in RUNS.items():
@@ -54,11 +60,17 @@ def main():
         counts = [f"{result['transitions']:,}", len(result["findings"]) - len(new)]
         summary.append([name, f"`{flags}`", *counts, covering(result, new)])
         reach.append([name, *(result["reached"][situation] for situation in EXPECTED)])
+    plain_rows = []
+    for seed in range(1, 11):
+        *counts, new = tables.part(f"plain-{seed}", plain, seed)
+        plain_rows.append([seed, *counts, ", ".join(new) or "none"])
     tables.write(
         "campaigns",
         "Long searches",
         __doc__,
         tables.table(["run", "flags", "transitions", "known", "new"], summary),
+        "## Plain `fuzz --vllm 0.35.0`, which takes the `cpu` backend",
+        tables.table(["seed", "exit status", "transitions", "known", "new"], plain_rows),
         "## How often each situation was reached",
         tables.table(["run", *EXPECTED], reach),
     )

@@ -3,14 +3,15 @@
 import json
 import subprocess
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
 import uv
 
-from conformance.engines import EngineError, supervised
+from conformance.engines import EngineError, SettingsRefused, supervised
 from conformance.machines.search import Plan, Search
+from conformance.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import PRESETS
 from tests.faults import mutants
@@ -96,10 +97,20 @@ def _race(engine, name):
         except EngineError as error:
             caught, outcome["error"] = {}, str(error)
         found = caught.get(name)
+        assert not (found and _shows_unchanged(engine, found)), f"vLLM's own: {found.signature}"
         outcome[label] = found and (found.first_seen_s, found.signature.invariant)
         if not outcome["ours"]:
             break
     return outcome
+
+
+def _shows_unchanged(engine, finding):
+    engine.patch(patch_for(""))
+    with suppress(SettingsRefused):
+        return finding.signature in [
+            f.signature for f in replay(engine, finding.trace).result.findings
+        ]
+    return False
 
 
 def unwritten_state(seeds):
