@@ -5,7 +5,8 @@ import pytest
 from conformance.engines import SettingsRefused
 from conformance.machines.search import Plan
 from conformance.replay import replay
-from conformance.trace.model import INVARIANTS
+from conformance.trace.model import INVARIANTS, Trace
+from conformance.trace.ops import Add, Append, Step
 from tests.faults.catalog import FAULTS
 from tests.harness import IN_PROCESS, Counted, hunt, known_on
 
@@ -67,3 +68,11 @@ def test_a_seed_decides_the_operations(engine_for, version, backend):
     engine_for(version, backend).stop()
     assert operations(5) == first
     assert operations(6) != first
+
+
+def test_a_session_may_hold_its_last_answers_draft_blocks_for_a_while(engine_for):
+    ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
+    settings = {"block_size": 4, "max_model_len": 79, "speculative_config": ngram}
+    ops = (Add("d", 1, 4, resumable=True), Append("d", 13), Step(5))
+    found = replay(engine_for(VERSION, "sim"), Trace(ops, settings, MODEL)).result.findings
+    assert "bounded-hold" not in [finding.signature.invariant for finding in found]

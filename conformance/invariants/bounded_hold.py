@@ -3,7 +3,8 @@
 Attention needs room for the tokens computed so far and those reserved ahead. A Mamba state needs
 one block, and one for each draft. Where the state moves from block to block, it may also keep the
 last full block for the cache, and each decision in flight needs one more, or two if it can save a
-checkpoint.
+checkpoint. A session's next input starts behind the drafts' blocks of its last answer, which are
+freed only as that input is computed.
 """
 
 from collections.abc import Iterator
@@ -39,7 +40,8 @@ def _needed(profile: Profile, group: Group, request: Request) -> int:
     if group.kind == "fixed state":
         return 1 + profile.lookahead
     if group.kind == "moving state":
-        return 2 + profile.lookahead + profile.in_flight * (2 if group.checkpoints else 1)
+        drafts = profile.lookahead * (2 if request.call.answered else 1)
+        return 2 + drafts + profile.in_flight * (2 if group.checkpoints else 1)
     tokens = request.reached
     if profile.reserves_prompt:
         tokens = max(request.furthest + 1, len(request.call.prompt))

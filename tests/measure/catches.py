@@ -14,6 +14,7 @@ from conformance.machines.search import Plan, Search
 from conformance.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import PRESETS
+from conformance.trace.write import dumps
 from tests.faults import mutants
 from tests.faults.catalog import FAULTS, patch_for
 from tests.harness import IN_PROCESS, Counted, engine_on, hunt, known_on
@@ -97,7 +98,9 @@ def _race(engine, name):
         except EngineError as error:
             caught, outcome["error"] = {}, str(error)
         found = caught.get(name)
-        assert not (found and _shows_unchanged(engine, found)), f"vLLM's own: {found.signature}"
+        assert not (found and _shows_unchanged(engine, found)), (
+            f"{found.signature} shows with no fault:\n{dumps(found.trace)}"
+        )
         outcome[label] = found and (found.first_seen_s, found.signature.invariant)
         if not outcome["ours"]:
             break

@@ -73,5 +73,6 @@ def _allowances(profile: Profile) -> dict[str, object]:
     per_decision = 2 if any(group.checkpoints for group in moving) else 1
     return {
         "ahead": profile.lookahead + profile.in_flight,
-        "state_blocks": profile.lookahead + (2 + profile.in_flight * per_decision if moving else 1),
+        "state_blocks": profile.lookahead
+        + (2 + profile.lookahead + profile.in_flight * per_decision if moving else 1),
     }
