@@ -22,8 +22,11 @@ def test_a_fixture_passes_under_its_fix(engine_for, name):
     assert not {finding.known_as for finding in fixed.result.findings} & {None, name}
 
 
-# A lone run has the same fault, and no script models where drafts keep their states.
-_NO_SCRIPT = ("checkpoint-overwrites-last-state", "session-resumes-from-wrong-draft")
+_NO_SCRIPT = (
+    "checkpoint-overwrites-last-state",  # a lone run has the same fault
+    "pipeline-runs-drafts-alone",
+    "session-resumes-from-wrong-draft",
+)
 
 
 @pytest.mark.parametrize("name", [name for name in FIXES if name not in _NO_SCRIPT])

@@ -93,6 +93,12 @@ FIXES = {
         "if not self._request_blocks_can_be_freed(preempted_req):",
         "if preempted_req is request and request.num_in_flight_tokens:",
     ),
+    "pipeline-runs-drafts-alone": _newest(
+        f"{_SCHEDULER}._update_after_schedule",
+        "request.num_in_flight_tokens += num_scheduled_token",
+        "request.num_in_flight_tokens += num_scheduled_token; request.next_decode_eligible_step = "
+        "self.current_step + self.parallel_config.pipeline_parallel_size",
+    ),
     "sessions-deadlock-on-held-blocks": _when_nothing_can_run(
         "[(self._free_request_blocks(other), setattr(other, 'num_computed_tokens', 0)) "
         "for other in self.kv_holding_waiting if other is not request]"
