@@ -70,3 +70,8 @@ def test_what_a_stand_in_lacks_is_no_crash_of_vllm():
 def test_an_id_that_equals_one_of_vllms_constants_is_no_leak(engine_for):
     trace = Trace((Add("generate", 3, 1), Step(2)), ABORT.engine)
     assert replay(engine_for("0.34.0", "sim"), trace).result.findings == []
+
+
+def test_prefix_caching_on_v0_is_refused_by_name(engine_for):
+    with pytest.raises(Unsupported, match="prefix caching"):
+        replay(engine_for("0.5.2", "cpu"), Trace(ABORT.ops, {"enable_prefix_caching": True}))

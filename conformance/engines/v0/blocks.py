@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from conformance.engines import Unsupported
 from conformance.engines.probing import caller, first_of, watch
 from conformance.observation import Acquired, Event, Pool, Released, Units
 
@@ -154,6 +155,8 @@ Blocks = _Blocks | _NoBlocks
 def watch_blocks(manager: Any, emit: _Emit) -> Blocks:
     if type(manager).__name__ == "PlaceholderBlockSpaceManager":
         return _NoBlocks()
+    if manager.enable_caching:
+        raise Unsupported("cannot observe V0's blocks with prefix caching")
     if first_of(manager, "gpu_allocator", "block_allocator") == "gpu_allocator":
         return _CountOnBlock(manager, emit)
     return _CountInAllocator(manager, emit)
