@@ -1,6 +1,6 @@
 """All on vLLM 0.34.0 with `jamba`, unless a row says otherwise. Costs are CPU time, summed over the
-harness's process and the engine's, with engine start-up left out. Times to catch are search time.
-Long searches ran on the other core meanwhile.
+harness's process and the engine's, with engine start-up left out. Times to catch are search time,
+which grows when other work shares the cores, as it did here.
 """
 
 import tomllib
