@@ -65,6 +65,12 @@ FIXES = {
         "num_new_blocks += 1 + self.block_pool.num_gpu_blocks * "
         "any(new_computed_blocks[-1] is target for _, target in self._pending_cow_copies)",
     ),
+    "partial-hit-copies-block-being-computed": _newest(
+        f"{_MANAGERS}:SingleTypeKVCacheManager.get_num_blocks_to_allocate",
+        "num_new_blocks += 1",
+        "num_new_blocks += 1 + self.block_pool.num_gpu_blocks * "
+        "(new_computed_blocks[-1].block_id in self.new_block_ids)",
+    ),
     "checkpoint-inside-conv-window-raises": _newest(
         "model_executor.layers.mamba.mamba_mixer2:MambaMixer2.get_cache_checkpoint_alignment",
         "return 1",

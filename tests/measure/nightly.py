@@ -3,7 +3,8 @@
 Each kill is a SIGKILL, in turn of the command alone and of its process group, 1 to 15 s after its
 start. All twenty runs search vLLM 0.5.2 with `--no-known`, into one folder. A finding counts as
 reported once the command has printed it. Memory is the greatest sum of the proportional set sizes
-of all the campaign's processes, read every 5 s.
+of all the campaign's processes, read every 5 s. Each worker draws its own settings, whose costs
+differ, so the ratio of two workers to one may pass 2. Only those two runs had the machine alone.
 """
 
 import json
