@@ -8,13 +8,14 @@ from conformance.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
 from tests.faults.fixes import FIXES
 from tests.harness import known_on
+from tests.measure.releases import backend_for
 from tests.test_export import rendered
 
 
 @pytest.mark.parametrize("name", FIXES)
 def test_a_fixture_passes_under_its_fix(engine_for, name):
     version, trace = FIXES[name].vllm, shipped_fixtures()[name]
-    backend = "sim" if trace.expect.backends == ("sim",) else "cpu"
+    backend = backend_for(release_for(version), trace)
     assert replay(engine_for(version, backend), trace).reproduces
 
     fixed = replay(engine_for(version, backend, f"fix {name}"), trace, known=known_on(version))

@@ -102,12 +102,13 @@ class Campaign:
         result.notes += self._folder.notes
         release = next(iter(self._releases)) if len(self._releases) == 1 else None
         version = order.assumed_version or results[0].vllm
-        flags = replay_flags(release, results[0].backend, order.plugins, order.hang_seconds)
         self.outcome = Outcome(
             result,
             order.seed,
             self._started,
-            flags + ("--strict",) * self._strict,
+            replay_flags(
+                release, results[0].backend, order.plugins, self._strict, order.hang_seconds
+            ),
             self._strict,
             len(self._posts),
             problem,

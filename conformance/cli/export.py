@@ -49,8 +49,8 @@ def run(options: Namespace) -> int:
     drafts.write(script, source)
     drafts.write(report, bug_report.draft(finding, done.result, script.name, source, trial.output))
     words = ["vllm-conformance", "exec", f"./{script}" if str(script)[0] == "-" else str(script)]
-    words += wording.replay_flags(release.version if release else None, done.result.backend, ())
-    words += [] if finding.fails(strict=False) else ["--strict"]
+    version, is_warning = release.version if release else None, not finding.fails(strict=False)
+    words += wording.replay_flags(version, done.result.backend, (), strict=is_warning)
     lines = [
         f"On {text.engine_line(done.result)}, the script says:",
         f"  {trial.last_line}",

@@ -164,12 +164,11 @@ class Lifecycle(RuleBasedStateMachine):
             client.do(client.with_trait(add, shape) if shape.trait != "children" else add)
             client.step(steps)
         limit = chosen((None, None, 1 + shape.output // 4 % 4), pick // 5)
+        length, may_overflow = (length_for(profile, pick) + 1) // 2, shape.detail % 4 == 1
         for call in client.sessions()[:2]:
-            length = (length_for(profile, pick) + 1) // 2
             answers = sum(asked.max_tokens for asked in call.asked) + (limit or call.add.max_tokens)
             room = longest_prompt(profile) - sum(call.inputs) - answers
-            if room > 0 or shape.detail % 4 == 1:
-                fitted = length if shape.detail % 4 == 1 else min(room, length)
+            if (fitted := length if may_overflow else min(room, length)) > 0:
                 client.do(Append(call.add.id, fitted, limit))
         client.step(pick % 4)
 

@@ -104,11 +104,16 @@ def never_reached(result: Result) -> list[str]:
 
 
 def replay_flags(
-    release: str | None, backend: str, plugins: Sequence[str], hang_seconds: float | None = None
+    release: str | None,
+    backend: str,
+    plugins: Sequence[str],
+    strict: bool,
+    hang_seconds: float | None = None,
 ) -> tuple[str, ...]:
     pairs = [("--vllm", release), ("--backend", backend), *(("--plugin", p) for p in plugins)]
     pairs.append(("--hang-time", f"{hang_seconds:g}s" if hang_seconds else None))
-    return tuple(word for flag, value in pairs if value for word in (flag, value))
+    words = tuple(word for flag, value in pairs if value for word in (flag, value))
+    return (*words, "--strict") if strict else words
 
 
 def replay_command(trace: Path, flags: Sequence[str]) -> str:

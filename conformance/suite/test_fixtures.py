@@ -45,7 +45,7 @@ def test_fixture(
         pytest.xfail(f"known in vLLM {version}: {trace.title}")
     if done.reproduces:
         pytest.fail(f"vLLM {version} was not known to have this bug.\n\n{report}", pytrace=False)
-    if trace.expect.backends and engine.build.backend not in trace.expect.backends:
+    if trace.expect.lack_on(engine.build.backend):
         return
     if affected and Version(Version(version).public) > Version(VERSIONS[-1]):
         warnings.warn(f"{name} no longer reproduces on vLLM {version}", stacklevel=1)

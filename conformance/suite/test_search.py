@@ -29,8 +29,10 @@ def test_search(
     saver = traces.Saver(options.out)
     search = Search(engine, plan, lambda _: saver.save(outcome.new))
     result, release = search.result, options.release
-    flags = replay_flags(release.version if release else None, result.backend, options.plugins)
-    outcome = Outcome(result, seed, now(), flags + ("--strict",) * options.strict, options.strict)
+    flags = replay_flags(
+        release.version if release else None, result.backend, options.plugins, options.strict
+    )
+    outcome = Outcome(result, seed, now(), flags, options.strict)
     try:
         search.run()
     finally:

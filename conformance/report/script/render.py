@@ -97,7 +97,7 @@ def render(finding: Finding, seen: SeenOn) -> str:
             for name, value in trace.engine.items()
             if type(value) is int and name in settings and name not in dict(profile.altered)
         ],
-        scenario=scenario.lines_of(trace.ops, profile.max_model_len),
+        scenario=scenario.lines_of(trace.ops, profile),
         check=Code(checking.strip()),
         names=names_in(checking),
         config=_preset_config(trace.model) if is_preset else None,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from conformance.observation import Profile
 from conformance.report.script.source import Code, literal
 from conformance.trace.ops import (
     Abort,
@@ -26,16 +27,16 @@ def options_of(add: Add) -> dict[str, object]:
     return {name: value for name in DEFAULTS if (value := getattr(add, name)) != DEFAULTS[name]}
 
 
-def lines_of(ops: tuple[Op, ...], max_model_len: int) -> list[Code]:
-    return [Code(line) for op in ops for line in _lines(op, max_model_len)] or [Code("pass")]
+def lines_of(ops: tuple[Op, ...], profile: Profile) -> list[Code]:
+    return [Code(line) for op in ops for line in _lines(op, profile)] or [Code("pass")]
 
 
-def _lines(op: Op, max_model_len: int) -> Iterator[str]:
+def _lines(op: Op, profile: Profile) -> Iterator[str]:
     indent = ""
     if isinstance(op, Add) and op.count is not None:
         yield f"for name in ({literal(op.id)} + str(i) for i in range({op.count})):"
         indent += "    "
-    if isinstance(op, Add | Append) and not 0 < op.prompt < max_model_len:
+    if isinstance(op, Add | Append) and not profile.admits(op.prompt):
         yield f"{indent}with contextlib.suppress(Exception):  # vLLM may refuse this length"
         indent += "    "
     yield indent + _call(op)
