@@ -40,10 +40,10 @@ class Sighting:
     """Where in a run a signature first showed, and how often it did."""
 
     violation: Violation
-    transition: int
-    ops: tuple[Op, ...]  # those up to then, the drain's own included
-    needs_drain: bool  # it shows only in the checks that end the drain
-    follows: Signature | None
+    transition: int = -1  # -1 where it was in none of this run's
+    ops: tuple[Op, ...] = ()  # those up to then, the drain's own included
+    needs_drain: bool = False  # it shows only in the checks that end the drain
+    follows: Signature | None = None
     count: int = 1
 
 
@@ -263,8 +263,11 @@ class Run:
         comparable = filter(output_isolation.is_comparable, self.ledger.calls)
         for call in list(comparable)[-_MOST_RUN_ALONE:]:
             lone = Run(self._engine)
-            lone._transition(replace(call.add, prefix=None, reads=True), call.prompt)
+            lone.ops.append(add := replace(call.add, prefix=None, reads=True))
+            lone._transition(add, call.prompt)
             lone.settle()
+            for signature, sighting in lone.sightings.items():
+                self.sightings.setdefault(signature, replace(sighting, transition=-1))
             if lone.stopped or 0 not in lone.ledger.calls[0].outputs:
                 self.reached["outputs not compared: the lone run failed"] += 1
             else:

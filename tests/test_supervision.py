@@ -1,5 +1,7 @@
 """A hang or a hard crash is a finding with a trace. An engine that we cannot read is an error."""
 
+import os
+import signal
 from contextlib import nullcontext
 from unittest.mock import Mock
 
@@ -7,6 +9,7 @@ import psutil
 import pytest
 
 from conformance.engines import EngineError, Unsupported, failures, vigil
+from conformance.machines.search import Plan, Search
 from conformance.observation import Setup
 from conformance.replay import replay
 from conformance.run import Run
@@ -75,3 +78,34 @@ def test_an_id_that_equals_one_of_vllms_constants_is_no_leak(engine_for):
 def test_prefix_caching_on_v0_is_refused_by_name(engine_for):
     with pytest.raises(Unsupported, match="prefix caching"):
         replay(engine_for("0.5.2", "cpu"), Trace(ABORT.ops, {"enable_prefix_caching": True}))
+
+
+def kill_before_an_operation(engine, monkeypatch, when):
+    apply = engine.apply
+
+    def killing(op, tokens):
+        if when():
+            monkeypatch.setattr(engine, "apply", apply)
+            os.kill(engine._child.host_pid, signal.SIGKILL)
+        return apply(op, tokens)
+
+    monkeypatch.setattr(engine, "apply", killing)
+
+
+def test_an_engine_lost_while_a_request_runs_again_alone_is_a_finding(engine_for, monkeypatch):
+    engine = engine_for("0.5.2", "cpu")
+    monkeypatch.setattr(engine, "reset", resets := Mock(wraps=engine.reset))
+    kill_before_an_operation(engine, monkeypatch, lambda: resets.call_count == 2)
+    done = replay(engine, Trace((Add("a", 3, 2), Step(2)), ABORT.engine))
+    assert [finding.signature[:2] for finding in done.result.findings] == [("no-crash", "exit")]
+
+
+def test_an_engine_lost_while_a_finding_is_shrunk_is_a_finding(engine_for, monkeypatch):
+    engine = engine_for("0.5.2", "cpu")
+
+    def stop_at_a_finding(search):
+        search.is_over = bool(search.result.findings)
+
+    search = Search(engine, Plan("jamba", 300, 1, shrink_seconds=1), stop_at_a_finding)
+    kill_before_an_operation(engine, monkeypatch, lambda: "shrinking" in search.activity)
+    assert ("no-crash", "exit") in [finding.signature[:2] for finding in search.run().findings]

@@ -41,6 +41,11 @@ def between_transitions(during: str, failure: Failed) -> Violation | None:
     return Violation(Signature("no-crash", failure.how, cause), message, detail=failure.stack)
 
 
+def is_loss(signature: Signature) -> bool:
+    """Whether it took the engine's process with it."""
+    return signature.invariant == "no-crash" and signature.kind in ("hang", "exit", "memory")
+
+
 def _what_it_did(failure: Failed) -> str:
     process = "the engine's process" if failure.rank is None else "a worker's process"
     what = {

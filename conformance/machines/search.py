@@ -164,8 +164,7 @@ class Search:
             # An engine that is lost as it is emptied was left so by the example before.
             ops = tuple(run.ops) if run else ()
             before = self._last_trace if lost.during == "reset" and not run else None
-            sighting = Sighting(violation, 0, ops, False, None)
-            self._note(sighting, before or self._trace_of(ops), can_replay=False)
+            self._note(Sighting(violation), before or self._trace_of(ops), can_replay=False)
         else:
             self._reached["engines that failed to start"] += 1
 
@@ -183,7 +182,8 @@ class Search:
         self.result.findings.append(finding)
         if can_replay and not finding.known_as:
             self._report(f"shrinking a {signature.invariant} finding")
-            shrink(self._engine, finding, self.plan.pinned, self.plan.shrink_seconds)
+            for loss in shrink(self._engine, finding, self.plan.pinned, self.plan.shrink_seconds):
+                self._note(*loss, can_replay=False)
 
     def _trace_of(self, ops: tuple[Op, ...]) -> Trace:
         setup = self._engine.setup

@@ -2,14 +2,17 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
+from conformance.engines import EngineLost
 from conformance.engines.supervised import SupervisedEngine
 from conformance.findings import Finding
+from conformance.invariants import no_crash
 from conformance.machines import simpler
 from conformance.replay import CANNOT_RUN, start_for
-from conformance.run import Run
+from conformance.run import Run, Sighting
 from conformance.trace.model import Settings, Trace
 
 # Without these vLLM would size the engine from the machine, and the trace would not travel.
@@ -20,26 +23,31 @@ class _OutOfTime(Exception):
     pass
 
 
-def shrink(engine: SupervisedEngine, finding: Finding, pinned: Settings, seconds: float) -> None:
-    """Improve `finding` in place, so that an interrupt loses nothing that was gained."""
+def shrink(
+    engine: SupervisedEngine, finding: Finding, pinned: Settings, seconds: float
+) -> list[tuple[Sighting, Trace]]:
+    """Improve `finding` in place, so that an interrupt loses nothing that was gained.
+
+    Returns each time that the engine's process was lost meanwhile, unless the finding is that.
+    """
     if not seconds:
-        return
+        return []
     shrinker = _Shrinker(engine, finding, time.monotonic() + seconds)
     if not shrinker.adopts(replace(finding.trace, ops=simpler.merged(finding.trace.ops))):
         finding.confirmation = "did not show again when its trace was replayed"
-        return
-    try:
-        shrinker.shrink_ops()
-        while shrinker.shrink_settings(pinned) and shrinker.shrink_ops():
-            pass
-    except _OutOfTime:
-        pass
+    else:
+        with suppress(_OutOfTime):
+            shrinker.shrink_ops()
+            while shrinker.shrink_settings(pinned) and shrinker.shrink_ops():
+                pass
+    return [] if no_crash.is_loss(finding.signature) else shrinker.losses
 
 
 class _Shrinker:
     def __init__(self, engine: SupervisedEngine, finding: Finding, deadline: float) -> None:
         self._engine, self._finding, self._deadline = engine, finding, deadline
         self._tried: set[str] = set()
+        self.losses: list[tuple[Sighting, Trace]] = []
 
     def shrink_ops(self) -> bool:
         finding, at_start = self._finding, self._finding.trace
@@ -100,8 +108,15 @@ class _Shrinker:
                 # Where the operations showed it by themselves, they must go on doing so.
                 if finding.needs_drain:
                     run.drain(compare_outputs=finding.signature.invariant == "output-isolation")
+        except EngineLost as lost:
+            if violation := no_crash.between_transitions(lost.during, lost.failure):
+                self.losses.append((Sighting(violation), trace))
+            return False
         except CANNOT_RUN:
             return False
+        for signature, seen in run.sightings.items():
+            if no_crash.is_loss(signature) and not seen.follows:
+                self.losses.append((seen, replace(trace, ops=seen.ops)))
         sighting = run.sightings.get(finding.signature)
         if sighting is None or sighting.follows:
             return False

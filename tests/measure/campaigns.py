@@ -1,25 +1,30 @@
 """Each row is one run of `fuzz --workers=1` with the flags shown. The runs shared the cores with
-other work, so their transitions are no measure of speed. The trace of each finding that a run
-called new is replayed, and listed under the fixture that now covers it.
+other work, and core-minutes are the processor time that each got. The trace of each finding that a
+run called new is replayed, and listed under the fixture that now covers it.
 """
 
 import json
+import os
+import shutil
 import tempfile
 
 from conformance.invariants.reach import EXPECTED
 from tests.harness import command, command_json
 from tests.measure import tables
 
-_SIM = "--vllm=0.35.0 --backend=sim"
-_ASYNC = "--front=async --engine=tensor_parallel_size=1"
-_EVERY_PRESET = "--model=jamba,mamba,mamba2,nemotron-h"
+_NEWEST = "--vllm=0.35.0 --model=mamba2,nemotron-h"
+_WITH_JAMBA = "--vllm=0.34.0 --model=jamba,mamba,mamba2,nemotron-h"
+_SIM = f"{_NEWEST} --backend=sim"
+_HYBRID = "--vllm=0.35.0 --backend=sim"
 RUNS = {
-    "hour": f"{_SIM} --time=1h --seed=51",
-    "sim": f"--vllm=0.34.0 --backend=sim {_EVERY_PRESET} --time=30m --seed=52",
-    "async": f"{_SIM} {_ASYNC} --time=10m --seed=61",
-    "tensor": f"{_SIM} --engine=tensor_parallel_size=2 --time=10m --seed=62",
-    "pipeline": f"{_SIM} --engine=pipeline_parallel_size=2 --time=10m --seed=63",
-    "cpu-async": "--vllm=0.34.0 --backend=cpu --model=jamba --front=async --time=10m --seed=64",
+    "hour": f"{_SIM} --time=1h --seed=71",
+    "sim": f"{_WITH_JAMBA} --backend=sim --time=30m --seed=72",
+    "async": f"{_SIM} --front=async --engine=tensor_parallel_size=1 --time=10m --seed=73",
+    "tensor": f"{_SIM} --engine=tensor_parallel_size=2 --time=10m --seed=74",
+    "pipeline": f"{_HYBRID} --engine=pipeline_parallel_size=2 --time=10m --seed=75",
+    "cpu": f"{_NEWEST} --backend=cpu --time=30m --seed=76",
+    "cpu-presets": f"{_WITH_JAMBA} --backend=cpu --time=30m --seed=77",
+    "cpu-async": "--vllm=0.34.0 --backend=cpu --model=jamba --front=async --time=10m --seed=78",
 }
 
 
@@ -27,12 +32,22 @@ def arguments(name):
     return ("fuzz", "--workers=1", *RUNS[name].split(), f"--out={tables.PARTS / name}")
 
 
+def _core_minutes_so_far():
+    times = os.times()
+    return (times.children_user + times.children_system) / 60
+
+
+def _run(name):
+    shutil.rmtree(tables.PARTS / name, ignore_errors=True)
+    before = _core_minutes_so_far()
+    done = command(*arguments(name), timeout=3 * 3600)
+    assert done.returncode in (0, 1), done.stderr
+    result = json.loads((tables.PARTS / name / "result.json").read_text())
+    return result, round(_core_minutes_so_far() - before)
+
+
 def result_of(name):
-    path = tables.PARTS / name / "result.json"
-    if not tables.is_kept(path) or json.loads(path.read_text())["problem"]:
-        done = command(*arguments(name), timeout=7200)
-        assert done.returncode in (0, 1), done.stderr
-    return json.loads(path.read_text())
+    return tables.part(name, _run, name)
 
 
 def covering(result, traces):
@@ -55,9 +70,9 @@ def plain(seed):
 def main():
     summary, reach = [], []
     for name, flags in RUNS.items():
-        result = result_of(name)
+        result, minutes = result_of(name)
         new = [finding["trace"] for finding in result["findings"] if not finding["known"]]
-        counts = [f"{result['transitions']:,}", len(result["findings"]) - len(new)]
+        counts = [minutes, f"{result['transitions']:,}", len(result["findings"]) - len(new)]
         summary.append([name, f"`{flags}`", *counts, covering(result, new)])
         reach.append([name, *(result["reached"][situation] for situation in EXPECTED)])
     plain_rows = []
@@ -68,7 +83,7 @@ def main():
         "campaigns",
         "Long searches",
         __doc__,
-        tables.table(["run", "flags", "transitions", "known", "new"], summary),
+        tables.table(["run", "flags", "core-minutes", "transitions", "known", "new"], summary),
         "## Plain `fuzz --vllm 0.35.0`, which takes the `cpu` backend",
         tables.table(["seed", "exit status", "transitions", "known", "new"], plain_rows),
         "## How often each situation was reached",

@@ -9,6 +9,7 @@ differ, so the ratio of two workers to one may pass 2. Only those two runs had t
 
 import json
 import os
+import shutil
 import signal
 import tempfile
 import time
@@ -55,8 +56,9 @@ def kills():
 
 
 def hour():
-    """Megabytes by the second. The run's result is kept for the report of long searches."""
+    """Megabytes by the second."""
     samples = []
+    shutil.rmtree(tables.PARTS / "hour", ignore_errors=True)
     with running(*campaigns.arguments("hour"), log=tables.PARTS / "hour.log") as fuzz:
         began = time.monotonic()
         while fuzz.process.poll() is None:
@@ -72,7 +74,7 @@ def hour():
 def main():
     one, two = (tables.part(f"workers-{n}", transitions, n) for n in (1, 2))
     reported, lost, left = tables.part("kills", kills)
-    samples = tables.part("hour", hour)
+    samples = tables.part("memory", hour)
     early = max(size for second, size in samples if 600 <= second < 1200)
     late = max(size for second, size in samples if second >= samples[-1][0] - 600)
     rows = [
