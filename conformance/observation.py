@@ -5,7 +5,7 @@ named tuples because one set of them crosses a process boundary after every tran
 """
 
 from collections.abc import Mapping
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from typing import Literal, NamedTuple
 
 from conformance.trace.model import Settings
@@ -100,6 +100,35 @@ class FreeCalled(NamedTuple):
     by: str
 
 
+class Loading(NamedTuple):
+    """A request was given blocks, and waits for an offloaded prefix to be loaded into them."""
+
+    name: str
+
+
+class Loaded(NamedTuple):
+    """The scheduler was told that such a load is over."""
+
+    name: str
+
+
+class Moment(IntEnum):
+    """When, in the latest execution."""
+
+    FIRST = 0
+    AFTER_ZEROING = 1  # and after its block copies
+    AFTER_MODEL = 2
+
+
+class Moved(NamedTuple):
+    """The worker stored blocks in host memory, or loaded them from there."""
+
+    stores: bool
+    pairs: tuple[tuple[int, int], ...]  # a block, and its place on the host
+    moment: Moment
+    age: int  # executions since the one that it was ordered with
+
+
 class Output(NamedTuple):
     """What the client was given for one child of a request."""
 
@@ -136,13 +165,16 @@ Event = (
     | Released
     | Published
     | FreeCalled
+    | Loading
+    | Loaded
+    | Moved
     | Output
     | Failed
 )
 
 
 class Pool(NamedTuple):
-    """Cache blocks, Mamba slots or worker rows."""
+    """Cache blocks, Mamba slots, worker rows or offloaded chunks."""
 
     name: str
     table: str  # what vLLM calls the table of holders
@@ -158,6 +190,7 @@ class Pool(NamedTuple):
     free_count: int | None = None  # vLLM's own counter
     ref_counts: Mapping[int, int] | None = None  # those that are not zero
     rank: int | None = None  # of its worker, where there are several
+    for_transfers: bool = False  # held by a request's stores and loads, which may outlast it
 
     @property
     def title(self) -> str:
@@ -172,6 +205,7 @@ class Snapshot(NamedTuple):
     pools: tuple[Pool, ...]
     pending_finished: tuple[str, ...]
     pending_preempted: tuple[str, ...] = ()
+    is_transferring: bool = False  # the scheduler awaits the end of a store or a load
 
     @property
     def slots(self) -> Pool:
@@ -241,6 +275,7 @@ class Profile(NamedTuple):
     tolerance: float = 0.0  # for logprobs, at the model's precision
     # Requested settings that the engine lacks or changed, each with what became of it.
     altered: tuple[tuple[str, str], ...] = ()
+    offloads: bool = False
 
     def admits(self, prompt: int) -> bool:
         return 0 < prompt < self.max_model_len

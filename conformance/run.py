@@ -119,6 +119,9 @@ class Run:
                 self.stopped = True
             else:
                 self.apply(STEP)
+        while ledger.snapshot.is_transferring and not self.stopped:
+            self.apply(STEP)
+            self.stopped |= progress.is_stuck(ledger)
         if ledger.holds_outputs:
             self.apply(STEP)
         for call in ledger.latest_call.values():

@@ -11,6 +11,7 @@ from conformance.trace.model import Settings
 
 _OTHER_PROCESS = "the probes reach only the workers of one core, on one machine"
 _OTHER_HOLDER = "a connector holds blocks where the probes cannot count them"
+_OFFLOADING = "OffloadingConnector"
 _OTHER_WORKER = "it puts another worker in place of the one that the probes watch"
 
 # For each setting, the values that leave the engine observable, and why others do not.
@@ -21,9 +22,8 @@ _UNOBSERVABLE: dict[str, tuple[tuple[object, ...], str]] = {
     "distributed_executor_backend": (("uni", "mp"), _OTHER_PROCESS),
     "worker_use_ray": ((False,), _OTHER_PROCESS),
     "engine_use_ray": ((False,), _OTHER_PROCESS),
-    "kv_transfer_config": ((), _OTHER_HOLDER),
     "ec_transfer_config": ((), _OTHER_HOLDER),
-    "kv_offloading_size": ((), _OTHER_HOLDER),
+    "kv_offloading_backend": (("native",), _OTHER_HOLDER),
     "speculative_model": ((), _OTHER_WORKER),
     "mamba_cache_mode": (("none", "align"), "a Mamba state in every block is not modelled"),
 }
@@ -35,6 +35,24 @@ def refuse_unobservable(settings: Settings) -> None:
             raise EngineError(
                 f"cannot observe an engine with {name} = {value!r}: {_UNOBSERVABLE[name][1]}"
             )
+    if "kv_transfer_config" in settings and not _only_offloads(settings):
+        raise EngineError(
+            "cannot observe an engine with this kv_transfer_config: of the connectors, only "
+            "OffloadingConnector with host memory, which kv_offloading_size switches on"
+        )
+
+
+def _only_offloads(settings: Settings) -> bool:
+    transfer: Any = settings["kv_transfer_config"]
+    if not isinstance(transfer, dict):
+        return False
+    implied = _OFFLOADING if "kv_offloading_size" in settings else None
+    extra = transfer.get("kv_connector_extra_config", {})
+    return (
+        transfer.get("kv_connector", implied) == _OFFLOADING
+        and isinstance(extra, dict)
+        and extra.get("spec_name", "CPUOffloadingSpec") == "CPUOffloadingSpec"
+    )
 
 
 def devices_for(settings: Settings) -> int:
@@ -54,6 +72,11 @@ def is_spread(setup: Setup, build: Build) -> bool:
 
 def refuse_unfit(setup: Setup, build: Build) -> None:
     refuse_unobservable(setup.settings)
+    if setup.settings.keys() & {"kv_offloading_size", "kv_transfer_config"}:
+        if "kv_offloading_size" not in build.tunable:
+            raise Unsupported("cannot observe offloading in this release")
+        if has_worker_processes(setup.settings):
+            raise Unsupported("cannot observe offloading with workers in other processes")
     if not has_worker_processes(setup.settings):
         return
     if not build.has_core_process:

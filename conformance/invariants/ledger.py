@@ -20,6 +20,9 @@ from conformance.observation import (
     Feature,
     FreeCalled,
     IdsTaken,
+    Loaded,
+    Loading,
+    Moved,
     Observation,
     Output,
     Pool,
@@ -50,6 +53,7 @@ class Ledger:
         self.executed_decision = 0
         self.steps_without_work = 0
         self.steps_without_advance = 0
+        self.steps_transferring = 0
         self.shadow = Shadow(profile) if Feature.PROVENANCE in profile.features else None
         self._uses: Counter[str] = Counter()
         self._acquisitions: dict[str, dict[int, int]] = {}
@@ -138,10 +142,16 @@ class Ledger:
 
     def _count_step(self) -> None:
         last = self.last
+        moved = last.advanced or bool(last.ended)
+        if moved or self.paused:
+            self.steps_transferring = 0
+        elif last.before.is_transferring:
+            self.steps_transferring += 1
+            self.steps_without_work = 0
+            return
         if self.paused or not any(request.is_runnable for request in self.unsettled):
             self.steps_without_work = self.steps_without_advance = 0
             return
-        moved = last.advanced or bool(last.ended)
         self.steps_without_work = 0 if moved or last.ran else self.steps_without_work + 1
         self.steps_without_advance = 0 if moved else self.steps_without_advance + 1
 
@@ -236,6 +246,16 @@ class Ledger:
             self.last.repeated_frees.append(event)
         self._freed.add(ending)
 
+    def _loading(self, event: Loading) -> None:
+        request = self.latest_request[event.name]
+        request.is_loading, request.phase = True, Phase.WAITING
+
+    def _loaded(self, event: Loaded) -> None:
+        self.latest_request[event.name].is_loading = False
+
+    def _moved(self, event: Moved) -> None:
+        self.last.moved.append(event)
+
     def _output(self, event: Output) -> None:
         if not (call := self.latest_call.get(event.id)):
             self.last.strays.append(event)
@@ -275,6 +295,9 @@ _HANDLERS: dict[type, Callable[[Ledger, Any], None]] = {
     Acquired: Ledger._acquired,
     Released: Ledger._released,
     FreeCalled: Ledger._free_called,
+    Loading: Ledger._loading,
+    Loaded: Ledger._loaded,
+    Moved: Ledger._moved,
     Output: Ledger._output,
     Failed: Ledger._failed,
 }

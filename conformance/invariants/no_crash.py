@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from conformance.findings import Signature, Violation
 from conformance.invariants.ledger import Ledger
 from conformance.observation import Failed, Snapshot
-from conformance.trace.ops import OP_NAMES
+from conformance.trace.ops import OP_NAMES, ResetPrefixCache
 
 
 def check(ledger: Ledger) -> Iterator[Violation]:
@@ -23,6 +23,8 @@ def check(ledger: Ledger) -> Iterator[Violation]:
     # What fails in a step fails in the step, whatever arrives meanwhile.
     op = "step" if last.sort == "abort in step" else OP_NAMES[type(last.op)]
     circumstance, culprits = _circumstance(ledger)
+    if isinstance(last.op, ResetPrefixCache) and ledger.profile.offloads:
+        circumstance = _held_for_offloading(ledger)
     cause = f"{op}{circumstance}: {failure.error} in {failure.where}"
     yield Violation(
         Signature("no-crash", failure.how, cause),
@@ -97,6 +99,16 @@ def _overlong_on_worker(ledger: Ledger) -> tuple[str, ...]:
         for r in ledger.live()
         if r.on_worker and r.call.context + r.call.add.resumable > limit
     )
+
+
+def _held_for_offloading(ledger: Ledger) -> str:
+    """Blocks that no running request holds, and that preempting them all does not free."""
+    for pool in ledger.last.before.pools:
+        if pool.for_running and not pool.on_worker:
+            holders = [ledger.latest_request[name] for table in pool.holders for name in table]
+            if any(r.is_loading or not (r.reached or r.call.answered) for r in holders):
+                return " with blocks held for a load"
+    return " with frees deferred" if ledger.profile.in_flight > 1 else ""
 
 
 def _circumstance(ledger: Ledger) -> tuple[str, tuple[str, ...]]:

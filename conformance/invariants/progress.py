@@ -1,7 +1,8 @@
 """While admitted work remains, some request advances within a bounded number of steps.
 
 Advancing is computing a token never computed before, giving output, or ending. Recomputing after
-a preemption is not, so that bound allows for redoing everything that is live, twice.
+a preemption is not, so that bound allows for redoing everything that is live, twice. Steps that
+wait for a store or a load have a far wider bound of their own.
 
 Not checked: while the engine is paused; while a resumable request awaits input, since it keeps
 its place and its blocks, and others may have to wait for them; and fairness between requests.
@@ -16,11 +17,13 @@ from conformance.observation import Snapshot
 
 # More than any pipeline of outstanding decisions, or one multi-step decision, takes to empty.
 _IDLE_STEPS = 8
+# A device copies in its own time, while empty steps follow one another quickly.
+_TRANSFER_STEPS = 500
 _PREEMPTED, _SHARING = "a preempted request", "a waiting request that shares a prefix"
 
 
 def is_stuck(ledger: Ledger) -> bool:
-    if ledger.steps_without_work > _IDLE_STEPS:
+    if ledger.steps_without_work > _IDLE_STEPS or ledger.steps_transferring > _TRANSFER_STEPS:
         return True
     allowance = _IDLE_STEPS + 2 * ledger.profile.lookahead
     return ledger.steps_without_advance > allowance and (
@@ -32,6 +35,12 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     if not is_stuck(ledger):
         return
     live = ledger.live()
+    if ledger.steps_transferring > _TRANSFER_STEPS:
+        cause = "nothing but stores and loads is under way"
+        message = f"no progress in {ledger.steps_transferring} steps: {cause}"
+        labels = tuple(request.label for request in live)
+        yield Violation(Signature("progress", "livelock", cause), message, labels)
+        return
     if not live or any(request.phase is Phase.AWAITING for request in live):
         return
     labels = tuple(request.label for request in live)

@@ -24,6 +24,8 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
         for phase in {request.phase for request in call.requests} if call else {"unknown"}:
             reached[f"abort: {phase}"] += 1
         if call and call.is_open:
+            if any(request.is_loading for request in call.requests):
+                reached["abort: loading"] += 1
             if op.hang_up:
                 reached["hang-up" if call.reads else "hang-up: never read"] += 1
             if all(request.phase is Phase.ENDED for request in call.requests) and call.reads:
@@ -49,6 +51,8 @@ def count_after(ledger: Ledger, reached: Counter[str]) -> None:
             reached["preemption"] += 1
             if request.furthest < request.call.context:
                 reached["preemption: mid-prefill"] += 1
+    for moved in last.moved:
+        reached["offloading: store" if moved.stores else "offloading: load"] += 1
     for work in last.work:
         if work.tokens is not None and work.start:
             resumed = ledger.latest_request[work.name].call.answered

@@ -72,6 +72,7 @@ class Request:
     admitted_after: int  # decisions begun before it was added
     phase: Phase = Phase.WAITING
     on_worker: bool = False  # the worker has ever seen it
+    is_loading: bool = False  # an offloaded prefix is on its way into its blocks
     preemptions: int = 0
     reached: int = 0  # the furthest token computed since it was last admitted
     furthest: int = 0  # and ever

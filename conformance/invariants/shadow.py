@@ -9,11 +9,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from conformance.invariants.host_memory import NOTHING, Content, HostMemory
 from conformance.observation import (
     Deciding,
     Event,
     Executed,
     Group,
+    Moment,
+    Moved,
     Preempted,
     Profile,
     Published,
@@ -42,6 +45,7 @@ class BadRead(NamedTuple):
     publication: Publication | None
     published_this_step: bool
     checkpoint_landed_on_it: bool
+    history: str | None  # if it was loaded from host memory
 
 
 class Clash(NamedTuple):
@@ -81,8 +85,8 @@ class Shadow:
         self._speculates = profile.lookahead > 0
         self._backlog: deque[Event] = deque()
         self._rows: dict[str, _Row] = {}
-        # A block's cache group, and a prefix for each position, or the one of its Mamba state.
-        self._memory: dict[int, tuple[int, list[int]]] = {}
+        self._memory: dict[int, Content] = {}
+        self._host = HostMemory(self._memory)
         self._publications: dict[int, Publication] = {}
         self._writers: dict[int, str] = {}
         self._under_checkpoint: set[int] = set()  # a step saved its checkpoint over its own state
@@ -93,7 +97,7 @@ class Shadow:
         for event in events:
             if isinstance(event, Sampled):
                 self._catch_up(event)
-            elif isinstance(event, (Deciding, Published, Preempted, Executed)):
+            elif isinstance(event, (Deciding, Published, Preempted, Executed, Moved)):
                 self._backlog.append(event)
 
     def _catch_up(self, sampled: Sampled) -> None:
@@ -104,6 +108,8 @@ class Shadow:
                 return
             if isinstance(event, Deciding):
                 self._decision += 1
+            elif isinstance(event, Moved):
+                self._host.move(event)
             elif isinstance(event, Published):
                 publication = Publication(event.name, self._decision, event.by)
                 self._publications.update(dict.fromkeys(event.units, publication))
@@ -115,9 +121,13 @@ class Shadow:
     def _play(self, execution: Executed, sampled: Sampled) -> None:
         for name in execution.finished:
             self._rows.pop(name, None)
+        self._host.execution += 1
+        self._move_until(Moment.FIRST)
         for block in execution.zeroed:
             self._memory.pop(block, None)
+            self._host.note_change(block, "zeroed")
         self._copy(execution.copies)
+        self._move_until(Moment.AFTER_ZEROING)
         self._writers = {}
         batch = [self._prepared(work, sampled.tokens.get(work.name, ())) for work in execution.work]
         # Work that no model could do is for `no-crash` to report.
@@ -137,12 +147,19 @@ class Shadow:
                 for work, row in batch:
                     self._read_attention(work, row, index)
 
+    def _move_until(self, moment: Moment) -> None:
+        backlog = self._backlog
+        while backlog and isinstance(moved := backlog[0], Moved) and moved.moment <= moment:
+            backlog.popleft()
+            self._host.move(moved)
+
     def _copy(self, copies: tuple[tuple[int, int], ...]) -> None:
         """The worker makes them all at once: every source is read before any target is written."""
-        contents = [self._memory.get(source, (-1, [])) for source, _ in copies]
+        contents = [self._memory.get(source, NOTHING) for source, _ in copies]
         targets = {target for _, target in copies}
         for (source, target), (group, cells) in zip(copies, contents, strict=True):
             self._memory[target] = (group, list(cells))
+            self._host.note_change(target, "copied over", source)
             if source in self._under_checkpoint:
                 self._under_checkpoint.add(target)
             else:
@@ -178,7 +195,7 @@ class Shadow:
         size, end = self._groups[group].block_size, row.computed
         for start in range(0, end, size):
             block, wanted = row.block(group, start // size), row.span(start, min(start + size, end))
-            owner, cells = self._memory.get(block or 0, (-1, []))
+            owner, cells = self._memory.get(block or 0, NOTHING)
             if owner != group or cells[: len(wanted)] != wanted:
                 self._note_bad_read(work, group, block, start, start + len(wanted))
                 return
@@ -188,7 +205,7 @@ class Shadow:
         values = self._computed(work, row)
         for column in range(work.start // size, -(-end // size)):
             if block := self._claim(work, row.block(group, column)):
-                if self._memory.get(block, (-1, []))[0] != group:
+                if self._memory.get(block, NOTHING)[0] != group:
                     self._memory[block] = (group, [_REJECTED] * size)
                 low, high = max(work.start, column * size), min(end, (column + 1) * size)
                 cells = self._memory[block][1]
@@ -233,8 +250,10 @@ class Shadow:
         return accepted + [_REJECTED] * (work.length - len(accepted))
 
     def _claim(self, work: Work, block: int | None) -> int | None:
-        if block and (writer := self._writers.setdefault(block, work.name)) != work.name:
-            self.clashes.append(Clash(block, (writer, work.name)))
+        if block:
+            self._host.note_change(block, "computed into", source=block)
+            if (writer := self._writers.setdefault(block, work.name)) != work.name:
+                self.clashes.append(Clash(block, (writer, work.name)))
         return block
 
     def _note_bad_read(
@@ -252,5 +271,6 @@ class Shadow:
                 published_this_step=bool(publication and publication.decision == self._decision),
                 checkpoint_landed_on_it=block in self._under_checkpoint
                 and self._groups[group].kind != "attention",
+                history=self._host.histories.get(block or 0),
             )
         )

@@ -1,10 +1,10 @@
 """In each pool, free, held and reserved add up to capacity, and every holder has a right to hold.
 
-The pools are Mamba slots, worker rows and cache blocks. A cached block with no holder is free;
-the null block is reserved. A holder is a live request, an ended or preempted one whose release
-is still on its way to the worker, a pending copy or a deferred free. Reference counts equal
-holders. Each running request has its slot, and no two write to the same one. After the drain,
-only the drain's own request may hold anything.
+The pools are Mamba slots, worker rows, cache blocks and offloaded chunks. A cached block with no
+holder is free; the null block is reserved. A holder is a live request, an ended or preempted one
+whose release is still on its way to the worker, a pending copy, a deferred free, or a store or a
+load that is under way. Reference counts equal holders. Each running request has its slot, and no
+two write to the same one. After the drain, only the drain's own request may hold anything.
 
 Not checked: two requests writing to one block where there is no shadow memory (V0). There, only
 the sequences of one request share blocks. Nor whether a pending copy or a deferred free ever ends,
@@ -100,8 +100,12 @@ def _holders(ledger: Ledger, seen: Snapshot, pool: Pool, running: list[str]) -> 
 def _may_hold(ledger: Ledger, seen: Snapshot, pool: Pool, name: str) -> bool:
     if pool.on_worker and (name in seen.pending_finished or name in seen.pending_preempted):
         return True
-    if (request := ledger.holder(pool, name)) is None or request.phase is Phase.ENDED:
+    if pool.for_transfers:
+        return True
+    if (request := ledger.holder(pool, name)) is None:
         return False
+    if request.phase is Phase.ENDED:
+        return request.is_loading and not pool.on_worker
     return request.phase is not Phase.PREEMPTED or pool.keeps_preempted
 
 

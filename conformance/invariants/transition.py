@@ -8,6 +8,7 @@ from conformance.invariants.requests import Call, Request
 from conformance.observation import (
     Failed,
     FreeCalled,
+    Moved,
     Output,
     Released,
     Snapshot,
@@ -49,6 +50,7 @@ class Transition:
     preempted: list[Request] = field(default_factory=list)
     delivered: list[tuple[str, Request | None]] = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)
+    moved: list[Moved] = field(default_factory=list)
     untold_ranks: list[tuple[str, int]] = field(default_factory=list)  # of a name that others got
     strays: list[Output] = field(default_factory=list)
     over_released: list[tuple[Released, int]] = field(default_factory=list)

@@ -79,8 +79,8 @@ class Client:
         racing = Abort(name, hang_up=pick % 2 == 1, mid_step=pick % 3 == 1)
         self.do(racing if self.can(racing) else Abort(name))
 
-    def add(self, shape: Shape, *, name: str | None = None, **fixed: int) -> Add:
-        """Add a request of this shape, but for the fields that are `fixed`."""
+    def add(self, shape: Shape, *, name: str | None = None, like: str = "", **fixed: int) -> Add:
+        """Add a request of this shape, but for the `fixed` fields. It may begin `like` another."""
         profile = self.profile
         prompt = fixed.pop("prompt", length_for(profile, shape.prompt))
         prompt = max(1, min(prompt, longest_prompt(profile)))
@@ -89,6 +89,8 @@ class Client:
         if Feature.PRIORITY in profile.features:
             add = replace(add, priority=fixed.pop("priority", chosen((0, 1, 2), shape.detail // 8)))
         add = self.with_trait(add, shape)
+        if call := self._ledger.latest_call.get(like):
+            add = self._beginning_as(call, add, shape.detail)
         self.do(add)
         return add
 
@@ -104,15 +106,15 @@ class Client:
         if shape.trait == "reused ID" and (ended := self.calls(Phase.ENDED)):
             return replace(add, id=chosen(ended[::-1], pick).add.id)
         if shape.trait == "prefix" and earlier:
-            call = chosen(earlier[:3], pick)
-            # All of its prompt, part of it, or its prompt and its answer, as in a next turn.
-            whole = len(call.prompt)
-            tokens = chosen(
-                (whole, add.prompt, whole // 2 + 1, whole + call.add.max_tokens), pick // 3
-            )
-            prompt = min(max(add.prompt, tokens + pick // 12 % 2), longest_prompt(self.profile))
-            return replace(add, prompt=prompt, prefix=Prefix(call.add.id, min(tokens, prompt)))
+            return self._beginning_as(chosen(earlier[:3], pick), add, pick)
         return add
+
+    def _beginning_as(self, call: Call, add: Add, pick: int) -> Add:
+        # All of its prompt, part of it, or its prompt and its answer, as in a next turn.
+        whole = len(call.prompt)
+        tokens = chosen((whole, add.prompt, whole // 2 + 1, whole + call.add.max_tokens), pick // 3)
+        prompt = min(max(add.prompt, tokens + pick // 12 % 2), longest_prompt(self.profile))
+        return replace(add, prompt=prompt, prefix=Prefix(call.add.id, min(tokens, prompt)))
 
     def _has_work(self) -> bool:
         ledger = self._ledger

@@ -144,6 +144,23 @@ class Lifecycle(RuleBasedStateMachine):
             client.add(other._replace(trait="prefix"))
         client.step(1 + head_start // 12 % 3)
 
+    @rule(shape=shapes, others=st.tuples(shapes, shapes), pick=picks)
+    def come_back(self, shape: Shape, others: tuple[Shape, ...], pick: int) -> None:
+        """Requests that begin as an earlier one did, once its blocks have left the cache."""
+        client = self._client
+        first = client.add(shape)
+        client.do(Finish(first.id))
+        if pick % 2:
+            client.do(Step(1 + pick // 2 % 4), ResetPrefixCache())
+        else:
+            crowding = client.add(others[0]._replace(trait="plain"), prompt=client.free_tokens())
+            client.do(Finish(crowding.id))
+        for other in others[: 1 + pick // 8 % 2]:
+            client.add(other._replace(trait="plain"), like=first.id)
+        client.step(pick % 5)
+        if pick % 3 == 0:
+            client.abort_one(None, shape.detail)
+
     @rule(size=picks, waves=st.integers(1, 2), max_tokens=st.integers(1, 2))
     def burst(self, size: int, waves: int, max_tokens: int) -> None:
         """Waves of tiny requests: just under, at and over each capacity that the engine shows."""
@@ -187,4 +204,5 @@ class Lifecycle(RuleBasedStateMachine):
                 client.abort_one(None, shape.detail)
             client.do(Step(), Resume())
         elif what != "pause":
-            client.do(ResetPrefixCache(force=what == "forced reset"))
+            offloaded = self._profile.offloads and pick // 4 % 2 == 1
+            client.do(ResetPrefixCache(what == "forced reset", offloaded))

@@ -6,10 +6,12 @@ engine resolved, since vLLM may raise the block size to fit a Mamba state.
 
 from random import Random
 
+from conformance.engines.settings import has_worker_processes
 from conformance.observation import Build, Profile
 from conformance.trace.model import Settings
 
 _WIDE = 256  # vLLM's long-standing default batch
+_OFFLOADING_GIB = (2**-14, 2**-12, 2**-10)  # from a few of a preset's blocks to all of them
 
 
 def first_settings(build: Build) -> Settings:
@@ -83,6 +85,12 @@ def draw_settings(random: Random, build: Build, first: Profile, pinned: Settings
     else:
         draw("mamba_cache_mode", None, None, "align")
 
+    # A device's copies take their own time, so what it finds with them may not replay.
+    if caching and build.backend != "gpu" and not has_worker_processes(pinned):
+        chunks = draw("kv_offloading_size", None, None, random.choice(_OFFLOADING_GIB))
+        if chunks:
+            draw("kv_transfer_config", None, *[_offloading_options(random)] * 3)
+
     if first.blocks:
         one = _blocks_for_one(first, -(-length // block), bool(caching), drafts)
         # One block too few probes where vLLM draws the line.
@@ -92,6 +100,18 @@ def draw_settings(random: Random, build: Build, first: Profile, pinned: Settings
             *((one + 2 * batch,) if is_wide else (one + s for s in spare)),
         )
     return {**settings, **pinned}
+
+
+def _offloading_options(random: Random) -> dict[str, object]:
+    options = {
+        "blocks_per_chunk": 2,
+        "eviction_policy": "arc",
+        "offload_prompt_only": False,
+        "store_threshold": 2,
+        "sync_load_budget_bytes": 1 << 30,
+    }
+    names = random.sample(sorted(options), random.randint(1, 2))
+    return {"kv_connector_extra_config": {name: options[name] for name in names}}
 
 
 def _ngram(drafts: int) -> dict[str, object]:

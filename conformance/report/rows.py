@@ -49,8 +49,8 @@ def _operation(row: Row) -> str:
         case Append():
             limit = f", max {op.max_tokens}" if op.max_tokens else ""
             text = f"append to {op.id} ({op.prompt} tokens{limit})"
-        case ResetPrefixCache(force=True):
-            text = "reset_prefix_cache (force)"
+        case ResetPrefixCache():
+            text = "reset_prefix_cache" + " (force)" * op.force + ", offloaded too" * op.offloaded
         case _:
             text = OP_NAMES[type(op)] + (f" {op.id}" if hasattr(op, "id") else "")
     return f"drain: {text}" if row.in_drain else text

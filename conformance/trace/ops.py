@@ -78,6 +78,7 @@ class Append:
 @dataclass(frozen=True)
 class ResetPrefixCache:
     force: bool = False
+    offloaded: bool = False
 
 
 @dataclass(frozen=True)

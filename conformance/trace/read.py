@@ -101,7 +101,7 @@ _FIELDS: dict[str, Callable[[object], object]] = {
     "prefix": _prefix,
     "resumable": values.flag,
     "times": _positive,
-    **dict.fromkeys(("force", "reads", "hold", "hang_up", "mid_step"), values.flag),
+    **dict.fromkeys(("force", "offloaded", "reads", "hold", "hang_up", "mid_step"), values.flag),
 }
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from typing import Any
 
 import torch
 from vllm.platforms import current_platform
@@ -11,6 +12,8 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from conformance.backends.cpu_v1 import transfers
+
 _DEFAULT_POOL_REQUESTS = 4
 
 
@@ -19,6 +22,8 @@ class StandInWorker(Worker):
         # Frees the engine before this one, which is full of reference cycles.
         gc.collect()
         self.device = torch.device("cpu")
+        if self.vllm_config.kv_transfer_config:
+            transfers.install()
         init_worker_distributed_environment(
             self.vllm_config,
             self.rank,
@@ -32,6 +37,10 @@ class StandInWorker(Worker):
         else:
             init_workspace_manager(self.device)
             self.model_runner = GPUModelRunner(self.vllm_config, self.device)
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        transfers.next_step()
+        return super().execute_model(scheduler_output)
 
     def determine_available_memory(self) -> int:
         """Room for a few requests of the greatest length, unless the settings name a size."""

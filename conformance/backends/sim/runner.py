@@ -3,10 +3,16 @@
 A token is a hash of those before it, so equal prefixes continue alike, as under a real model.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
+from vllm.v1.outputs import (
+    EMPTY_MODEL_RUNNER_OUTPUT,
+    AsyncModelRunnerOutput,
+    DraftTokenIds,
+    ModelRunnerOutput,
+)
 
 _INDEXES_ITS_OUTPUT = "req_id_to_index" in {field.name for field in fields(ModelRunnerOutput)}
 
@@ -35,10 +41,26 @@ class _Rows:
         self.free_indices = list(range(capacity))
 
 
+class _AwaitingTransfers(AsyncModelRunnerOutput):
+    """An output that gains the transfers that have ended by the time that it is read."""
+
+    def __init__(self, output: Any, take: Callable[[Any], None]) -> None:
+        self._output, self._take = output, take
+
+    def get_kv_connector_output(self) -> Any:
+        return self._output.kv_connector_output
+
+    def get_output(self) -> Any:
+        self._take(self._output)
+        return self._output
+
+
 class SimRunner:
-    def __init__(self, vllm_config: Any, model: object) -> None:
+    def __init__(self, vllm_config: Any, model: object, connector: Any) -> None:
         self.req_states = _Rows(vllm_config.scheduler_config.max_num_seqs)
         self.kv_caches: list[object] = []
+        self.kv_connector = connector
+        self._finished: set[str] = set()
         self._model = model
         self._draft_length = vllm_config.num_speculative_tokens
         self._sequences: dict[int, _Sequence] = {}
@@ -55,8 +77,13 @@ class SimRunner:
             self._remove_request(name)
         for new in decision.scheduled_new_reqs:
             self._add_request(new)
+        connector = self.kv_connector
         if not decision.total_num_scheduled_tokens:
-            return EMPTY_MODEL_RUNNER_OUTPUT
+            return connector.no_forward(decision) if connector else EMPTY_MODEL_RUNNER_OUTPUT
+        if connector:
+            connector.pre_forward(decision)
+            connector.finish_forward()
+            self._finished = decision.finished_req_ids
         cached = decision.scheduled_cached_reqs
         starts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
         starts.update((new.req_id, new.num_computed_tokens) for new in decision.scheduled_new_reqs)
@@ -70,11 +97,17 @@ class SimRunner:
     def sample_tokens(self) -> Any:
         names = list(self._sampled)
         index = {"req_id_to_index": {name: i for i, name in enumerate(names)}}
-        return ModelRunnerOutput(
+        output = ModelRunnerOutput(
             req_ids=names,
             sampled_token_ids=list(self._sampled.values()),
             **(index if _INDEXES_ITS_OUTPUT else {}),
         )
+        if not (connector := self.kv_connector):
+            return output
+        is_polled = hasattr(connector, "transfer_results_taker")
+        take = connector.transfer_results_taker() if is_polled else None
+        output.kv_connector_output = connector.post_forward(self._finished)
+        return _AwaitingTransfers(output, take) if take else output
 
     def take_draft_token_ids(self) -> Any:
         names = list(self._sampled)

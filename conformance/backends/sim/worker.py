@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
+
+from conformance.backends.cpu_v1 import transfers
 from conformance.backends.cpu_v1.worker import StandInWorker
 from conformance.backends.sim.runner import SimRunner
 
@@ -11,12 +14,18 @@ class SimWorker(StandInWorker):
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
-        self.model_runner = SimRunner(self.vllm_config, self.model_runner.get_model())
+        connector = None
+        if self.vllm_config.kv_transfer_config:
+            # vLLM's own connector runs, and wants memory to copy.
+            super().initialize_from_config(kv_cache_config)
+            connector = self.model_runner.kv_connector
+        self.model_runner = SimRunner(self.vllm_config, self.model_runner.get_model(), connector)
 
     def next_kv_transfer_poll_time(self) -> None:
-        """There is no connector."""
+        """Only a worker in a process of its own is asked, and that has no connector."""
 
     def execute_model(self, scheduler_output: Any) -> Any:
+        transfers.next_step()
         return self.model_runner.execute_model(scheduler_output)
 
     def sample_tokens(self, grammar_output: object) -> Any:
@@ -27,3 +36,4 @@ class SimWorker(StandInWorker):
 
     def shutdown(self) -> None:
         """There is no device memory to give back."""
+        ensure_kv_transfer_shutdown()

@@ -148,7 +148,7 @@ class AsyncAdapter(Adapter):
             case Abort():
                 await self._engine.abort(op.id)
             case ResetPrefixCache():
-                await self._while_alive(self._engine.reset_prefix_cache(op.force))
+                await self._while_alive(self._engine.reset_prefix_cache(op.force, op.offloaded))
             case Pause():
                 # It is answered once the steps in flight are done, which later operations take.
                 pause = first_of(self._client, "pause_generation_async", "pause_scheduler_async")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from conformance.engines import tables
+from conformance.engines.v1.offloading import ChunkProbe
 from conformance.engines.v1.probes import SchedulerProbe
 from conformance.engines.v1.snapshot import snapshot
 from conformance.engines.v1.worker import WorkerOptions
@@ -34,10 +35,12 @@ class CoreProbe:
         core.scheduler = self._new_scheduler()
         self.workers.reset()
         self.scheduler = SchedulerProbe(core.scheduler, self._events.append)
+        has_connector = core.scheduler.connector is not None
+        self._chunks = ChunkProbe(core.scheduler, self._events.append) if has_connector else None
         self._events.clear()
 
     def snapshot(self) -> Snapshot:
-        return snapshot(self._core.scheduler, self.workers.pools())
+        return snapshot(self._core.scheduler, self.workers.pools(), self._chunks)
 
     def tables_holding(self, names: Collection[str]) -> tables.Tables:
         own = tables.tables_holding((self._core,), names)

@@ -4,6 +4,7 @@ from vllm import ModelRegistry
 
 from conformance.backends import accelerator, models
 from conformance.engines.adapter import Adapter
+from conformance.engines.v1 import offloading
 from conformance.engines.v1.async_front import AsyncAdapter
 from conformance.engines.v1.front import AVAILABLE
 from conformance.engines.v1.sync_front import SyncAdapter
@@ -15,6 +16,7 @@ _MOST_SIM_WORKERS = 8
 
 
 def describe(version: str, backend: str) -> Build:
+    tunable = AVAILABLE if offloading.is_observable() else AVAILABLE - offloading.SETTINGS
     return Build(
         version=version,
         backend=backend,
@@ -22,7 +24,7 @@ def describe(version: str, backend: str) -> Build:
         presets=models.presets_among(ModelRegistry.get_supported_archs()),
         settings=AVAILABLE,
         # Only the sim worker can draft tokens for any model.
-        tunable=AVAILABLE if backend == "sim" else AVAILABLE - {"speculative_config"},
+        tunable=tunable if backend == "sim" else tunable - {"speculative_config"},
         slow_batches=backend == "cpu",
         has_core_process=True,
         most_workers={"sim": _MOST_SIM_WORKERS, "cpu": 1}.get(backend) or accelerator.count(),

@@ -1,9 +1,11 @@
 """What V1's two fronts share."""
 
 import itertools
+from copy import deepcopy
 from typing import Any
 
 from vllm import EngineArgs, SamplingParams
+from vllm.config import KVTransferConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import input_processor
 
@@ -22,6 +24,9 @@ def engine_arguments(setup: Setup, base: dict[str, object]) -> dict[str, object]
     if given.get("enable_prefix_caching") and "mamba_cache_mode" in AVAILABLE:
         # Some releases default to a mode that later ones dropped, and that is not modelled.
         given.setdefault("mamba_cache_mode", "align")
+    if isinstance(transfer := given.get("kv_transfer_config"), dict):
+        # vLLM writes into it.
+        given["kv_transfer_config"] = KVTransferConfig(**deepcopy(transfer))
     if settings.has_worker_processes(setup.settings):
         given["worker_extension_cls"] = f"{worker.__name__}.{worker.Extension.__name__}"
         given["distributed_executor_backend"] = "mp"

@@ -51,6 +51,7 @@ def profile_of(
             (limits, config.cache_config, config.model_config),
             {"scheduling_policy": limits.policy},
         ),
+        offloads=scheduler.connector is not None,
     )
 
 

@@ -2,15 +2,17 @@
 
 from typing import Any
 
+from conformance.engines.v1.offloading import ChunkProbe
 from conformance.engines.v1.probes import BLOCKS, block_ids
 from conformance.observation import Pool, Snapshot, Units
 
 
-def snapshot(scheduler: Any, on_workers: tuple[Pool, ...]) -> Snapshot:
+def snapshot(scheduler: Any, on_workers: tuple[Pool, ...], chunks: ChunkProbe | None) -> Snapshot:
     return Snapshot(
-        (*on_workers, _blocks(scheduler)),
+        (*on_workers, _blocks(scheduler), *([chunks.pool()] if chunks else ())),
         tuple(sorted(scheduler.finished_req_ids)),
         tuple(scheduler.reset_preempted_req_ids),
+        bool(chunks and chunks.is_transferring),
     )
 
 

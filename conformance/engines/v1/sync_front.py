@@ -63,7 +63,7 @@ class SyncAdapter(Adapter):
             case Abort():
                 self._engine.abort_request([op.id])
             case ResetPrefixCache():
-                self._engine.reset_prefix_cache(reset_running_requests=op.force)
+                self._engine.reset_prefix_cache(op.force, op.offloaded)
             case Pause():
                 self._core.pause_scheduler(mode="keep", clear_cache=False)
             case Resume():

@@ -11,6 +11,7 @@ from vllm import EngineArgs
 from conformance.backends.weights import redraw_weights
 from conformance.engines import EngineError, failures, tables
 from conformance.engines.probing import watch
+from conformance.engines.v1.offloading import TransferProbe
 from conformance.engines.v1.probes import execution
 from conformance.observation import Event, Executed, Failed, Pool
 
@@ -98,8 +99,12 @@ class WorkerProbe:
                 emit(execution(given[0] if given else named["scheduler_output"]))
 
         watch(self._receiver, "execute_model", before=executing)
+        has_connector = worker.vllm_config.kv_transfer_config is not None
+        self._transfers = TransferProbe(worker.model_runner, emit) if has_connector else None
 
     def reset(self) -> None:
+        if self._transfers:
+            self._transfers.reset()
         self._slots.reset()
 
     def pool(self) -> Pool:

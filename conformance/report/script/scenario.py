@@ -61,7 +61,8 @@ def _call(op: Op) -> str:
             limit = f", max_tokens={op.max_tokens}" if op.max_tokens else ""
             return f"append({literal(op.id)}, {op.prompt}{limit})"
         case ResetPrefixCache():
-            return f"engine.reset_prefix_cache(reset_running_requests={op.force})"
+            offloaded = ", reset_connector=True" if op.offloaded else ""
+            return f"engine.reset_prefix_cache(reset_running_requests={op.force}{offloaded})"
         case Pause() | Resume():
             return f"pause({isinstance(op, Pause)})"
         case Read():

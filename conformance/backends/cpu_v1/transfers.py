@@ -1,0 +1,88 @@
+"""The copy engine behind vLLM's offloading to host memory.
+
+A copy takes up to three steps, by its size, so a trace replays alike. Its bytes move at the last
+moment: when vLLM sees that it is over, or waits for it. A device is free to do just that.
+"""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from conformance.backends import streams
+from conformance.backends.patching import replace
+
+_LONGEST_STEPS = 3
+_now = SimpleNamespace(step=0, stream=None)
+
+
+@dataclass
+class _Copy:
+    due: int
+    spans: list[tuple[int, int, int]]  # target, source, bytes. None are left once it has run
+
+
+class _Stream(streams.Stream):
+    def __init__(self) -> None:
+        self.copies: list[_Copy] = []
+
+    def wait_event(self, event: Any) -> None:
+        self.copies = [copy for copy in (*self.copies, *event.copies) if copy.spans]
+
+
+class _Event(streams.Event):
+    copies: tuple[_Copy, ...] = ()
+
+    def record(self, stream: Any = None) -> None:
+        self.copies = tuple(copy for copy in stream.copies if copy.spans)
+
+    def synchronize(self) -> None:
+        for copy in self.copies:
+            while copy.spans:
+                ctypes.memmove(*copy.spans.pop())
+
+    def query(self) -> bool:
+        if any(copy.spans and copy.due > _now.step for copy in self.copies):
+            return False
+        self.synchronize()
+        return True
+
+    def elapsed_time(self, end: object) -> float:
+        return 1.0
+
+
+def next_step() -> None:
+    _now.step += 1
+
+
+def install() -> None:
+    spec = import_module("vllm.v1.kv_offload.cpu.spec").CPUOffloadingSpec
+    worker = import_module("vllm.v1.kv_offload.cpu.gpu_worker")
+    # All that is left out is its demand for CUDA.
+    replace(spec, get_worker=spec.create_worker)
+    replace(
+        worker,
+        torch=SimpleNamespace(**{**vars(torch), "Event": _Event}),
+        ops=SimpleNamespace(swap_blocks_batch=_start_copy),
+        current_platform=SimpleNamespace(
+            Stream=_Stream, current_stream=_Stream, stream=_on_stream, is_xpu=lambda: False
+        ),
+    )
+
+
+@contextlib.contextmanager
+def _on_stream(stream: _Stream) -> Iterator[None]:
+    _now.stream = stream
+    yield
+
+
+def _start_copy(
+    sources: torch.Tensor, targets: torch.Tensor, sizes: torch.Tensor, **_: object
+) -> None:
+    spans = list(zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True))
+    _now.stream.copies.append(_Copy(_now.step + len(spans) % (_LONGEST_STEPS + 1), spans))
