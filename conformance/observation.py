@@ -117,7 +117,8 @@ class Moment(IntEnum):
 
     FIRST = 0
     AFTER_ZEROING = 1  # and after its block copies
-    AFTER_MODEL = 2
+    AFTER_STATE_COPY = 2  # Mamba states have been copied into the blocks that they move to
+    AFTER_MODEL = 3
 
 
 class Moved(NamedTuple):

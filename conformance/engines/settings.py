@@ -12,6 +12,8 @@ from conformance.trace.model import Settings
 _OTHER_PROCESS = "the probes reach only the workers of one core, on one machine"
 _OTHER_HOLDER = "a connector holds blocks where the probes cannot count them"
 _OFFLOADING = "OffloadingConnector"
+OFFLOADING_SETTINGS = frozenset({"kv_offloading_size", "kv_transfer_config"})
+NEED_OWN_WORKER = OFFLOADING_SETTINGS | {"worker_extension_cls"}
 _OTHER_WORKER = "it puts another worker in place of the one that the probes watch"
 
 # For each setting, the values that leave the engine observable, and why others do not.
@@ -72,17 +74,14 @@ def is_spread(setup: Setup, build: Build) -> bool:
 
 def refuse_unfit(setup: Setup, build: Build) -> None:
     refuse_unobservable(setup.settings)
-    if setup.settings.keys() & {"kv_offloading_size", "kv_transfer_config"}:
-        if "kv_offloading_size" not in build.tunable:
-            raise Unsupported("cannot observe offloading in this release")
-        if has_worker_processes(setup.settings):
-            raise Unsupported("cannot observe offloading with workers in other processes")
+    if setup.settings.keys() & OFFLOADING_SETTINGS and not build.tunable >= OFFLOADING_SETTINGS:
+        raise Unsupported("cannot observe offloading in this release")
     if not has_worker_processes(setup.settings):
         return
     if not build.has_core_process:
         raise Unsupported("cannot observe V0's workers in other processes")
-    if "worker_extension_cls" in setup.settings:
-        raise Unsupported("cannot observe workers in other processes with worker_extension_cls set")
+    if names := setup.settings.keys() & NEED_OWN_WORKER:
+        raise Unsupported(f"cannot observe workers in other processes with {min(names)} set")
     if (wanted := devices_for(setup.settings)) > build.most_workers:
         raise Unsupported(
             f"these settings need {wanted} workers, and the {build.backend} backend has room for "

@@ -202,7 +202,7 @@ class Ledger:
                 # A decision that lasts several steps is still running an earlier use of the name.
                 continue
             self.last.work.append(work)
-            request.on_worker = True
+            request.on_worker, request.has_load = True, False
             self._latest_on_worker[work.name] = request
             end = work.start + work.length
             request.reached = max(request.reached, end)
@@ -248,7 +248,7 @@ class Ledger:
 
     def _loading(self, event: Loading) -> None:
         request = self.latest_request[event.name]
-        request.is_loading, request.phase = True, Phase.WAITING
+        request.is_loading, request.has_load, request.phase = True, True, Phase.WAITING
 
     def _loaded(self, event: Loaded) -> None:
         self.latest_request[event.name].is_loading = False

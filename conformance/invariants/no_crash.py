@@ -102,12 +102,13 @@ def _overlong_on_worker(ledger: Ledger) -> tuple[str, ...]:
 
 
 def _held_for_offloading(ledger: Ledger) -> str:
-    """Blocks that no running request holds, and that preempting them all does not free."""
-    for pool in ledger.last.before.pools:
-        if pool.for_running and not pool.on_worker:
-            holders = [ledger.latest_request[name] for table in pool.holders for name in table]
-            if any(r.is_loading or not (r.reached or r.call.answered) for r in holders):
-                return " with blocks held for a load"
+    """What else holds blocks, with a connector, once the running requests are preempted."""
+    live = ledger.live()
+    if any(r.call.answered and not r.is_running and not r.has_load for r in live):
+        return ""
+    requests = ledger.latest_request.values()
+    if any(r.has_load for r in live) or any(r.is_loading for r in requests):
+        return " with blocks held for a load"
     return " with frees deferred" if ledger.profile.in_flight > 1 else ""
 
 

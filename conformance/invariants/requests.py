@@ -73,6 +73,7 @@ class Request:
     phase: Phase = Phase.WAITING
     on_worker: bool = False  # the worker has ever seen it
     is_loading: bool = False  # an offloaded prefix is on its way into its blocks
+    has_load: bool = False  # on its way or there, and it has not run since
     preemptions: int = 0
     reached: int = 0  # the furthest token computed since it was last admitted
     furthest: int = 0  # and ever

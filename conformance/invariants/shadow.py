@@ -7,7 +7,7 @@ played once its sampled tokens are known, since the next one computes from them.
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from conformance.invariants.host_memory import NOTHING, Content, HostMemory
 from conformance.observation import (
@@ -45,7 +45,7 @@ class BadRead(NamedTuple):
     publication: Publication | None
     published_this_step: bool
     checkpoint_landed_on_it: bool
-    history: str | None  # if it was loaded from host memory
+    suspect: str | None  # if it came by way of host memory
 
 
 class Clash(NamedTuple):
@@ -125,13 +125,16 @@ class Shadow:
         self._move_until(Moment.FIRST)
         for block in execution.zeroed:
             self._memory.pop(block, None)
-            self._host.note_change(block, "zeroed")
+            self._host.note_change(block)
         self._copy(execution.copies)
         self._move_until(Moment.AFTER_ZEROING)
         self._writers = {}
         batch = [self._prepared(work, sampled.tokens.get(work.name, ())) for work in execution.work]
         # Work that no model could do is for `no-crash` to report.
         batch = [(work, row) for work, row in batch if work.length > work.drafts]
+        if self._has_move_by(Moment.AFTER_STATE_COPY):
+            self._copy_states_ahead(batch)
+            self._move_until(Moment.AFTER_STATE_COPY)
         # A Mamba layer reads its states before it writes any. Attention writes first, so a
         # request may read what another computes in the same step.
         for index, group in enumerate(self._groups):
@@ -147,11 +150,24 @@ class Shadow:
                 for work, row in batch:
                     self._read_attention(work, row, index)
 
+    def _has_move_by(self, moment: Moment) -> bool:
+        event = self._backlog[0] if self._backlog else None
+        return isinstance(event, Moved) and event.moment <= moment
+
     def _move_until(self, moment: Moment) -> None:
-        backlog = self._backlog
-        while backlog and isinstance(moved := backlog[0], Moved) and moved.moment <= moment:
-            backlog.popleft()
-            self._host.move(moved)
+        while self._has_move_by(moment):
+            self._host.move(cast(Moved, self._backlog.popleft()))
+
+    def _copy_states_ahead(self, batch: list[tuple[Work, _Row]]) -> None:
+        """Only a transfer that comes between this copy and the model can tell it from a read."""
+        for index, (kind, size, _) in enumerate(self._groups):
+            for work, row in batch if kind == "moving state" else ():
+                was, column = row.state_columns[index], (work.start + work.length - 1) // size
+                source, target = row.block(index, was), row.block(index, column)
+                if column > was and source and target:
+                    self._memory[target] = self._memory.get(source, NOTHING)
+                    self._host.note_change(target, source)
+                    row.state_columns[index] = column
 
     def _copy(self, copies: tuple[tuple[int, int], ...]) -> None:
         """The worker makes them all at once: every source is read before any target is written."""
@@ -159,7 +175,7 @@ class Shadow:
         targets = {target for _, target in copies}
         for (source, target), (group, cells) in zip(copies, contents, strict=True):
             self._memory[target] = (group, list(cells))
-            self._host.note_change(target, "copied over", source)
+            self._host.note_change(target, source)
             if source in self._under_checkpoint:
                 self._under_checkpoint.add(target)
             else:
@@ -251,7 +267,7 @@ class Shadow:
 
     def _claim(self, work: Work, block: int | None) -> int | None:
         if block:
-            self._host.note_change(block, "computed into", source=block)
+            self._host.note_change(block, source=block)
             if (writer := self._writers.setdefault(block, work.name)) != work.name:
                 self.clashes.append(Clash(block, (writer, work.name)))
         return block
@@ -271,6 +287,6 @@ class Shadow:
                 published_this_step=bool(publication and publication.decision == self._decision),
                 checkpoint_landed_on_it=block in self._under_checkpoint
                 and self._groups[group].kind != "attention",
-                history=self._host.histories.get(block or 0),
+                suspect=self._host.suspects.get(block or 0),
             )
         )

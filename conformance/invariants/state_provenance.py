@@ -33,8 +33,8 @@ def _kind_and_cause(ledger: Ledger, read: BadRead) -> tuple[str, str]:
         return "overwritten", "prefill: its checkpoint and its last state share a block"
     if not read.on_admission:
         return "overwritten", f"running: {layer} block {'changed' if read.block else 'missing'}"
-    if read.history:
-        return "unwritten", f"offloading: {layer} block {read.history}"
+    if read.suspect:
+        return "unwritten", f"offloading: {read.suspect}"
     if call.answered:
         profile = ledger.profile
         sort = "append with a step in flight" if profile.in_flight > 1 else "append"

@@ -4,7 +4,7 @@ from random import Random
 from typing import NamedTuple
 
 from conformance.engines import SettingsRefused
-from conformance.engines.settings import is_spread
+from conformance.engines.settings import NEED_OWN_WORKER, is_spread
 from conformance.engines.supervised import SupervisedEngine
 from conformance.machines.settings import draw_settings, first_settings
 from conformance.observation import Profile, Setup
@@ -58,10 +58,7 @@ class EngineRota:
         self._fronts = (front,) if front else build.fronts
         # Fronts that cost alike, and share the time evenly.
         self._usual_fronts = self._fronts[:1] if build.has_core_process else self._fronts
-        can_split = build.most_workers > 1 and not pinned.keys() & {
-            *_SPLITS,
-            "worker_extension_cls",
-        }
+        can_split = build.most_workers > 1 and not pinned.keys() & {*_SPLITS, *NEED_OWN_WORKER}
         self._splits = list(_SPLITS) if can_split and self._pace.workers_every else []
         random.shuffle(self._splits)
         self._phase = random.randrange(120)

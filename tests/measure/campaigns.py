@@ -16,12 +16,15 @@ _NEWEST = "--vllm=0.35.0 --model=mamba2,nemotron-h"
 _WITH_JAMBA = "--vllm=0.34.0 --model=jamba,mamba,mamba2,nemotron-h"
 _SIM = f"{_NEWEST} --backend=sim"
 _HYBRID = "--vllm=0.35.0 --backend=sim"
+_OFFLOADING = "--engine=kv_offloading_size=0.00025 --engine=enable_prefix_caching=true"
 RUNS = {
     "hour": f"{_SIM} --time=1h --seed=71",
     "sim": f"{_WITH_JAMBA} --backend=sim --time=30m --seed=72",
     "async": f"{_SIM} --front=async --engine=tensor_parallel_size=1 --time=10m --seed=73",
     "tensor": f"{_SIM} --engine=tensor_parallel_size=2 --time=10m --seed=74",
     "pipeline": f"{_HYBRID} --engine=pipeline_parallel_size=2 --time=10m --seed=75",
+    "offloading": f"{_SIM} {_OFFLOADING} --time=20m --seed=79",
+    "cpu-offloading": f"{_NEWEST} --backend=cpu {_OFFLOADING} --time=20m --seed=80",
     "cpu": f"{_NEWEST} --backend=cpu --time=30m --seed=76",
     "cpu-presets": f"{_WITH_JAMBA} --backend=cpu --time=30m --seed=77",
     "cpu-async": "--vllm=0.34.0 --backend=cpu --model=jamba --front=async --time=10m --seed=78",

@@ -4,6 +4,7 @@ from vllm import ModelRegistry
 
 from conformance.backends import accelerator, models
 from conformance.engines.adapter import Adapter
+from conformance.engines.settings import OFFLOADING_SETTINGS
 from conformance.engines.v1 import offloading
 from conformance.engines.v1.async_front import AsyncAdapter
 from conformance.engines.v1.front import AVAILABLE
@@ -16,7 +17,7 @@ _MOST_SIM_WORKERS = 8
 
 
 def describe(version: str, backend: str) -> Build:
-    tunable = AVAILABLE if offloading.is_observable() else AVAILABLE - offloading.SETTINGS
+    tunable = AVAILABLE if offloading.is_observable() else AVAILABLE - OFFLOADING_SETTINGS
     return Build(
         version=version,
         backend=backend,
@@ -33,5 +34,5 @@ def describe(version: str, backend: str) -> Build:
 
 def start(setup: Setup, base: dict[str, object], backend: str, probe: str | None) -> Adapter:
     computes = backend != "sim"
-    options = WorkerOptions(computes and setup.model in PRESETS, probe)
+    options = WorkerOptions(computes, computes and setup.model in PRESETS, probe)
     return (AsyncAdapter if setup.front == "async" else SyncAdapter)(setup, base, options, computes)

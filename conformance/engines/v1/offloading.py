@@ -6,10 +6,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from conformance.engines import Unsupported
-from conformance.engines.probing import watch
+from conformance.engines.probing import first_of, watch
 from conformance.observation import Event, Loaded, Loading, Moment, Moved, Pool, Units
-
-SETTINGS = frozenset({"kv_offloading_size", "kv_transfer_config"})
 
 
 def is_observable() -> bool:
@@ -28,6 +26,7 @@ class ChunkProbe:
 
     def __init__(self, scheduler: Any, emit: Callable[[Event], None]) -> None:
         self._connector = _checked(scheduler.connector).connector_scheduler
+        self._table = first_of(self._connector, "_job_statuses", "_jobs")
         self._chunks: dict[int, Any] = {}
 
         def allocated(blocks: object, request: Any, *_: object, **options: object) -> None:
@@ -57,14 +56,14 @@ class ChunkProbe:
         """Only a transfer holds a chunk. One that is merely cached is free."""
         manager = self._connector.manager
         holders: dict[str, Units] = defaultdict(tuple)
-        for job in self._connector._job_statuses.values():
+        for job in getattr(self._connector, self._table).values():
             chunks = (manager._policy.get(key) for key in job.keys)
             holders[job.req_id] += tuple(chunk.chunk_id for chunk in chunks if chunk)
         # A chunk that is being written counts -1.
         counts = {unit: abs(chunk.ref_cnt) for unit, chunk in self._chunks.items() if chunk.ref_cnt}
         return Pool(
             "offloaded chunks",
-            "_job_statuses",
+            "the table of jobs",
             manager._num_chunks,
             tuple([unit for unit in range(manager._num_chunks) if unit not in counts]),
             (dict(holders),),
@@ -79,13 +78,13 @@ class ChunkProbe:
 class TransferProbe:
     """On a worker's side. A transfer has moved its blocks once vLLM knows that it is over."""
 
-    def __init__(self, runner: Any, emit: Callable[[Event], None]) -> None:
+    def __init__(self, runner: Any, computes: bool, emit: Callable[[Event], None]) -> None:
         self._emit, self._runner_side = emit, runner.kv_connector
         self._connector = _checked(runner.kv_connector.kv_connector).connector_worker
         self._ordered: dict[int, tuple[Any, int]] = {}
         # Each queue runs its transfers in order.
         self._queues: dict[str, list[int]] = {"store": [], "load": [], "expedited load": []}
-        self._executions, self._has_zeroed = 0, False
+        self._executions, self._moment = 0, Moment.FIRST
 
         def loading(job: int, *_: object, expedited: bool = False) -> None:
             self._queues["expedited load" if expedited else "load"].append(job)
@@ -93,10 +92,14 @@ class TransferProbe:
         def seen_over(results: list[Any]) -> None:
             self._move({result.job_id for result in results}, waited=False)
 
+        def reaching(moment: Moment) -> Callable[..., None]:
+            return lambda *_, **__: setattr(self, "_moment", moment)
+
         copier = self._connector.worker
         watch(runner, "execute_model", before=self._executing)
-        if hasattr(runner, "kv_block_zeroer"):
-            watch(runner, "update_requests", after=lambda *_: setattr(self, "_has_zeroed", True))
+        if computes:
+            watch(runner, "update_requests", after=reaching(Moment.AFTER_ZEROING))
+            watch(runner.model_state, "preprocess_state", after=reaching(Moment.AFTER_STATE_COPY))
         watch(copier, "submit_store", before=lambda job, *_: self._queues["store"].append(job))
         watch(copier, "submit_load", before=loading)
         watch(copier, "wait", after=lambda _, jobs: self._move(jobs, waited=True))
@@ -115,7 +118,7 @@ class TransferProbe:
 
     def _executing(self, decision: Any, *_: object, dummy_run: bool = False, **__: object) -> None:
         if not dummy_run:
-            self._executions, self._has_zeroed = self._executions + 1, False
+            self._executions, self._moment = self._executions + 1, Moment.FIRST
             orders = decision.kv_connector_metadata
             for number, job in (orders.store_jobs | orders.load_jobs).items():
                 self._ordered[number] = job, self._executions
@@ -125,11 +128,9 @@ class TransferProbe:
             while any(number in over for number in queue):
                 job, ordered_in = self._ordered.pop(queue.pop(0))
                 stores = kind == "store"
-                moment = Moment.AFTER_MODEL
-                if waited:
-                    # A runner that zeroes nothing gets the benefit of the doubt.
-                    is_late = self._has_zeroed or not stores
-                    moment = Moment.AFTER_ZEROING if is_late else Moment.FIRST
+                # A runner that computes nothing is taken to wait at the right moment.
+                earliest = Moment.FIRST if stores else Moment.AFTER_ZEROING
+                moment = max(earliest, self._moment) if waited else Moment.AFTER_MODEL
                 specs = (job.src_spec, job.dst_spec) if stores else (job.dst_spec, job.src_spec)
                 pairs = tuple(_pairs(*specs, self._connector.spec.blocks_per_chunk))
                 self._emit(Moved(stores, pairs, moment, self._executions - ordered_in))

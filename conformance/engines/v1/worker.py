@@ -19,6 +19,7 @@ _MAY_BE_EXTENSIBLE = hasattr(EngineArgs, "enable_extensible_kv_cache")
 
 
 class WorkerOptions(NamedTuple):
+    computes: bool
     redraws_weights: bool
     slots_class: str | None  # a plugin's, in place of `_RunnerRows`
 
@@ -99,8 +100,9 @@ class WorkerProbe:
                 emit(execution(given[0] if given else named["scheduler_output"]))
 
         watch(self._receiver, "execute_model", before=executing)
-        has_connector = worker.vllm_config.kv_transfer_config is not None
-        self._transfers = TransferProbe(worker.model_runner, emit) if has_connector else None
+        self._transfers = None
+        if worker.vllm_config.kv_transfer_config:
+            self._transfers = TransferProbe(worker.model_runner, options.computes, emit)
 
     def reset(self) -> None:
         if self._transfers:
