@@ -6,7 +6,7 @@ may differ only at a near tie. Each token is among its own logprobs.
 The lone run is on the same engine, emptied, so a fault that spoils both alike is not seen. Only the
 last eight requests are compared, and in a search only those of every third example. Not checked:
 sampled children (n above 1), resumable requests, requests that were aborted or ended on a forced
-stop token, and those whose lone run breaks another invariant, which are counted.
+stop token, and those whose lone run breaks another invariant, which is then the finding.
 """
 
 from collections.abc import Iterator

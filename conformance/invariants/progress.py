@@ -18,12 +18,12 @@ from conformance.observation import Snapshot
 # More than any pipeline of outstanding decisions, or one multi-step decision, takes to empty.
 _IDLE_STEPS = 8
 # A device copies in its own time, while empty steps follow one another quickly.
-_TRANSFER_STEPS = 500
+TRANSFER_STEPS = 500
 _PREEMPTED, _SHARING = "a preempted request", "a waiting request that shares a prefix"
 
 
 def is_stuck(ledger: Ledger) -> bool:
-    if ledger.steps_without_work > _IDLE_STEPS or ledger.steps_transferring > _TRANSFER_STEPS:
+    if ledger.steps_without_work > _IDLE_STEPS or ledger.steps_transferring > TRANSFER_STEPS:
         return True
     allowance = _IDLE_STEPS + 2 * ledger.profile.lookahead
     return ledger.steps_without_advance > allowance and (
@@ -35,7 +35,7 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     if not is_stuck(ledger):
         return
     live = ledger.live()
-    if ledger.steps_transferring > _TRANSFER_STEPS:
+    if ledger.steps_transferring > TRANSFER_STEPS:
         cause = "nothing but stores and loads is under way"
         message = f"no progress in {ledger.steps_transferring} steps: {cause}"
         labels = tuple(request.label for request in live)

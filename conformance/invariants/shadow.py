@@ -224,6 +224,7 @@ class Shadow:
                 if self._memory.get(block, NOTHING)[0] != group:
                     self._memory[block] = (group, [_REJECTED] * size)
                 low, high = max(work.start, column * size), min(end, (column + 1) * size)
+                self._host.note_change(block, source=block)
                 cells = self._memory[block][1]
                 offset = low - column * size
                 cells[offset : offset + high - low] = values[low - work.start : high - work.start]
@@ -237,6 +238,7 @@ class Shadow:
             if block := self._claim(work, row.block(group, column)):
                 self._memory[block] = (group, [values[length - work.start - 1]])
                 self._under_checkpoint.discard(block)
+                self._host.note_change(block)
 
         # The state after each draft goes in a column of its own, and the accepted one is used.
         first = (end - 1) // size if kind == "moving state" else 0
@@ -266,10 +268,8 @@ class Shadow:
         return accepted + [_REJECTED] * (work.length - len(accepted))
 
     def _claim(self, work: Work, block: int | None) -> int | None:
-        if block:
-            self._host.note_change(block, source=block)
-            if (writer := self._writers.setdefault(block, work.name)) != work.name:
-                self.clashes.append(Clash(block, (writer, work.name)))
+        if block and (writer := self._writers.setdefault(block, work.name)) != work.name:
+            self.clashes.append(Clash(block, (writer, work.name)))
         return block
 
     def _note_bad_read(

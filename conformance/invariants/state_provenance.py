@@ -28,12 +28,14 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
 
 def _kind_and_cause(ledger: Ledger, read: BadRead) -> tuple[str, str]:
     layer = "attention" if read.group.kind == "attention" else "Mamba"
-    call, published = ledger.latest_request[read.name].call, read.publication
+    request = ledger.latest_request[read.name]
+    call, published = request.call, read.publication
     if read.checkpoint_landed_on_it:
         return "overwritten", "prefill: its checkpoint and its last state share a block"
     if not read.on_admission:
         return "overwritten", f"running: {layer} block {'changed' if read.block else 'missing'}"
-    if read.suspect:
+    # A session that has kept its blocks loads nothing, whatever they once held.
+    if read.suspect and (request.preemptions or not call.answered):
         return "unwritten", f"offloading: {read.suspect}"
     if call.answered:
         profile = ledger.profile

@@ -11,6 +11,7 @@ from conformance.engines import SettingsRefused, Unsupported
 from conformance.engines.supervised import SupervisedEngine
 from conformance.findings import Replay, Signature, in_range
 from conformance.fronts import fronts_differ
+from conformance.known import known_for
 from conformance.machines.settings import first_settings
 from conformance.releases.catalog import VERSIONS
 from conformance.replay import replay
@@ -38,9 +39,8 @@ def test_fixture(
         pytest.fail(report, pytrace=False)
     if done.altered and not done.reproduces:
         pytest.skip("; ".join(done.altered.values()))
-    is_accepted = any(
-        f.known_as and f.signature.matches(trace.expect) for f in done.result.findings
-    )
+    accepted = known_for(version, options.known, uses_fixtures=False)
+    is_accepted = any(signature.matches(trace.expect) for signature in accepted)
     if done.reproduces and (affected or is_accepted):
         pytest.xfail(f"known in vLLM {version}: {trace.title}")
     if done.reproduces:

@@ -178,6 +178,45 @@ SERVER_FAULTS = {
     ),
 }
 
+_CONNECTOR = "distributed.kv_transfer.kv_connector.v1.offloading"
+_OFFLOADER = f"{_CONNECTOR}.scheduler:OffloadingConnectorScheduler"
+# They show only with offloading.
+OFFLOADING_FAULTS = {
+    "loaded-chunk-stays-pinned": _fault(
+        "slot-count",
+        "v1.kv_offload.cpu.manager:CPUOffloadingManager.complete_load",
+        "chunk.ref_cnt -= 1",
+        "pass",
+    ),
+    "aborted-load-keeps-blocks": _fault(
+        "slot-count",
+        f"{_SCHEDULER}._update_from_kv_xfer_finished",
+        "self._free_blocks(self.requests[req_id])",
+        "pass",
+    ),
+    "stores-never-awaited": _fault(
+        "state-provenance",
+        f"{_CONNECTOR}.worker:OffloadingConnectorWorker.handle_preemptions",
+        "self.worker.wait(kv_connector_metadata.jobs_to_flush)",
+        "pass",
+    ),
+    "load-never-reported": _fault(
+        "progress",
+        f"{_CONNECTOR}.worker:OffloadingConnectorWorker.get_finished",
+        "return set(), finished_recving",
+        "return set(), set()",
+    ),
+    "transfer-never-ends": _fault(
+        "progress",
+        f"{_CONNECTOR}.worker:OffloadingConnectorWorker.get_finished",
+        "self._connector_worker_meta.mark_completed(job_id)",
+        "pass",
+    ),
+    "connector-keeps-request": _fault(
+        "request-records", f"{_OFFLOADER}._remove_request", "del self._req_status[req_id]", "pass"
+    ),
+}
+
 _ON_ABORT = f"{_SCHEDULER}.finish_requests", "valid_requests.append(request)"
 OTHER_EDITS = {
     "endless-loop": Edit(*_ON_ABORT, "while True: pass"),

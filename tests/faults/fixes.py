@@ -40,6 +40,8 @@ _HIT_IS_GIVEN_UP = _when_nothing_can_run(
     "{block.block_id for group in new_computed_blocks.blocks for block in group})"
 )
 
+_RUNNER = "v1.worker.gpu.model_runner:GPUModelRunner"
+
 FIXES = {
     # As in https://github.com/vllm-project/vllm/pull/15296
     "idle-step-drops-finished-id": Fix(
@@ -108,6 +110,36 @@ FIXES = {
     "sessions-deadlock-on-held-blocks": _when_nothing_can_run(
         "[(self._free_request_blocks(other), setattr(other, 'num_computed_tokens', 0)) "
         "for other in self.kv_holding_waiting if other is not request]"
+    ),
+    "offload-stores-zeroed-block": _newest(
+        f"{_RUNNER}.execute_model",
+        "self.finish_requests(scheduler_output)",
+        "self.kv_connector.kv_connector.handle_preemptions(scheduler_output.kv_connector_metadata)"
+        "; self.finish_requests(scheduler_output)",
+    ),
+    "sync-load-misses-state-copy": _newest(
+        f"{_RUNNER}.execute_model",
+        "self.model_state.preprocess_state(",
+        "self.kv_connector.pre_forward(scheduler_output); "
+        "scheduler_output.kv_connector_metadata.load_jobs.clear(); "
+        "self.model_state.preprocess_state(",
+    ),
+    "sync-load-overdraws-pool": _newest(
+        f"{_MANAGERS}:MambaManager.get_num_blocks_to_allocate",
+        "physical_block_cap = 1 + ",
+        "physical_block_cap = 1 + "
+        "(num_local_computed_tokens < total_computed_tokens < num_tokens) + ",
+    ),
+    "forced-reset-fails-on-deferred-frees": _newest(
+        f"{_SCHEDULER}.reset_prefix_cache",
+        "reset_successful = self.kv_cache_manager.reset_prefix_cache()",
+        "if reset_running_requests and self.deferred_frees: return False\n"
+        "        reset_successful = self.kv_cache_manager.reset_prefix_cache()",
+    ),
+    "forced-reset-fails-on-load": _newest(
+        f"{_SCHEDULER}.reset_prefix_cache",
+        "if reset_running_requests and not reset_successful:",
+        "if reset_running_requests and not reset_successful and not self.kv_holding_waiting:",
     ),
     "session-resumes-from-wrong-draft": _session_starts_over("self.num_spec_tokens"),
     "session-resumes-past-stop-token": _session_starts_over("session.num_in_flight_tokens"),

@@ -21,4 +21,4 @@ if __name__ == "__patch__":
     elif name in catalog.SERVER_FAULTS:
         edits.apply(catalog.SERVER_FAULTS[name][0].edit)
     elif name:
-        edits.apply(catalog.FAULTS[name].edit)
+        edits.apply((catalog.FAULTS | catalog.OFFLOADING_FAULTS)[name].edit)

@@ -32,6 +32,8 @@ def check_for(signature: Signature, profile: Profile) -> Check:
             return Check("delivery", {})
         case "single-free", "repeated-call":
             return Check("repeated_free", {})
+        case "slot-count" | "single-free", _ if profile.offloads:
+            raise no_script(signature, "it takes a record of the transfers that hold blocks")
         case "slot-count" | "single-free", _:
             return Check("slots" if cause.startswith(_SLOTS) else "blocks", {})
         case "no-crash", "exception" if raised := _RAISED.search(cause):
@@ -73,6 +75,6 @@ def _allowances(profile: Profile) -> dict[str, object]:
     per_decision = 2 if any(group.checkpoints for group in moving) else 1
     return {
         "ahead": profile.lookahead + profile.in_flight,
-        "state_blocks": profile.lookahead
-        + (2 + profile.lookahead + profile.in_flight * per_decision if moving else 1),
+        "state_blocks": profile.lookahead + (2 + profile.in_flight * per_decision if moving else 1),
+        "for_sessions": profile.lookahead if moving else 0,
     }

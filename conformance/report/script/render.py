@@ -11,6 +11,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from conformance.engines.supervised import SupervisedEngine
 from conformance.findings import Finding, Replay
+from conformance.invariants import progress
 from conformance.observation import Build, Feature, Profile
 from conformance.report.script import scenario
 from conformance.report.script.checks import check_for
@@ -74,6 +75,7 @@ def render(finding: Finding, seen: SeenOn) -> str:
     used = set().union(*options)
     values = {
         "v0": seen.is_v0,
+        "offloads": profile.offloads,
         "kind": signature.kind,
         "cause": signature.cause,
         "fields": {name: value for name, value in scenario.DEFAULTS.items() if name in used},
@@ -141,7 +143,8 @@ def _patience(trace: Trace, profile: Profile) -> int:
         if isinstance(op, Add):
             length = min(op.prompt + op.max_tokens, profile.max_model_len)
             tokens += length * op.n * (op.count or 1)
-    return 2 * (tokens + profile.lookahead + profile.in_flight) + 8
+    for_transfers = progress.TRANSFER_STEPS if profile.offloads else 0
+    return 2 * (tokens + profile.lookahead + profile.in_flight) + 8 + for_transfers
 
 
 def _preset_config(preset: str) -> object:

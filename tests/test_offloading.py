@@ -1,0 +1,105 @@
+"""vLLM's offloading to host memory: what the checks see of it, and what they refuse."""
+
+from dataclasses import replace
+
+import pytest
+
+from conformance.engines import EngineError, Unsupported
+from conformance.machines.search import Plan
+from conformance.replay import replay
+from conformance.trace.model import Trace
+from conformance.trace.ops import Abort, Add, Append, Finish, Prefix, ResetPrefixCache, Step
+from tests.faults.catalog import OFFLOADING_FAULTS
+from tests.harness import Counted, known_on
+
+VERSION, MODEL = "0.35.0", "nemotron-h"
+OFFLOADS = {"enable_prefix_caching": True, "kv_offloading_size": 0.00025}
+SETTINGS = {
+    **OFFLOADS,
+    "block_size": 4,
+    "max_model_len": 18,
+    "max_num_seqs": 1,
+    "async_scheduling": False,
+    "num_gpu_blocks_override": 12,
+}
+
+
+def like_a(name):
+    return Add(name, 14, 1, prefix=Prefix("a", 13))
+
+
+# "b" takes blocks that are still being stored for "a". One load is given up, and one is used.
+CROWDED = Trace(
+    (
+        *(Add("a", 13, 1), Add("b", 15, 1), Step(7)),
+        *(like_a("c"), Step(), Abort("c"), Step(4), like_a("d"), Finish("d")),
+    ),
+    SETTINGS,
+    MODEL,
+)
+ROOMY = Trace(
+    (Add("a", 13, 1), Step(6), ResetPrefixCache(), like_a("b"), Finish("b")), SETTINGS, MODEL
+)
+
+
+@pytest.mark.parametrize("name", OFFLOADING_FAULTS)
+def test_a_planted_fault_is_named(engine_for, name):
+    findings = replay(engine_for(VERSION, "sim", name), CROWDED).result.findings
+    assert findings[0].signature.invariant == OFFLOADING_FAULTS[name].invariant
+
+
+@pytest.mark.parametrize("front", ["sync", "async"])
+def test_without_a_fault_the_same_trace_is_clean(engine_for, front):
+    result = replay(engine_for(VERSION, "sim"), replace(CROWDED, front=front)).result
+    assert result.findings == []
+    assert (result.reached["offloading: load"], result.reached["abort: loading"]) == (2, 1)
+
+
+@pytest.mark.parametrize("per_chunk", [1, 2, 3])
+@pytest.mark.parametrize("version", ["0.34.0", VERSION])
+def test_a_loaded_prefix_gives_the_output_of_a_computed_one(engine_for, version, per_chunk):
+    transfer = {"kv_connector_extra_config": {"blocks_per_chunk": per_chunk}}
+    ops = ROOMY.ops if per_chunk != 2 else (Add("a", 9, 1), *ROOMY.ops[1:])
+    trace = Trace(ops, {**SETTINGS, "kv_transfer_config": transfer}, MODEL)
+    result = replay(engine_for(version, "cpu"), trace).result
+    assert result.findings == []
+    assert (result.reached["offloading: load"], result.reached["outputs compared"]) == (1, 3)
+
+
+def test_a_reset_of_what_is_offloaded_leaves_nothing_to_load(engine_for):
+    ops = (*ROOMY.ops[:2], ResetPrefixCache(offloaded=True), *ROOMY.ops[3:])
+    result = replay(engine_for(VERSION, "sim"), replace(ROOMY, ops=ops)).result
+    assert (result.findings, result.reached.get("offloading: load")) == ([], None)
+
+
+def test_a_sessions_own_fault_is_not_put_down_to_a_block_that_was_once_loaded(engine_for):
+    ngram = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
+    settings = {**SETTINGS, "speculative_config": ngram, "num_gpu_blocks_override": 16}
+    session = (Add("m", 4, 3, resumable=True), Finish("m"), Append("m", 1), Step(2))
+    trace = Trace((*ROOMY.ops, *session), settings, MODEL)
+    result = replay(engine_for(VERSION, "sim"), trace).result
+    assert result.reached["offloading: load"]
+    assert [finding.signature.cause.partition(":")[0] for finding in result.findings] == [
+        "append after speculation"
+    ]
+
+
+def test_a_search_loads_and_finds_nothing_new(engine_for):
+    plan = Plan(MODEL, 3600, 1, OFFLOADS, "sync", known_on(VERSION))
+    result = Counted(engine_for(VERSION, "sim"), plan, 100).run()
+    assert [finding.signature for finding in result.findings if not finding.known_as] == []
+    assert result.reached["offloading: load"]
+
+
+@pytest.mark.parametrize(
+    ("more", "error", "says"),
+    [
+        ({"kv_transfer_config": {"kv_connector": "NixlConnector"}}, EngineError, "only Offloading"),
+        ({"kv_transfer_config": "text"}, EngineError, "only Offloading"),
+        ({"kv_offloading_backend": "lmcache"}, EngineError, "lmcache"),
+        ({"tensor_parallel_size": 2}, Unsupported, "kv_offloading_size"),
+    ],
+)
+def test_what_the_probes_cannot_follow_is_refused_by_name(engine_for, more, error, says):
+    with pytest.raises(error, match=says):
+        replay(engine_for(VERSION, "sim"), replace(ROOMY, engine=SETTINGS | more))
