@@ -14,7 +14,7 @@ from conformance.observation import Setup
 from conformance.run import Run, Sighting
 from conformance.trace.errors import BadInput
 from conformance.trace.model import Trace
-from conformance.trace.ops import Add, Named, Op
+from conformance.trace.ops import renamed
 from conformance.trace.values import at
 
 # A trace that meets one of these says nothing about the engine.
@@ -86,7 +86,7 @@ def _aftermath(engine: SupervisedEngine, trace: Trace) -> Aftermath | None:
     held: list[tuple[int, ...]] = []
     while not run.stopped and time.monotonic() < deadline:
         for op in trace.ops:
-            run.apply(_in_round(op, len(held) + 1))
+            run.apply(renamed(op, lambda name: f"{len(held) + 1}:{name}"))
         run.settle()
         if not run.stopped:
             held.append(tuple(pool.held for pool in run.ledger.snapshot.pools))
@@ -104,9 +104,3 @@ def _aftermath(engine: SupervisedEngine, trace: Trace) -> Aftermath | None:
         tuple(counts[index] for counts in held),
         fatal[0] if fatal else None,
     )
-
-
-def _in_round(op: Op, number: int) -> Op:
-    if isinstance(op, Add) and op.prefix:
-        op = replace(op, prefix=replace(op.prefix, of=f"{number}:{op.prefix.of}"))
-    return replace(op, id=f"{number}:{op.id}") if isinstance(op, Named) else op

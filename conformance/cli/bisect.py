@@ -8,7 +8,7 @@ from conformance.cli import FOUND
 from conformance.cli.flags import EngineFlags, parsed
 from conformance.cli.output import say, show
 from conformance.engines import EngineError
-from conformance.engines.settings import refuse_unobservable
+from conformance.engines.observable import refuse_unobservable
 from conformance.releases import catalog, choice, disk, ranges, summary
 from conformance.releases.catalog import Release
 from conformance.releases.trials import Trial, replay_on

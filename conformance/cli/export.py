@@ -9,8 +9,8 @@ from tempfile import TemporaryDirectory
 from conformance.cli import FOUND
 from conformance.cli.flags import EngineFlags
 from conformance.cli.output import say, show
+from conformance.engines.observable import refuse_unobservable
 from conformance.engines.script import ScriptRun, run_script
-from conformance.engines.settings import refuse_unobservable
 from conformance.engines.supervised import SupervisedEngine
 from conformance.findings import Finding, Replay
 from conformance.releases import choice, installed

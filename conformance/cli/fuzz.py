@@ -12,7 +12,8 @@ from conformance.cli.output import say
 from conformance.cli.progress import progress_display
 from conformance.cli.report import show_outcome
 from conformance.engines import EngineError
-from conformance.engines.settings import devices_for, refuse_unobservable
+from conformance.engines.observable import refuse_unobservable
+from conformance.engines.spread import devices_for
 from conformance.engines.supervised import count_devices, patch_from_environment
 from conformance.known import read_known
 from conformance.releases import choice

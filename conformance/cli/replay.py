@@ -10,7 +10,7 @@ from conformance.cli import BAD_INPUT, FOUND, NO_ENGINE
 from conformance.cli.flags import EngineFlags, parsed
 from conformance.cli.output import say, show
 from conformance.engines import EngineError
-from conformance.engines.settings import refuse_unobservable
+from conformance.engines.observable import refuse_unobservable
 from conformance.engines.supervised import SupervisedEngine
 from conformance.findings import Replay
 from conformance.fronts import fronts_differ

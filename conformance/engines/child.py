@@ -15,6 +15,7 @@ from typing import IO, Any
 import psutil
 
 from conformance.engines import EngineError, failures
+from conformance.engines.environment import for_vllm
 from conformance.engines.keeper import SCRATCH_VARIABLE
 from conformance.engines.vigil import POLL_SECONDS, Vigil, family
 from conformance.engines.wire import Wire
@@ -25,24 +26,6 @@ _LOG_LIMIT = 8 << 20
 _FRAME = re.compile(r'File "[^"]*/vllm/[^"]*", line \d+ in (\w+)')
 _KEEPER_SECONDS = 3600.0
 
-_FORCED = {
-    # Without these vLLM reports usage, and opens a socket outward to learn its own address.
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-    # The sync front has its core in its own process.
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "PYTHONHASHSEED": "0",
-}
-_DEFAULTS = {
-    "OMP_NUM_THREADS": "1",
-    "VLLM_LOGGING_LEVEL": "ERROR",
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
-}
-
 
 class ChildLost(Exception):
     def __init__(self, failure: Failed) -> None:
@@ -51,7 +34,7 @@ class ChildLost(Exception):
 
 class Child:
     def __init__(self, python: Path, isolated: bool, pulse: Callable[[], None]) -> None:
-        environment = {**_DEFAULTS, **os.environ, **_FORCED}
+        environment = for_vllm(os.environ)
         if isolated:
             environment.pop("PYTHONPATH", None)
         self._pulse = pulse

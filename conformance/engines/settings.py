@@ -1,92 +1,10 @@
-"""Which settings we can observe an engine under, and what vLLM made of those it was given."""
+"""What vLLM made of the settings that it was given."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from math import prod
 from typing import Any
 
-from conformance.engines import EngineError, Unsupported
-from conformance.observation import Build, Setup
 from conformance.trace.model import Settings
-
-_OTHER_PROCESS = "the probes reach only the workers of one core, on one machine"
-_OTHER_HOLDER = "a connector holds blocks where the probes cannot count them"
-_OFFLOADING = "OffloadingConnector"
-OFFLOADING_SETTINGS = frozenset({"kv_offloading_size", "kv_transfer_config"})
-NEED_OWN_WORKER = OFFLOADING_SETTINGS | {"worker_extension_cls"}
-_OTHER_WORKER = "it puts another worker in place of the one that the probes watch"
-
-# For each setting, the values that leave the engine observable, and why others do not.
-_UNOBSERVABLE: dict[str, tuple[tuple[object, ...], str]] = {
-    "data_parallel_size": ((1,), _OTHER_PROCESS),
-    "decode_context_parallel_size": ((1,), _OTHER_PROCESS),
-    "prefill_context_parallel_size": ((1,), _OTHER_PROCESS),
-    "distributed_executor_backend": (("uni", "mp"), _OTHER_PROCESS),
-    "worker_use_ray": ((False,), _OTHER_PROCESS),
-    "engine_use_ray": ((False,), _OTHER_PROCESS),
-    "ec_transfer_config": ((), _OTHER_HOLDER),
-    "kv_offloading_backend": (("native",), _OTHER_HOLDER),
-    "speculative_model": ((), _OTHER_WORKER),
-    "mamba_cache_mode": (("none", "align"), "a Mamba state in every block is not modelled"),
-}
-
-
-def refuse_unobservable(settings: Settings) -> None:
-    for name, value in settings.items():
-        if name in _UNOBSERVABLE and value not in _UNOBSERVABLE[name][0]:
-            raise EngineError(
-                f"cannot observe an engine with {name} = {value!r}: {_UNOBSERVABLE[name][1]}"
-            )
-    if "kv_transfer_config" in settings and not _only_offloads(settings):
-        raise EngineError(
-            "cannot observe an engine with this kv_transfer_config: of the connectors, only "
-            "OffloadingConnector with host memory, which kv_offloading_size switches on"
-        )
-
-
-def _only_offloads(settings: Settings) -> bool:
-    transfer: Any = settings["kv_transfer_config"]
-    if not isinstance(transfer, dict):
-        return False
-    implied = _OFFLOADING if "kv_offloading_size" in settings else None
-    extra = transfer.get("kv_connector_extra_config", {})
-    return (
-        transfer.get("kv_connector", implied) == _OFFLOADING
-        and isinstance(extra, dict)
-        and extra.get("spec_name", "CPUOffloadingSpec") == "CPUOffloadingSpec"
-    )
-
-
-def devices_for(settings: Settings) -> int:
-    sizes = (settings.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
-    return prod(size for size in sizes if isinstance(size, int))
-
-
-def has_worker_processes(settings: Settings) -> bool:
-    return devices_for(settings) > 1 or settings.get("distributed_executor_backend") == "mp"
-
-
-def is_spread(setup: Setup, build: Build) -> bool:
-    """Whether the engine has processes besides the host's."""
-    has_core_process = setup.front == "async" and build.has_core_process
-    return has_core_process or has_worker_processes(setup.settings)
-
-
-def refuse_unfit(setup: Setup, build: Build) -> None:
-    refuse_unobservable(setup.settings)
-    if setup.settings.keys() & OFFLOADING_SETTINGS and not build.tunable >= OFFLOADING_SETTINGS:
-        raise Unsupported("cannot observe offloading in this release")
-    if not has_worker_processes(setup.settings):
-        return
-    if not build.has_core_process:
-        raise Unsupported("cannot observe V0's workers in other processes")
-    if names := setup.settings.keys() & NEED_OWN_WORKER:
-        raise Unsupported(f"cannot observe workers in other processes with {min(names)} set")
-    if (wanted := devices_for(setup.settings)) > build.most_workers:
-        raise Unsupported(
-            f"these settings need {wanted} workers, and the {build.backend} backend has room for "
-            f"{build.most_workers} here"
-        )
 
 
 def names_of(engine_args: type[Any]) -> frozenset[str]:

@@ -11,7 +11,8 @@ from typing import Any, Self
 
 from conformance.engines import EngineError, EngineLost
 from conformance.engines.child import Child, ChildLost
-from conformance.engines.settings import is_spread, refuse_unfit
+from conformance.engines.observable import refuse_unfit
+from conformance.engines.spread import is_spread
 from conformance.engines.wire import unpacked
 from conformance.extensions import ADDED
 from conformance.observation import Build, Observation, Profile, Setup, Snapshot, Tokens

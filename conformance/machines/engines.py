@@ -4,7 +4,8 @@ from random import Random
 from typing import NamedTuple
 
 from conformance.engines import SettingsRefused
-from conformance.engines.settings import NEED_OWN_WORKER, is_spread
+from conformance.engines.observable import NEED_OWN_WORKER
+from conformance.engines.spread import is_spread
 from conformance.engines.supervised import SupervisedEngine
 from conformance.machines.settings import draw_settings, first_settings
 from conformance.observation import Profile, Setup

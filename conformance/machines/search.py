@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine
 
 from conformance import invariants
 from conformance.engines import EngineLost
-from conformance.engines.settings import devices_for
+from conformance.engines.spread import devices_for
 from conformance.engines.supervised import SupervisedEngine
 from conformance.extensions import ADDED
 from conformance.findings import Result, Signature

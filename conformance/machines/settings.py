@@ -6,7 +6,7 @@ engine resolved, since vLLM may raise the block size to fit a Mamba state.
 
 from random import Random
 
-from conformance.engines.settings import has_worker_processes
+from conformance.engines.spread import has_worker_processes
 from conformance.observation import Build, Profile
 from conformance.trace.model import Settings
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import MISSING, fields, replace
 
 from conformance.machines.client import fresh_ids
-from conformance.trace.ops import Add, Finish, Named, Op, Prefix, Step
+from conformance.trace.ops import Add, Finish, Named, Op, Prefix, Step, renamed
 
 Ops = tuple[Op, ...]
 
@@ -110,14 +110,7 @@ def _renamed(ops: Ops) -> Iterator[Ops]:
             names[stem] = next(ids)
         return names[stem] + old[len(stem) :]
 
-    result = []
-    for op in ops:
-        if isinstance(op, Named):
-            op = replace(op, id=rename(op.id))
-        if isinstance(op, Add) and op.prefix:
-            op = replace(op, prefix=Prefix(rename(op.prefix.of), op.prefix.tokens))
-        result.append(op)
-    yield tuple(result)
+    yield tuple(renamed(op, rename) for op in ops)
 
 
 PASSES: tuple[Callable[[Ops], Iterator[Ops]], ...] = (

@@ -11,10 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from filelock import FileLock, Timeout
-
 from conformance.engines import EngineError
-from conformance.releases import environments
+from conformance.releases import environments, locks
 from conformance.releases.catalog import Release
 from conformance.trace.errors import BadInput, shown
 
@@ -37,14 +35,10 @@ def installer(
         yield partial(environments.install, say=say)
         return
     # Two at once would each count on the same room.
-    lock = FileLock(environments.cache_folder() / ".bisect.lock")
+    lock = environments.cache_folder() / ".bisect.lock"
     with ExitStack() as held:
         try:
-            environments.cache_folder().mkdir(parents=True, exist_ok=True)
-            held.enter_context(lock.acquire(timeout=0))
-        except Timeout:
-            say("Waiting for another bisect that has a disk limit")
-            held.enter_context(lock.acquire())
+            held.enter_context(locks.acquired(lock, "another bisect that has a disk limit", say))
         except OSError as error:
             raise EngineError(f"cannot write to {environments.cache_folder()}: {error}") from None
         limited = _Limited(limit_gb, say)

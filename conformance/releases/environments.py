@@ -3,18 +3,17 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import platformdirs
 import uv
-from filelock import FileLock, Timeout
 from packaging.version import Version
 
 from conformance.engines import EngineError
-from conformance.releases import use
+from conformance.releases import locks, use
 from conformance.releases.catalog import VERSIONS, Release, no_such_release
 from conformance.trace.errors import BadInput
 
@@ -106,17 +105,10 @@ def remove(environment: Environment, say: Callable[[str], None]) -> None:
         shutil.rmtree(environment.folder, ignore_errors=True)
 
 
-@contextmanager
-def _locked(environment: Environment, say: Callable[[str], None]) -> Iterator[None]:
-    environment.folder.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(environment.folder.with_name(f".{environment.version}.lock"))
-    with ExitStack() as held:
-        try:
-            held.enter_context(lock.acquire(timeout=0))
-        except Timeout:
-            say(f"Waiting for another process that is installing vLLM {environment.version}")
-            held.enter_context(lock.acquire())
-        yield
+def _locked(environment: Environment, say: Callable[[str], None]) -> AbstractContextManager[object]:
+    path = environment.folder.with_name(f".{environment.version}.lock")
+    other = f"another process that is installing vLLM {environment.version}"
+    return locks.acquired(path, other, say)
 
 
 def _build(

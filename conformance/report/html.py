@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from conformance.findings import Finding, Outcome
+from conformance.findings import Outcome
 from conformance.report import lanes, text, wording
 from conformance.report.excerpts import excerpt, shorten
 from conformance.trace.model import INVARIANTS
@@ -31,11 +31,6 @@ def page(outcome: Outcome) -> str:
             most_in_full=MOST_IN_FULL,
         )
     )
-
-
-def timeline_page(finding: Finding, subtitle: str) -> str:
-    """One finding's message and timeline alone, for a picture."""
-    return _environment().get_template("picture.html").render(finding=finding, subtitle=subtitle)
 
 
 def _invariants(outcome: Outcome) -> list[tuple[str, str, str]]:

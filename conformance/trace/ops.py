@@ -1,5 +1,6 @@
 """What a client can do to an engine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from hashlib import shake_128
 
@@ -107,6 +108,14 @@ OPS: dict[str, type[Op]] = {
     "resume": Resume,
 }
 OP_NAMES = {kind: name for name, kind in OPS.items()}
+
+
+def renamed(op: Op, name_for: Callable[[str], str]) -> Op:
+    if isinstance(op, Named):
+        op = replace(op, id=name_for(op.id))
+    if isinstance(op, Add) and op.prefix:
+        op = replace(op, prefix=replace(op.prefix, of=name_for(op.prefix.of)))
+    return op
 
 
 def tokens_of(request_id: str, length: int) -> tuple[int, ...]:

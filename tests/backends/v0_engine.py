@@ -12,17 +12,9 @@ import pytest
 
 from conformance import backends
 from conformance.backends import cpu_v0
+from conformance.engines.environment import for_vllm
 
-os.environ.update(
-    VLLM_NO_USAGE_STATS="1",
-    DO_NOT_TRACK="1",
-    VLLM_HOST_IP="127.0.0.1",
-    HOST_IP="127.0.0.1",
-    GLOO_SOCKET_IFNAME="lo",
-    VLLM_USE_V1="0",
-    HF_HUB_OFFLINE="1",
-    OMP_NUM_THREADS="1",
-)
+os.environ.update(for_vllm(os.environ), HF_HUB_OFFLINE="1", VLLM_USE_V1="0")
 cpu_v0.install()
 
 import torch  # noqa: E402

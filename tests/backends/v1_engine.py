@@ -8,18 +8,9 @@ from pathlib import Path
 
 from conformance import backends
 from conformance.backends import cpu_v1
+from conformance.engines.environment import for_vllm
 
-os.environ.update(
-    VLLM_NO_USAGE_STATS="1",
-    DO_NOT_TRACK="1",
-    VLLM_HOST_IP="127.0.0.1",
-    HOST_IP="127.0.0.1",
-    GLOO_SOCKET_IFNAME="lo",
-    VLLM_ENABLE_V1_MULTIPROCESSING="0",
-    VLLM_LOGGING_LEVEL="ERROR",
-    HF_HUB_OFFLINE="1",
-    OMP_NUM_THREADS="1",
-)
+os.environ.update(for_vllm(os.environ), HF_HUB_OFFLINE="1")
 cpu_v1.install()
 
 from vllm import EngineArgs, LLMEngine, ModelRegistry, SamplingParams  # noqa: E402

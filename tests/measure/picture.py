@@ -52,7 +52,8 @@ def main() -> None:
     finding = next((f for f in result.findings if f.signature.matches(trace.expect)), None)
     if not finding:
         sys.exit(f"{FIXTURE} did not reproduce on vLLM {RELEASE}")
-    source = html.timeline_page(finding, text.engine_line(result))
+    template = html._environment().from_string(Path(__file__).with_suffix(".html").read_text())
+    source = template.render(finding=finding, subtitle=text.engine_line(result))
     with_script = re.sub('<meta http-equiv="Content-Security-Policy".*>', "", source) + MEASURE
     (height,) = re.findall(r"<title>(\d+)<", browse(chromium, with_script, 1000, "--dump-dom"))
     browse(chromium, source, int(height), f"--screenshot={PICTURE}")

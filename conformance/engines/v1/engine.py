@@ -4,7 +4,7 @@ from vllm import ModelRegistry
 
 from conformance.backends import accelerator, models
 from conformance.engines.adapter import Adapter
-from conformance.engines.settings import OFFLOADING_SETTINGS
+from conformance.engines.observable import OFFLOADING_SETTINGS
 from conformance.engines.v1 import offloading
 from conformance.engines.v1.async_front import AsyncAdapter
 from conformance.engines.v1.front import AVAILABLE

@@ -12,6 +12,7 @@ from vllm.v1.engine import input_processor
 from conformance.engines import settings
 from conformance.engines.adapter import sampling_arguments
 from conformance.engines.probing import first_of
+from conformance.engines.spread import has_worker_processes
 from conformance.engines.v1 import worker
 from conformance.observation import Profile, Setup, Tokens
 from conformance.trace.ops import STOP_TOKEN, Add
@@ -27,7 +28,7 @@ def engine_arguments(setup: Setup, base: dict[str, object]) -> dict[str, object]
     if isinstance(transfer := given.get("kv_transfer_config"), dict):
         # vLLM writes into it.
         given["kv_transfer_config"] = KVTransferConfig(**deepcopy(transfer))
-    if settings.has_worker_processes(setup.settings):
+    if has_worker_processes(setup.settings):
         given["worker_extension_cls"] = f"{worker.__name__}.{worker.Extension.__name__}"
         given["distributed_executor_backend"] = "mp"
     return {**base, **given}
