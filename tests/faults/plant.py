@@ -6,13 +6,13 @@ from pathlib import Path
 if __name__ == "__patch__":
     name = globals()["ARGUMENT"]
     sys.path.insert(0, str(Path(__file__).parents[2]))
-    from tests.faults import catalog, edits, fixes, mutants
+    from tests.faults import catalog, edits, fixes, fixes_v0, mutants
 
     del sys.path[0]
 
     edits.undo_all()
     if name.startswith("fix "):
-        for edit in fixes.FIXES[name.removeprefix("fix ")].edits:
+        for edit in (fixes.FIXES | fixes_v0.V0_FIXES)[name.removeprefix("fix ")].edits:
             edits.apply(edit)
     elif name.startswith("mutant "):
         mutants.apply(mutants.Mutant.named(name))

@@ -1,0 +1,270 @@
+"""Small changes under which a V0 fixture passes. They confirm a cause, and are not fit to ship.
+
+A fix has at most one edit for each function: a second would replace the first.
+"""
+
+from tests.faults.edits import Edit
+from tests.faults.fixes import Fix
+
+_SCHEDULER = "core.scheduler:Scheduler"
+_ENGINE = "engine.llm_engine:LLMEngine"
+_STEPS = (f"{_ENGINE}.step", "engine.async_llm_engine:_AsyncLLMEngine.step_async")
+_JAMBA = "model_executor.models.jamba"
+_MAMBA_CACHE = "model_executor.models.mamba_cache:MambaCacheManager"
+
+
+def _fix(vllm, function, old, new):
+    return Fix(vllm, (Edit(function, old, new),))
+
+
+def _before(function, anchor, depth, *lines):
+    """Put lines before the statement that starts with `anchor`, which is `depth` levels deep."""
+    return Edit(function, anchor, f"\n{'    ' * depth}".join((*lines, anchor)))
+
+
+def _insert(vllm, function, anchor, depth, *lines):
+    return Fix(vllm, (_before(function, anchor, depth, *lines),))
+
+
+def _in_both_steps(vllm, old, new):
+    return Fix(vllm, tuple(Edit(step, old, new) for step in _STEPS))
+
+
+def _ids_stay_queued(vllm, condition):
+    return _in_both_steps(
+        vllm,
+        "finished_requests_ids = self.scheduler[",
+        f"finished_requests_ids = [] if {condition} else self.scheduler[",
+    )
+
+
+def _swap_only_step_processes_output(vllm):
+    return _in_both_steps(
+        vllm,
+        "if not allow_async_output_proc and len(",
+        "if not (allow_async_output_proc and seq_group_metadata_list) and len(",
+    )
+
+
+def _ignored_is_reported(vllm):
+    return _insert(
+        vllm,
+        f"{_SCHEDULER}.schedule",
+        "now = time.time()",
+        2,
+        "for dropped in scheduler_outputs.ignored_seq_groups:",
+        "    self._finished_requests_ids.append(dropped.request_id)",
+        "    for seq in dropped.get_seqs():",
+        "        self.free_seq(seq)",  # one dropped while swapped out still has its swap blocks
+    )
+
+
+# As in https://github.com/vllm-project/vllm/pull/15296
+_IDLE_STEP_KEEPS_IDS = _ids_stay_queued("0.7.3", "scheduler_outputs.is_empty()")
+
+
+def _with_idle_fix(fix):
+    """For a fix that queues an ID on a step with nothing to run, which would then drop it."""
+    return fix._replace(edits=fix.edits + _IDLE_STEP_KEEPS_IDS.edits)
+
+
+_LATER_STEP_KEEPS_IDS = _ids_stay_queued(
+    "0.6.4.post1", "any(group.state.current_step for group in seq_group_metadata_list)"
+)
+
+_SWAP_ONLY_STEP_PROCESSES_OUTPUT = _swap_only_step_processes_output("0.7.3")
+
+_SET_ASIDE_IS_COUNTED = _insert(
+    "0.7.3",
+    f"{_SCHEDULER}._schedule_running",
+    "self._async_stopped.append(seq_group)",
+    4,
+    "budget.add_num_seqs(seq_group.request_id, 1)",
+)
+
+_VICTIM_OUTPUT_IS_PROCESSED = _insert(
+    "0.7.3",
+    f"{_SCHEDULER}._schedule_priority_preemption",
+    "self._preempt(vseq_group,",
+    4,
+    "if self.use_async_output_proc:",
+    "    self.output_proc_callback(request_id=vseq_group.request_id)",
+    "if vseq_group.is_finished():",
+    "    self._free_finished_seq_group(vseq_group)",
+    "    continue",
+)
+
+# That release's prefill kernels take no state, so a later chunk goes through the decoding ones.
+_CHUNK_CONTINUES_STATE = _insert(
+    "0.5.3",
+    f"{_JAMBA}:JambaMambaMixer.forward",
+    "offset = 0",
+    3,
+    "bounds = attn_metadata.query_start_loc.tolist()",
+    "for row, done in enumerate(attn_metadata.context_lens_tensor.tolist()):",
+    "    state = MambaCacheParams(not done, conv_state[row, None], ssm_state[row, None])",
+    "    chunk = hidden_states[bounds[row]:bounds[row + 1]]",
+    "    for piece in chunk.split(1 if done else len(chunk)):",
+    "        piece.copy_(self.mamba_forward(piece[None], state)[0])",
+    "return hidden_states",
+)
+
+V0_FIXES = {
+    "abort-never-reported": _insert(
+        "0.5.2",
+        f"{_SCHEDULER}.abort_seq_group",
+        "for aborted_group in aborted_groups:",
+        3,
+        "self._finished_requests_ids += [group.request_id for group in aborted_groups]",
+    ),
+    "allocate-before-release": _insert(
+        "0.5.2",
+        f"{_JAMBA}:JambaForCausalLM.forward",
+        "batch_size = input_ids.shape[0]",
+        3,
+        "self._release_mamba_cache(kwargs['finished_requests_ids'])",
+    ),
+    "async-stopped-exhausts-slots": _SET_ASIDE_IS_COUNTED,
+    "async-stopped-exhausts-slots-mid-prefill": _SET_ASIDE_IS_COUNTED,
+    "async-stopped-misses-abort": _SWAP_ONLY_STEP_PROCESSES_OUTPUT,
+    "async-stopped-never-cleared": _SWAP_ONLY_STEP_PROCESSES_OUTPUT,
+    "async-stopped-never-cleared-swap": _SWAP_ONLY_STEP_PROCESSES_OUTPUT,
+    "chunked-prefill-drops-mamba-state": _CHUNK_CONTINUES_STATE,
+    "chunked-recompute-drops-mamba-state": _CHUNK_CONTINUES_STATE,
+    "empty-prompt-kills-step": _insert(
+        "0.5.3",
+        f"{_ENGINE}._add_processed_request",
+        "block_size = self.cache_config.block_size",
+        2,
+        "if not processed_inputs['prompt_token_ids']:",
+        "    raise ValueError('the prompt has no tokens')",
+    ),
+    "free-called-twice": _fix(
+        "0.7.3",
+        "engine.output_processor.single_step:"
+        "SingleStepOutputProcessor._process_sequence_group_outputs",
+        "scheduler.free_seq(seq)",
+        "pass",
+    ),
+    "full-pool-prefill-livelock": _insert(
+        "0.7.3",
+        f"{_SCHEDULER}._can_append_slots",
+        "return self.block_manager.can_append_slots(",
+        2,
+        "if is_prefill and not num_lookahead_slots:",
+        "    return True",
+    ),
+    "idle-step-drops-finished-id": _IDLE_STEP_KEEPS_IDS,
+    "idle-step-drops-finished-id-async": _IDLE_STEP_KEEPS_IDS,
+    "idle-step-drops-finished-id-first": _IDLE_STEP_KEEPS_IDS,
+    "ignored-never-reported": _ignored_is_reported("0.5.3"),
+    "ignored-never-reported-multi-step": _with_idle_fix(_ignored_is_reported("0.7.3")),
+    "long-prompt-runs-when-chunked": _fix(
+        "0.7.3",
+        f"{_SCHEDULER}._schedule_prefills",
+        "if num_new_tokens > prompt_limit:",
+        "if waiting_seqs[0].get_len() > prompt_limit:",
+    ),
+    "mamba-compaction-raises": _fix(
+        "0.6.2",
+        f"{_JAMBA}:JambaForCausalLM._clean_up_first_bs_blocks",
+        "self._swap_indices(",
+        "self._swap_pair_indices_and_mappings(",
+    ),
+    "multi-step-drops-finished-id": _LATER_STEP_KEEPS_IDS,
+    "multi-step-drops-finished-id-async": _LATER_STEP_KEEPS_IDS,
+    "multi-step-full-pool-raises": _insert(
+        "0.7.3",
+        "worker.multi_step_worker:MultiStepWorker.prepare_input",
+        "virtual_engine = execute_model_req.virtual_engine",
+        3,
+        "if not execute_model_req.seq_group_metadata_list:",
+        "    return None, self.prepare_worker_input(execute_model_req), {}",
+    ),
+    "multi-step-overwrites-logprobs": _insert(
+        "0.7.3",
+        "worker.multi_step_model_runner:_pythonize_sampler_output",
+        "logprobs = next(iter(seq_output.logprobs.values()))",
+        5,
+        "seq_output.logprobs = {next_token_id: Logprob(0.0)}",
+    ),
+    "multi-step-repeats-swap": _fix(
+        "0.7.3",
+        "worker.multi_step_worker:MultiStepWorker._get_driver_input_and_broadcast",
+        "worker_input = multi_step_state.worker_input",
+        "worker_input = dataclasses.replace(multi_step_state.worker_input, "
+        "blocks_to_swap_in=None, blocks_to_swap_out=None, blocks_to_copy=None)",
+    ),
+    "parallel-sampling-abort-ignored": _insert(
+        "0.7.3",
+        f"{_ENGINE}.abort_request",
+        "for scheduler in self.scheduler:",
+        2,
+        "request_id = {request_id} if isinstance(request_id, str) else set(request_id)",
+        "request_id |= {child for child, parent in self.seq_id_to_seq_group.items()",
+        "               if parent.group_id in request_id}",
+    ),
+    # On earlier releases this fixture shows the next bug, which keeps every record.
+    "parallel-sampling-abort-keeps-records": _fix(
+        "0.10.2",
+        f"{_SCHEDULER}.abort_seq_group",
+        "del seq_id_to_seq_group[aborted_group.request_id]",
+        "parent = seq_id_to_seq_group.pop(aborted_group.request_id); "
+        "[seq_id_to_seq_group.pop(child, None) for child in parent.finished_reqs]",
+    ),
+    "parallel-sampling-records-kept": _insert(
+        "0.7.3",
+        "outputs:RequestOutput.from_seq_group",
+        "group.finish_seq(seq_group)",
+        4,
+        "del seq_id_to_seq_group[seq_group.request_id]",
+    ),
+    # No message to the worker has room for preempted IDs, so they go through a global.
+    "priority-preemption-exhausts-slots": Fix(
+        "0.7.3",
+        (
+            _before(
+                f"{_SCHEDULER}._preempt_by_recompute",
+                "for seq in seqs:",
+                2,
+                "globals().setdefault('preempted_ids', []).append(seq_group.request_id)",
+            ),
+            _before(
+                f"{_MAMBA_CACHE}.current_run_tensors",
+                "self._release_finished_requests(",
+                3,
+                "from vllm.core import scheduler",
+                "self._release_finished_requests(vars(scheduler).pop('preempted_ids', []))",
+            ),
+        ),
+    ),
+    # A swapped victim would keep its successor out: no prefill starts while one is swapped.
+    "priority-swap-queued-as-waiting": _fix(
+        "0.7.3",
+        f"{_SCHEDULER}._schedule_priority_preemption",
+        "self._preempt(vseq_group, blocks_to_swap_out)",
+        "mode, self.user_specified_preemption_mode = self.user_specified_preemption_mode, "
+        "'recompute'; self._preempt(vseq_group, []); self.user_specified_preemption_mode = mode",
+    ),
+    "priority-victim-finishes-unreported": _with_idle_fix(_VICTIM_OUTPUT_IS_PROCESSED),
+    "priority-victim-kills-multi-step": _VICTIM_OUTPUT_IS_PROCESSED,
+    # Not enough under multi-step, which hands over the same IDs on each step of a decision.
+    "reused-id-gets-no-slot": _fix(
+        "0.7.3",
+        f"{_MAMBA_CACHE}.current_run_tensors",
+        "request_ids_to_seq_ids, finished_requests_ids)",
+        "request_ids_to_seq_ids, [])",
+    ),
+    "swap-only-step-leaves-output-queued": _swap_only_step_processes_output("0.6.2"),
+    "swap-only-step-overruns-max-tokens": _SWAP_ONLY_STEP_PROCESSES_OUTPUT,
+    "swap-only-step-overruns-stop-token": _SWAP_ONLY_STEP_PROCESSES_OUTPUT,
+    "swap-only-step-stale-output-raises": _SWAP_ONLY_STEP_PROCESSES_OUTPUT,
+    "swapped-prefill-never-returns": _fix(
+        "0.7.3",
+        f"{_SCHEDULER}._schedule_chunked_prefill",
+        "self._schedule_swapped(budget, curr_loras)",
+        "self._schedule_swapped(budget, curr_loras, enable_chunking=True)",
+    ),
+    "swapped-request-dropped-raises": _SWAP_ONLY_STEP_PROCESSES_OUTPUT,
+    "swapped-request-dropped-raises-async": _SWAP_ONLY_STEP_PROCESSES_OUTPUT,
+}
