@@ -25,6 +25,7 @@ def resolve(name):
 
 def apply(edit):
     function = resolve(edit.function)
+    assert function not in _originals, f"a second edit of {edit.function} would undo the first"
     lines, first = inspect.getsourcelines(function)
     body = "".join(lines)
     assert edit.old in body, f"{edit.function} has no {edit.old!r}"

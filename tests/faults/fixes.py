@@ -43,18 +43,6 @@ _HIT_IS_GIVEN_UP = _when_nothing_can_run(
 _RUNNER = "v1.worker.gpu.model_runner:GPUModelRunner"
 
 FIXES = {
-    # As in https://github.com/vllm-project/vllm/pull/15296
-    "idle-step-drops-finished-id": Fix(
-        "0.7.3",
-        tuple(
-            Edit(
-                f"engine.{step}",
-                "finished_requests_ids = self.scheduler[",
-                "finished_requests_ids = [] if scheduler_outputs.is_empty() else self.scheduler[",
-            )
-            for step in ("llm_engine:LLMEngine.step", "async_llm_engine:_AsyncLLMEngine.step_async")
-        ),
-    ),
     "resume-from-unwritten-state": _newest(
         f"{_SCHEDULER}.schedule",
         "req_to_new_blocks.pop(preempted_req_id)",

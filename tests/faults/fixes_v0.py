@@ -1,7 +1,4 @@
-"""Small changes under which a V0 fixture passes. They confirm a cause, and are not fit to ship.
-
-A fix has at most one edit for each function: a second would replace the first.
-"""
+"""Small changes under which a V0 fixture passes. They confirm a cause, and are not fit to ship."""
 
 from tests.faults.edits import Edit
 from tests.faults.fixes import Fix
