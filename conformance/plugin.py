@@ -1,9 +1,22 @@
 """The pytest options of `conformance.suite`.
 
-pytest loads this in every project that has us installed, so it adds options and does no more.
+pytest loads this in every project that has us installed, so it adds options, and says what the
+suite tested if the suite ran.
 """
 
+from typing import Any
+
 import pytest
+
+TESTED = "vllm-conformance tested"
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    """A report carries it, since under xdist this process loads none of the suite."""
+    reports = (report for group in terminalreporter.stats.values() for report in group)
+    pairs = (pair for report in reports for pair in getattr(report, "user_properties", ()))
+    for what in sorted({pair[1] for pair in pairs if pair[0] == TESTED}):
+        terminalreporter.write_line(f"{TESTED} {what}. -rsx explains skips and expected failures.")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -63,3 +63,8 @@ def test_the_plugin_leaves_another_project_as_it_was(tmp_path):
     done = subprocess.run(pytest_command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
     assert "vllm" not in done.stdout
+
+
+def test_a_misspelt_flag_gets_the_nearest_one():
+    done = command("fuzz", "--tiem", "30s")
+    assert (done.returncode, "did you mean '--time'?" in done.stderr) == (2, True)

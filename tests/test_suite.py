@@ -40,6 +40,7 @@ def test_known_bugs_are_expected_failures(tmp_path, arguments):
     assert done.returncode == 0, done.stdout
     assert outcomes["passed"] > 2
     assert outcomes["pytest.xfail"] > 0
+    assert "vllm-conformance tested vLLM 0." in done.stdout
 
 
 def test_a_fault_fails_the_search_with_a_replay_command(tmp_path):
@@ -61,8 +62,9 @@ def test_a_fixture_is_strict_in_both_directions(tmp_path):
 
 def test_no_accelerator_is_an_error_and_never_a_skip(tmp_path):
     done, outcomes = suite(tmp_path, "--vllm-release=0.5.2", CUDA_VISIBLE_DEVICES="")
-    assert set(outcomes) == {"error"}
+    assert (done.returncode, outcomes) == (1, {"error": 1})
     assert "the gpu backend needs an accelerator" in done.stdout
+    assert "add --vllm-backend cpu" in done.stdout
 
 
 @pytest.mark.skipif(bool(installed_folder()), reason="vLLM is installed here")

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from conformance.engines import EngineError, Unsupported, failures, vigil
+from conformance.engines import EngineError, SettingsRefused, Unsupported, failures, vigil
 from conformance.machines.search import Plan, Search
 from conformance.observation import Setup
 from conformance.replay import replay
@@ -109,3 +109,9 @@ def test_an_engine_lost_while_a_finding_is_shrunk_is_a_finding(engine_for, monke
     search = Search(engine, Plan("jamba", 300, 1, shrink_seconds=1), stop_at_a_finding)
     kill_before_an_operation(engine, monkeypatch, lambda: "shrinking" in search.activity)
     assert ("no-crash", "exit") in [finding.signature[:2] for finding in search.run().findings]
+
+
+def test_a_pool_that_is_too_small_is_named_with_its_model(engine_for):
+    settings = {"block_size": 4, "max_model_len": 16, "num_gpu_blocks_override": 4}
+    with pytest.raises(SettingsRefused, match="with jamba, num_gpu_blocks_override = 4 is too few"):
+        replay(engine_for("0.34.0", "sim"), Trace((), settings))

@@ -31,7 +31,9 @@ def _on_real_runner(engine: SupervisedEngine, finding: Finding) -> str:
         return _not_tried(error)
     if any(other.signature == finding.signature for other in seen):
         return "is confirmed on the cpu backend"
-    return "is not confirmed: it did not show on the cpu backend"
+    usual = ", as is usual with speculation, since a real model accepts other drafts"
+    speculates = "speculative_config" in finding.trace.engine
+    return f"is not confirmed: it did not show on the cpu backend{usual * speculates}"
 
 
 def _not_tried(error: Exception) -> str:

@@ -105,7 +105,7 @@ class _Share:
             self._tell()
             search.run()
             self._progressed(search)
-        self._news.activity = "confirming"
+        self._news.activity = "confirming on the cpu backend"
         confirm(search.result, target, self._pulse)
 
     def _progressed(self, search: Search) -> None:

@@ -7,13 +7,13 @@ import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
-from conformance.cli.parser import build_parser
+from conformance.cli.parser import parse
 
 FOUND, BAD_INPUT, NO_ENGINE, INTERRUPTED = 1, 2, 3, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = build_parser().parse_args(argv)
+    options = parse(argv)
 
     from conformance.cli.output import say
     from conformance.engines import EngineError

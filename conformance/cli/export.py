@@ -38,7 +38,7 @@ def run(options: Namespace) -> int:
         drafts.refuse_if_edited(file)
 
     with flags.engine(release) as engine:
-        done = replay(engine, trace, model=flags.model)
+        done = replay(engine, trace, model=flags.model, known=flags.known(engine))
         finding = finding_meant(done)
         source = render(finding, seen_on(engine, done, is_v0))
         say("Running the script, to see that it fails")
@@ -54,6 +54,7 @@ def run(options: Namespace) -> int:
     lines = [
         f"On {text.engine_line(done.result)}, the script says:",
         f"  {trial.last_line}",
+        *wording.history(finding),
         f"Script: {script}",
         f"Draft report, not posted: {report}",
         f"Run: {shlex.join(words)}",

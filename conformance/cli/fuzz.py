@@ -17,7 +17,7 @@ from conformance.engines.spread import devices_for
 from conformance.engines.supervised import count_devices, patch_from_environment
 from conformance.known import read_known
 from conformance.releases import choice
-from conformance.releases.catalog import Release
+from conformance.releases.catalog import VERSIONS, Release
 from conformance.report.wording import counted
 from conformance.trace import values
 from conformance.trace.errors import BadInput
@@ -65,6 +65,11 @@ def run(options: Namespace) -> int:
         known,
     )
     campaign = Campaign(order, options.out, options.strict, flags.extra_settings)
+    if release and not flags.vllm and release.version != VERSIONS[-1]:
+        say(
+            f"Taking vLLM {release.version}, the newest with {', '.join(models) or 'jamba'}. "
+            f"The newest of all is --vllm {VERSIONS[-1]}"
+        )
     local: list[str] = []
     backend = asked = choice.backend_for(release, flags.backend, say)
     if workers or not given:

@@ -1,14 +1,27 @@
 """The command line's grammar."""
 
-from argparse import ArgumentParser, _SubParsersAction
+from argparse import ArgumentParser, Namespace, _SubParsersAction
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from conformance.trace.errors import unknown
 
 _EXIT_CODES = (
     "exit codes: 0 nothing found (for fuzz, nothing new); 1 a violation; 2 bad input; "
     "3 the engine could not be started or observed"
 )
 _ONE_TRACE = "a file or a shipped fixture's name"
+
+
+def parse(argv: Sequence[str] | None) -> Namespace:
+    options, strangers = build_parser().parse_known_args(argv)
+    command: ArgumentParser = options.parser
+    if flags := [word.partition("=")[0] for word in strangers if word.startswith("--")]:
+        command.error(unknown("flag", flags[0], command._option_string_actions))
+    if strangers:
+        command.error(f"unrecognized arguments: {' '.join(strangers)}")
+    return options
 
 
 def build_parser() -> ArgumentParser:
@@ -121,9 +134,11 @@ def build_parser() -> ArgumentParser:
 
 
 def _command(commands: "_SubParsersAction[ArgumentParser]", name: str, what: str) -> ArgumentParser:
-    return commands.add_parser(
+    command = commands.add_parser(
         name, help=what, description=what, epilog=_EXIT_CODES, allow_abbrev=False
     )
+    command.set_defaults(parser=command)
+    return command
 
 
 def _engine_flags(command: ArgumentParser, *only: str) -> None:

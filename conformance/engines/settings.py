@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
+from conformance.observation import Setup
 from conformance.trace.model import Settings
 
 
@@ -28,3 +29,12 @@ def altered(
         if isinstance(value, int | str) and isinstance(actual, int | str) and actual != value:
             changes.append((name, f"the engine changed {name} from {value!r} to {actual!r}"))
     return tuple(changes)
+
+
+def explained(setup: Setup, refusal: str) -> str:
+    """vLLM's own advice on a pool that is too small is about a GPU's memory."""
+    blocks = setup.settings.get("num_gpu_blocks_override")
+    if blocks and "KV cache" in refusal and "max_model_len" in refusal:
+        too_few = f"num_gpu_blocks_override = {blocks} is too few for a request of max_model_len"
+        return f"with {setup.model}, {too_few}, and {refusal}"
+    return f"with {setup.model}, {refusal}"

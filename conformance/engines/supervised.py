@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from conformance.engines import EngineError, EngineLost
+from conformance.engines import EngineError, EngineLost, SettingsRefused
 from conformance.engines.child import Child, ChildLost
 from conformance.engines.observable import refuse_unfit
+from conformance.engines.settings import explained
 from conformance.engines.spread import is_spread
 from conformance.engines.wire import unpacked
 from conformance.extensions import ADDED
@@ -104,6 +105,8 @@ class SupervisedEngine:
                 self._new_host()
             self._host_starts += _ENGINES_PER_HOST if is_alone else 1
             self._profile = self._call("start", setup, ADDED.worker_probe)
+        except SettingsRefused as refusal:
+            raise SettingsRefused(explained(setup, str(refusal))) from None
         finally:
             self.startup_seconds += 0 if is_recovery else time.monotonic() - began
         self._needs_start = False

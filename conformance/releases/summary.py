@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 
+from conformance.releases.catalog import VERSIONS
 from conformance.releases.ranges import Extent
 from conformance.releases.trials import Trial
 
@@ -24,6 +25,9 @@ def _section(extent: Extent, trials: Sequence[Trial]) -> str:
     closing = "It showed on none of these releases."
     if extent.specifiers:
         closing = f"vllm = {json.dumps(extent.specifiers)}"
+    untried = set(VERSIONS) - {trial.vllm for trial in trials}
+    if untried:
+        table += ["", f"Not tried, and so in no range: {len(untried)} of the supported releases."]
     return "\n".join([title or "Any finding", "", *table, "", closing])
 
 

@@ -32,7 +32,7 @@ def summary(outcome: Outcome) -> str:
     lists = {
         wording.QUIET: list(map(wording.quiet_line, outcome.quiet_entries)),
         wording.GONE: list(map(wording.gone_line, outcome.gone)),
-        wording.KNOWN: [f"{finding.known_as}: {finding.count:,}" for finding in outcome.known],
+        wording.KNOWN: [f"{f.count:,} x {wording.known_line(f)}" for f in outcome.known],
         "Remarks": wording.remarks(result),
         "Never reached": wording.never_reached(result),
     }

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from conformance.findings import Row
+from conformance.report.wording import counted
 from conformance.trace.ops import OP_NAMES, Abort, Add, Append, ResetPrefixCache, Step
 
 
@@ -29,7 +30,7 @@ def _operation(row: Row) -> str:
     match op := row.op:
         case Add():
             traits = [
-                f"{op.prompt} token{'' if op.prompt == 1 else 's'}",
+                counted(op.prompt, "token"),
                 f"max {op.max_tokens}",
                 f"n {op.n}" * (op.n > 1),
                 f"priority {op.priority}" * bool(op.priority),
@@ -48,7 +49,7 @@ def _operation(row: Row) -> str:
             text = f"{'hang up on' if op.hang_up else 'abort'} {op.id}" + " in a step" * op.mid_step
         case Append():
             limit = f", max {op.max_tokens}" if op.max_tokens else ""
-            text = f"append to {op.id} ({op.prompt} tokens{limit})"
+            text = f"append to {op.id} ({counted(op.prompt, 'token')}{limit})"
         case ResetPrefixCache():
             text = "reset_prefix_cache" + " (force)" * op.force + ", offloaded too" * op.offloaded
         case _:

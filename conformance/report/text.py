@@ -36,7 +36,7 @@ def describe_finding(finding: Finding, result: Result, replay_flags: Sequence[st
     lines = [
         headline(finding),
         f"{engine_line(result)}{', async front' if finding.trace.front == 'async' else ''}",
-        f"Signature: {signature.kind}; {signature.cause}",
+        f"Signature: {wording.signature_line(signature)}",
         *wording.history(finding),
     ]
     if finding.timeline:
@@ -59,7 +59,7 @@ def describe_search(outcome: Outcome) -> str:
     result, flags = outcome.result, outcome.replay_flags
     parts = [describe_finding(finding, result, flags) for finding in wording.newest_first(outcome)]
     lists = {
-        wording.KNOWN: [f"{finding.count:>6}  {finding.known_as}" for finding in outcome.known],
+        wording.KNOWN: [f"{f.count:>6}  {wording.known_line(f)}" for f in outcome.known],
         wording.QUIET: list(map(wording.quiet_line, outcome.quiet_entries)),
         wording.GONE: list(map(wording.gone_line, outcome.gone)),
         "Reached": reach_lines(result),

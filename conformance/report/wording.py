@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from conformance.findings import Finding, KnownEntry, Outcome, Result, Signature
+from conformance.trace.fixtures import fixture_paths, shipped_fixtures
 
 NEW = "New findings"
 KNOWN = "Known findings, and how often each was seen"
@@ -64,12 +65,21 @@ def history(finding: Finding) -> list[str]:
     """What else is known of a finding, a sentence each."""
     sentences = []
     if finding.known_as:
-        sentences.append(f"Known: {finding.known_as}")
+        fixture = shipped_fixtures().get(finding.known_as)
+        report = f", reported in {fixture.source}" if fixture and fixture.source else ""
+        sentences.append(f"Known: {finding.known_as}{report}")
     if finding.since:
         sentences.append(f"First found on {finding.since}.")
     if finding.confirmation:
         sentences.append(f"This finding {finding.confirmation}.")
     return sentences
+
+
+def known_line(finding: Finding) -> str:
+    """A fixture's name says what it is, and a user's reason need not."""
+    if finding.known_as in fixture_paths():
+        return str(finding.known_as)
+    return f"{signature_line(finding.signature)} (yours: {finding.known_as})"
 
 
 def quiet_line(entry: KnownEntry) -> str:

@@ -13,6 +13,7 @@ from conformance.engines.supervised import SupervisedEngine, Target, patch_from_
 from conformance.findings import Signature
 from conformance.known import known_for
 from conformance.model_choice import choose_model
+from conformance.plugin import TESTED
 from conformance.releases import choice, installed
 from conformance.suite.devices import device_turn
 from conformance.suite.options import Options, read_options
@@ -33,12 +34,9 @@ def options(pytestconfig: pytest.Config) -> Options:
 
 
 @pytest.fixture(scope="session")
-def loaded_engine(options: Options) -> Iterator[SupervisedEngine]:
+def loaded_engine(options: Options, request: pytest.FixtureRequest) -> Iterator[SupervisedEngine]:
     if not options.release and not installed.installed_folder():
-        pytest.fail(
-            "vLLM is not installed. Install it, or name a release: --vllm-release 0.34.0",
-            pytrace=False,
-        )
+        _give_up(request, "vLLM is not installed. Install it, or name one: --vllm-release 0.34.0")
     problem = None
     with ExitStack() as stack:
         try:
@@ -50,13 +48,24 @@ def loaded_engine(options: Options) -> Iterator[SupervisedEngine]:
         except (BadInput, EngineError) as error:
             problem = str(error)
         if problem:
-            pytest.fail(problem, pytrace=False)
+            way_out = ": add --vllm-backend cpu, or sim" * ("needs an accelerator" in problem)
+            _give_up(request, problem + way_out)
         yield engine
 
 
+def _give_up(request: pytest.FixtureRequest, problem: str) -> None:
+    """Every later test would say the same."""
+    request.session.shouldfail = problem
+    pytest.fail(problem, pytrace=False)
+
+
 @pytest.fixture
-def engine(loaded_engine: SupervisedEngine) -> Iterator[SupervisedEngine]:
-    if loaded_engine.build.backend == "gpu" and "PYTEST_XDIST_WORKER" in os.environ:
+def engine(
+    loaded_engine: SupervisedEngine, request: pytest.FixtureRequest
+) -> Iterator[SupervisedEngine]:
+    build = loaded_engine.build
+    request.node.user_properties.append((TESTED, f"vLLM {build.version}, {build.backend} backend"))
+    if build.backend == "gpu" and "PYTEST_XDIST_WORKER" in os.environ:
         with device_turn(loaded_engine):
             yield loaded_engine
     else:
