@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from conformance.engines import EngineError, Unsupported
+from conformance.engines import Unsupported
 from conformance.machines.search import Plan
+from conformance.machines.shrink import shrink
 from conformance.replay import replay
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Append, Finish, Prefix, ResetPrefixCache, Step
@@ -84,6 +85,15 @@ def test_a_sessions_own_fault_is_not_put_down_to_a_block_that_was_once_loaded(en
     ]
 
 
+def test_shrinking_drops_offloading_with_its_options(engine_for):
+    engine = engine_for("0.34.0", "sim", "abort-not-reported")
+    options = {"kv_transfer_config": {"kv_connector_extra_config": {"store_threshold": 2}}}
+    trace = Trace((Add("a", 1, 4), Step(), Abort("a")), SETTINGS | options, MODEL)
+    finding = replay(engine, trace).result.findings[0]
+    shrink(engine, finding, {}, 300)
+    assert not [name for name in finding.trace.engine if name.startswith("kv_")]
+
+
 def test_a_search_loads_and_finds_nothing_new(engine_for):
     plan = Plan(MODEL, 3600, 1, OFFLOADS, "sync", known_on(VERSION))
     result = Counted(engine_for(VERSION, "sim"), plan, 100).run()
@@ -92,14 +102,14 @@ def test_a_search_loads_and_finds_nothing_new(engine_for):
 
 
 @pytest.mark.parametrize(
-    ("more", "error", "says"),
+    ("more", "says"),
     [
-        ({"kv_transfer_config": {"kv_connector": "NixlConnector"}}, EngineError, "only Offloading"),
-        ({"kv_transfer_config": "text"}, EngineError, "only Offloading"),
-        ({"kv_offloading_backend": "lmcache"}, EngineError, "lmcache"),
-        ({"tensor_parallel_size": 2}, Unsupported, "kv_offloading_size"),
+        ({"kv_transfer_config": {"kv_connector": "NixlConnector"}}, "only Offloading"),
+        ({"kv_transfer_config": "text"}, "only Offloading"),
+        ({"kv_offloading_backend": "lmcache"}, "lmcache"),
+        ({"tensor_parallel_size": 2}, "kv_offloading_size"),
     ],
 )
-def test_what_the_probes_cannot_follow_is_refused_by_name(engine_for, more, error, says):
-    with pytest.raises(error, match=says):
+def test_what_the_probes_cannot_follow_is_refused_by_name(engine_for, more, says):
+    with pytest.raises(Unsupported, match=says):
         replay(engine_for(VERSION, "sim"), replace(ROOMY, engine=SETTINGS | more))

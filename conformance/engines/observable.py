@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from conformance.engines import EngineError, Unsupported
+from conformance.engines import Unsupported
 from conformance.engines.spread import devices_for, has_worker_processes
 from conformance.observation import Build, Setup
 from conformance.trace.model import Settings
@@ -32,11 +32,11 @@ _UNOBSERVABLE: dict[str, tuple[tuple[object, ...], str]] = {
 def refuse_unobservable(settings: Settings) -> None:
     for name, value in settings.items():
         if name in _UNOBSERVABLE and value not in _UNOBSERVABLE[name][0]:
-            raise EngineError(
+            raise Unsupported(
                 f"cannot observe an engine with {name} = {value!r}: {_UNOBSERVABLE[name][1]}"
             )
     if "kv_transfer_config" in settings and not _only_offloads(settings):
-        raise EngineError(
+        raise Unsupported(
             "cannot observe an engine with this kv_transfer_config: of the connectors, only "
             "OffloadingConnector with host memory, which kv_offloading_size switches on"
         )

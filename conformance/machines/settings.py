@@ -86,9 +86,10 @@ def draw_settings(random: Random, build: Build, first: Profile, pinned: Settings
         draw("mamba_cache_mode", None, None, "align")
 
     # A device's copies take their own time, so what it finds with them may not replay.
-    if caching and build.backend != "gpu" and not has_worker_processes(pinned):
-        chunks = draw("kv_offloading_size", None, None, random.choice(_OFFLOADING_GIB))
-        if chunks:
+    may_offload = caching and build.backend != "gpu" and not has_worker_processes(pinned)
+    if may_offload and "kv_transfer_config" not in pinned:
+        gibibytes = draw("kv_offloading_size", None, None, random.choice(_OFFLOADING_GIB))
+        if gibibytes:
             draw("kv_transfer_config", None, *[_offloading_options(random)] * 3)
 
     if first.blocks:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice
 
 from conformance.engines import EngineLost
+from conformance.engines.observable import OFFLOADING_SETTINGS
 from conformance.engines.supervised import SupervisedEngine
 from conformance.findings import Finding
 from conformance.invariants import no_crash
@@ -81,7 +82,9 @@ class _Shrinker:
     def _plainer_engines(self, name: str) -> Iterator[Trace]:
         trace = self._finding.trace
         if name not in _SIZES:
-            yield replace(trace, engine={k: v for k, v in trace.engine.items() if k != name})
+            # The connector's options mean nothing without it.
+            gone = OFFLOADING_SETTINGS if name == "kv_offloading_size" else {name}
+            yield replace(trace, engine={k: v for k, v in trace.engine.items() if k not in gone})
         elif name == "max_num_seqs" and isinstance(batch := trace.engine[name], int):
             for smaller in (size for size in (2, 4) if size < batch):
                 yield replace(trace, engine={**trace.engine, name: smaller})
