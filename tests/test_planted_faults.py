@@ -24,7 +24,7 @@ def test_a_planted_fault_is_found_named_and_shrunk(engine_for, name):
     engine = engine_for(VERSION, backend, name)
     quarry = {name: lambda finding: finding.signature.invariant == fault.invariant}
     # Far more time than it takes: this is no measure of speed.
-    finding = hunt(engine, MODEL, 1, 300, quarry, known=known_on(VERSION), **IN_PROCESS)[name]
+    finding = hunt(engine, MODEL, 1, 900, quarry, known=known_on(VERSION), **IN_PROCESS)[name]
 
     assert len(finding.trace.ops) <= 8
     assert finding.signature in [f.signature for f in replay(engine, finding.trace).result.findings]

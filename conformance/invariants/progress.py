@@ -45,7 +45,9 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         return
     labels = tuple(request.label for request in live)
     sessions = [request.call for request in live if request.call.answered]
-    if sessions:
+    if any(request.has_load for request in live):
+        who = "a request that holds a loaded prefix"
+    elif sessions:
         who = "a resumed session" if len(sessions) == 1 else "each of several resumed sessions"
     elif any(request.is_running for request in live):
         who = "a running request"

@@ -40,6 +40,10 @@ _HIT_IS_GIVEN_UP = _when_nothing_can_run(
     "{block.block_id for group in new_computed_blocks.blocks for block in group})"
 )
 
+_TAKES_OTHERS_BLOCKS = _when_nothing_can_run(
+    "[(self._free_request_blocks(other), setattr(other, 'num_computed_tokens', 0)) "
+    "for other in self.kv_holding_waiting if other is not request]"
+)
 _RUNNER = "v1.worker.gpu.model_runner:GPUModelRunner"
 
 FIXES = {
@@ -95,9 +99,12 @@ FIXES = {
         "request.num_in_flight_tokens += num_scheduled_token; request.next_decode_eligible_step = "
         "self.current_step + self.parallel_config.pipeline_parallel_size",
     ),
-    "sessions-deadlock-on-held-blocks": _when_nothing_can_run(
-        "[(self._free_request_blocks(other), setattr(other, 'num_computed_tokens', 0)) "
-        "for other in self.kv_holding_waiting if other is not request]"
+    "sessions-deadlock-on-held-blocks": _TAKES_OTHERS_BLOCKS,
+    "loaded-requests-deadlock": _TAKES_OTHERS_BLOCKS,
+    "load-takes-sessions-row": _newest(
+        f"{_SCHEDULER}._enqueue_waiting_request",
+        "self.kv_holding_waiting.add_request(request)",
+        "self.kv_holding_waiting.prepend_request(request)",
     ),
     "offload-stores-zeroed-block": _newest(
         f"{_RUNNER}.execute_model",
