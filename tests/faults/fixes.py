@@ -106,6 +106,16 @@ FIXES = {
         "self.kv_holding_waiting.add_request(request)",
         "self.kv_holding_waiting.prepend_request(request)",
     ),
+    "partial-hit-caches-stale-state": Fix(
+        "0.34.0",
+        (
+            Edit(
+                f"{_SCHEDULER}._mamba_block_aligned_split",
+                "if start % block_size != 0 and not use_internal_checkpoint",
+                "if start % block_size != 0",
+            ),
+        ),
+    ),
     "offload-stores-zeroed-block": _newest(
         f"{_RUNNER}.execute_model",
         "self.finish_requests(scheduler_output)",
