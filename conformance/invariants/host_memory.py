@@ -15,8 +15,8 @@ class _Change(NamedTuple):
 
 
 class HostMemory:
-    def __init__(self, device: dict[int, Content]) -> None:
-        self._device = device
+    def __init__(self, device: dict[int, Content], is_used: bool) -> None:
+        self._device, self._is_used = device, is_used
         self._places: dict[int, tuple[Content, str]] = {}
         self._changes: dict[int, _Change] = {}
         # For blocks that hold what was loaded: what is at fault, should that prove to be wrong.
@@ -24,6 +24,9 @@ class HostMemory:
         self.execution = 0
 
     def note_change(self, block: int, source: int = 0) -> None:
+        # This is called for every block that a step writes.
+        if not self._is_used:
+            return
         self._changes[block] = _Change(self.execution, source)
         if suspect := self.suspects.get(source):
             self.suspects[block] = suspect

@@ -86,7 +86,7 @@ class Shadow:
         self._backlog: deque[Event] = deque()
         self._rows: dict[str, _Row] = {}
         self._memory: dict[int, Content] = {}
-        self._host = HostMemory(self._memory)
+        self._host = HostMemory(self._memory, profile.offloads)
         self._publications: dict[int, Publication] = {}
         self._writers: dict[int, str] = {}
         self._under_checkpoint: set[int] = set()  # a step saved its checkpoint over its own state

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
@@ -60,6 +61,7 @@ def next_step() -> None:
     _now.step += 1
 
 
+@cache
 def install() -> None:
     spec = import_module("vllm.v1.kv_offload.cpu.spec").CPUOffloadingSpec
     worker = import_module("vllm.v1.kv_offload.cpu.gpu_worker")

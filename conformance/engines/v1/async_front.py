@@ -41,9 +41,7 @@ from conformance.trace.ops import (
 class AsyncAdapter(Adapter):
     _seen: Snapshot
 
-    def __init__(
-        self, setup: Setup, base: dict[str, object], options: WorkerOptions, computes: bool
-    ) -> None:
+    def __init__(self, setup: Setup, base: dict[str, object], options: WorkerOptions) -> None:
         super().__init__()
         self._last_words = Path(tempfile.gettempdir(), f"last-words-{os.getpid()}")
         os.environ[gate.LAST_WORDS] = str(self._last_words)
@@ -58,7 +56,12 @@ class AsyncAdapter(Adapter):
                 arguments = AsyncEngineArgs(**front.engine_arguments(setup, base))
                 self._engine = AsyncLLM.from_engine_args(arguments)
             self._watch_link(self._engine.engine_core)
-            for_profile = (setup, front.AVAILABLE, computes, front.takes_logit_bias(self._engine))
+            for_profile = (
+                setup,
+                front.AVAILABLE,
+                options.computes,
+                front.takes_logit_bias(self._engine),
+            )
             self.profile = self._run(self._ask("attach", options, *for_profile))
             # It asks the core the first time, which must not fall inside a transition.
             self._run(self._engine.get_supported_tasks())

@@ -35,4 +35,4 @@ def describe(version: str, backend: str) -> Build:
 def start(setup: Setup, base: dict[str, object], backend: str, probe: str | None) -> Adapter:
     computes = backend != "sim"
     options = WorkerOptions(computes, computes and setup.model in PRESETS, probe)
-    return (AsyncAdapter if setup.front == "async" else SyncAdapter)(setup, base, options, computes)
+    return (AsyncAdapter if setup.front == "async" else SyncAdapter)(setup, base, options)

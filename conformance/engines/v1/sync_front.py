@@ -19,9 +19,7 @@ from conformance.trace.ops import Abort, Add, Append, Op, Pause, ResetPrefixCach
 
 
 class SyncAdapter(Adapter):
-    def __init__(
-        self, setup: Setup, base: dict[str, object], options: WorkerOptions, computes: bool
-    ) -> None:
+    def __init__(self, setup: Setup, base: dict[str, object], options: WorkerOptions) -> None:
         super().__init__()
         with recipes_of(Scheduler, OutputProcessor) as self._recipes:
             arguments = EngineArgs(**front.engine_arguments(setup, base))
@@ -29,7 +27,7 @@ class SyncAdapter(Adapter):
         self._core = self._engine.engine_core.engine_core
         self._probe = CoreProbe(self._core, self._recipes[Scheduler], options, self.events)
         takes_bias = front.takes_logit_bias(self._engine)
-        self.profile = profile_of(self._core, setup, front.AVAILABLE, computes, takes_bias)
+        self.profile = profile_of(self._core, setup, front.AVAILABLE, options.computes, takes_bias)
         self._sessions: dict[str, tuple[str, Add]] = {}
 
     def reset(self) -> Snapshot:
