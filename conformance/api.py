@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from os import PathLike
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from conformance import replay as _replay
 from conformance.engines import EngineError
@@ -10,6 +10,7 @@ from conformance.engines.supervised import SupervisedEngine, Target, patch_from_
 from conformance.extensions import ADDED
 from conformance.invariants.added import Transition
 from conformance.known import known_for
+from conformance.machines import own_invariants
 from conformance.machines.lifecycle import Lifecycle
 from conformance.releases import choice
 from conformance.trace import values
@@ -17,6 +18,7 @@ from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import find_trace
 from conformance.trace.model import BACKENDS
 from conformance.trace.read import read_op, read_trace
+from conformance.triage.replays import judge
 
 __all__ = [
     "BadInput",
@@ -53,12 +55,14 @@ def replay(
     """Every invariant that a trace file, or the shipped fixture of that name, violates."""
     backend = values.choice(backend, "backend", ("auto", *BACKENDS))
     model = None if model is None else values.model(model)
-    read = read_trace(find_trace(str(trace)), choice.extra_settings(vllm))
-    release = choice.choose_for_trace(vllm, model, read)
-    python = choice.python_for(release, lambda _: None)
+    asked = None if vllm is None else choice.named(vllm)
+    read = read_trace(find_trace(str(trace)), choice.extra_settings(asked))
+    release = choice.choose_for_trace(asked, model, read)
     backend = choice.backend_for(release, backend, lambda _: None)
-    with SupervisedEngine(Target(backend, python, patch=patch_from_environment())) as engine:
-        done = _replay.replay(engine, read, model=model, known=known_for(engine.build.version))
+    target = Target(backend, patch=patch_from_environment())
+    with SupervisedEngine(choice.target_for(release, target, lambda _: None)) as engine:
+        done = _replay.replay(engine, read, model=model)
+        judge(engine, done, known_for(engine.build.version), done.result.findings)
     return [
         Finding(*f.signature, f.violation.severity, f.violation.message, f.known_as is not None)
         for f in done.result.findings
@@ -98,10 +102,18 @@ class Machine(Lifecycle):
         """One operation of the trace format. One that the engine lacks is left out."""
         self._client.do(read_op({"op": op, **fields}))
 
+    def check_invariants(self, *args: Any, **kwargs: Any) -> None:
+        """Hypothesis calls this after each rule."""
+        try:
+            super().check_invariants(*args, **kwargs)  # type: ignore[no-untyped-call, unused-ignore]
+        except own_invariants.FAILURES as failure:
+            self._client.run.fail(own_invariants.violation_of(type(self), failure))
+
 
 def use_machine(machine: _Machine) -> _Machine:
     """Search with this subclass of `Machine`."""
     ADDED.machine = machine
+    ADDED.check_machine = lambda run: own_invariants.on_plain_machine(machine, Machine(run))
     return machine
 
 

@@ -16,6 +16,8 @@ class _Added:
         default_factory=dict
     )
     machine: Any = None
+    # Gives the violations of that machine's own invariants, for a run.
+    check_machine: Callable[[Any], Iterable[Any]] | None = None
     worker_probe: str | None = None
 
 

@@ -1,13 +1,11 @@
-"""Violations, findings and signatures, and which of them are known, as data."""
+"""Violations, findings and signatures, and the results that hold them, as data."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from enum import StrEnum
 from pathlib import Path
 from typing import Literal, NamedTuple
-
-from packaging.specifiers import SpecifierSet
-from packaging.version import InvalidVersion, Version
 
 from conformance.trace.model import Expect, Trace
 from conformance.trace.ops import Op
@@ -70,6 +68,17 @@ class Finding:
     path: Path | None = None
     confirmation: str | None = None  # what became of a `sim` finding on `cpu`
     since: str | None = None  # the date on which an earlier run in the same folder found it
+    needs: tuple[str, ...] | None = None  # without which it does not show. None if not tried
+    # With a fixture's signature: why it is that bug, or is not.
+    evidence: str | None = None
+    resembles: tuple[str, ...] = ()  # the fixtures whose fixes it outlives
+    checked: int = 0  # of a known bug's sightings, those that were replayed
+    status: Literal["introduced", "pre-existing"] | None = None  # beside a baseline
+    is_ours: bool = False  # a fault of the harness or the machine, and not of vLLM
+
+    @property
+    def is_new(self) -> bool:
+        return not (self.known_as or self.is_ours or self.status == "pre-existing")
 
     @property
     def signature(self) -> Signature:
@@ -92,6 +101,44 @@ class Result:
     reached: dict[str, int] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # invariant: why it was not checked
     notes: list[str] = field(default_factory=list)
+    refused: dict[str, int] = field(default_factory=dict)  # vLLM's reason: how many engines
+    triage_seconds: float = 0.0
+    baseline: str | None = None  # its version
+    fixed: list[str] = field(default_factory=list)  # they show on the baseline, and not here
+
+    @property
+    def theirs(self) -> list[Finding]:
+        return [finding for finding in self.findings if not finding.is_ours]
+
+    @property
+    def ours(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.is_ours]
+
+
+class Status(StrEnum):
+    PASSED = "Passed"
+    FAILED = "Failed"
+    INCONCLUSIVE = "Inconclusive"
+    INCOMPLETE = "Incomplete"
+
+
+BY_NEEDS_ALONE = "Known by its needs alone"  # opens the evidence where no fix could be tried
+STARTED_WITH = "engines with "  # and then a feature, in `reached`
+# A search that has not met every one of these cannot pass. Each has what would help to reach it.
+_SEARCH_LONGER = "search for longer"
+_SMALL_POOL = "pin no large num_gpu_blocks_override, nor max_num_seqs = 1, or search for longer"
+CORE_SITUATIONS = {
+    "abort: waiting": _SEARCH_LONGER,
+    "abort: mid-prefill": "pin no setting that keeps prompts whole, or search for longer",
+    "abort: decoding": _SEARCH_LONGER,
+    "abort: preempted": _SMALL_POOL,
+    "abort: ended": _SEARCH_LONGER,
+    "abort: unknown": _SEARCH_LONGER,
+    "ended: length": _SEARCH_LONGER,
+    "ended: stop": _SEARCH_LONGER,
+    "idle step": _SEARCH_LONGER,
+    "preemption": _SMALL_POOL,
+}
 
 
 class KnownEntry(NamedTuple):
@@ -118,7 +165,11 @@ class Outcome:
 
     @property
     def new(self) -> list[Finding]:
-        return [finding for finding in self.result.findings if not finding.known_as]
+        return [finding for finding in self.result.findings if finding.is_new]
+
+    @property
+    def pre_existing(self) -> list[Finding]:
+        return [f for f in self.result.theirs if not (f.is_new or f.known_as)]
 
     @property
     def known(self) -> list[Finding]:
@@ -127,6 +178,20 @@ class Outcome:
     @property
     def fails(self) -> bool:
         return any(finding.fails(self.strict) for finding in self.new)
+
+    @property
+    def unreached(self) -> list[str]:
+        return [each for each in CORE_SITUATIONS if self.result.reached.get(each) == 0]
+
+    @property
+    def status(self) -> Status:
+        if self.problem is not None:
+            return Status.INCOMPLETE
+        if self.fails:
+            return Status.FAILED
+        if self.result.ours or not self.result.transitions:
+            return Status.INCOMPLETE
+        return Status.INCONCLUSIVE if self.unreached else Status.PASSED
 
 
 class Aftermath(NamedTuple):
@@ -154,13 +219,10 @@ class Replay:
         expect = self.trace.expect
         return bool(expect and any(f.signature.matches(expect) for f in self.result.findings))
 
-
-def in_range(version: str, ranges: Iterable[str]) -> bool:
-    try:
-        release = Version(version)
-    except InvalidVersion:
-        return False
-    return any(SpecifierSet(spelled).contains(release, prereleases=True) for spelled in ranges)
+    def fails(self, strict: bool) -> bool:
+        """A known bug fails a replay too, unless the baseline has it."""
+        counted = (f for f in self.result.theirs if f.status != "pre-existing")
+        return bool(self.disagreement) or any(finding.fails(strict) for finding in counted)
 
 
 def summed(results: Sequence[Result]) -> Result:
@@ -178,19 +240,13 @@ def summed(results: Sequence[Result]) -> Result:
         total.seconds += result.seconds
         total.skipped |= result.skipped
         total.notes += [note for note in result.notes if note not in total.notes]
-        for situation, times in result.reached.items():
-            total.reached[situation] = total.reached.get(situation, 0) + times
+        total.triage_seconds += result.triage_seconds
+        total.baseline = total.baseline or result.baseline
+        total.fixed = sorted({*total.fixed, *result.fixed})
+        for sums, counts in ((total.reached, result.reached), (total.refused, result.refused)):
+            for what, times in counts.items():
+                sums[what] = sums.get(what, 0) + times
     return total
-
-
-def known_signatures(fixtures: Mapping[str, Trace], version: str) -> dict[Signature, str]:
-    """The signature and name of each fixture whose range holds this release."""
-    known: dict[Signature, str] = {}
-    for name, trace in fixtures.items():
-        match trace.expect:
-            case Expect(str(invariant), str(kind), str(cause), ranges) if in_range(version, ranges):
-                known.setdefault(Signature(invariant, kind, cause), name)
-    return known
 
 
 def now() -> str:

@@ -1,22 +1,40 @@
-"""Which findings are known: those of the shipped fixtures, and those in a user's own file."""
+"""What a finding may be known as: a shipped fixture's bug, or an entry of the user's own file."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from conformance.findings import KnownEntry, Result, Signature, in_range, known_signatures
+from conformance.findings import KnownEntry, Result, Signature
 from conformance.trace import document, values
 from conformance.trace.errors import BadInput, shown
 from conformance.trace.fixtures import shipped_fixtures
+from conformance.trace.model import Expect
+from conformance.versions import in_range, may_be_in_range
 
 FORMAT = 1
 
 
+@dataclass(frozen=True)
+class Known:
+    version: str = ""
+    # The user's reasons, which go by signature alone.
+    accepted: Mapping[Signature, str] = field(default_factory=dict)
+    # The fixtures with each signature. Whether a finding is one of these takes `triage`.
+    candidates: Mapping[Signature, tuple[str, ...]] = field(default_factory=dict)
+
+
 def known_for(
     version: str, entries: Iterable[KnownEntry] = (), uses_fixtures: bool = True
-) -> dict[Signature, str]:
-    """Each known signature, with its fixture's name or the user's reason."""
-    known = known_signatures(shipped_fixtures(), version) if uses_fixtures else {}
-    return known | {entry.signature: entry.reason for entry in _for_release(version, entries)}
+) -> Known:
+    candidates: dict[Signature, tuple[str, ...]] = {}
+    for name, trace in shipped_fixtures().items() if uses_fixtures else ():
+        match trace.expect:
+            case Expect(str(invariant), str(kind), str(cause), ranges):
+                if may_be_in_range(version, ranges):
+                    signature = Signature(invariant, kind, cause)
+                    candidates[signature] = (*candidates.get(signature, ()), name)
+    accepted = {entry.signature: entry.reason for entry in _for_release(version, entries)}
+    return Known(version, accepted, candidates)
 
 
 def quiet_entries(version: str, entries: Iterable[KnownEntry], result: Result) -> list[KnownEntry]:

@@ -4,7 +4,7 @@ A `name` is the engine's own ID for a request, which may differ from the client'
 named tuples because one set of them crosses a process boundary after every transition.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import IntEnum, StrEnum
 from typing import Literal, NamedTuple
 
@@ -12,6 +12,11 @@ from conformance.trace.model import Settings
 
 Units = tuple[int, ...]
 Tokens = tuple[int, ...]
+
+
+def made_up_token(seed: int, before: Iterable[int]) -> int:
+    """What `sim` samples after these tokens. Stored traces rely on this never changing."""
+    return 8 + hash((seed, *before)) % 248
 
 
 class Admitted(NamedTuple):
@@ -277,6 +282,7 @@ class Profile(NamedTuple):
     # Requested settings that the engine lacks or changed, each with what became of it.
     altered: tuple[tuple[str, str], ...] = ()
     offloads: bool = False
+    makes_up_tokens: bool = False  # by `made_up_token`
 
     def admits(self, prompt: int) -> bool:
         return 0 < prompt < self.max_model_len

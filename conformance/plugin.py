@@ -26,12 +26,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         ("backend", "NAME", "gpu", "gpu, cpu or sim; there is no fallback (default: gpu)"),
         (
             "release",
-            "VERSION",
+            "VERSION|PATH",
             None,
-            "test this release in a cached environment, not the installed one",
+            "test this release or source tree in a cached environment, not the installed vLLM",
         ),
+        ("baseline", "VERSION|PATH", None, "fail only for what this release or tree lacks"),
         ("assume-version", "VERSION", None, "the release that a fork is based on, for known bugs"),
-        ("time", "TIME", "15s", "search time for each shard (default: 15s)"),
+        ("time", "TIME", None, "search time for each shard (default: 15s)"),
+        ("transitions", "N", None, "stop after about this many, over all shards"),
         ("shards", "N", "4", "how many searches, each with a seed of its own (default: 4)"),
         ("seed", "N", None, "the first shard's seed (default: a new one for each)"),
         ("known", "FILE", None, "your own known findings, each with a reason"),
@@ -52,4 +54,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="FILE|MODULE",
         help="Python code that adds invariants, rules or a worker probe; may be repeated",
     )
-    group.addoption("--vllm-strict", action="store_true", help="warnings fail too")
+    group.addoption(
+        "--vllm-rename",
+        action="append",
+        default=[],
+        metavar="FULL.NAME=NEW",
+        help="a private name that a probe reads, and that this build has changed; may be repeated",
+    )
+    group.addoption(
+        "--vllm-strict", action="store_true", help="warnings and an inconclusive search fail too"
+    )

@@ -1,14 +1,13 @@
 """Replay a trace: everything that it violates, and what that leads to."""
 
 import time
-from collections.abc import Mapping
 from dataclasses import replace
 
 from conformance import invariants
-from conformance.engines import EngineLost, SettingsRefused, Unsupported
+from conformance.engines import EngineError, EngineLost, StartCrashed
 from conformance.engines.supervised import SupervisedEngine
 from conformance.findings import Aftermath, Finding, Replay, Result, Row, Signature
-from conformance.invariants import reach
+from conformance.invariants import no_crash, reach
 from conformance.model_choice import choose_model
 from conformance.observation import Setup
 from conformance.run import Run, Sighting
@@ -17,14 +16,20 @@ from conformance.trace.model import Trace
 from conformance.trace.ops import renamed
 from conformance.trace.values import at
 
-# A trace that meets one of these says nothing about the engine.
-CANNOT_RUN = (BadInput, EngineLost, SettingsRefused, Unsupported)
+# Outside a transition, these are findings.
+CRASHES = (EngineLost, StartCrashed)
+# A trace that meets any other of these says nothing about the engine.
+CANNOT_RUN = (BadInput, EngineError)
 _AFTERMATH_SECONDS = 20.0
 
 
 def start_for(engine: SupervisedEngine, trace: Trace) -> None:
-    assert trace.model
-    engine.start(Setup(trace.model, trace.front, trace.engine))
+    model, _ = choose_model(engine.build, None, trace.model)
+    engine.start(Setup(model, trace.front, trace.engine))
+
+
+def sighting_of(crash: EngineLost | StartCrashed) -> Sighting:
+    return Sighting(no_crash.between_transitions(crash.during, crash.failure))
 
 
 def finding_from(sighting: Sighting, trace: Trace, rows: tuple[Row, ...] = ()) -> Finding:
@@ -38,42 +43,51 @@ def finding_from(sighting: Sighting, trace: Trace, rows: tuple[Row, ...] = ()) -
     )
 
 
+def shows(engine: SupervisedEngine, trace: Trace, signature: Signature) -> bool:
+    """Whether it has that finding, whatever else it has. May raise one of `CANNOT_RUN`."""
+    try:
+        start_for(engine, trace)
+        run = Run(engine, go_on=True)
+        for op in trace.ops:
+            run.apply(op)
+            if signature in run.sightings:
+                return True
+        run.drain(compare_outputs=signature.invariant == "output-isolation")
+    except CRASHES as crash:
+        return sighting_of(crash).violation.signature == signature
+    return signature in run.sightings
+
+
 def replay(
     engine: SupervisedEngine,
     trace: Trace,
     *,
     model: str | None = None,
-    known: Mapping[Signature, str] | None = None,
     show_aftermath: bool = False,
 ) -> Replay:
     chosen, notes = choose_model(engine.build, model, trace.model)
     trace = replace(trace, model=chosen)
-    start_for(engine, trace)
-    profile, began = engine.profile, time.monotonic()
-    run = Run(engine, go_on=True, timeline=True)
-    for number, op in enumerate(trace.ops, 1):
-        with at(f"ops: operation {number}"):
-            run.apply(op)
-    run.drain()
-    result = Result(
-        engine.build.version,
-        engine.build.backend,
-        chosen,
-        [finding_from(sighting, trace, tuple(run.rows)) for sighting in run.sightings.values()],
-        run.transitions,
-        time.monotonic() - began,
-        dict(run.reached),
-        invariants.skipped(profile),
-        engine.notes + notes + [note for _, note in profile.altered],
-    )
+    result = Result(engine.build.version, engine.build.backend, chosen, notes=engine.notes + notes)
+    try:
+        start_for(engine, trace)
+        profile, began = engine.profile, time.monotonic()
+        run = Run(engine, go_on=True, timeline=True)
+        for number, op in enumerate(trace.ops, 1):
+            with at(f"ops: operation {number}"):
+                run.apply(op)
+        run.drain()
+    except CRASHES as crash:
+        result.findings.append(finding_from(sighting_of(crash), trace))
+        return Replay(trace, result, (), {})
+    result.findings += [finding_from(s, trace, tuple(run.rows)) for s in run.sightings.values()]
+    result.transitions, result.seconds = run.transitions, time.monotonic() - began
+    result.reached, result.skipped = dict(run.reached), invariants.skipped(profile)
+    result.notes += [note for _, note in profile.altered]
     if run.reached[reach.ILLEGAL]:
         limit = profile.max_model_len
         result.notes.append(f"an input was empty or left no room in max_model_len ({limit})")
     if trace.expect and (lack := trace.expect.lack_on(engine.build.backend)):
         result.notes.append(lack)
-    known = known or {}
-    for finding in result.findings:
-        finding.known_as = known.get(finding.follows or finding.signature)
     leaks = any(finding.signature[:2] == ("slot-count", "leaked") for finding in result.findings)
     aftermath = _aftermath(engine, trace) if leaks and show_aftermath else None
     return Replay(trace, result, tuple(run.rows), dict(profile.altered), aftermath)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from conformance import invariants
 from conformance.engines import Engine, Unsupported
+from conformance.extensions import ADDED
 from conformance.findings import Row, Signature, Violation
 from conformance.invariants import output_isolation, progress, reach
 from conformance.invariants.ledger import Ledger
@@ -131,6 +132,8 @@ class Run:
     def drain(self, compare_outputs: bool = True) -> None:
         """Finish what is live, pass one fresh request through, and check that nothing is left."""
         ledger, before_drain = self.ledger, len(self.ops)
+        for violation in ADDED.check_machine(self) if ADDED.check_machine else ():
+            self.fail(violation)
         self._draining = True
         self.settle()
         ended = {*ledger.latest_request, *ledger.latest_call}
@@ -148,6 +151,11 @@ class Run:
         violations = [v for check in invariants.AFTER_DRAIN for v in check(ledger, end)]
         self._note(violations, needs_drain=True)
         self.stopped = True
+
+    def fail(self, violation: Violation) -> None:
+        """For a check that a plugin makes between operations."""
+        if not self.stopped:
+            self._note([violation], needs_drain=True)
 
     def _pass_fresh_request(self) -> None:
         name = "drain"

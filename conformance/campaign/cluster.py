@@ -3,6 +3,7 @@
 import os
 import pickle
 import signal
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -64,7 +65,8 @@ class _Session:
         ]
         threading.Thread(target=self._watch, daemon=True).start()
         try:
-            with patch.dict(os.environ, _ENVIRONMENT):
+            # xdist sends our arguments to each worker, and cannot if one is not UTF-8.
+            with patch.dict(os.environ, _ENVIRONMENT), patch.object(sys, "argv", [KEY]):
                 pytest.main([*_ARGUMENTS, *specs], plugins=[self])
         finally:
             self._over.set()

@@ -11,7 +11,7 @@ from conformance.trace.errors import BadInput
 
 
 def confirm(result: Result, target: Target, pulse: Callable[[], None] = lambda: None) -> None:
-    unconfirmed = [f for f in result.findings if not f.known_as and not f.confirmation]
+    unconfirmed = [f for f in result.findings if f.is_new and not f.confirmation]
     if result.backend != "sim" or not unconfirmed:
         return
     try:

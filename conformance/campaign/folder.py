@@ -6,9 +6,11 @@ is taken in, which is also how a folder of traces alone becomes a campaign's.
 """
 
 import json
+import os
 import zlib
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -16,14 +18,17 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from conformance.campaign import merge, stored
-from conformance.findings import Finding, Outcome, Signature, Violation
-from conformance.report import files, traces
+from conformance.findings import Finding, Outcome, Result, Signature, Violation
+from conformance.known import read_known
+from conformance.report import files, formats, traces
 from conformance.trace.errors import BadInput
 from conformance.trace.model import Expect, Trace
 from conformance.trace.read import read_trace
 
 FORMAT = 1
 _INDEX = "campaign.json"
+# The index, once a later run has begun that could not write its own.
+_SUPERSEDED = "campaign.superseded.json"
 
 
 class _Entry(NamedTuple):
@@ -50,35 +55,49 @@ class Folder:
         with self._lock():
             index, _ = self._read()
             files.remove_partial(self.path)
-        indexed = {entry.file: entry for entry in index.values()}
-        for path in sorted(self.path.glob("*.toml")):
+        indexed = {entry.file for entry in index.values()}
+        for path in sorted(p for p in self.path.iterdir() if p.suffix.lower() == ".toml"):
             try:
-                trace = read_trace(path, extra_settings)
+                signature, trace = _read_finding(path, extra_settings)
             except BadInput as error:
-                if path.name in indexed:
-                    self.notes.append(f"an earlier trace cannot be read: {error}")
+                if not _is_known_file(path):
+                    self.notes.append(f"a trace is not replayed: {error}")
                 continue
-            match trace.expect:
-                case Expect(str(invariant), str(kind), str(cause)):
-                    signature = Signature(invariant, kind, cause)
-                    entry = _Entry(path.name, len(trace.ops), _date_of(path), False)
-                    entry = index.get(signature, entry)._replace(file=path.name, ops=entry.ops)
-                    rival = self._earlier.get(signature)
-                    if rival is None or (path.name not in indexed, entry.length) < (
-                        rival[0].file not in indexed,
-                        rival[0].length,
-                    ):
-                        self._earlier[signature] = (entry, trace)
+            entry = _Entry(path.name, len(trace.ops), _date_of(path), False)
+            entry = index.get(signature, entry)._replace(file=path.name, ops=entry.ops)
+            rival = self._earlier.get(signature)
+            if rival is None or (path.name not in indexed, entry.length) < (
+                rival[0].file not in indexed,
+                rival[0].length,
+            ):
+                self._earlier[signature] = (entry, trace)
         return [(self.path / entry.file, trace) for entry, trace in self._earlier.values()]
+
+    def begin(self, unfinished: Outcome) -> None:
+        """Leave nothing that would pass for this run's verdict. That much needs no disk space."""
+        # An index that we cannot read stops the run, and is left as it is.
+        self._read()
+        with suppress(OSError):
+            formats.remove_all(self.path)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.keep(unfinished)
+            formats.write_all(unfinished, self.path)
+        except OSError:
+            with suppress(OSError):
+                (self.path / _INDEX).replace(self.path / _SUPERSEDED)
 
     def keep(self, outcome: Outcome, replayed: Collection[Path] = ()) -> None:
         """Save a run as it stands, and add to it what the folder knows. May raise OSError."""
         findings = outcome.result.findings
         for finding in findings:
-            if earlier := self._earlier.get(finding.signature):
+            earlier = self._earlier.get(finding.signature)
+            # What only resembles a bug that an earlier run met has not been seen before.
+            if earlier and not (earlier[0].was_known and finding.is_new and finding.evidence):
                 finding.since = earlier[0].since
         if not outcome.problem:
-            outcome.gone = self._gone({finding.signature for finding in findings}, replayed)
+            shown = {f.signature for f in findings if not (f.known_as and f.evidence)}
+            outcome.gone = self._gone(shown, replayed)
         with self._lock():
             index, _ = self._read()
             for signature, (entry, _) in self._earlier.items():
@@ -92,6 +111,7 @@ class Folder:
                 "latest": stored.plain_outcome(outcome),
             }
             files.write(self.path / _INDEX, json.dumps(document, default=str))
+            (self.path / _SUPERSEDED).unlink(missing_ok=True)
             self._saver.remove_longer(but_for={self.path / entry.file for entry in index.values()})
 
     def latest(self) -> Outcome:
@@ -99,6 +119,9 @@ class Folder:
             raise BadInput(f"{self.path}: no such folder")
         if (outcome := self._read()[1]) is None:
             raise BadInput(f"{self.path} has no {_INDEX} yet; `fuzz --out` writes it")
+        if not (self.path / _INDEX).exists():
+            result = Result(outcome.result.vllm, outcome.result.backend, outcome.result.model)
+            return replace(outcome, result=result, problem="the latest run could save nothing here")
         return outcome
 
     def _entry(
@@ -109,13 +132,15 @@ class Folder:
         replayed: Collection[Path],
     ) -> _Entry:
         assert finding.path
-        ops, known = len(finding.trace.ops), bool(finding.known_as)
+        ops, known = len(finding.trace.ops), bool(finding.known_as) or finding.is_ours
         ours = _Entry(finding.path.name, ops, outcome.started[:10], known)
         if (other := index.get(finding.signature)) is None:
             return ours
         # If it was replayed and yet is shorter than ours, it no longer shows the finding.
         path = self.path / other.file
         stands = other.length < ours.length and path not in replayed and path.exists()
+        if other.was_known and finding.is_new and finding.evidence:
+            return ours
         return (other if stands else ours)._replace(since=other.since, was_known=known)
 
     def _gone(self, shown: Collection[Signature], replayed: Collection[Path]) -> list[Finding]:
@@ -132,6 +157,8 @@ class Folder:
 
     def _read(self) -> tuple[dict[Signature, _Entry], Outcome | None]:
         path = self.path / _INDEX
+        if not os.path.exists(path):
+            path = self.path / _SUPERSEDED
         try:
             document = json.loads(path.read_bytes())
             if document["format"] > FORMAT:
@@ -144,8 +171,10 @@ class Folder:
                 for each in document["findings"]
             }
             return index, stored.outcome_from(document["latest"], self.path)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return {}, None
+        except OSError as error:
+            raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
         except (ValueError, KeyError, TypeError, RecursionError, zlib.error) as error:
             raise BadInput(
                 f"{path} is not a campaign's index ({type(error).__name__}: {error}). "
@@ -154,8 +183,29 @@ class Folder:
 
     @contextmanager
     def _lock(self) -> Iterator[None]:
-        with FileLock(self.path / ".lock"):
+        with ExitStack() as held:
+            try:
+                # Any user who may write to the folder may take it.
+                held.enter_context(FileLock(path := self.path / ".lock", mode=0o666))
+            except PermissionError:
+                raise BadInput(
+                    f"{path} belongs to another user. Remove it once no campaign is running there"
+                ) from None
             yield
+
+
+def _read_finding(path: Path, extra_settings: Collection[str]) -> tuple[Signature, Trace]:
+    match (trace := read_trace(path, extra_settings)).expect:
+        case Expect(str(invariant), str(kind), str(cause)):
+            return Signature(invariant, kind, cause), trace
+    raise BadInput(f"{path}: its [expect] lacks an invariant, a kind or a cause")
+
+
+def _is_known_file(path: Path) -> bool:
+    with suppress(BadInput):
+        read_known(path)
+        return True
+    return False
 
 
 def _date_of(path: Path) -> str:

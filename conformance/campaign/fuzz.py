@@ -11,12 +11,12 @@ from conformance.campaign.merge import merged
 from conformance.campaign.order import Order
 from conformance.campaign.posts import Post
 from conformance.engines import EngineError
-from conformance.findings import Outcome, now
+from conformance.findings import Outcome, Result, now
 from conformance.known import quiet_entries
 from conformance.report import formats
 from conformance.report.wording import replay_flags
 from conformance.trace.errors import BadInput
-from conformance.trace.model import PRESETS
+from conformance.trace.model import PRESETS, Trace
 
 _SAVE_SECONDS = 20.0
 _UNFINISHED = "it was still running, or was killed"
@@ -34,12 +34,20 @@ class Campaign:
         self._releases: set[str | None] = set()
         self._saved: object = None
         self._save_due = 0.0
-        # Loading a model that nobody asked for tonight could take the night.
-        self._earlier = [
-            (path, trace)
-            for path, trace in self._folder.open(extra_settings)
-            if trace.ops and trace.model in (None, *PRESETS, *order.models)
-        ]
+        nothing = Result(order.vllm.version if order.vllm else "unknown", order.backend, "no model")
+        self._unfinished = Outcome(nothing, order.seed, self._started, problem=_UNFINISHED)
+        self._folder.begin(self._unfinished)
+        self._earlier: list[tuple[Path, Trace]] = []
+        for path, trace in self._folder.open(extra_settings):
+            # Loading a model that nobody asked for tonight could take the night.
+            if trace.model not in (None, *PRESETS, *order.models):
+                self.notes.append(f"a trace is not replayed: {path}: its model is not this run's")
+            elif trace.ops or trace.engine:
+                self._earlier.append((path, trace))
+
+    @property
+    def notes(self) -> list[str]:
+        return self._folder.notes
 
     def run(
         self,
@@ -54,7 +62,13 @@ class Campaign:
         self._say, self._on_progress = say, on_progress
         for number, (spec, backend) in enumerate(specs):
             earlier = tuple(self._earlier[number :: len(specs)])
-            order = replace(self._order, backend=backend, earlier=earlier)
+            order = replace(
+                self._order,
+                backend=backend,
+                earlier=earlier,
+                transitions=self._order.transitions / len(specs),
+                fixtures=self._order.fixtures[number :: len(specs)],
+            )
             self._posts.append(Post(number, spec, order))
         problem: str | None = "it was interrupted"
         try:
@@ -66,7 +80,14 @@ class Campaign:
             raise
         finally:
             if outcome := self._merge(problem):
+                if outcome.result.ours and not (problem or outcome.fails):
+                    outcome.problem = outcome.result.ours[0].violation.message
                 self._save(outcome, is_last=True)
+            elif problem:
+                self._folder.begin(replace(self._unfinished, problem=problem))
+            # A worker that was ended has left its own.
+            for post in self._posts:
+                post.journal.remove()
         assert outcome
         return outcome
 
@@ -93,13 +114,18 @@ class Campaign:
                 self._save(outcome, is_last=False)
                 self._saved, self._save_due = state, time.monotonic() + _SAVE_SECONDS
             self._on_progress(outcome, post.news.activity)
+            introduced = (f for f in outcome.new if f.status and f.fails(self._strict))
+            if self._order.ends_at_first_failure and any(introduced):
+                for each in self._posts:
+                    each.journal.ask_to_stop()
 
     def _merge(self, problem: str | None) -> Outcome | None:
         if not (results := [result for post in self._posts for result in post.results]):
             return None
         result, order = merged(results), self._order
         result.seconds = max(post.seconds for post in self._posts)
-        result.notes += self._folder.notes
+        result.triage_seconds /= len(self._posts)
+        result.notes += self.notes
         release = next(iter(self._releases)) if len(self._releases) == 1 else None
         version = order.assumed_version or results[0].vllm
         self.outcome = Outcome(
@@ -107,7 +133,14 @@ class Campaign:
             order.seed,
             self._started,
             replay_flags(
-                release, results[0].backend, order.plugins, self._strict, order.hang_seconds
+                release,
+                results[0].backend,
+                order.plugins,
+                self._strict,
+                order.hang_seconds,
+                order.assumed_version,
+                order.renames,
+                order.baseline and order.baseline.as_flag,
             ),
             self._strict,
             len(self._posts),
@@ -120,7 +153,6 @@ class Campaign:
         folder = self._folder
         try:
             folder.keep(outcome, {path for post in self._posts for path in post.replayed})
-            # Earlier reports go at once, so that a killed run leaves none that passes for its own.
             if is_last or self._saved is None or outcome.new:
                 formats.write_all(outcome, folder.path)
         except OSError as error:

@@ -18,10 +18,10 @@ from conformance.trace.ops import Op
 class Journal:
     def __init__(self, name: str) -> None:
         self.folder = Path(tempfile.gettempdir(), f"vllm-conformance-{name}")
-        self.legacy = self._read() if self.folder.exists() else None
         self.last_example: Trace | None = None
 
     def __enter__(self) -> Self:
+        self.legacy = self._read() if self.folder.exists() else None
         self.folder.mkdir(mode=0o700, exist_ok=True)
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
         self._operations = os.open(self.folder / "operations", flags)
@@ -36,7 +36,19 @@ class Journal:
         os.close(self._operations)
         os.close(self._stacks)
         self.last_example = self._read()[0]
+        self.remove()
+
+    def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def ask_to_stop(self) -> None:
+        """xdist carries nothing to a worker that is busy."""
+        with suppress(OSError):
+            (self.folder / "stop").touch()
+
+    @property
+    def is_asked_to_stop(self) -> bool:
+        return (self.folder / "stop").exists()
 
     def write(self, entry: Trace | Op) -> None:
         """A trace begins a new example. A full disk costs the journal, and not the search."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from conformance.findings import Finding, Result, Signature, summed
+from conformance.triage.shrink import NOT_AGAIN
 
 
 def length(operations: int) -> float:
@@ -24,10 +25,13 @@ def _best(findings: list[Finding]) -> Finding:
     """Hosts may run different releases, and what is new on one of them is new."""
 
     def rank(f: Finding) -> tuple[float, ...]:
-        return bool(f.known_as), length(len(f.trace.ops)), not f.timeline, not f.confirmation
+        standing = not f.is_new, not f.is_ours, bool(f.known_as), f.confirmation == NOT_AGAIN
+        is_unjudged = not f.evidence, not f.status
+        return *standing, *is_unjudged, length(len(f.trace.ops)), not f.timeline, not f.confirmation
 
     return replace(
         min(findings, key=rank),
         count=sum(finding.count for finding in findings),
+        checked=sum(finding.checked for finding in findings),
         first_seen_s=min(finding.first_seen_s for finding in findings),
     )

@@ -1,9 +1,12 @@
 """What the campaign tells a worker, and what a worker tells it back."""
 
 from dataclasses import dataclass, field
+from math import inf
 from pathlib import Path
 
+from conformance.engines.renames import Rename
 from conformance.findings import KnownEntry, Result
+from conformance.releases.catalog import Release
 from conformance.trace.model import Settings, Trace
 
 # Both travel pickled under this key: in xdist's worker input, and in a test report's properties.
@@ -14,7 +17,7 @@ KEY = "vllm-conformance"
 class Order:
     seconds: float
     seed: int
-    vllm: str | None = None
+    vllm: Release | None = None
     backend: str = "auto"
     models: tuple[str, ...] = ()  # with none, the release's default
     assumed_version: str | None = None
@@ -27,6 +30,11 @@ class Order:
     uses_fixtures: bool = True
     known: tuple[KnownEntry, ...] = ()
     earlier: tuple[tuple[Path, Trace], ...] = ()
+    transitions: float = inf
+    renames: tuple[Rename, ...] = ()
+    baseline: Release | None = None
+    fixtures: tuple[str, ...] = ()  # this worker's share of those to compare with the baseline
+    ends_at_first_failure: bool = False
     # The same for a worker and for each that takes its place, and for no other.
     name: str = ""
 
@@ -38,7 +46,7 @@ class News:
     pid: int
     activity: str = "starting"
     lines: list[str] = field(default_factory=list)  # for the user, and sent once
-    release: str | None = None  # if it runs in a cached environment
+    release: str | None = None  # as `--vllm` spells it, if it runs in a cached environment
     result: Result | None = None
     replayed: int = 0  # of the order's earlier traces
     unplayable: tuple[int, ...] = ()  # the places of those that could not run

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from random import Random
 
+from conformance.campaign.journal import Journal
 from conformance.campaign.order import News, Order
 from conformance.engines import EngineError
 from conformance.findings import Finding, Result, Signature, Violation
@@ -40,12 +41,18 @@ class Post:
             self.news.result.seconds if self.news and self.news.result else 0
         )
 
+    @property
+    def journal(self) -> Journal:
+        """Of use only if its worker is on this machine."""
+        return Journal(self._order.name)
+
     def next_order(self) -> Order:
         order, place = self._order, (self.number, self._workers)
         self._workers += 1
         return replace(
             order,
             seconds=0 if self.is_done else order.seconds - self._seconds_spent,
+            transitions=order.transitions - sum(result.transitions for result in self._results),
             seed=Random(f"{order.seed} {place}").getrandbits(64) if any(place) else order.seed,
         )
 
@@ -87,4 +94,5 @@ class Post:
         finding = Finding(Violation(signature, _LOSSES[how]), Trace(()), first_seen_s=self.seconds)
         reasons = (entry.reason for entry in self._order.known if entry.signature == signature)
         finding.known_as = next(reasons, None)
+        finding.is_ours = not finding.known_as
         return finding

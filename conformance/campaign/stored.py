@@ -26,6 +26,9 @@ Plain = dict[str, Any]
 _OF_OUTCOME = ("seed", "started", "strict", "workers", "problem")
 _OF_RESULT = ("vllm", "backend", "model", "transitions", "seconds", "reached", "skipped", "notes")
 _OF_FINDING = ("needs_drain", "count", "known_as", "first_seen_s", "confirmation", "since")
+# The first folders lack these.
+_LATER_OF_RESULT = ("refused", "triage_seconds", "baseline", "fixed")
+_LATER_OF_FINDING = ("evidence", "checked", "status", "is_ours")
 _OF_VIOLATION = ("message", "severity", "detail")
 _OF_TRACE = ("engine", "model", "front")
 _NAMES_IN_ROW = ("live", "pending", "delivered", "slot_holders")
@@ -39,10 +42,14 @@ def _give(plain: Plain, names: tuple[str, ...]) -> Plain:
     return {name: plain[name] for name in names}
 
 
+def _give_if_there(plain: Plain, names: tuple[str, ...]) -> Plain:
+    return {name: plain[name] for name in names if name in plain}
+
+
 def plain_outcome(outcome: Outcome) -> Plain:
     return {
         **_take(outcome, _OF_OUTCOME),
-        **_take(outcome.result, _OF_RESULT),
+        **_take(outcome.result, _OF_RESULT + _LATER_OF_RESULT),
         "replay_flags": outcome.replay_flags,
         "quiet_entries": [
             {**entry.signature._asdict(), "reason": entry.reason, "vllm": entry.vllm}
@@ -55,8 +62,9 @@ def plain_outcome(outcome: Outcome) -> Plain:
 
 def outcome_from(plain: Plain, folder: Path) -> Outcome:
     findings = [_finding_from(each, folder) for each in plain["findings"]]
+    later = _give_if_there(plain, _LATER_OF_RESULT)
     return Outcome(
-        Result(findings=findings, **_give(plain, _OF_RESULT)),
+        Result(findings=findings, **_give(plain, _OF_RESULT), **later),
         replay_flags=tuple(plain["replay_flags"]),
         quiet_entries=[
             KnownEntry(signature_from(each), each["reason"], tuple(each["vllm"]))
@@ -75,7 +83,8 @@ def _plain_finding(finding: Finding) -> Plain:
     return {
         **finding.signature._asdict(),
         **_take(finding.violation, _OF_VIOLATION),
-        **_take(finding, _OF_FINDING),
+        **_take(finding, _OF_FINDING + _LATER_OF_FINDING),
+        "needs": finding.needs,
         **_take(finding.trace, _OF_TRACE),
         "requests": finding.violation.requests,
         "file": finding.path.name if finding.path else None,
@@ -101,7 +110,9 @@ def _finding_from(plain: Plain, folder: Path) -> Finding:
         Trace(tuple(map(_op_from, plain["ops"])), **_give(plain, _OF_TRACE)),
         timeline=_unpacked(plain["timeline"]),
         path=folder / Path(plain["file"]).name if plain["file"] else None,
+        needs=None if plain.get("needs") is None else tuple(plain["needs"]),
         **_give(plain, _OF_FINDING),
+        **_give_if_there(plain, _LATER_OF_FINDING),
     )
 
 

@@ -5,6 +5,8 @@ import pickle
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 
 import pytest
 from hypothesis.configuration import set_hypothesis_home_dir
@@ -21,6 +23,7 @@ from conformance.model_choice import choose_models
 from conformance.releases import choice
 from conformance.trace.errors import BadInput
 from conformance.trace.write import dumps
+from conformance.triage.baseline import Baseline
 
 _PULSE_SECONDS = 1.0
 # xdist hands each worker two tests at first. The rest are for those that replace lost ones.
@@ -65,7 +68,7 @@ class _Share:
                 self._tell()
                 # Hypothesis would leave a folder of its own in the user's.
                 set_hypothesis_home_dir(journal.folder)
-                if order.seconds > 0:
+                if order.seconds > 0 and order.transitions > 0:
                     self._search(order, journal)
         except BadInput as error:
             self._news.error = error
@@ -82,11 +85,16 @@ class _Share:
     def _search(self, order: Order, journal: Journal) -> None:
         extensions.load(order.plugins)
         release = choice.choose_for_all(order.vllm, order.models)
-        self._news.release = release.version if release else None
-        python = choice.python_for(release, self._say)
+        self._news.release = release.as_flag if release else None
+        like = Target(order.backend, None, order.hang_seconds, order.patch, renames=order.renames)
+        target = choice.target_for(release, like, self._say)
         self._news.activity = "loading vLLM"
-        target = Target(order.backend, python, order.hang_seconds, order.patch)
-        with SupervisedEngine(target, self._pulse) as engine:
+        with ExitStack() as stack:
+            engine = stack.enter_context(SupervisedEngine(target, self._pulse))
+            baseline = None
+            if order.baseline:
+                base = choice.baseline_for(order.baseline, engine, self._say)
+                baseline = stack.enter_context(Baseline(base, engine, self._pulse))
             model, *more_models = choose_models(engine.build, order.models, order.seed)
             version = order.assumed_version or engine.build.version
             plan = Plan(
@@ -99,22 +107,26 @@ class _Share:
                 order.shrink_seconds,
                 tuple(more_models),
                 tuple(trace for _, trace in order.earlier),
+                order.transitions,
+                order.fixtures,
             )
-            search = Search(engine, plan, self._progressed, journal.write)
+            progressed = partial(self._progressed, journal)
+            search = Search(engine, plan, progressed, journal.write, baseline)
             self._news.result = search.result
             self._tell()
             search.run()
-            self._progressed(search)
+            progressed(search)
         self._news.activity = "confirming on the cpu backend"
         confirm(search.result, target, self._pulse)
 
-    def _progressed(self, search: Search) -> None:
+    def _progressed(self, journal: Journal, search: Search) -> None:
         news, findings = self._news, len(search.result.findings)
         if (search.activity, findings) != (news.activity, self._findings):
             self._due = 0.0
         news.activity, self._findings = search.activity, findings
         news.replayed, news.unplayable = search.replayed, search.unplayable
         self._pulse()
+        search.is_over = journal.is_asked_to_stop
 
     def _say(self, line: str) -> None:
         self._news.lines.append(line)

@@ -10,29 +10,59 @@ from importlib import import_module
 from conformance.cli.parser import parse
 
 FOUND, BAD_INPUT, NO_ENGINE, INTERRUPTED = 1, 2, 3, 130
+_GIT_SKIPS = 125
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    has_output = sys.stdout is not None
+    _fill_closed_streams()
+    try:
+        status = _run(argv, has_output)
+    except SystemExit as leaving:
+        status = int(leaving.code or 0)
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        print(f"error: cannot write to standard output: {error.strerror}", file=sys.stderr)
+        status = NO_ENGINE
+    is_bisecting = "--git-bisect" in (sys.argv[1:] if argv is None else argv)
+    return _GIT_SKIPS if is_bisecting and status in (BAD_INPUT, NO_ENGINE) else status
+
+
+def _fill_closed_streams() -> None:
+    """Or the next file that is opened would get what is meant for them."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            descriptor = os.open(os.devnull, os.O_RDWR)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, mode))
+
+
+def _run(argv: Sequence[str] | None, has_output: bool) -> int:
     options = parse(argv)
 
-    from conformance.cli.output import say
+    from conformance.cli.output import OutputLost, say
     from conformance.engines import EngineError
     from conformance.trace.errors import BadInput
 
     # A runner's polite stop is treated as Ctrl-C, which reports what was found so far.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        if not has_output:
+            raise OutputLost("standard output is closed")
         status: int = import_module(f"conformance.cli.{options.command}").run(options)
-        sys.stdout.flush()
-    except (BadInput, EngineError) as error:
+    except (BadInput, EngineError, OutputLost) as error:
         say(f"error: {error}")
         return BAD_INPUT if isinstance(error, BadInput) else NO_ENGINE
     except KeyboardInterrupt:
         say("interrupted")
         return INTERRUPTED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        say(f"error: {error}")
+        return NO_ENGINE
     except Exception:  # noqa: BLE001 - Python would exit with 1, which means a violation
         say(f"{traceback.format_exc()}error: this is a fault in vllm-conformance, not in vLLM")
         return NO_ENGINE

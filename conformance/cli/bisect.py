@@ -46,7 +46,7 @@ def _trial(
 ) -> Trial:
     try:
         # What the catalog already rules out is not worth a download.
-        flags.refuse_unfit(choice.choose_release(release.version, flags.model))
+        flags.refuse_unfit(choice.choose_release(release, flags.model))
         install(release)
     except (BadInput, EngineError) as error:
         return Trial(release.version, str(error))

@@ -5,8 +5,6 @@ import json
 from argparse import Namespace
 from pathlib import Path
 
-from packaging.version import Version
-
 from conformance.cli import FOUND, NO_ENGINE
 from conformance.cli.flags import EngineFlags
 from conformance.cli.output import say, show
@@ -16,6 +14,7 @@ from conformance.releases import choice, installed
 from conformance.report import json_result, text
 from conformance.report.script.header import read_header
 from conformance.trace.errors import BadInput
+from conformance.versions import releases_near
 
 
 def run(options: Namespace) -> int:
@@ -23,7 +22,7 @@ def run(options: Namespace) -> int:
     header = read_header(_parsed(options.script))
     asked = flags.vllm
     if header and not (asked or installed.installed_folder()):
-        asked = Version(choice.assumed_version(header.vllm)).public
+        asked = choice.named(releases_near(choice.assumed_version(header.vllm))[0])
     release = choice.choose_release(asked, flags.model)
     with flags.engine(release) as engine:
         model = choose_model(engine.build, flags.model)[0] if flags.model else None
@@ -31,7 +30,9 @@ def run(options: Namespace) -> int:
 
     build, failed = engine.build, done.status == FOUND
     severity = header.severity if header else "error"
-    known_as = flags.known(engine).get(header.signature) if header and failed else None
+    # A script has no trace to try a fix on, so here the signature has to do.
+    alike = flags.known(engine).candidates.get(header.signature, ()) if header and failed else ()
+    known_as = next(iter(alike), None)
     if options.json:
         finding = {
             **(header.signature._asdict() if header else {}),

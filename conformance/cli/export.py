@@ -20,6 +20,7 @@ from conformance.report.script.checks import no_script
 from conformance.report.script.render import refuse_undrivable, render, seen_on
 from conformance.trace.errors import BadInput
 from conformance.trace.model import Expect
+from conformance.triage.replays import judge
 
 
 def run(options: Namespace) -> int:
@@ -38,8 +39,9 @@ def run(options: Namespace) -> int:
         drafts.refuse_if_edited(file)
 
     with flags.engine(release) as engine:
-        done = replay(engine, trace, model=flags.model, known=flags.known(engine))
+        done = replay(engine, trace, model=flags.model)
         finding = finding_meant(done)
+        judge(engine, done, flags.known(engine), done.result.findings)
         source = render(finding, seen_on(engine, done, is_v0))
         say("Running the script, to see that it fails")
         trial = _seen_to_fail(engine, finding, script.name, source)
@@ -49,7 +51,7 @@ def run(options: Namespace) -> int:
     drafts.write(script, source)
     drafts.write(report, bug_report.draft(finding, done.result, script.name, source, trial.output))
     words = ["vllm-conformance", "exec", f"./{script}" if str(script)[0] == "-" else str(script)]
-    version, is_warning = release.version if release else None, not finding.fails(strict=False)
+    version, is_warning = release.as_flag if release else None, not finding.fails(strict=False)
     words += wording.replay_flags(version, done.result.backend, (), strict=is_warning)
     lines = [
         f"On {text.engine_line(done.result)}, the script says:",

@@ -3,15 +3,15 @@
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from conformance import extensions
 from conformance.cli.output import say
-from conformance.engines import EngineError
+from conformance.engines import EngineError, renames
 from conformance.engines.supervised import SupervisedEngine, Target, patch_from_environment
-from conformance.findings import Signature
-from conformance.known import known_for
+from conformance.known import Known, known_for
 from conformance.releases import choice
 from conformance.releases.catalog import Release
 from conformance.trace import values
@@ -33,11 +33,15 @@ def say_backend_taken(backend: str) -> None:
 
 class EngineFlags:
     def __init__(self, options: Namespace) -> None:
-        self.vllm: str | None = options.vllm
+        self.assumed = parsed("--assume-version", options.assume_version, choice.assumed_version)
+        self.vllm, self.baseline = choice.named_pair(
+            options.vllm, options.baseline, self.assumed, ("--vllm", "--baseline")
+        )
+        with values.at("--rename"):
+            self.renames = tuple(map(renames.parse, options.rename or ()))
         with values.at("--backend"):
             self.backend = values.choice(options.backend, "backend", ("auto", *BACKENDS))
         self.model = parsed("--model", options.model, values.model)
-        self.assumed = parsed("--assume-version", options.assume_version, choice.assumed_version)
         self.hang_seconds = parsed("--hang-time", options.hang_time, values.seconds)
         self.extra_settings = choice.extra_settings(self.vllm)
         self.plugins = tuple(options.plugin or ())
@@ -48,20 +52,26 @@ class EngineFlags:
         return path, read_trace(path, self.extra_settings)
 
     def refuse_unfit(self, release: Release | None) -> None:
-        if release and release.has_v0 and self.backend == "sim":
-            raise EngineError(f"the sim backend needs the V1 engine, not vLLM {release.version}")
+        for each in (release, self.baseline):
+            if each and each.has_v0 and self.backend == "sim":
+                raise EngineError(f"the sim backend needs the V1 engine, not {each}")
 
     @contextmanager
     def engine(self, release: Release | None) -> Iterator[SupervisedEngine]:
         self.refuse_unfit(release)
-        backend = choice.backend_for(release, self.backend, say)
-        python = choice.python_for(release, say)
-        say(f"Loading {f'vLLM {release.version}' if release else 'the installed vLLM'}")
-        target = Target(backend, python, self.hang_seconds, patch_from_environment())
+        backend = self.backend_for(release)
+        like = Target(backend, None, self.hang_seconds, patch_from_environment())
+        target = choice.target_for(release, replace(like, renames=self.renames), say)
+        say(f"Loading {release or 'the installed vLLM'}")
         with SupervisedEngine(target) as engine:
             if backend == "auto":
                 say_backend_taken(engine.build.backend)
             yield engine
 
-    def known(self, engine: SupervisedEngine) -> dict[Signature, str]:
+    def backend_for(self, release: Release | None) -> str:
+        return choice.backend_for(
+            self.baseline, choice.backend_for(release, self.backend, say), say
+        )
+
+    def known(self, engine: SupervisedEngine) -> Known:
         return known_for(self.assumed or engine.build.version)

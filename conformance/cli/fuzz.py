@@ -2,6 +2,7 @@
 
 import secrets
 from argparse import Namespace
+from math import inf
 
 from conformance.campaign.fuzz import Campaign
 from conformance.campaign.order import Order
@@ -10,7 +11,7 @@ from conformance.cli import FOUND
 from conformance.cli.flags import EngineFlags, parsed, say_backend_taken
 from conformance.cli.output import say
 from conformance.cli.progress import progress_display
-from conformance.cli.report import show_outcome
+from conformance.cli.report import exit_status, show_outcome
 from conformance.engines import EngineError
 from conformance.engines.observable import refuse_unobservable
 from conformance.engines.spread import devices_for
@@ -18,21 +19,27 @@ from conformance.engines.supervised import count_devices, patch_from_environment
 from conformance.known import read_known
 from conformance.releases import choice
 from conformance.releases.catalog import VERSIONS, Release
+from conformance.report.text import one_line
 from conformance.report.wording import counted
 from conformance.trace import values
 from conformance.trace.errors import BadInput
+from conformance.trace.fixtures import fixture_paths
 from conformance.trace.model import FRONTS
 from conformance.trace.settings import parse_assignments
+
+_SECONDS, _SHRINK_SECONDS_FOR_A_CHANGE = 60.0, 15.0
 
 
 def run(options: Namespace) -> int:
     # Here alone `--model` may name several.
     models = parsed("--model", options.model, values.models) or ()
     flags = EngineFlags(Namespace(**{**vars(options), "model": None}))
-    with values.at("--time"):
-        seconds = values.seconds(options.time)
-    with values.at("--shrink-time"):
-        shrink_seconds = values.seconds(options.shrink_time)
+    transitions = parsed("--transitions", options.transitions, lambda n: values.whole(n, 1))
+    asked_seconds = parsed("--time", options.time, values.seconds)
+    seconds = asked_seconds or (inf if transitions else _SECONDS)
+    shrink_seconds = parsed("--shrink-time", options.shrink_time, values.seconds) or (
+        _SHRINK_SECONDS_FOR_A_CHANGE if flags.baseline else _SECONDS
+    )
     with values.at("--engine"):
         pinned = parse_assignments(options.engine, flags.extra_settings)
     with values.at("--seed"):
@@ -63,21 +70,33 @@ def run(options: Namespace) -> int:
         shrink_seconds,
         not options.no_known,
         known,
+        transitions=transitions or inf,
+        renames=flags.renames,
+        baseline=flags.baseline,
+        fixtures=tuple(fixture_paths()) if flags.baseline else (),
+        ends_at_first_failure=bool(flags.baseline and not (asked_seconds or transitions)),
     )
     campaign = Campaign(order, options.out, options.strict, flags.extra_settings)
+    for note in campaign.notes:
+        say(f"warning: {one_line(note)}")
     if release and not flags.vllm and release.version != VERSIONS[-1]:
         say(
             f"Taking vLLM {release.version}, the newest with {', '.join(models) or 'jamba'}. "
             f"The newest of all is --vllm {VERSIONS[-1]}"
         )
     local: list[str] = []
-    backend = asked = choice.backend_for(release, flags.backend, say)
+    backend = asked = flags.backend_for(release)
     if workers or not given:
+        choice.python_for(flags.baseline, say)
         local, backend = _on_this_machine(release, backend, workers, devices_for(pinned))
     specs = [(spec, backend) for spec in local] + [(spec, asked) for spec in given]
-    say(f"Searching for {seconds:g} s with seed {seed}, on {counted(len(specs), 'worker')}")
+    budgets = [f"{seconds:g} s"] * (seconds < inf)
+    budgets += [counted(transitions, "transition")] if transitions else []
+    say(
+        f"Searching for {' or '.join(budgets)} with seed {seed}, on {counted(len(specs), 'worker')}"
+    )
     try:
-        with progress_display(seconds) as on_progress:
+        with progress_display(seconds, order.transitions) as on_progress:
             outcome = campaign.run(specs, say, on_progress)
     except EngineError as error:
         # A new finding matters more than a worker that failed, as it does to `report`.
@@ -88,7 +107,7 @@ def run(options: Namespace) -> int:
     finally:
         if campaign.outcome and (campaign.outcome.result.transitions or campaign.outcome.new):
             show_outcome(campaign.outcome, options.json)
-    return FOUND if outcome.fails else 0
+    return exit_status(outcome)
 
 
 def _on_this_machine(

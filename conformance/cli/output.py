@@ -1,19 +1,37 @@
 """Results go to standard output, and everything else to standard error."""
 
+import os
 import sys
+from contextlib import suppress
 from typing import TextIO
 
 from conformance.report.text import printable
 
 
+class OutputLost(Exception):
+    """The result could not be written."""
+
+
 def _write(text: str, stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    except OSError:
+        # Or Python would try again as it exits, and change the exit status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise
 
 
 def show(text: str) -> None:
-    _write(text, sys.stdout)
+    try:
+        _write(text, sys.stdout)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise OutputLost(f"cannot write to standard output: {error.strerror}") from None
 
 
 def say(text: str) -> None:
-    _write(printable(text), sys.stderr)
+    """A log that cannot be written costs no result."""
+    with suppress(OSError):
+        _write(printable(text), sys.stderr)

@@ -9,7 +9,7 @@ from conformance.trace.errors import unknown
 
 _EXIT_CODES = (
     "exit codes: 0 nothing found (for fuzz, nothing new); 1 a violation; 2 bad input; "
-    "3 the engine could not be started or observed"
+    "3 the engine could not be started or observed, or the fault is ours"
 )
 _ONE_TRACE = "a file or a shipped fixture's name"
 
@@ -36,9 +36,14 @@ def build_parser() -> ArgumentParser:
     fuzz = _command(commands, "fuzz", "search for violations, and shrink each to a short trace")
     fuzz.add_argument(
         "--time",
-        default="60s",
-        help="search time, such as 90s, 10m or 8h; start-up and shrinking come on top "
-        "(default: %(default)s)",
+        help="search time, such as 90s, 10m or 8h; start-up, triage and shrinking come on top "
+        "(default: 60s, which with --baseline ends at the first finding that fails)",
+    )
+    fuzz.add_argument(
+        "--transitions",
+        metavar="N",
+        help="stop after about this many, over all workers, however long that takes; "
+        "with --time too, at whichever comes first",
     )
     fuzz.add_argument("--seed", metavar="N", help="gives the same operations (default: a new one)")
     fuzz.add_argument(
@@ -76,9 +81,8 @@ def build_parser() -> ArgumentParser:
     fuzz.add_argument("--front", metavar="sync|async", help="search one front (default: all)")
     fuzz.add_argument(
         "--shrink-time",
-        default="60s",
         metavar="TIME",
-        help="the most spent on shrinking each new finding (default: %(default)s)",
+        help="the most spent on shrinking each new finding (default: 60s; with --baseline, 15s)",
     )
     _engine_flags(fuzz)
 
@@ -117,7 +121,7 @@ def build_parser() -> ArgumentParser:
         "--out", type=Path, default=Path(), metavar="DIR", help="default: the current folder"
     )
     export.add_argument("--force", action="store_true", help="replace files that were edited")
-    _engine_flags(export, "--vllm", "--model", "--backend")
+    _engine_flags(export, "--vllm", "--model", "--backend", "--assume-version", "--rename")
 
     run = _command(commands, "exec", "run an exported script on a backend")
     run.add_argument("script", type=Path, metavar="SCRIPT", help="as written by export")
@@ -152,10 +156,24 @@ def _engine_flags(command: ArgumentParser, *only: str) -> None:
 
     add(
         "--vllm",
-        metavar="VERSION",
-        help="run in a cached environment with this release (default: the installed vLLM; with "
-        "none, the newest supported release that fits)",
+        metavar="VERSION|PATH",
+        help="a release, which runs in a cached environment, or a source tree, which runs over the "
+        "nearest one (default: the installed vLLM; with none, the newest release that fits)",
     )
+    add(
+        "--baseline",
+        metavar="VERSION|PATH",
+        help="replay each finding there too, and fail only for what it lacks",
+    )
+    add(
+        "--rename",
+        action="append",
+        default=[],
+        metavar="FULL.NAME=NEW",
+        help="a private name of vLLM's that a probe reads, and that this build has changed; "
+        "may be repeated",
+    )
+    add("--git-bisect", action="store_true", help="exit with 125 in place of 2 or 3")
     add(
         "--model",
         metavar="NAME",
@@ -185,5 +203,5 @@ def _engine_flags(command: ArgumentParser, *only: str) -> None:
         metavar="FILE|MODULE",
         help="Python code that adds invariants, rules or a worker probe; may be repeated",
     )
-    add("--strict", action="store_true", help="warnings fail too")
+    add("--strict", action="store_true", help="warnings and an inconclusive search fail too")
     add("--json", action="store_true", help="the result alone on standard output")

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import inf
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -15,13 +16,16 @@ _LOG_EVERY_SECONDS = 30
 
 
 @contextmanager
-def progress_display(seconds: float) -> Iterator[Callable[[Outcome, str], None]]:
+def progress_display(
+    seconds: float, transitions: float
+) -> Iterator[Callable[[Outcome, str], None]]:
     announced: set[Signature] = set()
     due = time.monotonic() + _LOG_EVERY_SECONDS
+    limit = f"/{seconds:g}" if seconds < inf else ""
     console = Console(stderr=True)
     columns = (BarColumn(bar_width=16), TextColumn("{task.description}", markup=False))
     bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
-    task = bar.add_task("starting", total=seconds)
+    task = bar.add_task("starting", total=1)
 
     def update(outcome: Outcome, activity: str) -> None:
         nonlocal due
@@ -31,10 +35,11 @@ def progress_display(seconds: float) -> Iterator[Callable[[Outcome, str], None]]
                 say(f"Found {signature_line(finding.signature)}")
         result = outcome.result
         status = (
-            f"{result.seconds:.0f}/{seconds:g} s, {result.transitions:,} transitions, "
+            f"{result.seconds:.0f}{limit} s, {result.transitions:,} transitions, "
             f"{len(outcome.new)} new, {len(outcome.known)} known: {activity}"
         )
-        bar.update(task, completed=result.seconds, description=status)
+        share = max(result.seconds / seconds, result.transitions / transitions)
+        bar.update(task, completed=share, description=status)
         if not console.is_interactive and time.monotonic() >= due:
             say(status)
             due = time.monotonic() + _LOG_EVERY_SECONDS

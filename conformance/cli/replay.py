@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from conformance.cli.output import say, show
 from conformance.engines import EngineError
 from conformance.engines.observable import refuse_unobservable
 from conformance.engines.supervised import SupervisedEngine
-from conformance.findings import Replay
+from conformance.findings import Replay, Status
 from conformance.fronts import fronts_differ
 from conformance.releases import choice
 from conformance.releases.catalog import Release
@@ -23,6 +23,8 @@ from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import find_traces
 from conformance.trace.model import FRONTS, Trace
 from conformance.trace.read import read_trace
+from conformance.triage import replays as triage
+from conformance.triage.baseline import Baseline
 
 
 def run(options: Namespace) -> int:
@@ -37,21 +39,28 @@ def run(options: Namespace) -> int:
 
     replays: list[Replay] = []
     statuses = [0]
+    is_whole = False
     try:
         for release, traces in by_release.items():
-            with _going_on(statuses), flags.engine(release) as engine:
+            with _going_on(statuses), ExitStack() as stack:
+                engine = stack.enter_context(flags.engine(release))
+                baseline = None
+                if flags.baseline:
+                    target = choice.baseline_for(flags.baseline, engine, say)
+                    baseline = stack.enter_context(Baseline(target, engine))
                 for path, trace in traces:
                     with _going_on(statuses, f"{path}: "):
-                        for done in _replays(engine, flags, path, trace, front):
+                        for done in _replays(engine, baseline, flags, path, trace, front):
                             if not options.json:
                                 show(("\n" if replays else "") + text.describe_replay(done))
                             replays.append(done)
+        is_whole = not any(statuses)
     finally:
+        fails = any(done.fails(options.strict) for done in replays)
+        verdict = Status.INCOMPLETE if not is_whole else Status.FAILED if fails else Status.PASSED
         if options.json and replays:
-            show(json_result.replays_json(replays))
-    status = max(statuses)
-    failing = (f.fails(options.strict) for done in replays for f in done.result.findings)
-    return status or (FOUND if any(failing) or any(done.disagreement for done in replays) else 0)
+            show(json_result.replays_json(replays, verdict))
+    return max(statuses) or (FOUND if fails else 0)
 
 
 @contextmanager
@@ -65,17 +74,20 @@ def _going_on(statuses: list[int], where: str = "") -> Iterator[None]:
 
 
 def _replays(
-    engine: SupervisedEngine, flags: EngineFlags, path: Path, trace: Trace, front: str | None
+    engine: SupervisedEngine,
+    baseline: Baseline | None,
+    flags: EngineFlags,
+    path: Path,
+    trace: Trace,
+    front: str | None,
 ) -> Iterator[Replay]:
     first = None
     for each in FRONTS if front == "both" else (front or trace.front,):
-        done = replay(
-            engine,
-            replace(trace, front=each),
-            model=flags.model,
-            known=flags.known(engine),
-            show_aftermath=True,
-        )
+        done = replay(engine, replace(trace, front=each), model=flags.model, show_aftermath=True)
+        triage.judge(engine, done, flags.known(engine), done.result.findings)
+        triage.find_needs(engine, done)
+        if baseline:
+            triage.compare(baseline, done, path.stem)
         done.path = path
         for finding in done.result.findings:
             finding.path = path

@@ -5,7 +5,7 @@ from argparse import Namespace
 from conformance.campaign.folder import Folder
 from conformance.cli import FOUND, NO_ENGINE
 from conformance.cli.output import say, show
-from conformance.findings import Outcome
+from conformance.findings import Outcome, Status
 from conformance.report import formats, json_result, text
 
 
@@ -16,7 +16,14 @@ def run(options: Namespace) -> int:
         formats.write_all(outcome, options.folder)
     except OSError as error:
         say(f"warning: the reports in {options.folder} were not rewritten: {error.strerror}")
-    return FOUND if outcome.fails else NO_ENGINE if outcome.problem else 0
+    return exit_status(outcome)
+
+
+def exit_status(outcome: Outcome) -> int:
+    if outcome.fails:
+        return FOUND
+    is_excused = outcome.status is Status.INCONCLUSIVE and not outcome.strict
+    return 0 if outcome.status is Status.PASSED or is_excused else NO_ENGINE
 
 
 def show_outcome(outcome: Outcome, as_json: bool) -> None:

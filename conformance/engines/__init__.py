@@ -16,7 +16,33 @@ class EngineError(Exception):
 
 
 class SettingsRefused(EngineError):
-    """vLLM would not start with these settings."""
+    """vLLM declined, on purpose, to start with these settings."""
+
+    def __init__(self, message: str, reason: str) -> None:
+        """`reason` is the same for refusals that differ only in their numbers."""
+        super().__init__(message, reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class StartCrashed(EngineError):
+    """vLLM's code raised as it started, and did not mean to."""
+
+    during = "start-up"
+
+    def __init__(self, failure: Failed) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+    def __str__(self) -> str:
+        failure = self.failure
+        return f"vLLM crashed as it started: {failure.error} in {failure.where}: {failure.message}"
+
+
+class StandInFault(EngineError):
+    """One of our stand-ins failed, or vLLM needed something that the backend lacks."""
 
 
 class Unsupported(EngineError):

@@ -17,6 +17,7 @@ import psutil
 from conformance.engines import EngineError, failures
 from conformance.engines.environment import for_vllm
 from conformance.engines.keeper import SCRATCH_VARIABLE
+from conformance.engines.source_tree import TREE_VARIABLE
 from conformance.engines.vigil import POLL_SECONDS, Vigil, family
 from conformance.engines.wire import Wire
 from conformance.observation import Failed
@@ -33,8 +34,10 @@ class ChildLost(Exception):
 
 
 class Child:
-    def __init__(self, python: Path, isolated: bool, pulse: Callable[[], None]) -> None:
-        environment = for_vllm(os.environ)
+    def __init__(
+        self, python: Path, isolated: bool, tree: Path | None, pulse: Callable[[], None]
+    ) -> None:
+        environment = {**for_vllm(os.environ), TREE_VARIABLE: str(tree or "")}
         if isolated:
             environment.pop("PYTHONPATH", None)
         self._pulse = pulse

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from conformance.engines import EngineError, failures, loader, script_host
+from conformance.engines import EngineError, failures, inherited, loader, script_host
 from conformance.engines.adapter import Adapter
 from conformance.engines.wire import Wire, packed
 from conformance.observation import Build, Profile, Setup, Snapshot, Tokens
@@ -28,6 +28,9 @@ class Host:
             self._loader = loader.Loader(backend)
         return self._loader.build
 
+    rename = staticmethod(inherited.rename)
+    fix = staticmethod(inherited.fix)
+
     def patch(self, spelled: str) -> None:
         path, _, argument = spelled.partition("::")
         runpy.run_path(path, {"ARGUMENT": argument}, run_name="__patch__")
@@ -42,10 +45,9 @@ class Host:
         try:
             self._engine = self._loader.start(setup, probe)
         except Exception as error:
-            failure = failures.failed(error)
-            if "RepositoryNotFoundError" in failure.stack:
+            if "RepositoryNotFoundError" in traceback.format_exc():
                 raise BadInput(f"the hub has no model {setup.model!r}, or it is private") from None
-            raise failures.refusal(failure) from error
+            raise failures.at_start(error) from error
         if not self._has_started:
             self._has_started = True
             # What it imported on the way need not be scanned each time an engine is collected.
@@ -81,8 +83,8 @@ def answer(wire: Wire, owner: object) -> None:
 
 
 def _for_supervisor(error: Exception) -> EngineError:
-    try:
-        failure = failures.failed(error)
-    except EngineError as ours:
-        return ours
-    return EngineError(f"vLLM could not be loaded or read: {failure.error}: {failure.message}")
+    if isinstance(failure := failures.theirs_or_ours(error), EngineError):
+        return failure
+    place = "".join(traceback.format_tb(error.__traceback__, limit=-1)).rstrip()
+    what = f"{failure.error}: {failure.message}"
+    return EngineError(f"vLLM could not be loaded or read: {what}\n{place}")

@@ -16,7 +16,11 @@ assert spec and spec.loader
 sys.modules["conformance"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["conformance"])
 
+inherited = importlib.import_module("conformance.engines.inherited")
+inherited.use_tree()
 if __name__ == "__main__":
     from conformance.engines.keeper import serve
 
     serve(*map(int, sys.argv[1:]))
+else:
+    inherited.catch_up()

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from conformance.engines import EngineError
+from conformance.engines import EngineError, renames
 
 
 def watch(
@@ -34,10 +34,10 @@ def caller(skipping: tuple[str, ...] = ()) -> str:
     frame = sys._getframe(1)
     while frame.f_back and (
         frame.f_globals.get("__name__", "").startswith("conformance.")
-        or frame.f_code.co_name.startswith(skipping)
+        or renames.as_we_know(frame.f_code.co_name).startswith(skipping)
     ):
         frame = frame.f_back
-    return frame.f_code.co_name
+    return renames.as_we_know(frame.f_code.co_name)
 
 
 @contextmanager
@@ -69,6 +69,4 @@ def first_of(owner: object, *attributes: str) -> str:
     for attribute in attributes:
         if hasattr(owner, attribute):
             return attribute
-    raise EngineError(
-        f"cannot observe this vLLM: {type(owner).__name__} has no {' or '.join(attributes)}"
-    )
+    raise renames.missing(owner, *attributes)

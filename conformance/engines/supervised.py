@@ -11,7 +11,9 @@ from typing import Any, Self
 
 from conformance.engines import EngineError, EngineLost, SettingsRefused
 from conformance.engines.child import Child, ChildLost
+from conformance.engines.edits import Edit
 from conformance.engines.observable import refuse_unfit
+from conformance.engines.renames import Rename
 from conformance.engines.settings import explained
 from conformance.engines.spread import is_spread
 from conformance.engines.wire import unpacked
@@ -36,6 +38,9 @@ class Target:
     python: Path | None = None  # None for our own interpreter
     hang_seconds: float | None = None
     patch: str | None = None  # FILE or FILE::ARGUMENT, run in the child once vLLM is imported
+    tree: Path | None = None  # it holds vllm/, which runs in place of the interpreter's
+    tree_version: str | None = None
+    renames: tuple[Rename, ...] = ()
 
 
 def patch_from_environment() -> str | None:
@@ -63,6 +68,8 @@ class SupervisedEngine:
         self._needs_start = True
         self._has_host = False
         self._host_starts = 0
+        self._fix: tuple[Edit, ...] = ()
+        self._was_fixed = False
 
     def __enter__(self) -> Self:
         try:
@@ -106,7 +113,11 @@ class SupervisedEngine:
             self._host_starts += _ENGINES_PER_HOST if is_alone else 1
             self._profile = self._call("start", setup, ADDED.worker_probe)
         except SettingsRefused as refusal:
-            raise SettingsRefused(explained(setup, str(refusal))) from None
+            raise SettingsRefused(explained(setup, str(refusal)), refusal.reason) from None
+        except EngineError:
+            # It may have left anything half made.
+            self.discard()
+            raise
         finally:
             self.startup_seconds += 0 if is_recovery else time.monotonic() - began
         self._needs_start = False
@@ -117,18 +128,50 @@ class SupervisedEngine:
         if self._has_host:
             self._call("patch", spelled)
 
+    def fix(self, edits: tuple[Edit, ...]) -> str | None:
+        """From the next start on, in place of the fix before. Gives the reason if it cannot be.
+
+        Call it only inside `throwaway`.
+        """
+        if edits == self._fix:
+            return None
+        if not self._has_host:
+            self._fix = ()
+            self._new_host()
+        self._was_fixed = self._needs_start = True
+        reason: str | None = self._call("fix", edits)
+        self._fix = () if reason else edits
+        return reason
+
+    @contextmanager
+    def throwaway(self) -> Iterator[None]:
+        """No process in which vLLM was fixed outlasts this block."""
+        try:
+            yield
+        finally:
+            if self._was_fixed and not isinstance(sys.exception(), KeyboardInterrupt):
+                self.discard()
+            self._fix, self._was_fixed = (), False
+
+    def discard(self) -> None:
+        """End the engine's processes. The next `start` makes new ones."""
+        if self._child:
+            self._child.end_host()
+        self._has_host, self._needs_start = False, True
+
     def run_script(self, path: str, output: str, model: str | None) -> int:
         """Its exit status. It gets a host in which no engine has run, and uses that host up."""
         if not self._has_host or self._host_starts:
             self._new_host()
         status: int = self._call("run_script", path, output, model)
-        self._lose_host()
+        self.discard()
         return status
 
     @property
     def notes(self) -> list[str]:
         patch = self.target.patch
-        return [f"vLLM was changed in memory by {patch}"] if patch else []
+        notes = [f"vLLM is the source in {self.target.tree}"] if self.target.tree else []
+        return notes + ([f"vLLM was changed in memory by {patch}"] if patch else [])
 
     def reset(self) -> Snapshot:
         self.start(self.setup)
@@ -155,8 +198,11 @@ class SupervisedEngine:
             call = () if op is STEP else (op, tokens)
             reply = self._child.call("apply", *call, patience=self.hang_seconds)
         except ChildLost as lost:
-            self._lose_host()
+            self.discard()
             return Observation((lost.failure,), None)
+        except EngineError:
+            self._needs_start = True
+            raise
         seen = unpacked(reply, self._snapshot)
         if seen.snapshot is None:
             self._needs_start = True
@@ -182,7 +228,8 @@ class SupervisedEngine:
     def _spawn(self) -> Child:
         self.stop()
         python = self.target.python
-        self._child = Child(python or Path(sys.executable), python is not None, self._pulse)
+        interpreter = python or Path(sys.executable)
+        self._child = Child(interpreter, python is not None, self.target.tree, self._pulse)
         return self._child
 
     def _new_host(self) -> None:
@@ -195,14 +242,15 @@ class SupervisedEngine:
                     child.preload(self._backend)
             child.new_host()
         self.build: Build = self._call("load", self._backend)
-        if self.target.patch:
-            self._call("patch", self.target.patch)
+        target = self.target
+        self.build = self.build._replace(version=target.tree_version or self.build.version)
+        if target.renames:
+            self._call("rename", target.renames)
+        if target.patch:
+            self._call("patch", target.patch)
+        if self._fix:
+            self._call("fix", self._fix)
         self._has_host, self._host_starts = True, 0
-
-    def _lose_host(self) -> None:
-        assert self._child
-        self._child.end_host()
-        self._has_host, self._needs_start = False, True
 
     def _call(self, method: str, *arguments: object) -> Any:
         assert self._child
@@ -219,7 +267,7 @@ class SupervisedEngine:
         try:
             yield
         except ChildLost as lost:
-            self._lose_host()
+            self.discard()
             raise EngineLost(during, lost.failure) from None
 
 

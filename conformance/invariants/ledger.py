@@ -55,6 +55,8 @@ class Ledger:
         self.steps_without_advance = 0
         self.steps_transferring = 0
         self.shadow = Shadow(profile) if Feature.PROVENANCE in profile.features else None
+        # For each pool and unit, the decisions begun when it was last taken.
+        self.acquired_after: dict[tuple[str, int], int] = {}
         self._uses: Counter[str] = Counter()
         self._acquisitions: dict[str, dict[int, int]] = {}
         self._freed: set[tuple[Request | None, int]] = set()
@@ -231,6 +233,7 @@ class Ledger:
         counts = self._acquisitions.setdefault(event.pool, {})
         for unit in event.units:
             counts[unit] = counts.get(unit, 0) + 1
+            self.acquired_after[event.pool, unit] = self.decisions
 
     def _released(self, event: Released) -> None:
         counts = self._acquisitions.setdefault(event.pool, {})
@@ -265,16 +268,13 @@ class Ledger:
         if call.is_open and event.child < len(call.requests):
             was_sampled = call.requests[event.child].take_sampled(event.tokens[len(earlier) :])
         was_open, answered = call.is_open, call.answered_tokens
-        self.last.answers.append(
-            Answer(
-                call, event, was_open, earlier, call.now_asked, call.context, answered, was_sampled
-            )
-        )
+        stood = (call.now_asked, call.context, answered, was_sampled, call.before_answer)
+        self.last.answers.append(Answer(call, event, was_open, earlier, *stood))
         self.last.advanced |= len(event.tokens) > len(earlier)
         call.outputs[event.child] = event
         call.endings += event.finished
         if call.add.resumable and event.reason and not event.finished:
-            call.close_answer(len(event.tokens))
+            call.close_answer(event.tokens)
             phase = Phase.AWAITING if call.answered >= len(call.inputs) else Phase.WAITING
             for request in call.requests:
                 if request.phase is not Phase.ENDED:

@@ -3,6 +3,7 @@
 An input is illegal if it is empty or leaves no room for a token within the model's length. It
 may be refused with an exception, or be accepted and then ended without running, as V0 does.
 Nor may more input take a session past that length, or a batch have no real token for a request.
+An engine starts, or vLLM refuses its settings on purpose.
 """
 
 import signal
@@ -34,13 +35,17 @@ def check(ledger: Ledger) -> Iterator[Violation]:
     )
 
 
-def between_transitions(during: str, failure: Failed) -> Violation | None:
-    """An engine that is lost as it starts has failed to start, unless something killed it."""
-    if during == "start-up" and failure.error != signal.strsignal(signal.SIGKILL):
-        return None
-    cause = f"between operations: {failure.error} in {failure.where}"
-    message = f"between two operations, something {_what_it_did(failure)}"
+def between_transitions(during: str, failure: Failed) -> Violation:
+    when, who = "between operations", "between two operations, something"
+    if during == "start-up" and not is_kill(failure):
+        when = who = during
+    cause = f"{when}: {failure.error} in {failure.where}"
+    message = f"{who} {_what_it_did(failure)}"
     return Violation(Signature("no-crash", failure.how, cause), message, detail=failure.stack)
+
+
+def is_kill(failure: Failed) -> bool:
+    return failure.error == signal.strsignal(signal.SIGKILL)
 
 
 def is_loss(signature: Signature) -> bool:

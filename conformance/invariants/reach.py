@@ -7,15 +7,6 @@ from conformance.invariants.requests import Phase
 from conformance.trace.ops import Abort, Add, Op, Step
 
 ILLEGAL = "illegal input"
-# Always reported, reached or not.
-EXPECTED = (
-    *(f"abort: {phase}" for phase in Phase if phase is not Phase.AWAITING),
-    "abort: unknown",
-    "ended: length",
-    "ended: stop",
-    "idle step",
-    "preemption",
-)
 
 
 def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:

@@ -1,7 +1,8 @@
 """A request's outputs end once, for the right reason and at the right length, and it is forgotten.
 
 Outputs only ever grow, by tokens that the worker sampled for that request, and come as those are
-sampled. The last one echoes the prompt. Each input of a session has its own limit, and one that
+sampled. On `sim` a token follows from those before it, so each one that a client gets is checked.
+The last output echoes the prompt. Each input of a session has its own limit, and one that
 would not fit the model gets an empty answer. An abort ends the request in the scheduler, and after
 it comes at most one output, with reason abort. After the drain no table in the front end, core or
 worker keeps an ended request. Tables are found by walking the engine's objects.
@@ -18,8 +19,8 @@ from conformance.findings import Signature, Violation
 from conformance.invariants.ledger import Ledger
 from conformance.invariants.requests import Call, Phase
 from conformance.invariants.transition import Answer, Drained
-from conformance.observation import Snapshot
-from conformance.trace.ops import Abort
+from conformance.observation import Feature, Snapshot, made_up_token
+from conformance.trace.ops import STOP_TOKEN, Abort
 
 
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
@@ -63,7 +64,9 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
         is_right = length < max(endings)[0] and not output.finished
     else:
         is_right = (length, output.reason) in endings
-    if not is_right:
+    if is_right:
+        yield from _check_tokens(ledger, answer)
+    else:
         due, reason = min(endings)
         how = "too long" if length > due else "too short" if length < due else "wrong reason"
         yield _violation(
@@ -73,6 +76,25 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
             f"has {length} tokens and reason {output.reason}, "
             f"but should end after {due} with reason {reason}",
         )
+
+
+def _check_tokens(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
+    call, output, asked = answer.call, answer.output, answer.asked
+    if not ledger.profile.makes_up_tokens:
+        return
+    given = output.tokens[answer.answered_tokens :]
+    for place in range(max(0, len(answer.earlier) - answer.answered_tokens), len(given)):
+        # vLLM gives each child the request's seed, which is 0, plus its number.
+        due = made_up_token(output.child, answer.before_answer + given[:place])
+        if place + 1 == asked.stops_at and Feature.LATE_STOP in ledger.profile.features:
+            due = STOP_TOKEN
+        if given[place] != due:
+            who = "session" if answer.answered_tokens else "plain request"
+            is_again = given[place] in given[max(0, place - 1) : place]
+            how = "the one before, again" if is_again else "not the one that follows"
+            what = f"got {given[place]} as token {place + 1} of its answer, where {due} follows"
+            yield _violation("wrong-token", f"{who}: {how}", call, what)
+            return
 
 
 def _check_content(ledger: Ledger, answer: Answer) -> Iterator[Violation]:

@@ -35,7 +35,8 @@ class Call:
     appended: Tokens = ()
     answered: int = 0
     answered_tokens: int = 0
-    discarded: int = 0  # each answer's last token, and each input that did not fit
+    # What a session goes on from: not an answer's last token, nor an input that did not fit.
+    kept: Tokens = ()
 
     @property
     def is_open(self) -> bool:
@@ -48,18 +49,25 @@ class Call:
 
     @property
     def context(self) -> int:
-        """The tokens before the answer now due."""
-        return sum(self.inputs[: self.answered + 1]) + self.answered_tokens - self.discarded
+        """How many tokens come before the answer now due."""
+        return len(self.kept) + sum(self.inputs[self.answered : self.answered + 1])
+
+    @property
+    def before_answer(self) -> Tokens:
+        if not self.answered:
+            return self.prompt
+        start = sum(self.inputs[1 : self.answered])
+        return self.kept + self.appended[start : start + self.context - len(self.kept)]
 
     @property
     def now_asked(self) -> Add:
         return self.asked[min(self.answered, len(self.asked) - 1)]
 
-    def close_answer(self, tokens_so_far: int) -> None:
-        is_empty = tokens_so_far == self.answered_tokens
-        self.discarded += sum(self.inputs[self.answered : self.answered + 1]) if is_empty else 1
+    def close_answer(self, tokens_so_far: Tokens) -> None:
+        if answer := tokens_so_far[self.answered_tokens :]:
+            self.kept = self.before_answer + answer[:-1]
         self.answered += 1
-        self.answered_tokens = tokens_so_far
+        self.answered_tokens = len(tokens_so_far)
 
 
 @dataclass(eq=False)

@@ -4,11 +4,11 @@ The pools are Mamba slots, worker rows, cache blocks and offloaded chunks. A cac
 holder is free; the null block is reserved. A holder is a live request, an ended or preempted one
 whose release is still on its way to the worker, a pending copy, a deferred free, or a store or a
 load that is under way. Reference counts equal holders. Each running request has its slot, and no
-two write to the same one. After the drain, only the drain's own request may hold anything.
+two write to the same one. After the drain, only the drain's own request may hold anything, and
+a pending copy or a deferred free only what that request took, with its last steps still in flight.
 
 Not checked: two requests writing to one block where there is no shadow memory (V0). There, only
-the sequences of one request share blocks. Nor whether a pending copy or a deferred free ever ends,
-where several decisions are in flight: the drain's own last one may still hold it.
+the sequences of one request share blocks.
 """
 
 from collections import Counter
@@ -40,12 +40,19 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
 
 def check_drained(ledger: Ledger, end: Drained) -> Iterator[Violation]:
     allowed = {request.name for request in end.fresh.requests}
+    fresh_after = min((r.admitted_after for r in end.fresh.requests), default=ledger.decisions)
     for pool in end.snapshot.pools:
         for name in sorted({*chain(*pool.holders)} - allowed):
             yield _leak(ledger, pool, name)
-        if pool.deferred and ledger.profile.in_flight == 1:
+        overdue = tuple(
+            unit
+            for unit in pool.deferred
+            if ledger.profile.in_flight == 1
+            or ledger.acquired_after.get((pool.name, unit), 0) <= fresh_after
+        )
+        if overdue:
             yield _violation(
-                "leaked", pool, "a deferred free never ran", f"{pool.deferred} are still held"
+                "leaked", pool, "a deferred free never ran", f"{overdue} are still held"
             )
 
 

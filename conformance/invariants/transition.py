@@ -29,6 +29,7 @@ class Answer(NamedTuple):
     context: int
     answered_tokens: int
     was_sampled: bool  # its new tokens are among those that the worker sampled for the child
+    before_answer: Tokens
 
 
 @dataclass

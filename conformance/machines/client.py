@@ -1,23 +1,15 @@
 """A client that turns picks into operations, and steers an engine into a wanted state."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import count, product
-from string import ascii_lowercase
 
 from conformance.invariants.requests import Call, Phase
 from conformance.machines.shapes import Shape, chosen, length_for, longest_prompt, max_tokens_for
 from conformance.observation import Feature
 from conformance.run import Run, needs
-from conformance.trace.ops import STEP, Abort, Add, Op, Prefix, Read, Step
+from conformance.trace.ops import STEP, Abort, Add, Named, Op, Prefix, Read, Step, fresh_ids
 
 _STEERING_STEPS = 16
-
-
-def fresh_ids() -> Iterator[str]:
-    """a, b, ... z, aa, ab, ...: letters alone, since a burst appends digits."""
-    for length in count(1):
-        yield from map("".join, product(ascii_lowercase, repeat=length))
 
 
 class Client:
@@ -25,7 +17,9 @@ class Client:
         self.run = run
         self.profile = run.profile
         self._ledger = run.ledger
-        self._ids = fresh_ids()
+        # Another client may have opened the run.
+        taken = {op.id for op in run.ops if isinstance(op, Named)}
+        self._ids = (name for name in fresh_ids() if name not in taken)
 
     def fresh_id(self) -> str:
         return next(self._ids)

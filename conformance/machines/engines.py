@@ -1,16 +1,19 @@
 """Which engine serves the next example."""
 
+from collections import Counter
+from collections.abc import Callable
 from random import Random
 from typing import NamedTuple
 
-from conformance.engines import SettingsRefused
+from conformance.engines import SettingsRefused, StartCrashed
 from conformance.engines.observable import NEED_OWN_WORKER
 from conformance.engines.spread import is_spread
 from conformance.engines.supervised import SupervisedEngine
 from conformance.machines.settings import draw_settings, first_settings
 from conformance.observation import Profile, Setup
 from conformance.run import Run
-from conformance.trace.model import Settings
+from conformance.trace.model import Settings, Trace
+from conformance.triage.needs import traits
 
 
 class _Pace(NamedTuple):
@@ -47,13 +50,18 @@ class EngineRota:
         front: str | None,
         pinned: Settings,
         random: Random,
+        on_crash: Callable[[StartCrashed], None],
     ) -> None:
         self.started = 1
-        self.refused = 0
+        self.refused: Counter[str] = Counter()  # by vLLM's reason
+        # For each feature that was drawn, the engines that started with it.
+        self.started_with: Counter[str] = Counter()
+        self.wants_tight = False
+        self._on_crash = on_crash
         self.firsts: dict[str, Profile] = {}
         self.notes: list[str] = []
         self._unfit: set[tuple[str, _Shape]] = set()
-        self._engine, self._models, self._pinned, self._random = engine, models, pinned, random
+        self._engine, self._pinned, self._random = engine, pinned, random
         build = engine.build
         self._pace = _PACES[build.backend]
         self._fronts = (front,) if front else build.fronts
@@ -63,8 +71,14 @@ class EngineRota:
         self._splits = list(_SPLITS) if can_split and self._pace.workers_every else []
         random.shuffle(self._splits)
         self._phase = random.randrange(120)
-        self._first_setups = {model: self._start_first(model) for model in reversed(models)}
-        self._current = engine.setup
+        self._first_setups: dict[str, Setup] = {}
+        for model in reversed(models):
+            try:
+                self._current = self._first_setups[model] = self._start_first(model)
+            except StartCrashed as crash:
+                on_crash(crash)
+                self.notes.append(f"{model} was not searched, as its first engine crashed")
+        self.models = tuple(model for model in models if model in self._first_setups)
         # The first engine is roomy, and there to be measured. One example is its share.
         self._steps_left = 1
 
@@ -110,24 +124,36 @@ class EngineRota:
         return shape
 
     def _drawn(self) -> Setup:
-        model, shape = self._random.choice(self._models), self._next_shape()
+        model, shape = self._random.choice(self.models), self._next_shape()
         if (model, shape) in self._unfit:
             shape = _Shape(self._usual_fronts[0])
         build, first = self._engine.build, self._first_setups[model]
         split: Settings = {shape.split: 2} if shape.split else {}
         plainest = Setup(model, shape.front, {**first.settings, **split})
+        # Not every time, since pinned settings may put what is wanted out of reach.
+        is_tight = self.wants_tight and self.started % 2 == 1
         for _ in range(_DRAWS_IF_SPREAD if is_spread(plainest, build) else _DRAWS):
-            settings = draw_settings(self._random, build, self.firsts[model], self._pinned | split)
-            try:
-                self._engine.start(Setup(model, shape.front, settings))
-            except SettingsRefused:
-                self.refused += 1
-            else:
-                return self._engine.setup
-        try:
-            self._engine.start(plainest)
-        except SettingsRefused as refusal:
+            pinned = self._pinned | split
+            settings = draw_settings(self._random, build, self.firsts[model], pinned, is_tight)
+            if not self._why_not(drawn := Setup(model, shape.front, settings)):
+                return drawn
+        if reason := self._why_not(plainest):
             self._unfit.add((model, shape))
-            self.notes.append(f"{model} was not searched with {shape}, as {refusal}")
+            self.notes.append(f"{model} was not searched with {shape}, as {reason}")
             return first
         return plainest
+
+    def _why_not(self, setup: Setup) -> str | None:
+        """Start it, or say why it did not."""
+        features = traits(Trace((), setup.settings, front=setup.front)).keys()
+        self.started_with.update(dict.fromkeys(features, 0))
+        try:
+            self._engine.start(setup)
+        except SettingsRefused as refusal:
+            self.refused[refusal.reason] += 1
+            return str(refusal)
+        except StartCrashed as crash:
+            self._on_crash(crash)
+            return str(crash)
+        self.started_with.update(features)
+        return None

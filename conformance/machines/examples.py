@@ -8,6 +8,8 @@ import hypothesis.strategies
 from hypothesis.errors import FlakyStrategyDefinition
 from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
 
+from conformance.engines import StandInFault
+from conformance.findings import Violation
 from conformance.run import Run
 from conformance.trace.ops import Op
 
@@ -34,12 +36,20 @@ class GeneratedRun(Run):
     """A run whose errors are ours or the engine's, and not for Hypothesis to shrink."""
 
     is_generating = is_held_back = False
+    fault: StandInFault | None = None  # it ends this example, and not the search
+
+    def fail(self, violation: Violation) -> None:
+        if not self.is_held_back:
+            super().fail(violation)
 
     def apply(self, op: Op) -> None:
         try:
             if not self.is_held_back:
                 super().apply(op)
         except Exception as error:
+            if self.is_generating and isinstance(error, StandInFault):
+                self.fault, self.stopped = error, True
+                return
             if self.is_generating:
                 raise _Leave from error
             raise

@@ -24,7 +24,10 @@ def first_settings(build: Build) -> Settings:
     return {name: value for name, value in settings.items() if name in build.tunable}
 
 
-def draw_settings(random: Random, build: Build, first: Profile, pinned: Settings) -> Settings:
+def draw_settings(
+    random: Random, build: Build, first: Profile, pinned: Settings, is_tight: bool = False
+) -> Settings:
+    """A tight engine chunks its prompts, and has a pool that two requests can outgrow."""
     settings: Settings = {}
 
     def draw(name: str, *options: object) -> object:
@@ -51,7 +54,9 @@ def draw_settings(random: Random, build: Build, first: Profile, pinned: Settings
         "max_model_len", block * random.choice((3, 4, 6, 8, 12, 20)) + random.randint(-1, 1)
     )
     is_wide = not build.slow_batches and random.random() < (0.3 if first.slots > _WIDE else 0.05)
-    batch = size("max_num_seqs", *((_WIDE,) if is_wide else (1, 2, 2, 3, 4, 4, 4, 8)))
+    is_wide &= not is_tight
+    batches = (_WIDE,) if is_wide else (3, 4) if is_tight else (1, 2, 2, 3, 4, 4, 4, 8)
+    batch = size("max_num_seqs", *batches)
     policy = draw("scheduling_policy", None, "priority")
     if draw("async_scheduling", True, False):
         seldom("async_scheduling_depth", 3)
@@ -67,8 +72,10 @@ def draw_settings(random: Random, build: Build, first: Profile, pinned: Settings
     drafts = speculation.get("num_speculative_tokens", 0) if isinstance(speculation, dict) else 0
 
     # Where vLLM chunks by default, so do most engines.
-    if draw("enable_chunked_prefill", True, False, first.chunks_prompts, first.chunks_prompts):
-        budgets = (block, block + 1, 2 * block, 3 * block - 1, 4 * block, length)
+    chunking = (True,) if is_tight else (True, False, first.chunks_prompts, first.chunks_prompts)
+    if draw("enable_chunked_prefill", *chunking):
+        small = (block, block + 1, 2 * block)
+        budgets = small if is_tight else (*small, 3 * block - 1, 4 * block, length)
         size("max_num_batched_tokens", *(max(budget, batch * (1 + drafts)) for budget in budgets))
         if draw("long_prefill_token_threshold", None, None, block, block, block + 1, 2 * block):
             seldom("long_prefill_token_threshold_adaptive", True)
@@ -95,7 +102,8 @@ def draw_settings(random: Random, build: Build, first: Profile, pinned: Settings
     if first.blocks:
         one = _blocks_for_one(first, -(-length // block), bool(caching), drafts)
         # One block too few probes where vLLM draws the line.
-        spare = (-1, 0, 1, 2, one // 2, one // 2, one, one, 2 * one, batch * one)
+        few = (1, 2, one // 2)
+        spare = few if is_tight else (-1, 0, *few, one // 2, one, one, 2 * one, batch * one)
         draw(
             "num_gpu_blocks_override",
             *((one + 2 * batch,) if is_wide else (one + s for s in spare)),

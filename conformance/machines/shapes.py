@@ -6,6 +6,7 @@ is therefore a `pick`: a number that chooses among whatever is there when it is 
 
 from collections.abc import Sequence
 from functools import lru_cache
+from random import Random
 from typing import NamedTuple, TypeVar
 
 from hypothesis import strategies as st
@@ -37,6 +38,10 @@ def _shape_of(drawn: bytes) -> Shape:
 
 # One draw for the four, since a draw costs Hypothesis as much as a step costs vLLM.
 shapes = st.binary(min_size=4, max_size=4).map(_shape_of)
+
+
+def random_shape(random: Random) -> Shape:
+    return _shape_of(random.randbytes(4))
 
 
 def chosen(options: Sequence[_T], pick: int) -> _T:

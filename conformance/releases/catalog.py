@@ -1,13 +1,14 @@
 """The supported releases, and what is known of each before it is installed."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
-from conformance.findings import in_range
 from conformance.trace.errors import BadInput, unknown
 from conformance.trace.model import PRESETS
+from conformance.versions import in_range
 
 
 class Release(NamedTuple):
@@ -19,6 +20,16 @@ class Release(NamedTuple):
     download_gb: float = 4.0
     disk_gb: float = 9.0
     is_sim_only: bool = False  # the other backends are tried on it, and not tested
+    # A source tree that runs over this release's environment, and the version that it has.
+    tree: Path | None = None
+    tree_version: str | None = None
+
+    def __str__(self) -> str:
+        return f"the vLLM in {self.tree}" if self.tree else f"vLLM {self.version}"
+
+    @property
+    def as_flag(self) -> str:
+        return str(self.tree or self.version)
 
 
 _MAMBA_1 = ("jamba", "mamba")

@@ -1,18 +1,45 @@
 """Which vLLM a command or a test run uses."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
-from conformance.releases import catalog, environments, installed
+from conformance.engines.supervised import SupervisedEngine, Target
+from conformance.releases import catalog, environments, installed, trees
 from conformance.releases.catalog import Release
+from conformance.trace import values
 from conformance.trace.errors import BadInput, shown
 from conformance.trace.model import PRESETS, Trace
+from conformance.versions import understood
+
+
+def named(given: str, assumed: str | None = None, fallback: Release | None = None) -> Release:
+    """A release, or a source tree over one."""
+    if trees.is_meant(given):
+        return trees.release_under(given, assumed, fallback)
+    return catalog.release_for(given)
+
+
+def named_pair(
+    tested: str | None, baseline: str | None, assumed: str | None, flags: tuple[str, str]
+) -> tuple[Release | None, Release | None]:
+    """A tree that does not say what it is takes the other's word."""
+    base = None
+    with suppress(BadInput):
+        base = None if baseline is None else named(baseline)
+    with values.at(flags[0]):
+        asked = None if tested is None else named(tested, assumed, base)
+    if baseline is not None and base is None:
+        with values.at(flags[1]):
+            base = named(baseline, assumed, asked)
+    return asked, base
 
 
 def choose_release(
-    asked: str | None,
+    asked: Release | None,
     model: str | None,
     trace_model: str | None = None,
     affected: Iterable[str] = (),
@@ -22,24 +49,21 @@ def choose_release(
         if installed.installed_folder():
             return None
         return catalog.newest_for(model or trace_model, affected, must_have=model in PRESETS)
-    release = catalog.release_for(asked)
-    if model in PRESETS and model not in release.presets:
-        raise BadInput(
-            f"vLLM {release.version} has no {model}; its presets are: {', '.join(release.presets)}"
-        )
-    return release
+    if model in PRESETS and model not in asked.presets:
+        raise BadInput(f"{asked} has no {model}; its presets are: {', '.join(asked.presets)}")
+    return asked
 
 
-def choose_for_trace(asked: str | None, model: str | None, trace: Trace) -> Release | None:
+def choose_for_trace(asked: Release | None, model: str | None, trace: Trace) -> Release | None:
     return choose_release(asked, model, trace.model, trace.expect.vllm if trace.expect else ())
 
 
-def choose_for_all(asked: str | None, models: Sequence[str]) -> Release | None:
+def choose_for_all(asked: Release | None, models: Sequence[str]) -> Release | None:
     """The oldest of the models' own choices has them all, or is refused for the one it lacks."""
     releases = [choose_release(asked, model) for model in models or (None,)]
     oldest = min(releases, key=lambda release: Version(release.version if release else "0"))
     for model in models if oldest else ():
-        choose_release(oldest and oldest.version, model)
+        choose_release(oldest, model)
     return oldest
 
 
@@ -50,17 +74,29 @@ def backend_for(release: Release | None, asked: str, say: Callable[[str], None])
     return asked
 
 
-def extra_settings(asked: str | None) -> frozenset[str]:
-    """Those that only the installed vLLM may have, if it is the one that runs."""
-    return frozenset() if asked else installed.installed_settings()
+def extra_settings(asked: Release | None) -> frozenset[str]:
+    """Those that only a tree or the installed vLLM may have, if that is what runs."""
+    folder = installed.installed_folder() if asked is None else asked.tree and asked.tree / "vllm"
+    return installed.settings_in(folder) if folder else frozenset()
 
 
 def python_for(release: Release | None, say: Callable[[str], None]) -> Path | None:
     return environments.ensure(release, say).python if release else None
 
 
+def target_for(release: Release | None, like: Target, say: Callable[[str], None]) -> Target:
+    tree, version = (release.tree, release.tree_version) if release else (None, None)
+    return replace(like, python=python_for(release, say), tree=tree, tree_version=version)
+
+
+def baseline_for(release: Release, tested: SupervisedEngine, say: Callable[[str], None]) -> Target:
+    """On the same backend. A patch is part of the change."""
+    return target_for(
+        release, replace(tested.target, backend=tested.build.backend, patch=None), say
+    )
+
+
 def assumed_version(given: str) -> str:
-    try:
-        return str(Version(given.strip()))
-    except InvalidVersion:
-        raise BadInput(f"{shown(given)} is not a version such as 0.34.0") from None
+    if (version := understood(given)) is None:
+        raise BadInput(f"{shown(given)} is not a version such as 0.34.0")
+    return str(version)

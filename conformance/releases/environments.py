@@ -1,8 +1,10 @@
 """Build, list and remove the cached environments, with uv."""
 
 import os
+import platform
 import shutil
 import subprocess
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import NamedTuple
 
 import platformdirs
 import uv
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from conformance.engines import EngineError
@@ -20,8 +23,8 @@ from conformance.trace.errors import BadInput
 CACHE_VARIABLE = "VLLM_CONFORMANCE_CACHE"
 # Written last, so an environment without it is an install that was cut short.
 _READY = "ready"
-# The one Python that every supported release has wheels for.
-_PYTHON = "3.11"
+# The oldest releases have wheels for this Python alone. V1's take whichever is at hand.
+_PYTHON_FOR_V0, _PYTHON_FOR_V1 = "3.11", ">=3.11,<3.14"
 # Old releases depend on this name, under which a stranger has since published. We never need it.
 _OVERRIDES = 'pyairports ; sys_platform == "never"\n'
 _GB = 10**9
@@ -127,7 +130,9 @@ def _build(
         f"up to about {release.download_gb:g} GB to download and {release.disk_gb:g} GB on disk"
     )
     try:
-        _uv("venv", "--no-project", "--python", _PYTHON, str(folder), cwd=folder.parent)
+        _uv(
+            "venv", "--no-project", "--python", _python_for(release), str(folder), cwd=folder.parent
+        )
         (folder / "overrides.txt").write_text(_OVERRIDES)
         until = release.dependencies_until
         _uv(
@@ -145,6 +150,13 @@ def _build(
             raise BadInput(no_such_release(release.version)) from None
         raise EngineError(f"uv could not install vLLM {release.version}:\n{error.stderr}") from None
     (folder / _READY).touch()
+
+
+def _python_for(release: Release) -> str:
+    if release.has_v0:
+        return _PYTHON_FOR_V0
+    is_ours_fit = platform.python_version() in SpecifierSet(_PYTHON_FOR_V1)
+    return sys.executable if is_ours_fit else _PYTHON_FOR_V1
 
 
 def _uv(*arguments: str, cwd: Path) -> None:

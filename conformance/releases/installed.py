@@ -15,14 +15,16 @@ def installed_has_v0() -> bool:
     return bool(folder and (folder / "core" / "scheduler.py").exists())
 
 
-def installed_settings() -> frozenset[str]:
+def settings_in(folder: Path) -> frozenset[str]:
     """The fields of its `EngineArgs`, among which a fork or a nightly build has its own."""
-    folder = installed_folder()
-    if folder is None or not (source := folder / "engine" / "arg_utils.py").is_file():
+    try:
+        module = ast.parse((folder / "engine" / "arg_utils.py").read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        # Loading it will say what is wrong.
         return frozenset()
     return frozenset(
         field.target.id
-        for node in ast.parse(source.read_bytes()).body
+        for node in module.body
         if isinstance(node, ast.ClassDef) and node.name == "EngineArgs"
         for field in node.body
         if isinstance(field, ast.AnnAssign) and isinstance(field.target, ast.Name)

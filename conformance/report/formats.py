@@ -14,5 +14,15 @@ _WRITERS = {
 
 
 def write_all(outcome: Outcome, folder: Path) -> None:
-    for name, writer in _WRITERS.items():
-        files.write(folder / name, writer(outcome))
+    """If one cannot be written, no earlier one stays to contradict the others."""
+    try:
+        for name, writer in _WRITERS.items():
+            files.write(folder / name, writer(outcome))
+    except OSError:
+        remove_all(folder)
+        raise
+
+
+def remove_all(folder: Path) -> None:
+    for name in _WRITERS:
+        (folder / name).unlink(missing_ok=True)

@@ -39,7 +39,9 @@ def _invariants(outcome: Outcome) -> list[tuple[str, str, str]]:
     for name in dict.fromkeys([*INVARIANTS, *result.skipped]):
         new = [finding for finding in outcome.new if finding.signature.invariant == name]
         known = sum(finding.signature.invariant == name for finding in outcome.known)
-        counts = [f"{n} {sort}" for n, sort in ((len(new), "new"), (known, "known")) if n]
+        old = sum(finding.signature.invariant == name for finding in outcome.pre_existing)
+        sorts = {"new": len(new), "pre-existing": old, "known": known}
+        counts = [f"{n} {sort}" for sort, n in sorts.items() if n]
         unchecked = []
         if name in result.skipped or not (result.transitions or counts):
             unchecked = [f"not checked, as {result.skipped.get(name, wording.NOTHING_RAN)}"]

@@ -3,13 +3,17 @@
 import json
 from collections.abc import Sequence
 
-from conformance.findings import Finding, KnownEntry, Outcome, Replay, Result, summed
+from conformance.findings import Finding, KnownEntry, Outcome, Replay, Result, Status, summed
 
 FORMAT = 1
 
 
 def search_json(outcome: Outcome) -> str:
     run = {
+        "verdict": outcome.status.lower(),
+        "refused": outcome.result.refused,
+        "triage_seconds": round(outcome.result.triage_seconds, 1),
+        "harness_faults": list(map(_finding, outcome.result.ours)),
         "seed": outcome.seed,
         "started": outcome.started,
         "workers": outcome.workers,
@@ -20,11 +24,12 @@ def search_json(outcome: Outcome) -> str:
     return json.dumps({"format": FORMAT, **_result(outcome.result), **run}, indent=1)
 
 
-def replays_json(replays: Sequence[Replay]) -> str:
+def replays_json(replays: Sequence[Replay], status: Status) -> str:
     """The top level sums all the replays. `replays` has each by itself."""
     total = summed([replay.result for replay in replays])
     each = list(map(_replay, replays))
-    return json.dumps({"format": FORMAT, **_result(total), "replays": each}, indent=1)
+    rest = {"verdict": status.lower(), "replays": each}
+    return json.dumps({"format": FORMAT, **_result(total), **rest}, indent=1)
 
 
 def _replay(replay: Replay) -> dict[str, object]:
@@ -46,10 +51,11 @@ def _result(result: Result) -> dict[str, object]:
         "model": result.model,
         "transitions": result.transitions,
         "seconds": round(result.seconds, 1),
-        "findings": list(map(_finding, result.findings)),
+        "findings": list(map(_finding, result.theirs)),
         "reached": dict(sorted(result.reached.items())),
         "skipped": result.skipped,
         "notes": result.notes,
+        **({"baseline": result.baseline, "fixed": result.fixed} if result.baseline else {}),
     }
 
 
@@ -68,6 +74,10 @@ def _finding(finding: Finding) -> dict[str, object]:
         "ops": len(finding.trace.ops),
         "first_seen_s": round(finding.first_seen_s, 1),
         "since": finding.since,
+        "needs": finding.needs,
+        "evidence": finding.evidence,
+        "checked": finding.checked,
+        **({"status": finding.status} if finding.status else {}),
     }
 
 

@@ -6,7 +6,7 @@ A case is named by its signature, so that a CI server follows it from one night 
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from conformance.findings import Finding, Outcome, Signature
+from conformance.findings import Finding, Outcome, Signature, Status
 from conformance.report import text, wording
 from conformance.report.excerpts import excerpt, shorten
 from conformance.trace.model import INVARIANTS
@@ -29,6 +29,7 @@ def xml(outcome: Outcome) -> str:
     suite = SubElement(root, "testsuite", totals, name=_SUITE, timestamp=timestamp)
     properties = SubElement(suite, "properties")
     for name, value in {
+        "verdict": outcome.status.lower(),
         "vllm": result.vllm,
         "backend": result.backend,
         "model": result.model,
@@ -44,6 +45,11 @@ def xml(outcome: Outcome) -> str:
             str(wording.verdict(outcome)),
             text.run_line(outcome),
             *wording.remarks(result),
+            *(
+                f"{title}: {line}"
+                for title, lines in wording.lists(outcome).items()
+                for line in lines
+            ),
             *([f"{wording.GONE}:"] if outcome.gone else []),
             *(f"  {wording.gone_line(finding)}" for finding in outcome.gone),
         ]
@@ -55,12 +61,18 @@ def xml(outcome: Outcome) -> str:
 
 def _cases(outcome: Outcome) -> Iterator[Element]:
     result, verdict = outcome.result, wording.verdict(outcome)
-    if verdict.status is wording.Status.INCOMPLETE:
+    if verdict.status is Status.INCOMPLETE:
         problem = outcome.problem or verdict.reason
         yield _case("run", "goes to its end", "error", problem, excerpt(problem, _MOST_LINES))
-    for finding in [*wording.newest_first(outcome), *outcome.known]:
+    elif verdict.status is Status.INCONCLUSIVE:
+        tag, advice = (
+            "error" if outcome.strict else "skipped",
+            wording.lists(outcome)[wording.ADVICE],
+        )
+        yield _case("run", "reaches every core situation", tag, str(verdict), "\n".join(advice))
+    for finding in [*wording.newest_first(outcome), *outcome.pre_existing, *outcome.known]:
         yield _finding_case(finding, outcome)
-    violated = {finding.signature.invariant for finding in result.findings}
+    violated = {finding.signature.invariant for finding in result.theirs}
     for invariant in dict.fromkeys([*INVARIANTS, *result.skipped]):
         if invariant in result.skipped or not result.transitions:
             why = result.skipped.get(invariant, wording.NOTHING_RAN)
@@ -80,6 +92,8 @@ def _finding_case(finding: Finding, outcome: Outcome) -> Element:
     names = _names(finding.signature)
     if finding.known_as:
         return _case(*names, "skipped", f"Known: {finding.known_as}", body)
+    if not finding.is_new:
+        return _case(*names, "skipped", "Pre-existing: the baseline has it too", body)
     if finding.fails(outcome.strict):
         return _case(*names, "failure", text.headline(finding), body)
     # JUnit has no warnings.

@@ -8,16 +8,21 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import count
 
-from conformance.findings import Finding, Outcome
+from conformance.findings import Finding, Outcome, Status
 from conformance.report import text, wording
 from conformance.report.excerpts import excerpt, shorten
 
 # GitHub drops a summary of over 1 MiB whole. These budgets, in bytes, add up to less.
 _FINDINGS_BUDGET = 500_000
-_LIST_BUDGET = 50_000
+_LIST_BUDGET = 40_000
 _MOST_LINES = 70
 _MOST_IN_SPAN = 500
-_MARKS = {wording.Status.PASSED: "✅", wording.Status.FAILED: "❌", wording.Status.INCOMPLETE: "⚠️"}
+_MARKS = {
+    Status.PASSED: "✅",
+    Status.FAILED: "❌",
+    Status.INCONCLUSIVE: "❔",
+    Status.INCOMPLETE: "⚠️",
+}
 
 
 def summary(outcome: Outcome) -> str:
@@ -30,6 +35,7 @@ def summary(outcome: Outcome) -> str:
         findings = (_finding(finding, outcome) for finding in new)
         parts += [f"### {wording.NEW}", *_within(_FINDINGS_BUDGET, findings, len(new))]
     lists = {
+        **wording.lists(outcome),
         wording.QUIET: list(map(wording.quiet_line, outcome.quiet_entries)),
         wording.GONE: list(map(wording.gone_line, outcome.gone)),
         wording.KNOWN: [f"{f.count:,} x {wording.known_line(f)}" for f in outcome.known],
@@ -69,7 +75,7 @@ def _within(budget: int, pieces: Iterable[str], total: int) -> Iterator[str]:
 
 
 def span(line: str) -> str:
-    line = text.printable(shorten(line, _MOST_IN_SPAN)).replace("\n", "\\n")
+    line = text.one_line(shorten(line, _MOST_IN_SPAN))
     # Only a run of exactly as many backticks ends a span.
     runs = set(map(len, re.findall("`+", line)))
     fence = "`" * next(length for length in count(1) if length not in runs)

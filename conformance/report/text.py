@@ -1,5 +1,6 @@
 """Findings and results as plain text, for the terminal and for pytest."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
@@ -18,8 +19,18 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
+def one_line(text: str) -> str:
+    """So that nobody's text can start a line of a log, where it might pass for ours."""
+    return printable(text).replace("\n", "\\n")
+
+
+def _lines(lines: Iterable[str], between: str = "\n") -> str:
+    return between.join(map(one_line, lines))
+
+
 def engine_line(result: Result) -> str:
-    return f"vLLM {result.vllm}, {result.model}, {result.backend} backend"
+    against = f" against {result.baseline}" if result.baseline else ""
+    return f"vLLM {result.vllm}{against}, {result.model}, {result.backend} backend"
 
 
 def headline(finding: Finding) -> str:
@@ -45,7 +56,7 @@ def describe_finding(finding: Finding, result: Result, replay_flags: Sequence[st
         lines += ["", *(f"    {line}" for line in stack)]
     if finding.path and replay_flags is not None:
         lines += ["", f"Replay: {wording.replay_command(finding.path, replay_flags)}"]
-    return printable("\n".join(lines))
+    return _lines(lines)
 
 
 def run_line(outcome: Outcome) -> str:
@@ -63,20 +74,23 @@ def describe_search(outcome: Outcome) -> str:
         wording.QUIET: list(map(wording.quiet_line, outcome.quiet_entries)),
         wording.GONE: list(map(wording.gone_line, outcome.gone)),
         "Reached": reach_lines(result),
+        **dict(reversed(wording.lists(outcome).items())),
     }
-    parts += ["\n  ".join([f"{title}:", *lines]) for title, lines in lists.items() if lines]
+    parts += [_lines([f"{title}:", *lines], "\n  ") for title, lines in lists.items() if lines]
     closing = [
         *wording.remarks(result),
         wording.schedule(outcome),
         run_line(outcome),
         str(wording.verdict(outcome)),
-        *([f"Problem: {outcome.problem}"] if outcome.problem else []),
     ]
-    return printable("\n\n".join([*parts, "\n".join(closing)]))
+    if outcome.problem:
+        first, *rest = outcome.problem.split("\n")
+        closing += [f"Problem: {first}", *(f"  | {line}" for line in rest)]
+    return "\n\n".join([*parts, _lines(closing)])
 
 
 def reach_lines(result: Result) -> list[str]:
-    return [f"{times or 'never':>6}  {what}" for what, times in sorted(result.reached.items())]
+    return [f"{times or 'never':>6}  {what}" for what, times in wording.shown_reach(result)]
 
 
 def describe_replay(replay: Replay) -> str:
@@ -94,13 +108,17 @@ def describe_replay(replay: Replay) -> str:
     verdict = f"{count or 'no'} finding{'' if count == 1 else 's'}"
     if replay.trace.expect:
         verdict += f"; the expected one {'reproduces' if replay.reproduces else 'did not appear'}"
+    if result.baseline:
+        statuses = Counter(finding.status for finding in roots if finding.status)
+        counts = [f"{times} {status}" for status, times in statuses.items()]
+        verdict += "".join(f"; {each}" for each in counts + ["fixed"] * bool(result.fixed))
     name = replay.path.stem if replay.path else "trace"
     closing = [
         *wording.remarks(result),
         *([f"The fronts disagree: {replay.disagreement}"] if replay.disagreement else []),
         f"{name} ({replay.trace.front} front) on {engine_line(result)}: {verdict}",
     ]
-    return printable("\n\n".join([*parts, "\n".join(closing)]))
+    return "\n\n".join([*parts, _lines(closing)])
 
 
 def _aftermath(aftermath: Aftermath) -> str:
@@ -111,7 +129,7 @@ def _aftermath(aftermath: Aftermath) -> str:
     ]
     if aftermath.ending:
         lines.append(f"In round {len(held) + 1}: {aftermath.ending}")
-    return "\n".join(lines)
+    return _lines(lines)
 
 
 def _timeline(rows: Sequence[Row], mark: str) -> list[str]:
@@ -124,7 +142,7 @@ def _timeline(rows: Sequence[Row], mark: str) -> list[str]:
         table.append([str(burst[0] + 1), *cells, *(held.get(name, "") for name in pools)])
     if len(table) > _MOST_ROWS:
         table[6 : 6 - _MOST_ROWS] = [["...", *[""] * (len(table[0]) - 1)]]
-    table = [[printable(cell).replace("\n", "\\n") for cell in line] for line in table]
+    table = [list(map(one_line, line)) for line in table]
     widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
     lines = [
         "  ".join(

@@ -2,24 +2,32 @@
 
 import shlex
 from collections.abc import Sequence
-from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from conformance.findings import Finding, KnownEntry, Outcome, Result, Signature
+from conformance.findings import (
+    BY_NEEDS_ALONE,
+    CORE_SITUATIONS,
+    STARTED_WITH,
+    Finding,
+    KnownEntry,
+    Outcome,
+    Result,
+    Signature,
+    Status,
+)
 from conformance.trace.fixtures import fixture_paths, shipped_fixtures
 
 NEW = "New findings"
 KNOWN = "Known findings, and how often each was seen"
 QUIET = "Entries of your known-findings file that did not fire"
 GONE = "Earlier runs' findings that did not show again"
+PRE_EXISTING = "Pre-existing findings, which the baseline has too"
+FIXED = "Fixed: these show on the baseline, and not here"
+OURS = "Faults of vllm-conformance or of this machine, and not of vLLM"
+REFUSED = "Settings that vLLM refused, by its reason"
+ADVICE = "What would make this run conclusive"
 NOTHING_RAN = "no transition was made"
-
-
-class Status(StrEnum):
-    PASSED = "Passed"
-    FAILED = "Failed"
-    INCOMPLETE = "Incomplete"
 
 
 class Verdict(NamedTuple):
@@ -35,21 +43,48 @@ def counted(number: int, noun: str) -> str:
 
 
 def verdict(outcome: Outcome) -> Verdict:
-    new = outcome.new
-    found = counted(len(new), "new finding" if outcome.fails else "new warning")
+    new, result, status = outcome.new, outcome.result, outcome.status
+    adjective = "introduced" if result.baseline else "new"
+    found = counted(len(new), f"{adjective} {'finding' if outcome.fails else 'warning'}")
     if earlier := sum(finding.since is not None for finding in new):
         found += f", {earlier:,} of them seen in an earlier run" if new[1:] else ", seen before"
-    if outcome.problem is not None:
-        so_far = f"; {found}" if new else ""
-        return Verdict(Status.INCOMPLETE, f"the run did not go to its end{so_far}")
-    if outcome.fails:
-        return Verdict(Status.FAILED, found)
-    if not outcome.result.transitions:
-        return Verdict(Status.INCOMPLETE, NOTHING_RAN)
-    reason = found if new else "no new finding"
-    if skipped := outcome.result.skipped:
-        reason += f"; {counted(len(skipped), 'invariant')} not checked"
-    return Verdict(Status.PASSED, reason)
+    if status is Status.INCOMPLETE:
+        reason = NOTHING_RAN if outcome.problem is None else "the run did not go to its end"
+        reason = "a fault that is not vLLM's got in the way" if result.ours else reason
+        return Verdict(status, f"{reason}; {found}" if new else reason)
+    reasons = [found if new else f"no {adjective} finding"]
+    if status is Status.INCONCLUSIVE:
+        reasons[0] += f", but the search never reached {', '.join(map(repr, outcome.unreached))}"
+    if result.fixed:
+        reasons.append(f"{len(result.fixed):,} fixed")
+    if result.skipped and status is not Status.FAILED:
+        reasons.append(f"{counted(len(result.skipped), 'invariant')} not checked")
+    return Verdict(status, "; ".join(reasons))
+
+
+def lists(outcome: Outcome) -> dict[str, list[str]]:
+    """What every format lists alike, under each title. Only those that have lines."""
+    result = outcome.result
+    refusals = sorted(result.refused.items(), key=lambda pair: -pair[1])
+    is_inconclusive = outcome.status is Status.INCONCLUSIVE
+    every = {
+        ADVICE: [f"{s}: {CORE_SITUATIONS[s]}" for s in outcome.unreached if is_inconclusive],
+        OURS: [_with_trace(f, f.violation.message.partition("\n")[0]) for f in result.ours],
+        FIXED: result.fixed,
+        PRE_EXISTING: [_with_trace(f, signature_line(f.signature)) for f in outcome.pre_existing],
+        REFUSED: [f"{times:,} x {reason}" for reason, times in refusals],
+    }
+    return {title: lines for title, lines in every.items() if lines}
+
+
+def _with_trace(finding: Finding, line: str) -> str:
+    return f"{line} ({finding.path})" if finding.path else line
+
+
+def shown_reach(result: Result) -> list[tuple[str, int]]:
+    """A feature is worth a line only if no engine started with it."""
+    counts = sorted(result.reached.items())
+    return [(what, n) for what, n in counts if not (n and what.startswith(STARTED_WITH))]
 
 
 def newest_first(outcome: Outcome) -> list[Finding]:
@@ -68,6 +103,13 @@ def history(finding: Finding) -> list[str]:
         fixture = shipped_fixtures().get(finding.known_as)
         report = f", reported in {fixture.source}" if fixture and fixture.source else ""
         sentences.append(f"Known: {finding.known_as}{report}")
+    if finding.evidence:
+        sentences.append(finding.evidence)
+    if finding.status:
+        has = "lacks it" if finding.status == "introduced" else "has it too"
+        sentences.append(f"{finding.status.capitalize()}: the baseline {has}.")
+    if finding.needs:
+        sentences.append(f"Needs: {', '.join(finding.needs)}.")
     if finding.since:
         sentences.append(f"First found on {finding.since}.")
     if finding.confirmation:
@@ -78,7 +120,10 @@ def history(finding: Finding) -> list[str]:
 def known_line(finding: Finding) -> str:
     """A fixture's name says what it is, and a user's reason need not."""
     if finding.known_as in fixture_paths():
-        return str(finding.known_as)
+        is_by_needs = (finding.evidence or "").startswith(BY_NEEDS_ALONE)
+        how = "by its needs alone" if is_by_needs else "with its fix"
+        checked = f" ({finding.checked:,} checked, {how})" if finding.checked else ""
+        return f"{finding.known_as}{checked}"
     return f"{signature_line(finding.signature)} (yours: {finding.known_as})"
 
 
@@ -106,7 +151,9 @@ def effort(outcome: Outcome) -> str:
 
 def schedule(outcome: Outcome) -> str:
     strict = "; warnings fail too" if outcome.strict else ""
-    return f"Started {outcome.started}, with {counted(outcome.workers, 'worker')}{strict}"
+    triage = round(outcome.result.triage_seconds)
+    spent = f"; each spent {triage} s on telling known bugs from new ones" if triage else ""
+    return f"Started {outcome.started}, with {counted(outcome.workers, 'worker')}{spent}{strict}"
 
 
 def never_reached(result: Result) -> list[str]:
@@ -119,9 +166,14 @@ def replay_flags(
     plugins: Sequence[str],
     strict: bool,
     hang_seconds: float | None = None,
+    assumed_version: str | None = None,
+    renames: Sequence[object] = (),
+    baseline: str | None = None,
 ) -> tuple[str, ...]:
     pairs = [("--vllm", release), ("--backend", backend), *(("--plugin", p) for p in plugins)]
     pairs.append(("--hang-time", f"{hang_seconds:g}s" if hang_seconds else None))
+    pairs += [("--assume-version", assumed_version), ("--baseline", baseline)]
+    pairs += [("--rename", str(rename)) for rename in renames]
     words = tuple(word for flag, value in pairs if value for word in (flag, value))
     return (*words, "--strict") if strict else words
 

@@ -10,14 +10,14 @@ import pytest
 from conformance import extensions
 from conformance.engines import EngineError
 from conformance.engines.supervised import SupervisedEngine, Target, patch_from_environment
-from conformance.findings import Signature
-from conformance.known import known_for
+from conformance.known import Known, known_for
 from conformance.model_choice import choose_model
 from conformance.plugin import TESTED
 from conformance.releases import choice, installed
 from conformance.suite.devices import device_turn
 from conformance.suite.options import Options, read_options
 from conformance.trace.errors import BadInput
+from conformance.triage.baseline import Baseline
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -41,8 +41,8 @@ def loaded_engine(options: Options, request: pytest.FixtureRequest) -> Iterator[
     with ExitStack() as stack:
         try:
             extensions.load(options.plugins)
-            python = choice.python_for(options.release, lambda line: print(line, file=sys.stderr))
-            target = Target(options.backend, python, patch=patch_from_environment())
+            like = Target(options.backend, patch=patch_from_environment(), renames=options.renames)
+            target = choice.target_for(options.release, like, _say)
             engine = stack.enter_context(SupervisedEngine(target))
             choose_model(engine.build, options.model)
         except (BadInput, EngineError) as error:
@@ -51,6 +51,21 @@ def loaded_engine(options: Options, request: pytest.FixtureRequest) -> Iterator[
             way_out = ": add --vllm-backend cpu, or sim" * ("needs an accelerator" in problem)
             _give_up(request, problem + way_out)
         yield engine
+
+
+@pytest.fixture(scope="session")
+def baseline(loaded_engine: SupervisedEngine, options: Options) -> Iterator[Baseline | None]:
+    if options.baseline is None:
+        yield None
+        return
+    with Baseline(
+        choice.baseline_for(options.baseline, loaded_engine, _say), loaded_engine
+    ) as base:
+        yield base
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr)
 
 
 def _give_up(request: pytest.FixtureRequest, problem: str) -> None:
@@ -78,5 +93,5 @@ def version(loaded_engine: SupervisedEngine, options: Options) -> str:
 
 
 @pytest.fixture(scope="session")
-def known(version: str, options: Options) -> dict[Signature, str]:
+def known(version: str, options: Options) -> Known:
     return known_for(version, options.known)

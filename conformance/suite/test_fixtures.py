@@ -9,9 +9,9 @@ from packaging.version import Version
 
 from conformance.engines import SettingsRefused, Unsupported
 from conformance.engines.supervised import SupervisedEngine
-from conformance.findings import Replay, Signature, in_range
+from conformance.findings import Replay
 from conformance.fronts import fronts_differ
-from conformance.known import known_for
+from conformance.known import Known
 from conformance.machines.settings import first_settings
 from conformance.releases.catalog import VERSIONS
 from conformance.replay import replay
@@ -19,72 +19,87 @@ from conformance.report import text
 from conformance.suite.options import Options
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import FRONTS, Trace
+from conformance.triage.baseline import Baseline
+from conformance.triage.replays import compare, judge
+from conformance.versions import may_be_in_range, releases_near
 
 each_fixture = pytest.mark.parametrize("name", shipped_fixtures())
 
 
 @each_fixture
 def test_fixture(
-    engine: SupervisedEngine, options: Options, version: str, known: dict[Signature, str], name: str
+    engine: SupervisedEngine, options: Options, known: Known, baseline: Baseline | None, name: str
 ) -> None:
-    trace = shipped_fixtures()[name]
+    trace, version = shipped_fixtures()[name], known.version
     assert trace.expect
-    affected = in_range(version, trace.expect.vllm)
-    done = _replay_or_skip(engine, trace, version, known)
-    report = text.describe_replay(done)
+    affected = may_be_in_range(version, trace.expect.vllm)
+    done = _replay_or_skip(engine, trace, version)
     others = [
         f for f in done.result.findings if not (f.follows or f.signature).matches(trace.expect)
     ]
-    if any(finding.fails(options.strict) and not finding.known_as for finding in others):
+    if failing := [finding for finding in others if finding.fails(options.strict)]:
+        judge(engine, done, known, others)
+    if baseline:
+        compare(baseline, done, name)
+    report = text.describe_replay(done)
+    if any(finding.is_new for finding in failing):
         pytest.fail(report, pytrace=False)
     if done.altered and not done.reproduces:
         pytest.skip("; ".join(done.altered.values()))
-    accepted = known_for(version, options.known, uses_fixtures=False)
-    is_accepted = any(signature.matches(trace.expect) for signature in accepted)
+    is_accepted = any(signature.matches(trace.expect) for signature in known.accepted)
+    if done.reproduces and baseline and not is_accepted:
+        if any(f.is_new for f in done.result.findings if f.signature.matches(trace.expect)):
+            pytest.fail(f"the baseline lacks this bug.\n\n{report}", pytrace=False)
+        pytest.xfail(f"pre-existing: {trace.title}")
     if done.reproduces and (affected or is_accepted):
         pytest.xfail(f"known in vLLM {version}: {trace.title}")
     if done.reproduces:
         pytest.fail(f"vLLM {version} was not known to have this bug.\n\n{report}", pytrace=False)
-    if trace.expect.lack_on(engine.build.backend):
+    if done.result.fixed:
+        warnings.warn(f"{name} is fixed: it shows on the baseline, and not here", stacklevel=1)
+    if baseline or not affected or trace.expect.lack_on(engine.build.backend):
         return
-    if affected and Version(Version(version).public) > Version(VERSIONS[-1]):
+    release, *later = releases_near(version)
+    if later or engine.target.tree or Version(release) > Version(VERSIONS[-1]):
         warnings.warn(f"{name} no longer reproduces on vLLM {version}", stacklevel=1)
-    elif affected:
+    else:
         pytest.fail(f"vLLM {version} has this bug, but it did not show.\n\n{report}", pytrace=False)
 
 
 @each_fixture
 def test_fronts_agree(
-    engine: SupervisedEngine, version: str, known: dict[Signature, str], name: str
+    engine: SupervisedEngine, known: Known, baseline: Baseline | None, name: str
 ) -> None:
     """The same trace delivers the same finished IDs, and leaves the same slots, on both fronts."""
     trace = shipped_fixtures()[name]
     on_async, on_sync = (
-        _replay_or_skip(engine, replace(trace, front=front), version, known)
+        _replay_or_skip(engine, replace(trace, front=front), known.version)
         for front in reversed(FRONTS)
     )
-    if difference := fronts_differ(on_sync, on_async):
-        sync, other = ({f.known_as for f in done.result.findings} for done in (on_sync, on_async))
-        if (one_sided := sync ^ other) and None not in one_sided:
-            pytest.xfail(
-                f"the fronts disagree, as is known ({min(map(str, one_sided))}): {difference}"
-            )
-        pytest.fail(f"the fronts disagree: {difference}", pytrace=False)
+    if not (difference := fronts_differ(on_sync, on_async)):
+        return
+    for done in (on_sync, on_async):
+        judge(engine, done, known, done.result.findings)
+    sync, other = ({f.known_as for f in done.result.findings} for done in (on_sync, on_async))
+    if (one_sided := sync ^ other) and None not in one_sided:
+        pytest.xfail(f"the fronts disagree, as is known ({min(map(str, one_sided))}): {difference}")
+    if baseline and baseline.fronts_differ(trace):
+        pytest.xfail(f"the fronts disagree, as on the baseline: {difference}")
+    pytest.fail(f"the fronts disagree: {difference}", pytrace=False)
 
 
-def _replay_or_skip(
-    engine: SupervisedEngine, trace: Trace, version: str, known: dict[Signature, str]
-) -> Replay:
+def _replay_or_skip(engine: SupervisedEngine, trace: Trace, version: str) -> Replay:
     """A fixture runs on its own preset, for whose cache groups its block counts were made."""
-    affected = trace.expect and in_range(version, trace.expect.vllm)
+    affected = trace.expect and may_be_in_range(version, trace.expect.vllm)
     if not affected and (lacking := sorted(set(trace.engine) - engine.build.settings)):
         pytest.skip(f"this vLLM lacks {', '.join(lacking)}")
     try:
-        return replay(engine, trace, known=known)
+        return replay(engine, trace)
     except Unsupported as lack:
+        # The fixture is to blame only if a plain request runs.
+        _require_start(engine, trace.model)
         pytest.skip(str(lack))
     except SettingsRefused as refusal:
-        # The fixture's settings are to blame only if the engine starts without them.
         _require_start(engine, trace.model)
         pytest.skip(f"this engine refuses the fixture's settings: {refusal}")
 

@@ -7,30 +7,39 @@ import pytest
 
 from conformance.campaign.confirm import confirm
 from conformance.engines.supervised import SupervisedEngine
-from conformance.findings import Outcome, Signature, now
+from conformance.findings import Outcome, Status, now
+from conformance.known import Known
 from conformance.machines.search import Plan, Search
 from conformance.model_choice import choose_model
-from conformance.report import text, traces
-from conformance.report.wording import replay_flags
+from conformance.report import text, traces, wording
 from conformance.suite.options import Options
+from conformance.triage.baseline import Baseline
 
 
 def test_search(
     engine: SupervisedEngine,
     options: Options,
-    known: dict[Signature, str],
+    known: Known,
+    baseline: Baseline | None,
     shard: int,
     record_property: Callable[[str, object], None],
 ) -> None:
     seed = secrets.randbits(32) if options.seed is None else options.seed + shard
     model, _ = choose_model(engine.build, options.model)
     traces.prepare_folder(options.out)
-    plan = Plan(model, options.seconds, seed, options.pinned, known=known)
+    share = options.transitions / options.shards
+    plan = Plan(model, options.seconds, seed, options.pinned, known=known, transitions=share)
     saver = traces.Saver(options.out)
-    search = Search(engine, plan, lambda _: saver.save(outcome.new))
+    search = Search(engine, plan, lambda _: saver.save(outcome.new), baseline=baseline)
     result, release = search.result, options.release
-    flags = replay_flags(
-        release.version if release else None, result.backend, options.plugins, options.strict
+    flags = wording.replay_flags(
+        release and release.as_flag,
+        result.backend,
+        options.plugins,
+        options.strict,
+        assumed_version=options.assumed_version,
+        renames=options.renames,
+        baseline=options.baseline and options.baseline.as_flag,
     )
     outcome = Outcome(result, seed, now(), flags, options.strict)
     try:
@@ -43,6 +52,10 @@ def test_search(
     report = text.describe_search(outcome)
     for situation, times in result.reached.items():
         record_property(situation, times)
-    if outcome.fails:
+    is_excused = outcome.status is Status.INCONCLUSIVE and not options.strict
+    if not (outcome.status is Status.PASSED or is_excused):
         pytest.fail(report, pytrace=False)
     print(report)
+    if is_excused:
+        advice = wording.lists(outcome)[wording.ADVICE]
+        pytest.skip(f"{wording.verdict(outcome)}. {'; '.join(advice)}")

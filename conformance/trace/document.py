@@ -2,10 +2,11 @@
 
 import json
 import re
-import tomllib
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
+
+import tomli
 
 from conformance.trace import values
 from conformance.trace.errors import BadInput
@@ -14,10 +15,6 @@ MAX_BYTES = 512 * 1024
 MAX_NESTING = 16
 
 _TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
-# tomllib takes quadratic time over a long dotted key, so those are refused unparsed.
-_LONG_DOTTED_KEY = re.compile(
-    r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}"""
-)
 
 
 def read(path: Path, newest_format: int) -> dict[str, object]:
@@ -66,10 +63,9 @@ def _decoded(raw: bytes) -> str:
 
 
 def _document(source: str) -> dict[str, object]:
-    if _LONG_DOTTED_KEY.search(source):
-        raise BadInput(_TOO_DEEP)
     try:
-        document = tomllib.loads(source)
+        # The standard library reads TOML 1.0 alone, and takes quadratic time over a dotted key.
+        document = tomli.loads(source)
     except RecursionError:
         raise BadInput(_TOO_DEEP) from None
     except ValueError as error:

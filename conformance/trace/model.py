@@ -30,6 +30,7 @@ class Expect:
     cause: str | None = None
     vllm: tuple[str, ...] = ()
     backends: tuple[str, ...] = ()  # where it is sure to show, if that is not everywhere
+    needs: tuple[str, ...] = ()  # what no trace of this bug does without
 
     def lack_on(self, backend: str | None) -> str | None:
         if backend and self.backends and backend not in self.backends:

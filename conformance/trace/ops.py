@@ -1,8 +1,10 @@
 """What a client can do to an engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from hashlib import shake_128
+from itertools import count, product
+from string import ascii_lowercase
 
 # Prompts stay clear of the special tokens, and inside the presets' vocabulary.
 STOP_TOKEN = 3
@@ -108,6 +110,12 @@ OPS: dict[str, type[Op]] = {
     "resume": Resume,
 }
 OP_NAMES = {kind: name for name, kind in OPS.items()}
+
+
+def fresh_ids() -> Iterator[str]:
+    """a, b, ... z, aa, ab, ...: letters alone, since a burst appends digits."""
+    for length in count(1):
+        yield from map("".join, product(ascii_lowercase, repeat=length))
 
 
 def renamed(op: Op, name_for: Callable[[str], str]) -> Op:

@@ -111,6 +111,7 @@ def _expect(given: object) -> Expect:
         "kind": values.text,
         "cause": values.text,
         "vllm": values.ranges,
+        "needs": lambda value: tuple(map(values.text, values.many(value))),
         "backends": lambda value: tuple(
             values.choice(v, "backend", BACKENDS) for v in values.many(value)
         ),

@@ -1,5 +1,6 @@
 """Values as people type them: quoted numbers, stray spaces, any case."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Collection, Iterator
@@ -82,15 +83,21 @@ def table(value: object, keys: Collection[str] | None = None) -> dict[str, objec
     return tidy
 
 
+def existing_folder(name: str) -> Path | None:
+    """By `os.path`, which does not raise for an unknown user, a NUL or a folder closed to us."""
+    expanded = name if "\0" in name else os.path.expanduser(name)
+    return Path(expanded).resolve() if os.path.isdir(expanded) else None
+
+
 def model(value: object) -> str:
     """A preset's name, a folder's absolute path or a hub ID."""
     name = text(value)
     if name.lower() in PRESETS:
         return name.lower()
-    if 0 < len(name) < 256 and (folder := Path(name).expanduser()).is_dir():
-        if not (folder / "config.json").is_file():
+    if folder := existing_folder(name):
+        if not os.path.isfile(folder / "config.json"):
             raise BadInput(f"the model folder {shown(name)} has no config.json")
-        return str(folder.resolve())
+        return str(folder)
     if _HUB_ID.fullmatch(name):
         return name
     if "/" in name:
@@ -100,7 +107,7 @@ def model(value: object) -> str:
 
 def models(value: str) -> tuple[str, ...]:
     """One model, or several with commas between."""
-    is_folder = len(value) < 256 and Path(value.strip()).expanduser().is_dir()
+    is_folder = existing_folder(value.strip())
     return tuple(dict.fromkeys(map(model, [value] if is_folder else value.split(","))))
 
 

@@ -3,7 +3,11 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.faults.edits import Edit
+from conformance.engines.edits import Changes, Edit
+from conformance.triage import fixes_v0, fixes_v1
+
+FIXES = fixes_v0.FIXES | fixes_v1.FIXES
+PLANTED = Changes()  # in an engine's process
 
 _SCHEDULER = "v1.core.sched.scheduler:Scheduler"
 _MAMBA = "v1.core.single_type_kv_cache_manager:MambaManager"
@@ -237,6 +241,13 @@ OTHER_EDITS = {
     ),
     "moved-internals": Edit(f"{_SCHEDULER}.__init__", "self.deferred_frees", "self.renamed_frees"),
 }
+
+
+def edits_for(name):
+    if name.startswith("fix "):
+        return FIXES[name.removeprefix("fix ")].edits
+    faults = FAULTS | OFFLOADING_FAULTS | {n: fault for n, (fault, _) in SERVER_FAULTS.items()}
+    return [faults[name].edit if name in faults else OTHER_EDITS[name]]
 
 
 def patch_for(name):

@@ -7,7 +7,7 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
-from tests.faults import edits
+from conformance.engines import edits
 
 _FLIPS = {
     ast.Lt: ast.GtE,
@@ -99,7 +99,7 @@ def draw(executed, count, seed):
     return [mutant for turn in zip_longest(*drawn) for mutant in turn if mutant][:count]
 
 
-def apply(mutant):
+def apply(mutant, changes):
     function = edits.resolve(mutant.function)
     source = Path(function.__code__.co_filename).read_text()
     node = next(
@@ -111,4 +111,4 @@ def apply(mutant):
     line = lines[node.lineno - 1]
     changed = _changed(node, mutant.kind)
     lines[node.lineno - 1] = line[: node.col_offset] + changed + line[node.end_col_offset :]
-    edits.swap_code(function, "".join(lines))
+    changes.swap_code(function, "".join(lines))

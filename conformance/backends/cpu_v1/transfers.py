@@ -2,10 +2,14 @@
 
 A copy takes up to three steps, by its size, so a trace replays alike. Its bytes move at the last
 moment: when vLLM sees that it is over, or waits for it. A device is free to do just that.
+
+vLLM hands over bare addresses. Each must lie inside a live tensor. The copy keeps that alive, since
+vLLM drops its host tensors, as it shuts down, before it waits for its last loads.
 """
 
 import contextlib
 import ctypes
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -16,16 +20,19 @@ from typing import Any
 import torch
 
 from conformance.backends import streams
+from conformance.backends.contract import breach
 from conformance.backends.patching import replace
 
 _LONGEST_STEPS = 3
 _now = SimpleNamespace(step=0, stream=None)
+_storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @dataclass
 class _Copy:
     due: int
     spans: list[tuple[int, int, int]]  # target, source, bytes. None are left once it has run
+    storages: list[Any]
 
 
 class _Stream(streams.Stream):
@@ -66,7 +73,7 @@ def install() -> None:
     spec = import_module("vllm.v1.kv_offload.cpu.spec").CPUOffloadingSpec
     worker = import_module("vllm.v1.kv_offload.cpu.gpu_worker")
     # All that is left out is its demand for CUDA.
-    replace(spec, get_worker=spec.create_worker)
+    replace(spec, get_worker=_create_worker)
     replace(
         worker,
         torch=SimpleNamespace(**{**vars(torch), "Event": _Event}),
@@ -75,6 +82,27 @@ def install() -> None:
             Stream=_Stream, current_stream=_Stream, stream=_on_stream, is_xpu=lambda: False
         ),
     )
+
+
+def _create_worker(spec: Any, kv_caches: Any) -> Any:
+    worker = spec.create_worker(kv_caches)
+    on_device = [each.tensor for each in kv_caches.tensors]
+    for tensor in (*on_device, *worker._store_handler.cpu_tensors):
+        allow_copies(tensor)
+    return worker
+
+
+def allow_copies(tensor: torch.Tensor) -> None:
+    storage = tensor.untyped_storage()
+    _storages[id(storage)] = storage
+
+
+def _storage_at(address: int, size: int) -> Any:
+    for storage in _storages.values():
+        if 0 <= address - storage.data_ptr() <= storage.nbytes() - size:
+            return storage
+    # Not a RuntimeError, which vLLM would take for a copy that has failed, and go on.
+    raise breach(IndexError("illegal memory access: a copy reaches outside every live tensor"))
 
 
 @contextlib.contextmanager
@@ -87,4 +115,6 @@ def _start_copy(
     sources: torch.Tensor, targets: torch.Tensor, sizes: torch.Tensor, **_: object
 ) -> None:
     spans = list(zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True))
-    _now.stream.copies.append(_Copy(_now.step + len(spans) % (_LONGEST_STEPS + 1), spans))
+    storages = [_storage_at(address, size) for *ends, size in spans for address in ends]
+    due = _now.step + len(spans) % (_LONGEST_STEPS + 1)
+    _now.stream.copies.append(_Copy(due, spans, storages))

@@ -5,6 +5,8 @@ import gc
 from typing import Any
 
 import torch
+from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -15,11 +17,17 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from conformance.backends.cpu_v1 import transfers
 
 _DEFAULT_POOL_REQUESTS = 4
+# The layers with a state whose kernels all have stand-ins.
+_STATE_LAYERS = {"MambaMixer", "MambaMixer2", "ShortConv"}
 
 
 class StandInWorker(Worker):
+    computes = True
+
     def init_device(self) -> None:
         # Frees the engine before this one, which is full of reference cycles.
+        # One that was refused half-way leaves its connector, which vLLM would use again.
+        ensure_kv_transfer_shutdown()
         gc.collect()
         self.device = torch.device("cpu")
         if self.vllm_config.kv_transfer_config:
@@ -37,6 +45,15 @@ class StandInWorker(Worker):
         else:
             init_workspace_manager(self.device)
             self.model_runner = GPUModelRunner(self.vllm_config, self.device)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        for layer in self.get_model().modules() if self.computes else ():
+            if isinstance(layer, MambaBase) and (kind := type(layer).__name__) not in _STATE_LAYERS:
+                raise NotImplementedError(
+                    f"the cpu backend has no kernels for this model's {kind}; "
+                    "the sim backend needs none"
+                )
 
     def execute_model(self, scheduler_output: Any) -> Any:
         transfers.next_step()

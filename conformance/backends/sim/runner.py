@@ -14,6 +14,9 @@ from vllm.v1.outputs import (
     ModelRunnerOutput,
 )
 
+from conformance.backends.contract import breach
+from conformance.observation import made_up_token
+
 _INDEXES_ITS_OUTPUT = "req_id_to_index" in {field.name for field in fields(ModelRunnerOutput)}
 
 
@@ -28,7 +31,7 @@ class _Sequence:
         params = self.params
         if params.logit_bias and len(self.tokens) - self.prompt_length >= params.min_tokens:
             return int(max(params.logit_bias, key=params.logit_bias.get))
-        return 8 + hash((params.seed or 0, *self.tokens)) % 248
+        return made_up_token(params.seed or 0, self.tokens)
 
 
 class _Rows:
@@ -87,6 +90,9 @@ class SimRunner:
         cached = decision.scheduled_cached_reqs
         starts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
         starts.update((new.req_id, new.num_computed_tokens) for new in decision.scheduled_new_reqs)
+        for name in decision.num_scheduled_tokens:
+            if name not in starts or name not in self.req_states.req_id_to_index:
+                raise breach(KeyError(name))
         drafts = decision.scheduled_spec_decode_tokens
         self._sampled = {
             name: self._sample(name, starts[name] + length, len(drafts.get(name, ())))
@@ -116,7 +122,10 @@ class SimRunner:
     def _add_request(self, new: Any) -> None:
         self._remove_request(new.req_id)
         rows = self.req_states
-        assert rows.free_indices, "the scheduler sent more requests than the worker has rows"
+        if not rows.free_indices:
+            raise breach(
+                AssertionError("the scheduler sent more requests than the worker has rows")
+            )
         row = rows.req_id_to_index[new.req_id] = rows.free_indices.pop()
         rows.index_to_req_id[row] = new.req_id
         tokens = list(new.prefill_token_ids)

@@ -10,6 +10,7 @@ from conformance.backends.sim.runner import SimRunner
 
 
 class SimWorker(StandInWorker):
+    computes = False
     model_runner: Any
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:

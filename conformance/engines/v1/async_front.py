@@ -5,11 +5,8 @@ reach the front end's queue when the trace lets them.
 """
 
 import asyncio
-import os
 import pickle
-import tempfile
 from collections.abc import Awaitable, Collection
-from pathlib import Path
 from typing import Any
 
 from vllm import AsyncEngineArgs
@@ -18,10 +15,10 @@ from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 from vllm.v1.engine.output_processor import OutputProcessor
 
-from conformance.engines import EngineError, failures, tables
+from conformance.engines import failures, tables
 from conformance.engines.adapter import Adapter
 from conformance.engines.probing import first_of, recipes_of, watch
-from conformance.engines.v1 import front, gate
+from conformance.engines.v1 import front, gate, last_words
 from conformance.engines.v1.streams import Stream
 from conformance.engines.v1.worker import WorkerOptions
 from conformance.observation import Event, Failed, Setup, Snapshot, Tokens
@@ -43,35 +40,29 @@ class AsyncAdapter(Adapter):
 
     def __init__(self, setup: Setup, base: dict[str, object], options: WorkerOptions) -> None:
         super().__init__()
-        self._last_words = Path(tempfile.gettempdir(), f"last-words-{os.getpid()}")
-        os.environ[gate.LAST_WORDS] = str(self._last_words)
         EngineCoreProc.run_engine_core = staticmethod(gate.run_core)
         self._loop = asyncio.new_event_loop()
         self._streams: dict[str, Stream] = {}
         self._background: list[asyncio.Future[Any]] = []
         self._in_transit: list[Any] = []
         self._has_sent = False
-        try:
-            with recipes_of(OutputProcessor) as self._recipes:
-                arguments = AsyncEngineArgs(**front.engine_arguments(setup, base))
-                self._engine = AsyncLLM.from_engine_args(arguments)
-            self._watch_link(self._engine.engine_core)
-            for_profile = (
-                setup,
-                front.AVAILABLE,
-                options.computes,
-                front.takes_logit_bias(self._engine),
-            )
-            self.profile = self._run(self._ask("attach", options, *for_profile))
-            # It asks the core the first time, which must not fall inside a transition.
-            self._run(self._engine.get_supported_tasks())
-        except Exception:
-            if failure := self._cores_failure():
-                raise failures.refusal(failure) from None
-            raise
+        with recipes_of(OutputProcessor) as self._recipes:
+            arguments = AsyncEngineArgs(**front.engine_arguments(setup, base))
+            self._engine = AsyncLLM.from_engine_args(arguments)
+        self._watch_link(self._engine.engine_core)
+        takes_bias = front.takes_logit_bias(self._engine)
+        for_profile = (setup, front.AVAILABLE, options.computes, takes_bias)
+        self.profile = self._run(self._ask("attach", options, *for_profile))
+        # It asks the core the first time, which must not fall inside a transition.
+        self._run(self._engine.get_supported_tasks())
 
     def reset(self) -> Snapshot:
-        self._run(self._reset())
+        try:
+            self._run(self._reset())
+        except Exception:
+            # The core knows whether it was a probe that failed.
+            last_words.take()
+            raise
         return self._seen
 
     def close(self) -> None:
@@ -189,12 +180,8 @@ class AsyncAdapter(Adapter):
         return super()._failure(error)
 
     def _cores_failure(self) -> Failed | None:
-        if not self._last_words.exists():
+        if not (word := last_words.take()):
             return None
-        word = pickle.loads(self._last_words.read_bytes())
-        self._last_words.unlink()
-        if isinstance(word, EngineError):
-            raise word
         *events, failure = word
         self.events += events
         assert isinstance(failure, Failed)

@@ -1,16 +1,18 @@
 """What a V1 release offers, and which adapter drives it."""
 
 from vllm import ModelRegistry
+from vllm.v1.executor.multiproc_executor import WorkerProc
 
 from conformance.backends import accelerator, models
+from conformance.engines import StartCrashed
 from conformance.engines.adapter import Adapter
 from conformance.engines.observable import OFFLOADING_SETTINGS
-from conformance.engines.v1 import offloading
+from conformance.engines.v1 import last_words, offloading
 from conformance.engines.v1.async_front import AsyncAdapter
 from conformance.engines.v1.front import AVAILABLE
 from conformance.engines.v1.sync_front import SyncAdapter
 from conformance.engines.v1.worker import WorkerOptions
-from conformance.observation import Build, Setup
+from conformance.observation import Build, Failed, Setup
 from conformance.trace.model import FRONTS, PRESETS
 
 _MOST_SIM_WORKERS = 8
@@ -35,4 +37,13 @@ def describe(version: str, backend: str) -> Build:
 def start(setup: Setup, base: dict[str, object], backend: str, probe: str | None) -> Adapter:
     computes = backend != "sim"
     options = WorkerOptions(computes, computes and setup.model in PRESETS, probe)
-    return (AsyncAdapter if setup.front == "async" else SyncAdapter)(setup, base, options)
+    last_words.listen()
+    last_words.leave_if_start_fails(WorkerProc)
+    try:
+        return (AsyncAdapter if setup.front == "async" else SyncAdapter)(setup, base, options)
+    except Exception:
+        # Of another process's failure, vLLM tells this one only that there was one.
+        for failure in last_words.take()[-1:]:
+            assert isinstance(failure, Failed)
+            raise StartCrashed(failure) from None
+        raise

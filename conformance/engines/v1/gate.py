@@ -5,12 +5,10 @@ their order. So when a call is answered, the core has handled all that the front
 and the front end has received all that the core sent before the answer. Nothing need sleep.
 """
 
-import os
 import pickle
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from functools import wraps
-from pathlib import Path
 from typing import Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -20,14 +18,13 @@ from vllm.v1.engine.core import EngineCoreProc
 from conformance.engines import EngineError, failures
 from conformance.engines.probing import first_of, recipes_of, watch
 from conformance.engines.tables import Tables
+from conformance.engines.v1 import last_words
 from conformance.engines.v1.core import CoreProbe
 from conformance.engines.v1.profile import profile_of
 from conformance.engines.v1.worker import WorkerOptions
-from conformance.observation import Event, Failed, Profile, Snapshot
+from conformance.observation import Event, Profile, Snapshot
 
 CALL = "conformance_call"
-# Names a file. A core that is about to die has no other way to say why.
-LAST_WORDS = "VLLM_CONFORMANCE_LAST_WORDS"
 _run_engine_core = EngineCoreProc.run_engine_core
 
 
@@ -36,24 +33,13 @@ def run_core(*args: Any, **kwargs: Any) -> None:
     construct = EngineCoreProc.__init__
 
     def __init__(core: Any, *args: Any, **kwargs: Any) -> None:
-        try:
-            with recipes_of(Scheduler) as recipes:
-                construct(core, *args, **kwargs)
-            _Gate(core, recipes[Scheduler])
-        except Exception as error:
-            _leave_word(error, [])
-            raise
+        with recipes_of(Scheduler) as recipes:
+            construct(core, *args, **kwargs)
+        _Gate(core, recipes[Scheduler])
 
     EngineCoreProc.__init__ = __init__
+    last_words.leave_if_start_fails(EngineCoreProc)
     _run_engine_core(*args, **kwargs)
-
-
-def _leave_word(error: Exception, events: list[Event], in_worker: Failed | None = None) -> None:
-    try:
-        word: object = [*events, in_worker or failures.failed(error)]
-    except EngineError as ours:
-        word = ours
-    Path(os.environ[LAST_WORDS]).write_bytes(pickle.dumps(word))
 
 
 class _Gate:
@@ -138,8 +124,11 @@ class _Gate:
             try:
                 return original(*args, **kwargs)
             except Exception as error:
-                in_worker = self._probe.workers.failure() if self._probe else None
-                _leave_word(error, self._events, in_worker)
+                try:
+                    in_worker = self._probe.workers.failure() if self._probe else None
+                    last_words.leave([*self._events, in_worker or failures.failed(error)])
+                except EngineError as ours:
+                    last_words.leave(ours, unless_left=True)
                 raise
 
         setattr(self._core, method, wraps(original)(telling))

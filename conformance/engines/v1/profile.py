@@ -52,6 +52,7 @@ def profile_of(
             {"scheduling_policy": limits.policy},
         ),
         offloads=scheduler.connector is not None,
+        makes_up_tokens=not computes,
     )
 
 

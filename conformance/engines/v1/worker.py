@@ -129,7 +129,7 @@ class Report(NamedTuple):
     """What one worker has been sent since it was last asked, and what it holds."""
 
     executions: list[Executed]
-    failure: Failed | None
+    failure: Failed | EngineError | None
     pool: Pool
 
 
@@ -155,7 +155,7 @@ class Extension:
         self._conformance_events.clear()
         return Report(
             [event for event in events if isinstance(event, Executed)],
-            next((event for event in events if isinstance(event, Failed)), None),
+            next((event for event in events if isinstance(event, Failed | EngineError)), None),
             self._conformance_probe.pool(),
         )
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from conformance.engines import failures
+from conformance.engines import EngineError, failures
 from conformance.engines.probing import watch
 from conformance.engines.tables import Tables, joined
 from conformance.engines.v1.worker import Report, WorkerOptions, WorkerProbe
@@ -48,6 +48,8 @@ class WorkerProcesses:
         for place in places:
             self._events[place] = _on_all(next(by_execution, ()))
         for rank, report in enumerate(reports):
+            if isinstance(report.failure, EngineError):
+                raise report.failure
             if report.failure:
                 self._events.append(_on_rank(report.failure, rank))
                 break

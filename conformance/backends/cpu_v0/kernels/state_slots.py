@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from conformance.backends.contract import breach
+
 # vLLM gives this index to a sequence that the kernels must skip.
 _PADDING = -1
 
@@ -14,7 +16,7 @@ class StateSlots:
         self._cache = cache
         self._indices = torch.arange(len(cache)) if indices is None else indices.long()
         if len(self._indices) != sequences:
-            raise ValueError(f"{len(self._indices)} Mamba slots for {sequences} sequences")
+            raise breach(ValueError(f"{len(self._indices)} Mamba slots for {sequences} sequences"))
         self._skipped: Tensor | None = None
         if _PADDING in self._indices.tolist():
             self._skipped = self._indices == _PADDING

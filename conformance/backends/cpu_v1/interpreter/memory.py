@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from conformance.backends.contract import breach
+
 ELEMENT_TYPES: dict[torch.dtype, type[np.generic]] = {
     torch.bool: np.bool_,
     torch.int8: np.int8,
@@ -74,7 +76,7 @@ class Pointer:
             return cls(int(address), None, element)
         offsets, misaligned = np.divmod(address.astype(np.int64), _SIZE[element])
         if misaligned.any():
-            raise ValueError(f"misaligned address for {element.__name__}")
+            raise breach(ValueError(f"misaligned address for {element.__name__}"))
         return cls(0, offsets, element)
 
     def __add__(self, step: Any) -> "Pointer":
@@ -125,7 +127,7 @@ class Pointer:
 
     def _require_inside(self, *places: int) -> None:
         if self.bounds is not None and any(place not in self.bounds for place in places):
-            raise IndexError("illegal memory access: a kernel stores outside its tensor")
+            raise breach(IndexError("illegal memory access: a kernel stores outside its tensor"))
 
     def _lanes(self, mask: Any) -> tuple[Any, Any]:
         """The offsets and the mask, in one shape."""

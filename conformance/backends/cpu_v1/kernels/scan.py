@@ -13,6 +13,7 @@ import torch
 from vllm.model_executor.layers.mamba.ops import mamba_ssm, ssd_combined
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
+from conformance.backends.contract import breach
 from conformance.backends.cpu_v1.kernels.arrays import Array, silu, softplus, view
 from conformance.backends.patching import replace
 
@@ -119,7 +120,8 @@ def mamba2_prefill(
     after_chunk = []
     for chunk, (start, end) in enumerate(pairwise(cu_chunk_seqlens.tolist())):
         if end - start > chunk_size:
-            raise ValueError(f"chunk {chunk} has {end - start} tokens; the limit is {chunk_size}")
+            too_long = f"chunk {chunk} has {end - start} tokens; the limit is {chunk_size}"
+            raise breach(ValueError(too_long))
         if chunk == 0 or requests[chunk] != requests[chunk - 1]:
             state = blank if initial_states is None else view(initial_states)[requests[chunk]]
         state = scan.advance(state, start, end)

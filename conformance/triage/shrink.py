@@ -6,18 +6,16 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
-from conformance.engines import EngineLost
-from conformance.engines.observable import OFFLOADING_SETTINGS
 from conformance.engines.supervised import SupervisedEngine
 from conformance.findings import Finding
 from conformance.invariants import no_crash
-from conformance.machines import simpler
-from conformance.replay import CANNOT_RUN, start_for
+from conformance.replay import CANNOT_RUN, CRASHES, sighting_of, start_for
 from conformance.run import Run, Sighting
 from conformance.trace.model import Settings, Trace
+from conformance.triage import simpler
+from conformance.triage.needs import SIZES, without_setting
 
-# Without these vLLM would size the engine from the machine, and the trace would not travel.
-_SIZES = {"block_size", "max_model_len", "max_num_seqs", "num_gpu_blocks_override"}
+NOT_AGAIN = "did not show again when its trace was replayed"
 
 
 class _OutOfTime(Exception):
@@ -35,7 +33,7 @@ def shrink(
         return []
     shrinker = _Shrinker(engine, finding, time.monotonic() + seconds)
     if not shrinker.adopts(replace(finding.trace, ops=simpler.merged(finding.trace.ops))):
-        finding.confirmation = "did not show again when its trace was replayed"
+        finding.confirmation = NOT_AGAIN
     else:
         with suppress(_OutOfTime):
             shrinker.shrink_ops()
@@ -81,10 +79,8 @@ class _Shrinker:
 
     def _plainer_engines(self, name: str) -> Iterator[Trace]:
         trace = self._finding.trace
-        if name not in _SIZES:
-            # The connector's options mean nothing without it.
-            gone = OFFLOADING_SETTINGS if name == "kv_offloading_size" else {name}
-            yield replace(trace, engine={k: v for k, v in trace.engine.items() if k not in gone})
+        if name not in SIZES:
+            yield replace(trace, engine=without_setting(trace.engine, name))
         elif name == "max_num_seqs" and isinstance(batch := trace.engine[name], int):
             for smaller in (size for size in (2, 4) if size < batch):
                 yield replace(trace, engine={**trace.engine, name: smaller})
@@ -111,10 +107,13 @@ class _Shrinker:
                 # Where the operations showed it by themselves, they must go on doing so.
                 if finding.needs_drain:
                     run.drain(compare_outputs=finding.signature.invariant == "output-isolation")
-        except EngineLost as lost:
-            if violation := no_crash.between_transitions(lost.during, lost.failure):
-                self.losses.append((Sighting(violation), trace))
-            return False
+        except CRASHES as crash:
+            seen = sighting_of(crash)
+            if is_it := seen.violation.signature == finding.signature:
+                finding.trace, finding.violation = trace, seen.violation
+            elif no_crash.is_loss(seen.violation.signature):
+                self.losses.append((seen, trace))
+            return is_it
         except CANNOT_RUN:
             return False
         for signature, seen in run.sightings.items():

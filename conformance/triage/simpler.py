@@ -4,8 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import MISSING, fields, replace
 
-from conformance.machines.client import fresh_ids
-from conformance.trace.ops import Add, Finish, Named, Op, Prefix, Step, renamed
+from conformance.trace.ops import Add, Finish, Named, Op, Prefix, Step, fresh_ids, renamed
 
 Ops = tuple[Op, ...]
 

@@ -1,7 +1,6 @@
-"""Small changes under which a V0 fixture passes. They confirm a cause, and are not fit to ship."""
+"""Small changes under which a V0 fixture passes. They tell bugs apart, and are not fit to merge."""
 
-from tests.faults.edits import Edit
-from tests.faults.fixes import Fix
+from conformance.engines.edits import Edit, Fix
 
 _SCHEDULER = "core.scheduler:Scheduler"
 _ENGINE = "engine.llm_engine:LLMEngine"
@@ -10,24 +9,24 @@ _JAMBA = "model_executor.models.jamba"
 _MAMBA_CACHE = "model_executor.models.mamba_cache:MambaCacheManager"
 
 
-def _fix(vllm, function, old, new):
-    return Fix(vllm, (Edit(function, old, new),))
+def _fix(vllm: str, function: str, old: str, new: str) -> Fix:
+    return Fix((Edit(function, old, new),), (vllm,))
 
 
-def _before(function, anchor, depth, *lines):
+def _before(function: str, anchor: str, depth: int, *lines: str) -> Edit:
     """Put lines before the statement that starts with `anchor`, which is `depth` levels deep."""
     return Edit(function, anchor, f"\n{'    ' * depth}".join((*lines, anchor)))
 
 
-def _insert(vllm, function, anchor, depth, *lines):
-    return Fix(vllm, (_before(function, anchor, depth, *lines),))
+def _insert(vllm: str, function: str, anchor: str, depth: int, *lines: str) -> Fix:
+    return Fix((_before(function, anchor, depth, *lines),), (vllm,))
 
 
-def _in_both_steps(vllm, old, new):
-    return Fix(vllm, tuple(Edit(step, old, new) for step in _STEPS))
+def _in_both_steps(vllm: str, old: str, new: str) -> Fix:
+    return Fix(tuple(Edit(step, old, new) for step in _STEPS), (vllm,))
 
 
-def _ids_stay_queued(vllm, condition):
+def _ids_stay_queued(vllm: str, condition: str) -> Fix:
     return _in_both_steps(
         vllm,
         "finished_requests_ids = self.scheduler[",
@@ -35,7 +34,7 @@ def _ids_stay_queued(vllm, condition):
     )
 
 
-def _swap_only_step_processes_output(vllm):
+def _swap_only_step_processes_output(vllm: str) -> Fix:
     return _in_both_steps(
         vllm,
         "if not allow_async_output_proc and len(",
@@ -43,7 +42,7 @@ def _swap_only_step_processes_output(vllm):
     )
 
 
-def _ignored_is_reported(vllm):
+def _ignored_is_reported(vllm: str) -> Fix:
     return _insert(
         vllm,
         f"{_SCHEDULER}.schedule",
@@ -60,7 +59,7 @@ def _ignored_is_reported(vllm):
 _IDLE_STEP_KEEPS_IDS = _ids_stay_queued("0.7.3", "scheduler_outputs.is_empty()")
 
 
-def _with_idle_fix(fix):
+def _with_idle_fix(fix: Fix) -> Fix:
     """For a fix that queues an ID on a step with nothing to run, which would then drop it."""
     return fix._replace(edits=fix.edits + _IDLE_STEP_KEEPS_IDS.edits)
 
@@ -106,7 +105,7 @@ _CHUNK_CONTINUES_STATE = _insert(
     "return hidden_states",
 )
 
-V0_FIXES = {
+FIXES = {
     "abort-never-reported": _insert(
         "0.5.2",
         f"{_SCHEDULER}.abort_seq_group",
@@ -218,7 +217,6 @@ V0_FIXES = {
     ),
     # No message to the worker has room for preempted IDs, so they go through a global.
     "priority-preemption-exhausts-slots": Fix(
-        "0.7.3",
         (
             _before(
                 f"{_SCHEDULER}._preempt_by_recompute",
@@ -234,6 +232,7 @@ V0_FIXES = {
                 "self._release_finished_requests(vars(scheduler).pop('preempted_ids', []))",
             ),
         ),
+        ("0.7.3",),
     ),
     # A swapped victim would keep its successor out: no prefill starts while one is swapped.
     "priority-swap-queued-as-waiting": _fix(

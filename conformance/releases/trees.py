@@ -1,0 +1,68 @@
+"""A source tree of vLLM: which version it says it is, and which release it runs over."""
+
+import os
+import re
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from packaging.version import Version
+
+from conformance.releases import catalog
+from conformance.releases.catalog import Release
+from conformance.trace.errors import BadInput, shown
+from conformance.trace.model import PRESETS
+from conformance.trace.values import existing_folder
+from conformance.versions import releases_near, understood
+
+_STATED = re.compile(r"""^(?:__version__\b.*?['"]|Version: )([^'"\s]+)""", re.MULTILINE)
+
+
+def is_meant(given: str) -> bool:
+    """A version wins over a folder of the same name, which `./` then spells."""
+    return understood(given) is None and ("/" in given or bool(existing_folder(given)))
+
+
+def release_under(given: str, assumed: str | None, fallback: Release | None) -> Release:
+    """`fallback` serves where neither the user nor the tree names a version."""
+    if (tree := existing_folder(given)) is None:
+        raise BadInput(f"there is no folder {shown(given)}")
+    if not os.path.isfile(tree / "vllm" / "__init__.py"):
+        is_inside = tree.name == "vllm" and os.path.isfile(tree / "__init__.py")
+        advice = f"; give the folder above it, {tree.parent}" if is_inside else ""
+        raise BadInput(f"{shown(given)} is not a source tree that holds vllm/{advice}")
+    own = _version_of(tree)
+    if version := assumed or own:
+        release = _release_for(version, is_named=assumed is not None)
+    elif fallback:
+        release, version = fallback, fallback.tree_version or fallback.version
+    else:
+        raise BadInput(
+            f"{shown(given)} has no vllm/_version.py, PKG-INFO or git tag that gives its version. "
+            f"Name the release that it is based on: --assume-version {catalog.VERSIONS[-1]}"
+        )
+    return release._replace(presets=PRESETS, tree=tree, tree_version=own or version)
+
+
+def _version_of(tree: Path) -> str | None:
+    """git comes first: a generated file is left over from whichever commit was last built."""
+    found = []
+    if (tree / ".git").exists():
+        with suppress(OSError, subprocess.SubprocessError):
+            describe = ["git", "-C", str(tree), "describe", "--tags", "--match", "v[0-9]*"]
+            done = subprocess.run(describe, capture_output=True, text=True, timeout=30)
+            found.append(done.stdout)
+    for name in ("vllm/_version.py", "PKG-INFO", "vllm/version.py"):
+        with suppress(OSError):
+            found += _STATED.findall((tree / name).read_text("utf-8-sig", errors="replace"))
+    return next((str(version) for version in map(understood, found) if version), None)
+
+
+def _release_for(version: str, is_named: bool) -> Release:
+    before, *later = releases_near(version)
+    if is_named and not later:
+        return catalog.release_for(before)
+    # A candidate for a supported release is nearest to that one.
+    upto = Version(later[0] if later and later[0] in catalog.VERSIONS else before)
+    earlier = [release for release in catalog.SUPPORTED if Version(release.version) <= upto]
+    return (earlier or catalog.SUPPORTED[:1])[-1]

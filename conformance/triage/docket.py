@@ -1,0 +1,191 @@
+"""What a search makes of its sightings: one finding for each signature, and whose it is.
+
+A regression may fire beside the known bug that it resembles, so a signature is never settled as
+known. Its sightings wait here, and as many are judged as fit in a share of the search time.
+"""
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from conformance.engines.supervised import SupervisedEngine
+from conformance.findings import Finding, Result, Signature
+from conformance.known import Known
+from conformance.replay import finding_from
+from conformance.run import Sighting
+from conformance.trace.model import Settings, Trace
+from conformance.triage.baseline import Baseline
+from conformance.triage.evidence import Judge, Ruling, edits_of, needs_of_fixture
+from conformance.triage.needs import needs_of, still_shows
+from conformance.triage.shrink import NOT_AGAIN, shrink
+
+_SHARE = 0.075
+# Each sitting costs a new process, so time is saved up for it. The last gets this much on top.
+_SITTING_SECONDS = 3.0
+_MOST_WAITING = 30
+# Taking needs away costs a replay each, and catches only what a fix cures by chance.
+_TRY_NEEDS_EVERY = 4
+# How often a finding that is pre-existing, or did not replay, may give way to a later sighting.
+_MOST_PURSUITS = 8
+
+
+class _Case(NamedTuple):
+    sighting: Sighting
+    trace: Trace
+    is_urgent: bool  # it is judged whatever the time
+
+
+class Docket:
+    def __init__(
+        self,
+        engine: SupervisedEngine,
+        result: Result,
+        known: Known,
+        pinned: Settings,
+        shrink_seconds: float,
+        baseline: Baseline | None,
+        report: Callable[[str], None],
+    ) -> None:
+        self._engine, self._result, self._known = engine, result, known
+        self._pinned, self._shrink_seconds = pinned, shrink_seconds
+        self._baseline, self._report = baseline, report
+        self._judge = Judge(engine, known)
+        self._findings: dict[Signature, Finding] = {}
+        self._waiting: dict[Signature, deque[_Case]] = {}
+        self._judged: Counter[Signature] = Counter()
+        self._pursuits: Counter[Signature] = Counter()
+
+    def note(self, sighting: Sighting, trace: Trace, is_urgent: bool = False) -> None:
+        """This may start other engines."""
+        signature = sighting.violation.signature
+        fitting = self._judge.fitting(signature, trace)
+        if is_first := signature not in self._findings:
+            finding = self._add(finding_from(sighting, trace))
+            finding.known_as = self._known.accepted.get(signature) or next(iter(fitting), None)
+        else:
+            finding = self._findings[signature]
+            finding.count += sighting.count
+        if signature in self._known.accepted:
+            _keep_if_shorter(finding, sighting, trace)
+        elif not self._is_open(finding) and not is_first:
+            return
+        elif not fitting and (is_first or finding.status != "pre-existing"):
+            self._pursue(finding, sighting, self._judge.rule(signature, trace))
+        elif len(waiting := self._waiting.setdefault(signature, deque())) < _MOST_WAITING:
+            waiting.append(_Case(sighting, trace, is_urgent or is_first))
+
+    def note_ours(self, finding: Finding) -> None:
+        if earlier := self._findings.get(finding.signature):
+            earlier.count += 1
+        else:
+            self._add(finding).is_ours = True
+
+    def sit(self, is_last: bool = False) -> None:
+        """Judge what waits, if enough time has been saved up or the search is over."""
+        seconds = _SHARE * self._result.seconds - self._result.triage_seconds
+        if any(self._waiting.values()) and (is_last or seconds >= _SITTING_SECONDS):
+            self._report("telling known bugs from new ones")
+            began = time.monotonic()
+            with self._engine.throwaway():
+                unexplained = self._judge_until(began + seconds + is_last * _SITTING_SECONDS)
+            self._result.triage_seconds += time.monotonic() - began
+            for sighting, ruling in unexplained:
+                self._pursue(self._findings[sighting.violation.signature], sighting, ruling)
+        if is_last and self._baseline:
+            self._report("replaying on the baseline")
+            self._result.baseline = self._baseline.version
+            for finding in self._result.theirs:
+                if not finding.status:
+                    self._baseline.place(finding)
+                    if finding.is_new:
+                        self._shrink(finding)
+
+    def _add(self, finding: Finding) -> Finding:
+        finding.first_seen_s = self._result.seconds
+        self._result.findings.append(finding)
+        self._findings[finding.signature] = finding
+        return finding
+
+    def _is_open(self, finding: Finding) -> bool:
+        """Whether a later sighting could still change what is reported."""
+        is_settled = finding.is_new and finding.confirmation != NOT_AGAIN
+        return not is_settled and self._pursuits[finding.signature] < _MOST_PURSUITS
+
+    def _judge_until(self, deadline: float) -> list[tuple[Sighting, Ruling]]:
+        unexplained: list[tuple[Sighting, Ruling]] = []
+        while True:
+            is_late = time.monotonic() > deadline
+            due = [
+                s for s, cases in self._waiting.items() if cases and cases[0].is_urgent >= is_late
+            ]
+            if not due:
+                return unexplained
+            signature = min(due, key=self._judged.__getitem__)
+            case, finding = self._waiting[signature].popleft(), self._findings[signature]
+            if self._is_open(finding) and (ruling := self._unexplained(finding, case)):
+                unexplained.append((case.sighting, ruling))
+                self._waiting[signature].clear()
+
+    def _unexplained(self, finding: Finding, case: _Case) -> Ruling | None:
+        signature = finding.signature
+        tries_needs = self._judged[signature] % _TRY_NEEDS_EVERY == 0
+        ruling = self._judge.rule(signature, case.trace, tries_needs)
+        self._judged[signature] += 1
+        if not ruling.known_as:
+            base = self._baseline if finding.status == "pre-existing" else None
+            return None if base and base.shows(ruling.trace, signature, ruling.outlived) else ruling
+        if finding.known_as:
+            if not finding.checked or _keep_if_shorter(finding, case.sighting, case.trace):
+                finding.known_as, finding.evidence = ruling.known_as, ruling.evidence
+                finding.needs = needs_of_fixture(ruling.known_as)
+            finding.checked += 1
+        return None
+
+    def _pursue(self, finding: Finding, sighting: Sighting, ruling: Ruling) -> None:
+        """Make this sighting the finding's, and find out all that a report says of it."""
+        self._pursuits[finding.signature] += 1
+        before = replace(finding)
+        fresh = finding_from(sighting, ruling.trace)
+        fresh.count, fresh.first_seen_s = finding.count, finding.first_seen_s
+        fresh.evidence, fresh.resembles = ruling.evidence, ruling.outlived
+        vars(finding).update(vars(fresh))
+        may_be_ours = finding.signature.invariant == "no-crash" and self._result.backend != "gpu"
+        if may_be_ours and self._shrink_seconds:
+            # A spoilt process might crash in the same way again.
+            self._engine.discard()
+        self._shrink(finding)
+        if finding.confirmation == NOT_AGAIN:
+            finding.is_ours = may_be_ours
+            if before.status == "pre-existing" and not may_be_ours:
+                vars(finding).update(vars(before))
+                return
+        if self._baseline and not finding.is_ours:
+            self._report("replaying on the baseline")
+            self._baseline.place(finding)
+        self._report("searching")
+
+    def _shrink(self, finding: Finding) -> None:
+        """Under the fixes that it outlived, or it might shrink into the known bug."""
+        if not self._shrink_seconds:
+            return
+        self._report(f"shrinking a {finding.signature.invariant} finding")
+        engine, signature, whole = self._engine, finding.signature, replace(finding)
+        with engine.throwaway():
+            engine.fix(edits_of(finding.resembles))
+            losses = shrink(engine, finding, self._pinned, self._shrink_seconds)
+            if finding.confirmation != NOT_AGAIN:
+                finding.needs = needs_of(engine, finding.trace, signature, self._shrink_seconds / 4)
+        if not finding.resembles:
+            for loss in losses:
+                self.note(*loss)
+        elif finding.confirmation or not still_shows(engine, finding.trace, signature):
+            # The trace that is reported must fail on vLLM as it is.
+            vars(finding).update(vars(whole))
+
+
+def _keep_if_shorter(finding: Finding, sighting: Sighting, trace: Trace) -> bool:
+    if is_shorter := len(trace.ops) < len(finding.trace.ops):
+        finding.trace, finding.violation = trace, sighting.violation
+    return is_shorter

@@ -1,0 +1,98 @@
+"""Whether a finding is the known bug that it resembles. A matching signature proves nothing.
+
+It is that bug if it needs all that the bug's fixture needs, and passes with the bug's fix. Where
+the fix does not apply to this build, the needs alone decide, and the finding says so.
+"""
+
+from typing import NamedTuple
+
+from conformance.engines.edits import Edit
+from conformance.engines.supervised import SupervisedEngine
+from conformance.findings import BY_NEEDS_ALONE, Signature
+from conformance.known import Known
+from conformance.trace.fixtures import shipped_fixtures
+from conformance.trace.model import Trace
+from conformance.triage import fixes_v0, fixes_v1
+from conformance.triage.needs import lacking, still_shows, traits
+from conformance.versions import releases_near
+
+FIXES = fixes_v0.FIXES | fixes_v1.FIXES
+
+
+class Ruling(NamedTuple):
+    known_as: str | None
+    trace: Trace  # the one given, less whatever it proved not to need
+    evidence: str | None = None
+    outlived: tuple[str, ...] = ()  # the fixtures whose fixes were in place when it last showed
+
+
+def needs_of_fixture(name: str) -> tuple[str, ...]:
+    expect = shipped_fixtures()[name].expect
+    return expect.needs if expect else ()
+
+
+def edits_of(fixtures: tuple[str, ...]) -> tuple[Edit, ...]:
+    return tuple(dict.fromkeys(edit for name in fixtures for edit in FIXES[name].edits))
+
+
+class Judge:
+    """Its engine must be inside `throwaway` while it rules."""
+
+    def __init__(self, engine: SupervisedEngine, known: Known) -> None:
+        self._engine, self._known = engine, known
+        self._obstacles: dict[str, str | None] = {}
+
+    def fitting(self, signature: Signature, trace: Trace) -> list[str]:
+        """The fixtures that it may be, as far as can be told without an engine."""
+        names = self._known.candidates.get(signature, ())
+        fitting = [name for name in names if not lacking(trace, needs_of_fixture(name))]
+        return sorted(fitting, key=lambda name: -len(needs_of_fixture(name)))
+
+    def rule(self, signature: Signature, trace: Trace, tries_needs: bool = True) -> Ruling:
+        """Without `tries_needs`, a trace that a fix cures need only contain the fixture's needs."""
+        if not (names := self._known.candidates.get(signature, ())):
+            return Ruling(None, trace)
+        outlived: tuple[str, ...] = ()
+        reasons = {n: f"has no {', '.join(lacking(trace, needs_of_fixture(n)))}" for n in names}
+        witness = trace
+        for name in self.fitting(signature, trace):
+            if not (obstacle := self._obstacle(name, signature)):
+                self._engine.fix(FIXES[name].edits)
+                if still_shows(self._engine, trace, signature):
+                    reasons[name], outlived = "still fails with that bug's fix", (name,)
+                    continue
+            if (tries_needs or obstacle) and (spare := self._spare_need(name, signature, trace)):
+                reasons[name], witness = f"shows without {spare}", traits(trace)[spare]
+                continue
+            if obstacle:
+                return Ruling(name, trace, f"{BY_NEEDS_ALONE}, as {obstacle}.")
+            return Ruling(name, trace, "It has what that bug needs, and passes with its fix.")
+        evidence = " ".join(
+            f"It has the signature of {n}, but {why}." for n, why in reasons.items()
+        )
+        return Ruling(None, trace if outlived else witness, evidence, outlived)
+
+    def _spare_need(self, name: str, signature: Signature, trace: Trace) -> str | None:
+        self._engine.fix(())
+        for trait, without in traits(trace).items():
+            if trait in needs_of_fixture(name) and still_shows(self._engine, without, signature):
+                return trait
+        return None
+
+    def _obstacle(self, name: str, signature: Signature) -> str | None:
+        """Why a fixture's fix is no evidence on this build."""
+        if name not in self._obstacles:
+            self._obstacles[name] = self._try_fix(name, signature)
+        return self._obstacles[name]
+
+    def _try_fix(self, name: str, signature: Signature) -> str | None:
+        if name not in FIXES:
+            return "that bug has no fix"
+        if reason := self._engine.fix(FIXES[name].edits):
+            return f"its fix does not apply to this build: {reason}"
+        # Where it is known to work, a fixture that outlives it has met a regression too.
+        if set(releases_near(self._known.version)).isdisjoint(FIXES[name].tested_on):
+            fixture = shipped_fixtures()[name]
+            if still_shows(self._engine, fixture, signature):
+                return "its fix does not cure its own fixture on this build"
+        return None

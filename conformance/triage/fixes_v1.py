@@ -1,0 +1,168 @@
+"""Small changes under which a V1 fixture passes. They tell bugs apart, and are not fit to merge."""
+
+from conformance.engines.edits import Edit, Fix
+
+_SCHEDULER = "v1.core.sched.scheduler:Scheduler"
+_MANAGERS = "v1.core.single_type_kv_cache_manager"
+_RUNNER = "v1.worker.gpu.model_runner:GPUModelRunner"
+
+
+def _fix(function: str, old: str, new: str, on: tuple[str, ...] = ("0.34.0", "0.35.0")) -> Fix:
+    return Fix((Edit(function, old, new),), on)
+
+
+def _when_nothing_can_run(statement: str) -> Fix:
+    return _fix(
+        f"{_SCHEDULER}.schedule",
+        "has_scheduled_reqs=bool(self.running),\n                )",
+        "has_scheduled_reqs=bool(self.running))\n                "
+        f"if new_blocks is None and not self.running: {statement}",
+    )
+
+
+_HIT_IS_GIVEN_UP = _when_nothing_can_run(
+    "self.kv_cache_manager.evict_blocks("
+    "{block.block_id for group in new_computed_blocks.blocks for block in group})"
+)
+
+_TAKES_OTHERS_BLOCKS = _when_nothing_can_run(
+    "[(self._free_request_blocks(other), setattr(other, 'num_computed_tokens', 0)) "
+    "for other in self.kv_holding_waiting if other is not request]"
+)
+_CHAINED_HIT_WAITS = _fix(
+    f"{_MANAGERS}:SingleTypeKVCacheManager.get_num_blocks_to_allocate",
+    "num_new_blocks += 1",
+    "num_new_blocks += 1 + self.block_pool.num_gpu_blocks * "
+    "any(new_computed_blocks[-1] is target for _, target in self._pending_cow_copies)",
+    on=("0.34.0",),
+)
+_WAITS_FOR_OWN_STEP = _fix(
+    f"{_SCHEDULER}.schedule",
+    "if not self._request_blocks_can_be_freed(preempted_req):",
+    "if not self._request_blocks_can_be_freed(preempted_req) or "
+    "(preempted_req is request and request.num_in_flight_tokens):",
+)
+_WAITS_FOR_PIPELINE = _fix(
+    f"{_SCHEDULER}._update_after_schedule",
+    "request.num_in_flight_tokens += num_scheduled_token",
+    "request.num_in_flight_tokens += num_scheduled_token; request.next_decode_eligible_step = "
+    "self.current_step + self.parallel_config.pipeline_parallel_size",
+)
+_SESSION_GOES_FIRST = _fix(
+    f"{_SCHEDULER}._enqueue_waiting_request",
+    "self.kv_holding_waiting.add_request(request)",
+    "self.kv_holding_waiting.prepend_request(request)",
+)
+
+FIXES = {
+    "resume-from-unwritten-state": _fix(
+        f"{_SCHEDULER}.schedule",
+        "req_to_new_blocks.pop(preempted_req_id)",
+        "req_to_new_blocks.pop(preempted_req_id); self.kv_cache_manager.evict_blocks("
+        "{block.block_id for group in self.kv_cache_manager.get_blocks(preempted_req_id).blocks "
+        "for block in group[preempted_req.num_computed_tokens // self.block_size :]})",
+    ),
+    "chained-block-copy-reads-zeros": _CHAINED_HIT_WAITS._replace(tested_on=("0.35.0",)),
+    "chained-block-copy-in-one-burst": _CHAINED_HIT_WAITS,
+    "partial-hit-copies-block-being-computed": _fix(
+        f"{_MANAGERS}:SingleTypeKVCacheManager.get_num_blocks_to_allocate",
+        "num_new_blocks += 1",
+        "num_new_blocks += 1 + self.block_pool.num_gpu_blocks * "
+        "(new_computed_blocks[-1].block_id in self.new_block_ids)",
+    ),
+    "checkpoint-inside-conv-window-raises": _fix(
+        "model_executor.layers.mamba.mamba_mixer2:MambaMixer2.get_cache_checkpoint_alignment",
+        "return 1",
+        "return self.conv_kernel_size",
+        on=("0.35.0",),
+    ),
+    "checkpoint-overwrites-last-state": _fix(
+        f"{_MANAGERS}:MambaManager._needs_internal_checkpoint", "and query_end >= prefill_end", ""
+    ),
+    "forced-reset-fails-on-session": _fix(
+        f"{_SCHEDULER}.reset_prefix_cache",
+        "while self.running:",
+        "for session in self.kv_holding_waiting: "
+        "self._free_request_blocks(session); session.num_computed_tokens = 0\n"
+        "            while self.running:",
+    ),
+    "parallel-sampling-abort-keeps-parent": _fix(
+        "v1.engine.output_processor:OutputProcessor.abort_requests",
+        "request_ids_to_abort.append(request_id)",
+        "request_ids_to_abort.append(request_id); req_state.parent_req and "
+        "self.parent_requests.pop(req_state.parent_req.request_id, None)",
+    ),
+    "partial-hit-never-fits": _HIT_IS_GIVEN_UP,
+    "partial-hit-never-fits-after-preemption": _HIT_IS_GIVEN_UP._replace(tested_on=("0.35.0",)),
+    "partial-hit-never-fits-alone": _HIT_IS_GIVEN_UP._replace(tested_on=("0.34.0",)),
+    "async-prefill-preempts-itself": _WAITS_FOR_OWN_STEP._replace(tested_on=("0.34.0",)),
+    "async-prefill-preempts-itself-mamba2": _WAITS_FOR_OWN_STEP,
+    "pipeline-runs-drafts-alone": _WAITS_FOR_PIPELINE,
+    "pipeline-drafts-kill-session": _WAITS_FOR_PIPELINE,
+    "sessions-deadlock-on-held-blocks": _TAKES_OTHERS_BLOCKS,
+    "loaded-requests-deadlock": _TAKES_OTHERS_BLOCKS,
+    "load-takes-sessions-row": _SESSION_GOES_FIRST,
+    "load-takes-sessions-row-sim": _SESSION_GOES_FIRST,
+    "partial-hit-caches-stale-state": _fix(
+        f"{_SCHEDULER}._mamba_block_aligned_split",
+        "if start % block_size != 0 and not use_internal_checkpoint",
+        "if start % block_size != 0",
+        on=("0.34.0",),
+    ),
+    "offload-stores-zeroed-block": _fix(
+        f"{_RUNNER}.execute_model",
+        "self.finish_requests(scheduler_output)",
+        "self.kv_connector.kv_connector.handle_preemptions(scheduler_output.kv_connector_metadata)"
+        "; self.finish_requests(scheduler_output)",
+    ),
+    "sync-load-misses-state-copy": _fix(
+        f"{_RUNNER}.execute_model",
+        "self.model_state.preprocess_state(",
+        "self.kv_connector.pre_forward(scheduler_output); "
+        "scheduler_output.kv_connector_metadata.load_jobs.clear(); "
+        "self.model_state.preprocess_state(",
+    ),
+    "sync-load-overdraws-pool": _fix(
+        f"{_MANAGERS}:MambaManager.get_num_blocks_to_allocate",
+        "physical_block_cap = 1 + ",
+        "physical_block_cap = 1 + "
+        "(num_local_computed_tokens < total_computed_tokens < num_tokens) + ",
+    ),
+    "forced-reset-fails-on-deferred-frees": _fix(
+        f"{_SCHEDULER}.reset_prefix_cache",
+        "reset_successful = self.kv_cache_manager.reset_prefix_cache()",
+        "if reset_running_requests and self.deferred_frees: return False\n"
+        "        reset_successful = self.kv_cache_manager.reset_prefix_cache()",
+    ),
+    "forced-reset-fails-on-load": _fix(
+        f"{_SCHEDULER}.reset_prefix_cache",
+        "if reset_running_requests and not reset_successful:",
+        "if reset_running_requests and not reset_successful and not self.kv_holding_waiting:",
+    ),
+    "session-resumes-from-wrong-draft": _fix(
+        f"{_SCHEDULER}._update_request_as_session",
+        "session._output_token_ids.clear()",
+        "session._output_token_ids.clear()\n        if self.num_spec_tokens: "
+        "self._free_request_blocks(session); session.num_computed_tokens = 0",
+    ),
+    "session-resumes-past-stop-token": _fix(
+        f"{_SCHEDULER}._handle_stopped_request",
+        "request.spec_token_ids = []",
+        "request.spec_token_ids = []\n        if request.num_in_flight_tokens: "
+        "self._free_request_blocks(request); request.num_computed_tokens = 0",
+    ),
+    "session-stalls-on-own-blocks": _fix(
+        "v1.core.kv_cache_manager:KVCacheManager.allocate_slots",
+        "full_num_tokens = min(",
+        "self.coordinator.remove_skipped_blocks(request.request_id, request.num_computed_tokens - "
+        "request.num_in_flight_tokens, request.num_prompt_tokens); full_num_tokens = min(",
+    ),
+    # It cuts the input short, where later releases turn it down.
+    "session-outgrows-model-length": _fix(
+        f"{_SCHEDULER}._update_request_as_session",
+        "keep_end = session.num_tokens - 1",
+        "keep_end = session.num_tokens - 1; "
+        "del update.prompt_token_ids[max(0, self.max_model_len - session.num_tokens) :]",
+        on=("0.34.0",),
+    ),
+}

@@ -1,0 +1,43 @@
+"""Replay the shipped fixtures on a build and on its baseline, and see which differ."""
+
+from collections.abc import Iterable
+
+from conformance.engines.supervised import SupervisedEngine
+from conformance.findings import Result, Signature
+from conformance.known import known_for
+from conformance.replay import CANNOT_RUN, replay
+from conformance.run import Sighting
+from conformance.trace.fixtures import shipped_fixtures
+from conformance.triage.baseline import Baseline
+from conformance.triage.docket import Docket
+
+
+def compare_fixtures(
+    engine: SupervisedEngine,
+    baseline: Baseline,
+    names: Iterable[str],
+    result: Result,
+    docket: Docket,
+) -> None:
+    """Of those named, the ones that either build's release is known to have."""
+    signatures: dict[str, Signature] = {}
+    for version in (engine.build.version, baseline.version):
+        for signature, fixtures in known_for(version).candidates.items():
+            signatures |= dict.fromkeys(fixtures, signature)
+    for name in (name for name in names if name in signatures):
+        fixture, signature = shipped_fixtures()[name], signatures[name]
+        try:
+            done = replay(engine, fixture)
+        except CANNOT_RUN:
+            continue
+        roots = {f.signature: f for f in done.result.findings if not f.follows}
+        strangers = [f for each, f in roots.items() if each not in signatures.values()]
+        is_there = baseline.shows(fixture, signature)
+        if signature in roots and not is_there:
+            strangers.append(roots[signature])
+        # One that another fault has cut short is not fixed.
+        elif is_there and not (done.reproduces or any(f.fails(strict=False) for f in strangers)):
+            result.fixed.append(name)
+        for finding in strangers:
+            sighting = Sighting(finding.violation, needs_drain=True)
+            docket.note(sighting, done.trace, is_urgent=True)

@@ -1,0 +1,96 @@
+"""What a finding needs: take each setting and each sort of operation away, and replay.
+
+A trace's traits are spelled `scheduling_policy=priority`, `kv_offloading_size`, `abort`, `add.n`,
+`async front` and `pool pressure`. Fixtures store them, so the spellings stay.
+"""
+
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import fields, replace
+from math import inf
+from typing import Any
+
+from conformance.engines.observable import OFFLOADING_SETTINGS
+from conformance.engines.supervised import SupervisedEngine
+from conformance.findings import Signature
+from conformance.replay import CANNOT_RUN, shows
+from conformance.trace.model import Settings, Trace
+from conformance.trace.ops import OP_NAMES, Add, Finish, Op, Step
+
+_POOL, _PRESSURE = "num_gpu_blocks_override", "pool pressure"
+_ROOMY_TIMES = 16
+# Without these vLLM would size the engine from the machine, and the trace would not travel.
+SIZES = {"block_size", "max_model_len", "max_num_seqs", _POOL}
+# Each is a shorter way to write several operations.
+_REPEATS = {"count", "times"}
+_OPTIONS = "kv_connector_extra_config"
+
+
+def without_setting(settings: Settings, name: str) -> Settings:
+    # The connector's options mean nothing without it.
+    gone = OFFLOADING_SETTINGS if name == "kv_offloading_size" else {name}
+    return {key: value for key, value in settings.items() if key not in gone}
+
+
+def traits(trace: Trace) -> dict[str, Trace]:
+    """Each, with the trace as it would be without it."""
+    return {
+        **{trait: replace(trace, engine=rest) for trait, rest in _of_settings(trace.engine)},
+        **({"async front": replace(trace, front="sync")} if trace.front == "async" else {}),
+        **{trait: replace(trace, ops=rest) for trait, rest in _of_operations(trace.ops)},
+    }
+
+
+def _of_settings(settings: Settings) -> Iterator[tuple[str, Settings]]:
+    for name, value in settings.items():
+        if name == _POOL and isinstance(value, int):
+            yield _PRESSURE, {**settings, name: _ROOMY_TIMES * value}
+        elif isinstance(value, dict) and isinstance(value.get(_OPTIONS), dict):
+            for option, chosen in value[_OPTIONS].items():
+                rest = {**value, _OPTIONS: without_setting(value[_OPTIONS], option)}
+                yield _spelled(option, chosen), {**settings, name: rest}
+        elif name not in SIZES:
+            yield _spelled(name, value), without_setting(settings, name)
+
+
+def _spelled(name: str, value: object) -> str:
+    """A choice is part of the trait, and an amount is not."""
+    return f"{name}={str(value).lower()}" if isinstance(value, bool | str) else name
+
+
+def _of_operations(ops: tuple[Op, ...]) -> Iterator[tuple[str, tuple[Op, ...]]]:
+    for kind in dict.fromkeys(map(type, ops)):
+        if kind not in (Add, Step, Finish):
+            yield OP_NAMES[kind], tuple(op for op in ops if type(op) is not kind)
+        for field in fields(kind):
+            if field.name not in _REPEATS and isinstance(field.default, int | None):
+                plain: dict[str, Any] = {field.name: field.default}
+                rest = tuple(replace(op, **plain) if type(op) is kind else op for op in ops)
+                if rest != ops:
+                    yield f"{OP_NAMES[kind]}.{field.name}", rest
+
+
+def still_shows(engine: SupervisedEngine, trace: Trace, signature: Signature) -> bool:
+    """For a changed trace or engine, where one that cannot run at all does not show it."""
+    try:
+        return shows(engine, trace, signature)
+    except CANNOT_RUN:
+        return False
+
+
+def needs_of(
+    engine: SupervisedEngine, trace: Trace, signature: Signature, seconds: float = inf
+) -> tuple[str, ...] | None:
+    """None if the time runs out."""
+    deadline, needs = time.monotonic() + seconds, []
+    for trait, without in traits(trace).items():
+        if time.monotonic() > deadline:
+            return None
+        if not still_shows(engine, without, signature):
+            needs.append(trait)
+    return tuple(sorted(needs))
+
+
+def lacking(trace: Trace, needs: Iterable[str]) -> list[str]:
+    """Whether a pool is under pressure, only a replay can tell."""
+    return sorted(set(needs) - traits(trace).keys() - {_PRESSURE})

@@ -1,0 +1,66 @@
+"""Whose the findings of one replay are."""
+
+from conformance.engines import StandInFault
+from conformance.engines.supervised import SupervisedEngine
+from conformance.findings import Finding, Replay, Result
+from conformance.known import Known
+from conformance.triage.baseline import Baseline
+from conformance.triage.evidence import Judge, needs_of_fixture
+from conformance.triage.needs import needs_of, still_shows
+
+_NEEDS_SECONDS = 10.0
+
+
+def judge(engine: SupervisedEngine, done: Replay, known: Known, only: list[Finding]) -> None:
+    """Tell which of these are known. What follows from a finding is known if that is."""
+    roots = [finding for finding in only if not finding.follows]
+    with engine.throwaway():
+        judge = Judge(engine, known)
+        for finding in roots:
+            finding.known_as = known.accepted.get(finding.signature)
+            if not finding.known_as:
+                ruling = judge.rule(finding.signature, done.trace)
+                finding.known_as, finding.evidence = ruling.known_as, ruling.evidence
+                finding.resembles = ruling.outlived
+                finding.needs = needs_of_fixture(ruling.known_as) if ruling.known_as else None
+    for finding in roots:
+        if not finding.known_as:
+            _require_crash_again(engine, finding)
+    _pass_on(done.result)
+
+
+def _require_crash_again(engine: SupervisedEngine, finding: Finding) -> None:
+    if finding.signature.invariant == "no-crash" and engine.build.backend != "gpu":
+        engine.discard()
+        if not still_shows(engine, finding.trace, finding.signature):
+            raise StandInFault(
+                f"{finding.violation.message}, but not when it was tried again. With no GPU, such "
+                f"a crash is put down to a stand-in or this machine.\n{finding.violation.detail}"
+            )
+
+
+def find_needs(engine: SupervisedEngine, done: Replay) -> None:
+    for finding in done.result.findings:
+        if not (finding.known_as or finding.follows):
+            finding.needs = needs_of(engine, done.trace, finding.signature, _NEEDS_SECONDS)
+
+
+def compare(baseline: Baseline, done: Replay, name: str) -> None:
+    result = done.result
+    result.baseline = baseline.version
+    for finding in result.findings:
+        if not finding.follows:
+            baseline.place(finding)
+    _pass_on(result)
+    if not any(finding.status == "introduced" for finding in result.findings):
+        here = {finding.signature for finding in result.findings}
+        there = baseline.replay(done.trace)
+        if there and any(not (f.follows or f.signature in here) for f in there.result.findings):
+            result.fixed.append(name)
+
+
+def _pass_on(result: Result) -> None:
+    roots = {finding.signature: finding for finding in result.findings}
+    for finding in result.findings:
+        if root := roots.get(finding.follows) if finding.follows else None:
+            finding.known_as, finding.status = root.known_as, root.status
