@@ -6,11 +6,10 @@ import subprocess
 import sys
 
 from conformance.engines.supervised import PATCH_VARIABLE, SupervisedEngine, Target
-from conformance.findings import known_signatures
+from conformance.known import known_for
 from conformance.machines.search import Plan, Search
-from conformance.machines.shrink import shrink
 from conformance.releases import catalog, environments
-from conformance.trace.fixtures import shipped_fixtures
+from conformance.triage.shrink import shrink
 
 COMMAND = [sys.executable, "-m", "conformance"]
 
@@ -26,8 +25,7 @@ def engine_on(version, backend, **target):
     return SupervisedEngine(Target(backend, python_of(version), **target))
 
 
-def known_on(version):
-    return known_signatures(shipped_fixtures(), version)
+known_on = known_for
 
 
 def hunt(engine, model, seed, seconds, quarry, *, shrinks=True, search_class=Search, **plan):
@@ -40,7 +38,7 @@ def hunt(engine, model, seed, seconds, quarry, *, shrinks=True, search_class=Sea
     def check(search):
         for name, is_it in quarry.items():
             for finding in search.result.findings:
-                if not finding.known_as and is_it(finding):
+                if finding.is_new and is_it(finding):
                     caught.setdefault(name, finding)
         search.is_over = len(caught) == len(quarry)
 

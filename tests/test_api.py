@@ -41,6 +41,33 @@ def spy(transition):
     ]
 
 
+def test_a_failing_invariant_of_a_plugins_machine_is_a_finding_that_replays(tmp_path):
+    (tmp_path / "mine.py").write_text("""
+from hypothesis.stateful import invariant
+from conformance.api import Machine, use_machine
+
+@use_machine
+class Mine(Machine):
+    rules_run = 0
+
+    @invariant()
+    def Few_are_live(self):
+        assert len(self.live_ids()) < 2, "too many"
+
+    @invariant()
+    def own_state_is_read(self):
+        assert self.rules_run == 0
+""")
+    flags = ("--vllm=0.5.3", "--backend=cpu", "--plugin=mine.py")
+    search = ("--transitions=1000", "--seed=1", "--workers=1")
+    status, result = command_json("fuzz", *flags, *search, cwd=tmp_path)
+    (found,) = (each for each in result["findings"] if not each["known"])
+    assert (status, result["problem"], result["transitions"] >= 1000) == (1, None, True)
+    assert (found["invariant"], found["ops"] <= 2) == ("x-few-are-live", True)
+    _, again = command_json("replay", found["trace"], *flags, cwd=tmp_path)
+    assert again["replays"][0]["reproduces"]
+
+
 def test_a_plugins_probe_is_what_the_checks_read(tmp_path):
     # vLLM's own runner stands in for a plugin's, with one slot that it never gives back.
     leaky = PROBE.replace("self.runner.slot_of", "self.runner.req_states.req_id_to_index")

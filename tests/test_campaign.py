@@ -13,6 +13,8 @@ import pytest
 from conformance.campaign import cluster
 from conformance.campaign.fuzz import Campaign
 from conformance.campaign.order import Order
+from conformance.cli.report import exit_status
+from conformance.releases.catalog import release_for
 from tests.faults.catalog import patch_for
 from tests.harness import command, command_json
 from tests.processes import running, wait_for
@@ -30,9 +32,12 @@ def the(findings, **wanted):
     return found
 
 
+def latest_in(folder):
+    return json.loads((folder / "campaign.json").read_text())["latest"]
+
+
 def transitions_in(folder):
-    index = folder / "campaign.json"
-    return index.exists() and json.loads(index.read_text())["latest"]["transitions"]
+    return latest_in(folder)["transitions"]
 
 
 def test_a_night_carries_on_from_the_one_before(tmp_path):
@@ -98,28 +103,33 @@ def test_a_lost_engine_is_a_finding_and_the_campaign_ends_on_time(tmp_path, faul
     assert again["replays"][0]["reproduces"]
 
 
-def test_a_killed_engine_and_a_killed_worker_are_findings_and_are_replaced(tmp_path):
+def ours_in(folder):
+    return " ".join(each["cause"] for each in latest_in(folder)["findings"] if each["is_ours"])
+
+
+def test_a_killed_engine_and_a_killed_worker_are_ours_and_are_replaced(tmp_path):
     words = ("fuzz", *OLD, "--time=1h", "--workers=1", f"--out={tmp_path}")
     with running(*words, log=tmp_path / "log") as fuzz:
         wait_for(lambda: fuzz.said("Searching") and transitions_in(tmp_path))
         wait_for(fuzz.hosts)[0].kill()
-        wait_for(lambda: fuzz.said("Killed in unknown"))
+        wait_for(lambda: "Killed in unknown" in ours_in(tmp_path))
         fuzz.workers()[0].send_signal(signal.SIGSEGV)
-        wait_for(lambda: fuzz.said("a campaign's worker"))
+        wait_for(lambda: "a campaign's worker" in ours_in(tmp_path))
         before = transitions_in(tmp_path)
         wait_for(lambda: transitions_in(tmp_path) > before)
         fuzz.process.terminate()
         assert fuzz.process.wait(60) == 130
-    _, result = command_json("report", tmp_path)
-    lost = the(result["findings"], cause="a campaign's worker")
+    status, result = command_json("report", tmp_path)
+    assert (status, [f for f in result["findings"] if not f["known"]]) == (3, [])
+    lost = the(result["harness_faults"], cause="a campaign's worker")
     assert "Segmentation fault" in lost["detail"] and "worker.py" in lost["detail"]
     assert "[engine]" in (tmp_path / lost["trace"]).read_text()
 
 
 def test_a_frozen_worker_is_ended(tmp_path, monkeypatch):
     monkeypatch.setattr(cluster, "SILENT_SECONDS", 5)
-    campaign = Campaign(Order(6, 1, "0.5.2", "cpu", front="sync"), tmp_path, strict=False)
-    frozen = []
+    order = Order(6, 1, release_for("0.5.2"), "cpu", front="sync")
+    campaign, frozen = Campaign(order, tmp_path, strict=False), []
 
     def freeze(outcome, _):
         if outcome.result.transitions and not frozen:
@@ -127,21 +137,39 @@ def test_a_frozen_worker_is_ended(tmp_path, monkeypatch):
             os.kill(frozen[0], signal.SIGSTOP)
 
     outcome = campaign.run([("popen", "cpu")], print, freeze)
-    assert [f.signature for f in outcome.new] == [("no-crash", "hang", "a campaign's worker")]
+    assert [f.signature for f in outcome.result.ours] == [
+        ("no-crash", "hang", "a campaign's worker")
+    ]
+    assert (outcome.new, exit_status(outcome)) == ([], 3)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_campaign_keeps_its_findings_and_leaves_no_process(tmp_path, stop):
+def test_transitions_are_a_budget_for_all_workers_in_a_folder_of_any_name(tmp_path):
+    (here := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+    flags = ("--transitions=1500", "--workers=2", "--seed=1", f"--out={here}")
+    status, result = command_json("fuzz", *OLD, *flags, cwd=here)
+    assert (status, result["problem"], result["workers"]) == (0, None, 2)
+    assert 1500 <= result["transitions"] < 5000
+
+
+@pytest.mark.parametrize(
+    ("send", "stop"),
+    [
+        (os.killpg, signal.SIGINT),
+        (os.kill, signal.SIGTERM),
+        (os.killpg, signal.SIGTERM),
+        (os.kill, signal.SIGKILL),
+    ],
+)
+def test_a_stopped_campaign_keeps_its_findings_and_leaves_no_process(tmp_path, send, stop):
     words = ("fuzz", *OLD, "--no-known", "--time=1h", "--workers=1", f"--out={tmp_path}")
     with running(*words, log=tmp_path / "log", TMPDIR=str(tmp_path)) as fuzz:
         wait_for(lambda: fuzz.said(LOST["cause"]))
         assert len(fuzz.members()) >= 4
-        # A terminal interrupts the whole group. A runner signals the one process.
-        (os.killpg if stop == signal.SIGINT else os.kill)(fuzz.process.pid, stop)
+        send(fuzz.process.pid, stop)
         status = fuzz.process.wait(60)
         wait_for(lambda: not fuzz.members(), seconds=60)
     if stop != signal.SIGKILL:
-        assert status == 130
+        assert (status, list(tmp_path.glob("vllm-conformance-*"))) == (130, [])
         assert "Replay: vllm-conformance replay" in fuzz.output
     _, result = command_json("report", tmp_path)
     assert result["problem"]

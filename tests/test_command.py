@@ -1,12 +1,13 @@
 """The command, up to the point where it would load vLLM."""
 
+import shlex
 import subprocess
 import sys
 
 import pytest
 
 from conformance.releases.environments import CACHE_VARIABLE
-from tests.harness import command
+from tests.harness import COMMAND, command
 
 
 def test_help_imports_nothing_heavy():
@@ -40,6 +41,13 @@ def test_help_imports_nothing_heavy():
         ("replay nothing.toml", 2, "unknown trace file or fixture 'nothing.toml'"),
         ("replay .", 2, "this folder holds no .toml file"),
         ("envs prune 0.7.3", 2, "0.7.3"),
+        ("fuzz --model ~nobody-of-that-name/m", 2, "does not exist"),
+        ("fuzz --transitions 0", 2, "--transitions: must be at least 1"),
+        ("fuzz --vllm ~nobody-of-that-name/vllm", 2, "--vllm: there is no folder"),
+        ("fuzz --vllm 0.35.0 --baseline .", 2, "--baseline: '.' is not a source tree"),
+        ("fuzz --rename deferred_frees=x", 2, "--rename: expected a full name"),
+        ("replay nothing.toml --git-bisect", 125, "unknown trace file"),
+        ("replay free-called-twice --vllm 0.7.3 --backend sim --git-bisect", 125, "V1 engine"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_installed(tmp_path, arguments, status, message):
@@ -49,6 +57,20 @@ def test_bad_input_is_refused_before_anything_is_installed(tmp_path, arguments, 
     assert message in done.stderr
     assert "Traceback" not in done.stderr
     assert not cache.exists()
+
+
+@pytest.mark.parametrize("words", ["envs", "--help"])
+@pytest.mark.parametrize("redirection", [">/dev/full", ">/dev/full 2>&1", ">&-", ">&- 2>&-"])
+def test_output_that_cannot_be_written_is_no_violation(tmp_path, words, redirection):
+    line = f"{CACHE_VARIABLE}=. {shlex.join(COMMAND)} {words} {redirection}"
+    done = subprocess.run(["sh", "-c", line], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (3, False)
+    assert "2>" in redirection or "standard output" in done.stderr
+
+
+def test_a_log_that_cannot_be_written_keeps_the_exit_status(tmp_path):
+    line = f"{shlex.join(COMMAND)} replay nothing.toml 2>/dev/full"
+    assert subprocess.run(["sh", "-c", line], cwd=tmp_path).returncode == 2
 
 
 def test_the_plugin_leaves_another_project_as_it_was(tmp_path):

@@ -6,38 +6,71 @@ from conformance.engines.script import run_script
 from conformance.releases.catalog import release_for
 from conformance.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
-from tests.faults.fixes import FIXES
-from tests.faults.fixes_v0 import V0_FIXES
+from conformance.triage import fixes_v1
+from conformance.triage.evidence import FIXES
+from conformance.triage.needs import needs_of
+from conformance.triage.replays import judge
+from conformance.versions import in_range
 from tests.harness import known_on
 from tests.measure.releases import backend_for
 from tests.test_export import rendered
 
-# Of V0, the releases that the other tests install.
-_ALL = FIXES | {n: fix for n, fix in V0_FIXES.items() if fix.vllm in ("0.5.2", "0.5.3", "0.7.3")}
+# The releases that the other tests install.
+_INSTALLED = ("0.35.0", "0.34.0", "0.28.0", "0.7.3", "0.5.3", "0.5.2")
+_CURES = [(name, v) for name, fix in FIXES.items() for v in fix.tested_on if v in _INSTALLED]
+_NEWEST_WITH = {
+    name: versions[0]
+    for name, trace in shipped_fixtures().items()
+    if (versions := [v for v in _INSTALLED if in_range(v, trace.expect.vllm)])
+}
 
 
-@pytest.mark.parametrize("name", _ALL)
-def test_a_fixture_passes_under_its_fix(engine_for, name):
-    version, trace = _ALL[name].vllm, shipped_fixtures()[name]
-    backend = backend_for(release_for(version), trace)
-    assert replay(engine_for(version, backend), trace).reproduces
+def _engine(engine_for, name, version, change=""):
+    trace = shipped_fixtures()[name]
+    is_quick = not release_for(version).has_v0 and not trace.expect.lack_on("sim")
+    backend = "sim" if is_quick else backend_for(release_for(version), trace)
+    return engine_for(version, backend, change)
 
-    fixed = replay(engine_for(version, backend, f"fix {name}"), trace, known=known_on(version))
+
+@pytest.mark.parametrize(("name", "version"), _CURES)
+def test_a_fixture_passes_under_its_fix(engine_for, name, version):
+    trace = shipped_fixtures()[name]
+    assert replay(_engine(engine_for, name, version), trace).reproduces
+
+    fixed = replay(engine := _engine(engine_for, name, version, f"fix {name}"), trace)
     assert not fixed.reproduces
-    # Once it gets further, a trace may meet another known bug.
-    assert all(finding.known_as for finding in fixed.result.findings)
+    # Once it gets further, a trace may meet another known bug. One fix changes the client's input.
+    if name != "session-outgrows-model-length":
+        judge(engine, fixed, known_on(version), fixed.result.findings)
+        assert all(finding.known_as for finding in fixed.result.findings)
+
+
+@pytest.mark.parametrize("name", [n for n in _NEWEST_WITH if shipped_fixtures()[n].expect.needs])
+def test_a_fixture_does_not_show_without_what_it_needs(engine_for, name):
+    trace, engine = shipped_fixtures()[name], _engine(engine_for, name, _NEWEST_WITH[name])
+    (finding,) = (
+        f for f in replay(engine, trace).result.findings if f.signature.matches(trace.expect)
+    )
+    assert set(trace.expect.needs) <= set(needs_of(engine, trace, finding.signature))
 
 
 _NO_SCRIPT = (
     "checkpoint-overwrites-last-state",  # a lone run has the same fault
     "pipeline-runs-drafts-alone",
     "session-resumes-from-wrong-draft",
+    "session-outgrows-model-length",
+    # Each is another trace of a bug whose script is tested.
+    "async-prefill-preempts-itself",
+    "chained-block-copy-in-one-burst",
+    "load-takes-sessions-row-sim",
+    "partial-hit-never-fits-alone",
+    "pipeline-drafts-kill-session",
 )
 
 
-@pytest.mark.parametrize("name", [name for name in FIXES if name not in _NO_SCRIPT])
+@pytest.mark.parametrize("name", [name for name in fixes_v1.FIXES if name not in _NO_SCRIPT])
 def test_its_exported_script_passes_under_the_fix(engine_for, tmp_path, name):
-    version = FIXES[name].vllm
+    version = FIXES[name].tested_on[-1]
     script = rendered(engine_for(version, "cpu"), name, tmp_path, False)
     assert run_script(engine_for(version, "cpu"), script).status == 1
     assert run_script(engine_for(version, "cpu", f"fix {name}"), script).status == 0

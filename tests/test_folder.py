@@ -6,15 +6,19 @@ import os
 import shutil
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+from filelock import FileLock
 
 from conformance.campaign.folder import Folder
+from conformance.campaign.fuzz import Campaign
 from conformance.campaign.merge import merged
+from conformance.campaign.order import Order
 from conformance.campaign.specs import given_specs, local_specs
 from conformance.findings import Finding, Lane, Outcome, Result, Row, Signature, Violation
 from conformance.known import known_for, read_known
-from conformance.report import traces
+from conformance.report import formats, traces
 from conformance.trace.errors import BadInput
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Prefix, Step
@@ -95,6 +99,54 @@ def test_a_folder_of_traces_alone_is_taken_in(tmp_path):
     assert lengths(tmp_path) == {"leak": 3}
 
 
+def test_a_trace_that_is_not_replayed_is_named(tmp_path):
+    (tmp_path / "typo.TOML").write_text('format = 1\nops = [{ op = "stpe" }]')
+    (tmp_path / "bare.toml").write_text('format = 1\nops = [{ op = "step" }]')
+    (tmp_path / "known.toml").write_text(f'format = 1\n{ENTRY}reason = "r"')
+    (folder := Folder(tmp_path)).open()
+    bare, typo = folder.notes
+    assert "bare.toml: its [expect] lacks" in bare
+    assert "typo.TOML: ops: operation 1" in typo and "did you mean 'step'" in typo
+
+
+def test_a_regression_takes_the_place_of_the_shorter_known_trace_that_it_resembles(tmp_path):
+    known, regression = finding(steps=1), finding(steps=4)
+    known.known_as, regression.evidence = "a fixture", "It still fails with that bug's fix."
+    night(tmp_path, known)
+    night(tmp_path, regression, day=2)
+    assert (lengths(tmp_path), regression.since) == ({"leak": 5}, None)
+    assert Folder(tmp_path).latest().new[0].evidence == regression.evidence
+
+
+@pytest.mark.parametrize("is_disk_full", [False, True])
+def test_a_run_that_gets_nowhere_leaves_no_earlier_verdict(tmp_path, monkeypatch, is_disk_full):
+    known = finding()
+    known.known_as = "a fixture"
+    formats.write_all(night(tmp_path, known), tmp_path)
+    assert "Passed" in (tmp_path / "summary.md").read_text()
+
+    def sync(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as disk:
+        if is_disk_full:
+            disk.setattr(os, "fsync", sync)
+        Campaign(Order(60, 1), tmp_path, strict=False)
+    assert Folder(tmp_path).latest().status == "Incomplete"
+    assert [path.name for path in tmp_path.iterdir() if "assed" in path.read_text()] in (
+        [],
+        ["report.html"],  # its style sheet names every verdict
+    )
+    assert is_disk_full or "<h1>Incomplete" in (tmp_path / "report.html").read_text()
+    assert night(tmp_path, finding(), day=2).new[0].since == "2026-01-01"
+
+
+def test_another_users_lock_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(FileLock, "acquire", Mock(side_effect=PermissionError))
+    with pytest.raises(BadInput, match=r"\.lock belongs to another user"):
+        Folder(tmp_path).open()
+
+
 def test_a_stored_folder_of_format_1_opens(tmp_path):
     path = shutil.copytree(STORED / "campaign-1", tmp_path / "copy")
     latest = Folder(path).latest()
@@ -171,8 +223,10 @@ ENTRY = '[[known]]\ninvariant = "progress"\nkind = "stalled"\ncause = "c"\n'
 def test_a_known_entry_holds_for_its_releases(tmp_path):
     (path := tmp_path / "known.toml").write_text(f'format = 1\n{ENTRY}reason = "r"\nvllm = "<0.35"')
     entries = read_known(path)
-    assert known_for("0.34.0", entries, uses_fixtures=False) == {("progress", "stalled", "c"): "r"}
-    assert known_for("0.35.0", entries, uses_fixtures=False) == {}
+    assert known_for("0.34.0", entries, uses_fixtures=False).accepted == {
+        ("progress", "stalled", "c"): "r"
+    }
+    assert known_for("0.35.0", entries, uses_fixtures=False).accepted == {}
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from conformance.findings import Signature, known_signatures
+from conformance.known import known_for
 from conformance.observation import (
     Admitted,
     Deciding,
@@ -21,7 +21,6 @@ from conformance.observation import (
 )
 from conformance.run import Run
 from conformance.trace.errors import BadInput
-from conformance.trace.model import Expect, Trace
 from conformance.trace.ops import Abort, Add, Step
 
 PROFILE = Profile(4, 16, 2, 16, 16, 0, 2, (), frozenset(), "pending")
@@ -164,10 +163,15 @@ def test_an_id_in_use_cannot_be_added_again():
         play(add("a"), add("a"))
 
 
-def test_a_signature_is_known_only_inside_its_range():
-    fixtures = {"bug": Trace((), expect=Expect("no-crash", "k", "c", ("==0.5.1", ">=0.34.0")))}
-    known = {Signature("no-crash", "k", "c"): "bug"}
-    for version in ("0.5.1", "0.5.1+cu118", "0.36.0.dev5+gabc"):
-        assert known_signatures(fixtures, version) == known
-    for version in ("0.5.2", "dev"):
-        assert known_signatures(fixtures, version) == {}
+@pytest.mark.parametrize(
+    ("version", "may_have_it"),
+    [
+        *((v, True) for v in ("0.32.0", "0.34.0", "0.34.0+cu129", "0.34.1.dev12+g1a2b.d20261201")),
+        *((v, True) for v in ("0.35.0rc1", "v0.34.0-12-g1a2b3c-dirty", "0.31.1rc1.dev3+g1a.cpu")),
+        *((v, False) for v in ("0.31.0", "0.35.0", "0.35.1.dev5+gabc", "dev", "0.1.dev1+gabc")),
+    ],
+)
+def test_a_build_may_have_the_bugs_of_the_releases_on_either_side(version, may_have_it):
+    names = [name for each in known_for(version).candidates.values() for name in each]
+    assert ("partial-hit-caches-stale-state" in names) == may_have_it  # 0.32.0 to 0.34.0
+    assert "parallel-sampling-abort-keeps-parent" in names

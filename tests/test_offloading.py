@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from conformance.engines import Unsupported
+from conformance.engines import SettingsRefused, Unsupported
 from conformance.machines.search import Plan
-from conformance.machines.shrink import shrink
 from conformance.replay import replay
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Append, Finish, Prefix, ResetPrefixCache, Step
+from conformance.triage.shrink import shrink
 from tests.faults.catalog import OFFLOADING_FAULTS
 from tests.harness import Counted, known_on
 
@@ -113,3 +113,26 @@ def test_a_search_loads_and_finds_nothing_new(engine_for):
 def test_what_the_probes_cannot_follow_is_refused_by_name(engine_for, more, says):
     with pytest.raises(Unsupported, match=says):
         replay(engine_for(VERSION, "sim"), replace(ROOMY, engine=SETTINGS | more))
+
+
+def test_an_engine_that_was_refused_half_way_leaves_no_connector_behind(engine_for):
+    engine = engine_for(VERSION, "sim")
+    chunks_of_two = {"kv_connector_extra_config": {"blocks_per_chunk": 2}}
+    refused = {
+        **SETTINGS,
+        "kv_offloading_size": 2**-14,
+        "kv_transfer_config": chunks_of_two,
+        "prefix_cache_retention_interval": 4,
+    }
+    with pytest.raises(SettingsRefused, match="tokens_per_chunk"):
+        replay(engine, Trace((), refused, MODEL))
+    result = replay(engine, CROWDED).result
+    assert (result.findings, result.reached["offloading: load"]) == ([], 2)
+
+
+def test_a_deferred_free_that_never_runs_is_seen_with_steps_in_flight(engine_for):
+    settings = {**SETTINGS, "async_scheduling": True, "num_gpu_blocks_override": 40}
+    trace = Trace((Add("a", 3, 9), Step(3), Abort("a")), settings, MODEL)
+    assert replay(engine_for(VERSION, "sim"), trace).result.findings == []
+    (found,) = replay(engine_for(VERSION, "sim", "deferred-frees-never-run"), trace).result.findings
+    assert found.signature.cause == "cache blocks, a deferred free never ran"

@@ -1,5 +1,7 @@
 """Each invariant is tripped by a fault planted in the real engine, and not without one."""
 
+from pathlib import Path
+
 import pytest
 
 from conformance.engines import SettingsRefused
@@ -7,6 +9,7 @@ from conformance.machines.search import Plan
 from conformance.replay import replay
 from conformance.trace.model import INVARIANTS, Trace
 from conformance.trace.ops import Add, Append, Step
+from conformance.trace.read import read_trace
 from tests.faults.catalog import FAULTS
 from tests.harness import IN_PROCESS, Counted, hunt, known_on
 
@@ -76,3 +79,10 @@ def test_a_session_may_hold_its_last_answers_draft_blocks_for_a_while(engine_for
     ops = (Add("d", 1, 4, resumable=True), Append("d", 13), Step(5))
     found = replay(engine_for(VERSION, "sim"), Trace(ops, settings, MODEL)).result.findings
     assert "bounded-hold" not in [finding.signature.invariant for finding in found]
+
+
+@pytest.mark.parametrize(("version", "kinds"), [("0.28.0", None), ("0.35.0", [])])
+def test_a_token_given_twice_is_seen_on_sim(engine_for, version, kinds):
+    trace = read_trace(Path(__file__).with_name("cases") / "token-given-twice.toml")
+    found = replay(engine_for(version, "sim"), trace).result.findings
+    assert [finding.signature.kind for finding in found] == kinds

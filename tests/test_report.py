@@ -1,13 +1,15 @@
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
+from conformance.cli.report import exit_status
 from conformance.findings import Finding, KnownEntry, Result, Row, Signature, Violation
 from conformance.report import json_result, text, traces
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add
 from conformance.trace.read import read_trace
-from tests.outcomes import leak, outcome_of
+from tests.outcomes import hostile_outcome, leak, outcome_of
 
 HOSTILE = '[red]"$(x)"\x1b[2J日本'
 
@@ -61,3 +63,16 @@ def test_json_describes_the_run():
     assert written["quiet_entries"] == [
         {**entry.signature._asdict(), "reason": "ours", "vllm": [">=0.7"]}
     ]
+
+
+def test_an_inconclusive_run_says_what_to_change_and_fails_only_if_strict():
+    outcome = outcome_of(reached={"preemption": 0})
+    assert "preemption: pin no large num_gpu_blocks_override" in text.describe_search(outcome)
+    assert json.loads(json_result.search_json(outcome))["verdict"] == "inconclusive"
+    assert (exit_status(outcome), exit_status(replace(outcome, strict=True))) == (0, 3)
+
+
+def test_nobodys_text_starts_a_line_of_the_log():
+    shown = text.describe_search(hostile_outcome("x\n::error::forged"))
+    assert "::error::forged" in shown
+    assert [line for line in shown.splitlines() if line.startswith("::")] == []

@@ -74,12 +74,18 @@ def read(request):
         (outcome_of(problem="interrupted"), "Incomplete: the run did not go to its end"),
         (outcome_of(leak(), problem=""), "Incomplete: the run did not go to its end; 1 new"),
         (outcome_of(transitions=0), "Incomplete: no transition was made"),
+        (outcome_of(reached={"preemption": 0}), "Inconclusive: no new finding, but the search"),
+        (outcome_of(leak(), reached={"preemption": 0}), "Failed: 1 new finding"),
+        (outcome_of(leak(is_ours=True)), "Incomplete: a fault that is not"),
+        (outcome_of(leak(status="pre-existing")), "Passed: no new finding"),
     ],
 )
 def test_every_format_gives_the_same_verdict(read, outcome, verdict):
     shown = read(outcome)
     assert verdict in shown
-    assert set(re.findall("Passed|Failed|Incomplete", shown)) == {verdict.partition(":")[0]}
+    assert set(re.findall("Passed|Failed|Inconclusive|Incomplete", shown)) == {
+        verdict.partition(":")[0]
+    }
 
 
 def test_no_format_leaves_anything_out(read):

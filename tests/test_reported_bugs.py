@@ -97,7 +97,8 @@ def test_the_printed_replay_command_works(tmp_path):
     assert result["replays"][0]["reproduces"]
 
     status, result = command_json("fuzz", *flags, cwd=tmp_path)
-    assert (status, result["format"], result["vllm"], result["model"]) == (0, 1, "0.7.3", "jamba")
+    assert (result["format"], result["vllm"], result["model"]) == (1, "0.7.3", "jamba")
+    assert (status, result["verdict"]) == (3, "inconclusive")
     assert {finding["known"] for finding in result["findings"]} == {True}
 
 

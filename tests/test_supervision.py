@@ -22,7 +22,7 @@ ABORT = Trace((Add("a", 3, 4), Step(), Abort("a")), {"max_model_len": 32, "max_n
 
 
 def test_moved_internals_are_named_and_never_pass(engine_for):
-    with pytest.raises(EngineError, match=r"cannot observe this vLLM.*deferred_frees"):
+    with pytest.raises(EngineError, match=r"--rename \S+Scheduler.deferred_frees=.*renamed_frees"):
         replay(engine_for("0.34.0", "sim", "moved-internals"), ABORT)
 
 
@@ -100,7 +100,7 @@ def test_an_engine_lost_while_a_request_runs_again_alone_is_a_finding(engine_for
     assert [finding.signature[:2] for finding in done.result.findings] == [("no-crash", "exit")]
 
 
-def test_an_engine_lost_while_a_finding_is_shrunk_is_a_finding(engine_for, monkeypatch):
+def test_an_engine_lost_while_a_finding_is_shrunk_is_reported(engine_for, monkeypatch):
     engine = engine_for("0.5.2", "cpu")
 
     def stop_at_a_finding(search):
@@ -108,7 +108,7 @@ def test_an_engine_lost_while_a_finding_is_shrunk_is_a_finding(engine_for, monke
 
     search = Search(engine, Plan("jamba", 300, 1, shrink_seconds=1), stop_at_a_finding)
     kill_before_an_operation(engine, monkeypatch, lambda: "shrinking" in search.activity)
-    assert ("no-crash", "exit") in [finding.signature[:2] for finding in search.run().findings]
+    assert [finding.signature[:2] for finding in search.run().ours] == [("no-crash", "exit")]
 
 
 def test_a_pool_that_is_too_small_is_named_with_its_model(engine_for):

@@ -173,3 +173,16 @@ def test_a_shipped_fixture_has_a_title_a_signature_and_a_range(name):
     trace = shipped_fixtures()[name]
     expect = trace.expect
     assert all([trace.title, trace.model, expect.invariant, expect.kind, expect.cause, expect.vllm])
+
+
+@pytest.mark.parametrize(
+    "ops",
+    [
+        'ops = [\n { op = "step",\n   times = 2, },\n]',
+        f'ops = [{{ op = "step", times = 2 }}]\n# {".a" * 2000}',
+        f'ops = [{{ op = "step", times = 2 }}]\ntitle = "{".a" * 2000}"',
+    ],
+)
+def test_toml_1_1_and_dots_outside_keys_are_read(tmp_path, ops):
+    (path := tmp_path / "typed.toml").write_text(f"format = 1\n{ops}")
+    assert read_trace(path).ops == (Step(2),)

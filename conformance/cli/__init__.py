@@ -5,7 +5,9 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from importlib import import_module
+from io import StringIO
 
 from conformance.cli.parser import parse
 
@@ -16,18 +18,9 @@ _GIT_SKIPS = 125
 def main(argv: Sequence[str] | None = None) -> int:
     has_output = sys.stdout is not None
     _fill_closed_streams()
-    try:
-        status = _run(argv, has_output)
-    except SystemExit as leaving:
-        status = int(leaving.code or 0)
-    try:
-        sys.stdout.flush()
-    except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        print(f"error: cannot write to standard output: {error.strerror}", file=sys.stderr)
-        status = NO_ENGINE
-    is_bisecting = "--git-bisect" in (sys.argv[1:] if argv is None else argv)
-    return _GIT_SKIPS if is_bisecting and status in (BAD_INPUT, NO_ENGINE) else status
+    words = sys.argv[1:] if argv is None else argv
+    status = _run(words, has_output)
+    return _GIT_SKIPS if "--git-bisect" in words and status in (BAD_INPUT, NO_ENGINE) else status
 
 
 def _fill_closed_streams() -> None:
@@ -39,19 +32,30 @@ def _fill_closed_streams() -> None:
             setattr(sys, name, os.fdopen(descriptor, mode))
 
 
-def _run(argv: Sequence[str] | None, has_output: bool) -> int:
-    options = parse(argv)
+def _run(words: Sequence[str], has_output: bool) -> int:
+    # argparse would swallow a failure to write.
+    helped, complained, status = StringIO(), StringIO(), 0
+    try:
+        with redirect_stdout(helped), redirect_stderr(complained):
+            options = parse(words)
+    except SystemExit as leaving:
+        options, status = None, int(leaving.code or 0)
 
-    from conformance.cli.output import OutputLost, say
+    from conformance.cli.output import OutputLost, say, show
     from conformance.engines import EngineError
     from conformance.trace.errors import BadInput
 
     # A runner's polite stop is treated as Ctrl-C, which reports what was found so far.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        if not has_output:
+        if status:
+            say(complained.getvalue().rstrip())
+        elif not has_output:
             raise OutputLost("standard output is closed")
-        status: int = import_module(f"conformance.cli.{options.command}").run(options)
+        elif options is None:
+            show(helped.getvalue().rstrip())
+        else:
+            status = import_module(f"conformance.cli.{options.command}").run(options)
     except (BadInput, EngineError, OutputLost) as error:
         say(f"error: {error}")
         return BAD_INPUT if isinstance(error, BadInput) else NO_ENGINE

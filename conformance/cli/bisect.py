@@ -9,10 +9,11 @@ from conformance.cli.flags import EngineFlags, parsed
 from conformance.cli.output import say, show
 from conformance.engines import EngineError
 from conformance.engines.observable import refuse_unobservable
+from conformance.printable import printable
 from conformance.releases import catalog, choice, disk, ranges, summary
 from conformance.releases.catalog import Release
 from conformance.releases.trials import Trial, replay_on
-from conformance.report import json_result, text
+from conformance.report import json_result
 from conformance.trace.errors import BadInput
 
 
@@ -34,7 +35,7 @@ def run(options: Namespace) -> int:
         if trials and options.json:
             show(summary.as_json(extents, trials, json_result.FORMAT))
         elif trials:
-            show(text.printable(summary.as_text(extents, trials)))
+            show(printable(summary.as_text(extents, trials)))
     verdicts = {each.verdict for extent in extents for each in extent.verdicts}
     if verdicts == {"unknown"}:
         raise EngineError("none of these releases could run the trace as it stands")

@@ -10,8 +10,9 @@ from conformance.cli.flags import EngineFlags
 from conformance.cli.output import say, show
 from conformance.engines.script import run_script
 from conformance.model_choice import choose_model
+from conformance.printable import printable
 from conformance.releases import choice, installed
-from conformance.report import json_result, text
+from conformance.report import json_result
 from conformance.report.script.header import read_header
 from conformance.trace.errors import BadInput
 from conformance.versions import releases_near
@@ -55,7 +56,7 @@ def run(options: Namespace) -> int:
         lines = [done.output.rstrip(), *(f"Note: {note}" for note in engine.notes)]
         lines += [f"Known: {known_as}"] if known_as else []
         lines.append(f"vLLM {build.version}, {build.backend} backend: exit status {done.status}")
-        show(text.printable("\n".join(lines)))
+        show(printable("\n".join(lines)))
     if failed and severity == "warning" and not options.strict:
         say("This finding is a warning, which fails only with --strict")
         return 0

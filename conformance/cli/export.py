@@ -13,6 +13,7 @@ from conformance.engines.observable import refuse_unobservable
 from conformance.engines.script import ScriptRun, run_script
 from conformance.engines.supervised import SupervisedEngine
 from conformance.findings import Finding, Replay
+from conformance.printable import printable
 from conformance.releases import choice, installed
 from conformance.replay import replay
 from conformance.report import bug_report, drafts, text, traces, wording
@@ -61,7 +62,7 @@ def run(options: Namespace) -> int:
         f"Draft report, not posted: {report}",
         f"Run: {shlex.join(words)}",
     ]
-    show(text.printable("\n".join(lines)))
+    show(printable("\n".join(lines)))
     return 0
 
 

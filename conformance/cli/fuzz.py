@@ -17,9 +17,9 @@ from conformance.engines.observable import refuse_unobservable
 from conformance.engines.spread import devices_for
 from conformance.engines.supervised import count_devices, patch_from_environment
 from conformance.known import read_known
+from conformance.printable import one_line
 from conformance.releases import choice
 from conformance.releases.catalog import VERSIONS, Release
-from conformance.report.text import one_line
 from conformance.report.wording import counted
 from conformance.trace import values
 from conformance.trace.errors import BadInput

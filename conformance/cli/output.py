@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 from typing import TextIO
 
-from conformance.report.text import printable
+from conformance.printable import printable
 
 
 class OutputLost(Exception):

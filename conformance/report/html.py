@@ -8,6 +8,7 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from conformance.findings import Outcome
+from conformance.printable import printable
 from conformance.report import lanes, text, wording
 from conformance.report.excerpts import excerpt, shorten
 from conformance.trace.model import INVARIANTS
@@ -64,7 +65,7 @@ def _link(trace: Path) -> str:
 
 def _printable(value: object) -> object:
     # Markup is a subclass of str, and is what our own macros return.
-    return text.printable(value) if type(value) is str else value
+    return printable(value) if type(value) is str else value
 
 
 @cache

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from conformance.findings import Finding, Outcome, Signature, Status
+from conformance.printable import printable
 from conformance.report import text, wording
 from conformance.report.excerpts import excerpt, shorten
 from conformance.trace.model import INVARIANTS
@@ -116,5 +117,5 @@ def _case(group: str, name: str, tag: str = "", message: str = "", body: str = "
 def _make_printable(root: Element) -> None:
     """ElementTree writes control characters and lone surrogates, which no XML parser reads."""
     for element in root.iter():
-        element.text = element.text and text.printable(element.text)
-        element.attrib = {name: text.printable(value) for name, value in element.items()}
+        element.text = element.text and printable(element.text)
+        element.attrib = {name: printable(value) for name, value in element.items()}

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 
 from conformance.findings import Finding, Outcome, Status
+from conformance.printable import one_line, printable
 from conformance.report import text, wording
 from conformance.report.excerpts import excerpt, shorten
 
@@ -75,7 +76,7 @@ def _within(budget: int, pieces: Iterable[str], total: int) -> Iterator[str]:
 
 
 def span(line: str) -> str:
-    line = text.one_line(shorten(line, _MOST_IN_SPAN))
+    line = one_line(shorten(line, _MOST_IN_SPAN))
     # Only a run of exactly as many backticks ends a span.
     runs = set(map(len, re.findall("`+", line)))
     fence = "`" * next(length for length in count(1) if length not in runs)
@@ -84,4 +85,4 @@ def span(line: str) -> str:
 
 def block(lines: str) -> str:
     """Indented, since no content can end such a block as it can a fenced one."""
-    return "\n".join(f"    {line}" for line in text.printable(lines).split("\n"))
+    return "\n".join(f"    {line}" for line in printable(lines).split("\n"))

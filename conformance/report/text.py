@@ -6,22 +6,13 @@ from collections.abc import Iterable, Sequence
 from rich.cells import cell_len
 
 from conformance.findings import Aftermath, Finding, Outcome, Replay, Result, Row
+from conformance.printable import one_line, printable
 from conformance.report import wording
 from conformance.report.rows import burst_label, bursts
 
 _MOST_ROWS = 30
 _MOST_NAMES = 4
 _STACK_LINES = 14
-
-
-def printable(text: str) -> str:
-    """IDs and exception text are the user's or vLLM's, and must not drive the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
-
-
-def one_line(text: str) -> str:
-    """So that nobody's text can start a line of a log, where it might pass for ours."""
-    return printable(text).replace("\n", "\\n")
 
 
 def _lines(lines: Iterable[str], between: str = "\n") -> str:

@@ -7,18 +7,21 @@ known. Its sightings wait here, and as many are judged as fit in a share of the 
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from conformance.engines.spread import is_spread
 from conformance.engines.supervised import SupervisedEngine
 from conformance.findings import Finding, Result, Signature
 from conformance.known import Known
-from conformance.replay import finding_from
+from conformance.observation import Setup
+from conformance.replay import CANNOT_RUN, finding_from
 from conformance.run import Sighting
 from conformance.trace.model import Settings, Trace
 from conformance.triage.baseline import Baseline
 from conformance.triage.evidence import Judge, Ruling, edits_of, needs_of_fixture
-from conformance.triage.needs import needs_of, still_shows
+from conformance.triage.needs import needs_of, still_shows, without_setting
 from conformance.triage.shrink import NOT_AGAIN, shrink
 
 _SHARE = 0.075
@@ -29,6 +32,7 @@ _MOST_WAITING = 30
 _TRY_NEEDS_EVERY = 4
 # How often a finding that is pre-existing, or did not replay, may give way to a later sighting.
 _MOST_PURSUITS = 8
+_TENSOR_SPLIT = "tensor_parallel_size"
 
 
 class _Case(NamedTuple):
@@ -87,9 +91,13 @@ class Docket:
         seconds = _SHARE * self._result.seconds - self._result.triage_seconds
         if any(self._waiting.values()) and (is_last or seconds >= _SITTING_SECONDS):
             self._report("telling known bugs from new ones")
-            began = time.monotonic()
+            began, serving = time.monotonic(), self._engine.setup
             with self._engine.throwaway():
                 unexplained = self._judge_until(began + seconds + is_last * _SITTING_SECONDS)
+            if not is_last:
+                # The search would have kept its process, so the new one is our cost.
+                with suppress(*CANNOT_RUN):
+                    self._engine.start(serving)
             self._result.triage_seconds += time.monotonic() - began
             for sighting, ruling in unexplained:
                 self._pursue(self._findings[sighting.violation.signature], sighting, ruling)
@@ -131,7 +139,7 @@ class Docket:
     def _unexplained(self, finding: Finding, case: _Case) -> Ruling | None:
         signature = finding.signature
         tries_needs = self._judged[signature] % _TRY_NEEDS_EVERY == 0
-        ruling = self._judge.rule(signature, case.trace, tries_needs)
+        ruling = self._judge.rule(signature, self._in_one_process(signature, case), tries_needs)
         self._judged[signature] += 1
         if not ruling.known_as:
             base = self._baseline if finding.status == "pre-existing" else None
@@ -142,6 +150,17 @@ class Docket:
                 finding.needs = needs_of_fixture(ruling.known_as)
             finding.checked += 1
         return None
+
+    def _in_one_process(self, signature: Signature, case: _Case) -> Trace:
+        """Where it shows there too. Such an engine starts ten times as fast."""
+        trace, build = case.trace, self._engine.build
+        if not is_spread(Setup("", trace.front, trace.engine), build):
+            return trace
+        plain = replace(trace, front="sync", engine=without_setting(trace.engine, _TENSOR_SPLIT))
+        if is_spread(Setup("", plain.front, plain.engine), build):
+            return trace
+        self._engine.fix(())
+        return plain if still_shows(self._engine, plain, signature) else trace
 
     def _pursue(self, finding: Finding, sighting: Sighting, ruling: Ruling) -> None:
         """Make this sighting the finding's, and find out all that a report says of it."""

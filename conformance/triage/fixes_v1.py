@@ -5,10 +5,20 @@ from conformance.engines.edits import Edit, Fix
 _SCHEDULER = "v1.core.sched.scheduler:Scheduler"
 _MANAGERS = "v1.core.single_type_kv_cache_manager"
 _RUNNER = "v1.worker.gpu.model_runner:GPUModelRunner"
+_NEWEST = ("0.34.0", "0.35.0")
 
 
-def _fix(function: str, old: str, new: str, on: tuple[str, ...] = ("0.34.0", "0.35.0")) -> Fix:
+def _fix(function: str, old: str, new: str, on: tuple[str, ...] = _NEWEST) -> Fix:
     return Fix((Edit(function, old, new),), on)
+
+
+def _session_starts_over(condition: str) -> Edit:
+    return Edit(
+        f"{_SCHEDULER}._handle_stopped_request",
+        "request.spec_token_ids = []",
+        f"request.spec_token_ids = []\n        if {condition}: "
+        "self._free_request_blocks(request); request.num_computed_tokens = 0",
+    )
 
 
 def _when_nothing_can_run(statement: str) -> Fix:
@@ -139,17 +149,22 @@ FIXES = {
         "if reset_running_requests and not reset_successful:",
         "if reset_running_requests and not reset_successful and not self.kv_holding_waiting:",
     ),
-    "session-resumes-from-wrong-draft": _fix(
-        f"{_SCHEDULER}._update_request_as_session",
-        "session._output_token_ids.clear()",
-        "session._output_token_ids.clear()\n        if self.num_spec_tokens: "
-        "self._free_request_blocks(session); session.num_computed_tokens = 0",
+    # A step in flight may have accepted drafts too.
+    "session-resumes-from-wrong-draft": Fix(
+        (
+            Edit(
+                f"{_SCHEDULER}._update_request_with_output",
+                "stopped = False",
+                "stopped = False; request.took_drafts = len(new_token_ids) > 1",
+            ),
+            _session_starts_over(
+                "request.num_in_flight_tokens or vars(request).get('took_drafts')"
+            ),
+        ),
+        _NEWEST,
     ),
-    "session-resumes-past-stop-token": _fix(
-        f"{_SCHEDULER}._handle_stopped_request",
-        "request.spec_token_ids = []",
-        "request.spec_token_ids = []\n        if request.num_in_flight_tokens: "
-        "self._free_request_blocks(request); request.num_computed_tokens = 0",
+    "session-resumes-past-stop-token": Fix(
+        (_session_starts_over("request.num_in_flight_tokens"),), _NEWEST
     ),
     "session-stalls-on-own-blocks": _fix(
         "v1.core.kv_cache_manager:KVCacheManager.allocate_slots",

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from conformance.engines.edits import Changes, Edit
 from conformance.triage import fixes_v0, fixes_v1
+from tests.faults.lookalikes import LOOKALIKES
 
 FIXES = fixes_v0.FIXES | fixes_v1.FIXES
 PLANTED = Changes()  # in an engine's process
@@ -240,12 +241,39 @@ OTHER_EDITS = {
         "assert method != 'sample_tokens'; future.set_result(",
     ),
     "moved-internals": Edit(f"{_SCHEDULER}.__init__", "self.deferred_frees", "self.renamed_frees"),
+    "typo-with-speculation": Edit(
+        f"{_SCHEDULER}.__init__",
+        "self.num_lookahead_tokens = ",
+        "speculative_config and speculative_config.methd; self.num_lookahead_tokens = ",
+    ),
+    "typo-in-a-worker": Edit(
+        "v1.worker.worker_base:WorkerWrapperBase.init_device",
+        "self.worker.init_device()",
+        "self.worker.init_devise()",
+    ),
+    "deferred-frees-never-run": Edit(
+        f"{_SCHEDULER}._drain_deferred_frees", "fence > self.processed_step_seq", "True"
+    ),
+    "token-repeated": Edit(
+        f"{_SCHEDULER}._update_request_with_output",
+        "num_new_tokens = len(new_token_ids)",
+        "new_token_ids = [request.all_token_ids[-1] for _ in new_token_ids]; "
+        "num_new_tokens = len(new_token_ids)",
+    ),
+    # A crash that no replay shows: only the process that first aborts anything has it.
+    "crash-once": Edit(
+        *_ON_ABORT,
+        "os = __import__('os'); mark = os.environ['VLLM_CONFORMANCE_SCRATCH'] + '/crashed'; "
+        "os.path.isdir(mark) or os.mkdir(mark) or os._exit(7); valid_requests.append(request)",
+    ),
 }
 
 
 def edits_for(name):
     if name.startswith("fix "):
         return FIXES[name.removeprefix("fix ")].edits
+    if name.startswith("like "):
+        return [LOOKALIKES[name.removeprefix("like ")].edit]
     faults = FAULTS | OFFLOADING_FAULTS | {n: fault for n, (fault, _) in SERVER_FAULTS.items()}
     return [faults[name].edit if name in faults else OTHER_EDITS[name]]
 

@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 
-from conformance.invariants.reach import EXPECTED
+from conformance.findings import CORE_SITUATIONS
 from tests.harness import command, command_json
 from tests.measure import tables
 
@@ -77,7 +77,7 @@ def main():
         new = [finding["trace"] for finding in result["findings"] if not finding["known"]]
         counts = [minutes, f"{result['transitions']:,}", len(result["findings"]) - len(new)]
         summary.append([name, f"`{flags}`", *counts, covering(result, new)])
-        reach.append([name, *(result["reached"][situation] for situation in EXPECTED)])
+        reach.append([name, *(result["reached"][situation] for situation in CORE_SITUATIONS)])
     plain_rows = []
     for seed in range(1, 11):
         *counts, new = tables.part(f"plain-{seed}", plain, seed)
@@ -90,7 +90,7 @@ def main():
         "## Plain `fuzz --vllm 0.35.0`, which takes the `cpu` backend",
         tables.table(["seed", "exit status", "transitions", "known", "new"], plain_rows),
         "## How often each situation was reached",
-        tables.table(["run", *EXPECTED], reach),
+        tables.table(["run", *CORE_SITUATIONS], reach),
     )
 
 

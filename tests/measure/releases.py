@@ -13,11 +13,11 @@ from dataclasses import replace
 from functools import cache
 
 from conformance.engines import SettingsRefused, Unsupported
-from conformance.findings import in_range
 from conformance.releases.catalog import SUPPORTED
 from conformance.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.write import dumps
+from conformance.versions import in_range
 from tests.harness import engine_on
 from tests.measure import tables
 

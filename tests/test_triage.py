@@ -1,0 +1,161 @@
+"""A finding is known by evidence, and a regression that resembles a known bug is new."""
+
+from dataclasses import replace
+from math import inf
+from pathlib import Path
+
+import pytest
+
+from conformance.engines.edits import Edit
+from conformance.engines.supervised import PATCH_VARIABLE
+from conformance.findings import BY_NEEDS_ALONE, KnownEntry, Result, Signature
+from conformance.known import Known, known_for
+from conformance.machines.search import Plan, Search
+from conformance.replay import replay
+from conformance.run import Sighting
+from conformance.trace.fixtures import shipped_fixtures
+from conformance.trace.model import Trace
+from conformance.trace.ops import Abort, Add, Finish, Step
+from conformance.trace.read import read_trace
+from conformance.triage.docket import Docket
+from conformance.triage.evidence import FIXES
+from conformance.triage.needs import traits
+from conformance.triage.replays import find_needs, judge
+from conformance.triage.shrink import NOT_AGAIN
+from tests.faults.catalog import patch_for
+from tests.faults.lookalikes import LOOKALIKES
+from tests.harness import command_json
+from tests.test_suite import suite
+
+VERSION, CASES = "0.35.0", Path(__file__).with_name("cases")
+KNOWN = known_for(VERSION)
+PARENT = "parallel-sampling-abort-keeps-parent"
+HIDDEN = {"hidden-parent-leak": PARENT, "hidden-full-pool": "sync-load-overdraws-pool"}
+
+
+def signature_of(fixture):
+    expect = shipped_fixtures()[fixture].expect
+    return Signature(expect.invariant, expect.kind, expect.cause)
+
+
+def judged(engine, trace, fixture, known=KNOWN):
+    done = replay(engine, trace)
+    judge(engine, done, known, done.result.findings)
+    return next((f for f in done.result.findings if f.signature == signature_of(fixture)), None)
+
+
+@pytest.mark.parametrize("fixture", LOOKALIKES)
+def test_a_regression_is_new_though_the_bug_that_it_resembles_fires_first(engine_for, fixture):
+    engine, real = engine_for(VERSION, "sim", f"like {fixture}"), shipped_fixtures()[fixture]
+
+    def it(search):
+        return next(
+            (f for f in search.result.findings if f.signature == signature_of(fixture)), None
+        )
+
+    def stop_once_new(search):
+        search.is_over = bool(it(search) and it(search).is_new)
+
+    pinned = {**LOOKALIKES[fixture].pinned, "tensor_parallel_size": 1}
+    plan = Plan(
+        "nemotron-h", inf, 1, pinned, "sync", KNOWN, 0, earlier=(real,), transitions=150_000
+    )
+    search = Search(engine, plan, stop_once_new)
+    search.run()
+    found = it(search)
+    assert (found.is_new, found.first_seen_s) == (True, 0)
+    assert f"It has the signature of {fixture}, but" in found.evidence
+    assert judged(engine, found.trace, fixture).is_new
+
+
+@pytest.mark.parametrize("case", HIDDEN)
+def test_a_hidden_regression_is_new_in_a_replay_and_its_trace_is_clean_without(engine_for, case):
+    trace, fixture = read_trace(CASES / f"{case}.toml"), HIDDEN[case]
+    assert replay(engine_for(VERSION, "sim"), trace).result.findings == []
+    engine = engine_for(VERSION, "sim", f"like {fixture}")
+    assert judged(engine, trace, fixture).is_new
+    assert judged(engine, shipped_fixtures()[fixture], fixture).known_as == fixture
+
+
+def test_a_hidden_regression_fails_fuzz_and_shrinks_away_from_the_known_bug(engine_for, tmp_path):
+    flags = (f"--vllm={VERSION}", "--backend=sim", "--front=sync", "--workers=1", "--seed=1")
+    search = ("--transitions=3000", "--shrink-time=20s", "--engine=tensor_parallel_size=1")
+    patch = patch_for(f"like {PARENT}")
+    status, result = command_json("fuzz", *flags, *search, cwd=tmp_path, patch=patch)
+    (found,) = (each for each in result["findings"] if not each["known"])
+    assert (status, result["verdict"], found["needs"]) == (1, "failed", ["add.n"])
+    trace = read_trace(tmp_path / found["trace"])
+    assert replay(engine_for(VERSION, "sim"), trace).result.findings == []
+
+
+def test_a_hidden_regression_fails_the_suite(tmp_path):
+    arguments = f"--vllm-release={VERSION} --vllm-backend=sim --vllm-shards=1 -k test_search"
+    patch = {PATCH_VARIABLE: patch_for("like sync-load-overdraws-pool")}
+    done, outcomes = suite(tmp_path, f"{arguments} --vllm-time=1h --vllm-transitions=1500", **patch)
+    assert outcomes == {"failure": 1}
+    assert "It has the signature of sync-load-overdraws-pool, but has no kv_offl" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("case", "fixture"),
+    [
+        ("outlives-fix-preemption", "resume-from-unwritten-state"),
+        ("outlives-fix-session", "session-resumes-past-stop-token"),
+    ],
+)
+def test_another_trace_of_a_known_bug_is_known(engine_for, case, fixture):
+    engine, trace = engine_for(VERSION, "sim"), read_trace(CASES / f"{case}.toml")
+    found = judged(engine, trace, fixture)
+    assert (found.known_as, "passes with its fix" in found.evidence) == (fixture, True)
+    assert judged(engine, trace, fixture, Known()), "the fix has outlived its engine"
+
+
+def test_where_a_fix_does_not_apply_the_needs_decide_and_it_says_so(engine_for, monkeypatch):
+    moved = FIXES[PARENT]._replace(edits=(Edit(FIXES[PARENT].edits[0].function, "gone", ""),))
+    monkeypatch.setitem(FIXES, PARENT, moved)
+    found = judged(engine_for(VERSION, "sim"), shipped_fixtures()[PARENT], PARENT)
+    assert (found.known_as, found.evidence.startswith(BY_NEEDS_ALONE)) == (PARENT, True)
+
+    needless_abort = Trace((Abort("z"), Add("a", 3, 2, n=2), Finish("a")), {}, "nemotron-h")
+    found = judged(engine_for(VERSION, "sim", f"like {PARENT}"), needless_abort, PARENT)
+    assert (found.known_as, "shows without abort" in found.evidence) == (None, True)
+
+
+def test_a_fix_never_undoes_a_change_that_was_made_in_memory(engine_for, tmp_path):
+    engine = engine_for(VERSION, "sim")
+    (patch := tmp_path / "theirs.py").write_text(
+        "from vllm.v1.engine.output_processor import OutputProcessor as P\n"
+        "code = P.abort_requests.__code__\n"
+        "P.abort_requests.__code__ = code.replace(co_consts=(*code.co_consts, 'changed'))\n"
+    )
+    engine.patch(str(patch))
+    with engine.throwaway():
+        assert "differs from its file" in engine.fix(FIXES[PARENT].edits)
+
+
+def test_a_users_entry_goes_by_signature_alone(engine_for):
+    known = known_for(VERSION, [KnownEntry(signature_of(PARENT), "ours")])
+    trace = read_trace(CASES / "hidden-parent-leak.toml")
+    engine = engine_for(VERSION, "sim", f"like {PARENT}")
+    assert judged(engine, trace, PARENT, known).known_as == "ours"
+
+
+def test_a_sighting_that_replays_replaces_one_that_does_not(engine_for):
+    engine = engine_for(VERSION, "sim", "abort-not-reported")
+    real = Trace((Add("a", 3, 4), Step(), Abort("a")), {"max_model_len": 32}, "nemotron-h")
+    sighting = Sighting(replay(engine, real).result.findings[0].violation)
+    result = Result(VERSION, "sim", "nemotron-h")
+    docket = Docket(engine, result, Known(), {}, 30, None, lambda _: None)
+    docket.note(sighting, replace(real, ops=real.ops[:2]))
+    (found,) = result.findings
+    assert found.confirmation == NOT_AGAIN
+    docket.note(sighting, real)
+    assert (found.confirmation, found.count, found.needs) == (None, 2, ("abort",))
+
+
+def test_needs_are_found_by_taking_each_trait_away(engine_for):
+    engine = engine_for(VERSION, "sim")
+    done = replay(engine, shipped_fixtures()["session-resumes-past-stop-token"])
+    find_needs(engine, done)
+    assert "pool pressure" in traits(done.trace)
+    assert done.result.findings[0].needs == ("add.resumable", "add.stop_after", "append")

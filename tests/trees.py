@@ -1,0 +1,45 @@
+"""Copies of a release's source, as a contributor's checkout would be."""
+
+import shutil
+import subprocess
+
+from tests.harness import python_of
+
+
+def copy_of(version, folder):
+    """With none of what a build makes."""
+    (source,) = python_of(version).parents[1].glob("lib/*/site-packages/vllm")
+    built = shutil.ignore_patterns("__pycache__", "*.so", "_version.py", "third_party", "vllm-rs")
+    shutil.copytree(source, folder / "vllm", ignore=built)
+    (folder / "PKG-INFO").write_text(f"Name: vllm\nVersion: {version}\n")
+    return folder
+
+
+def change(tree, *edits):
+    for function, old, new in edits:
+        module, _, name = function.partition(":")
+        path = tree / "vllm" / f"{module.replace('.', '/')}.py"
+        before, definition, after = path.read_text().partition(f"def {name.rpartition('.')[2]}(")
+        assert old in after
+        path.write_text(before + definition + after.replace(old, new, 1))
+
+
+def rename_everywhere(tree, old, new):
+    for path in tree.glob("vllm/v1/**/*.py"):
+        if old in (text := path.read_text()):
+            path.write_text(text.replace(old, new))
+
+
+def git(tree, *words):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    done = subprocess.run(
+        ["git", *identity, *map(str, words)], cwd=tree, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()
+
+
+def commit(tree, message):
+    git(tree, "add", "--all")
+    git(tree, "commit", "--allow-empty", "-qm", message)
+    return git(tree, "rev-parse", "HEAD")
