@@ -1,14 +1,17 @@
 """vLLM's offloading to host memory: what the checks see of it, and what they refuse."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from conformance.engines import SettingsRefused, Unsupported
+from conformance.invariants.progress import TRANSFER_STEPS
 from conformance.machines.search import Plan
 from conformance.replay import replay
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Append, Finish, Prefix, ResetPrefixCache, Step
+from conformance.trace.read import read_trace
 from conformance.triage.shrink import shrink
 from tests.faults.catalog import OFFLOADING_FAULTS
 from tests.harness import Counted, known_on
@@ -136,3 +139,9 @@ def test_a_deferred_free_that_never_runs_is_seen_with_steps_in_flight(engine_for
     assert replay(engine_for(VERSION, "sim"), trace).result.findings == []
     (found,) = replay(engine_for(VERSION, "sim", "deferred-frees-never-run"), trace).result.findings
     assert found.signature.cause == "cache blocks, a deferred free never ran"
+
+
+def test_others_may_wait_for_a_session_that_awaits_input_while_loads_go_on(engine_for):
+    trace = read_trace(Path(__file__).with_name("cases") / "session-awaits-input-during-loads.toml")
+    result = replay(engine_for(VERSION, "sim"), trace).result
+    assert (result.findings, result.transitions > TRANSFER_STEPS) == ([], True)

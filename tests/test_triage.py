@@ -15,7 +15,7 @@ from conformance.replay import replay
 from conformance.run import Sighting
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
-from conformance.trace.ops import Abort, Add, Finish, Step
+from conformance.trace.ops import Abort, Add, Finish, ResetPrefixCache, Step
 from conformance.trace.read import read_trace
 from conformance.triage.docket import Docket
 from conformance.triage.evidence import FIXES
@@ -57,9 +57,7 @@ def test_a_regression_is_new_though_the_bug_that_it_resembles_fires_first(engine
         search.is_over = bool(it(search) and it(search).is_new)
 
     pinned = {**LOOKALIKES[fixture].pinned, "tensor_parallel_size": 1}
-    plan = Plan(
-        "nemotron-h", inf, 1, pinned, "sync", KNOWN, 0, earlier=(real,), transitions=150_000
-    )
+    plan = Plan("nemotron-h", inf, 1, pinned, "sync", KNOWN, 0, earlier=(real,), transitions=25_000)
     search = Search(engine, plan, stop_once_new)
     search.run()
     found = it(search)
@@ -108,6 +106,14 @@ def test_another_trace_of_a_known_bug_is_known(engine_for, case, fixture):
     found = judged(engine, trace, fixture)
     assert (found.known_as, "passes with its fix" in found.evidence) == (fixture, True)
     assert judged(engine, trace, fixture, Known()), "the fix has outlived its engine"
+
+
+def test_two_known_bugs_in_one_trace_are_known(engine_for):
+    ops = (Add("a", 1, 1, resumable=True), Add("b", 1, 2), Step(2), ResetPrefixCache(force=True))
+    settings = {"block_size": 4, "enable_prefix_caching": True, "kv_offloading_size": 0.00025}
+    fixture, trace = "forced-reset-fails-on-session", Trace(ops, settings, "nemotron-h")
+    assert judged(engine_for(VERSION, "sim", f"fix {fixture}"), trace, fixture, Known())
+    assert judged(engine_for(VERSION, "sim"), trace, fixture).known_as == fixture
 
 
 def test_where_a_fix_does_not_apply_the_needs_decide_and_it_says_so(engine_for, monkeypatch):

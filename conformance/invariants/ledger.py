@@ -125,7 +125,7 @@ class Ledger:
         call = self.last.call
         if self.last.ended or isinstance(op, Append):
             # What was in the way may be gone, or new work may have come.
-            self.steps_without_work = self.steps_without_advance = 0
+            self.steps_without_work = self.steps_without_advance = self.steps_transferring = 0
         if isinstance(op, Step):
             self._count_step()
         elif isinstance(op, Pause | Resume):

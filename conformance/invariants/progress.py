@@ -35,13 +35,15 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     if not is_stuck(ledger):
         return
     live = ledger.live()
+    if any(request.phase is Phase.AWAITING for request in live):
+        return
     labels = tuple(request.label for request in live)
     if ledger.steps_transferring > TRANSFER_STEPS:
         cause = "nothing but stores and loads is under way"
         message = f"no progress in {ledger.steps_transferring} steps: {cause}"
         yield Violation(Signature("progress", "livelock", cause), message, labels)
         return
-    if not live or any(request.phase is Phase.AWAITING for request in live):
+    if not live:
         return
     sessions = [request.call for request in live if request.call.answered]
     if any(request.has_load for request in live):

@@ -5,11 +5,10 @@ known. Its sightings wait here, and as many are judged as fit in a share of the 
 """
 
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
 
 from conformance.engines.spread import is_spread
 from conformance.engines.supervised import SupervisedEngine
@@ -23,22 +22,16 @@ from conformance.triage.baseline import Baseline
 from conformance.triage.evidence import Judge, Ruling, edits_of, needs_of_fixture
 from conformance.triage.needs import needs_of, still_shows, without_setting
 from conformance.triage.shrink import NOT_AGAIN, shrink
+from conformance.triage.waiting import Case, Waiting
 
 _SHARE = 0.075
 # Each sitting costs a new process, so time is saved up for it. The last gets this much on top.
 _SITTING_SECONDS = 3.0
-_MOST_WAITING = 30
 # Taking needs away costs a replay each, and catches only what a fix cures by chance.
 _TRY_NEEDS_EVERY = 4
 # How often a finding that is pre-existing, or did not replay, may give way to a later sighting.
 _MOST_PURSUITS = 8
 _TENSOR_SPLIT = "tensor_parallel_size"
-
-
-class _Case(NamedTuple):
-    sighting: Sighting
-    trace: Trace
-    is_urgent: bool  # it is judged whatever the time
 
 
 class Docket:
@@ -57,8 +50,7 @@ class Docket:
         self._baseline, self._report = baseline, report
         self._judge = Judge(engine, known)
         self._findings: dict[Signature, Finding] = {}
-        self._waiting: dict[Signature, deque[_Case]] = {}
-        self._judged: Counter[Signature] = Counter()
+        self._waiting: defaultdict[Signature, Waiting] = defaultdict(Waiting)
         self._pursuits: Counter[Signature] = Counter()
 
     def note(self, sighting: Sighting, trace: Trace, is_urgent: bool = False) -> None:
@@ -77,8 +69,8 @@ class Docket:
             return
         elif not fitting and (is_first or finding.status != "pre-existing"):
             self._pursue(finding, sighting, self._judge.rule(signature, trace))
-        elif len(waiting := self._waiting.setdefault(signature, deque())) < _MOST_WAITING:
-            waiting.append(_Case(sighting, trace, is_urgent or is_first))
+        else:
+            self._waiting[signature].add(sighting, trace, is_urgent or is_first)
 
     def note_ours(self, finding: Finding) -> None:
         if earlier := self._findings.get(finding.signature):
@@ -125,22 +117,19 @@ class Docket:
         unexplained: list[tuple[Sighting, Ruling]] = []
         while True:
             is_late = time.monotonic() > deadline
-            due = [
-                s for s, cases in self._waiting.items() if cases and cases[0].is_urgent >= is_late
-            ]
+            due = [s for s, cases in self._waiting.items() if (cases.urgent if is_late else cases)]
             if not due:
                 return unexplained
-            signature = min(due, key=self._judged.__getitem__)
-            case, finding = self._waiting[signature].popleft(), self._findings[signature]
+            signature = min(due, key=lambda each: self._waiting[each].taken)
+            case, finding = self._waiting[signature].take(), self._findings[signature]
             if self._is_open(finding) and (ruling := self._unexplained(finding, case)):
                 unexplained.append((case.sighting, ruling))
-                self._waiting[signature].clear()
+                del self._waiting[signature]
 
-    def _unexplained(self, finding: Finding, case: _Case) -> Ruling | None:
+    def _unexplained(self, finding: Finding, case: Case) -> Ruling | None:
         signature = finding.signature
-        tries_needs = self._judged[signature] % _TRY_NEEDS_EVERY == 0
+        tries_needs = self._waiting[signature].taken % _TRY_NEEDS_EVERY == 1
         ruling = self._judge.rule(signature, self._in_one_process(signature, case), tries_needs)
-        self._judged[signature] += 1
         if not ruling.known_as:
             base = self._baseline if finding.status == "pre-existing" else None
             return None if base and base.shows(ruling.trace, signature, ruling.outlived) else ruling
@@ -151,7 +140,7 @@ class Docket:
             finding.checked += 1
         return None
 
-    def _in_one_process(self, signature: Signature, case: _Case) -> Trace:
+    def _in_one_process(self, signature: Signature, case: Case) -> Trace:
         """Where it shows there too. Such an engine starts ten times as fast."""
         trace, build = case.trace, self._engine.build
         if not is_spread(Setup("", trace.front, trace.engine), build):

@@ -2,6 +2,9 @@
 
 It is that bug if it needs all that the bug's fixture needs, and passes with the bug's fix. Where
 the fix does not apply to this build, the needs alone decide, and the finding says so.
+
+Two bugs may meet in one trace, so that it takes both fixes. Those are tried together for the bugs
+that are akin: of the same invariant and kind, and with needs that the trace has.
 """
 
 from typing import NamedTuple
@@ -56,11 +59,10 @@ class Judge:
         reasons = {n: f"has no {', '.join(lacking(trace, needs_of_fixture(n)))}" for n in names}
         witness = trace
         for name in self.fitting(signature, trace):
-            if not (obstacle := self._obstacle(name, signature)):
-                self._engine.fix(FIXES[name].edits)
-                if still_shows(self._engine, trace, signature):
-                    reasons[name], outlived = "still fails with that bug's fix", (name,)
-                    continue
+            obstacle = self._obstacle(name, signature)
+            if not obstacle and (fixes := self._outlived(name, signature, trace)):
+                reasons[name], outlived = "still fails with that bug's fix", fixes
+                continue
             if (tries_needs or obstacle) and (spare := self._spare_need(name, signature, trace)):
                 reasons[name], witness = f"shows without {spare}", traits(trace)[spare]
                 continue
@@ -71,6 +73,21 @@ class Judge:
             f"It has the signature of {n}, but {why}." for n, why in reasons.items()
         )
         return Ruling(None, trace if outlived else witness, evidence, outlived)
+
+    def _outlived(self, name: str, signature: Signature, trace: Trace) -> tuple[str, ...]:
+        """The fixes that it shows under: none, or this one and those of the bugs that are akin."""
+        self._engine.fix(FIXES[name].edits)
+        if not still_shows(self._engine, trace, signature):
+            return ()
+        akin = [
+            other
+            for each in self._known.candidates
+            for other in (self.fitting(each, trace) if each[:2] == signature[:2] else ())
+            if other != name and not self._obstacle(other, each)
+        ]
+        if not akin or self._engine.fix(edits_of((name, *akin))):
+            return (name,)
+        return (name, *akin) if still_shows(self._engine, trace, signature) else ()
 
     def _spare_need(self, name: str, signature: Signature, trace: Trace) -> str | None:
         self._engine.fix(())

@@ -1,4 +1,8 @@
-"""Small changes under which a V1 fixture passes. They tell bugs apart, and are not fit to merge."""
+"""Small changes under which a V1 fixture passes. They tell bugs apart, and are not fit to merge.
+
+Several may be applied together, so each leaves the text that another looks for. A fix that cures
+more than its own bug would hide a regression.
+"""
 
 from conformance.engines.edits import Edit, Fix
 
@@ -22,11 +26,11 @@ def _session_starts_over(condition: str) -> Edit:
 
 
 def _when_nothing_can_run(statement: str) -> Fix:
+    allocated = "has_scheduled_reqs=bool(self.running),\n                )"
     return _fix(
         f"{_SCHEDULER}.schedule",
-        "has_scheduled_reqs=bool(self.running),\n                )",
-        "has_scheduled_reqs=bool(self.running))\n                "
-        f"if new_blocks is None and not self.running: {statement}",
+        allocated,
+        f"{allocated}\n                if new_blocks is None and not self.running: {statement}",
     )
 
 
@@ -147,7 +151,8 @@ FIXES = {
     "forced-reset-fails-on-load": _fix(
         f"{_SCHEDULER}.reset_prefix_cache",
         "if reset_running_requests and not reset_successful:",
-        "if reset_running_requests and not reset_successful and not self.kv_holding_waiting:",
+        "if reset_running_requests and not reset_successful and not self.kv_holding_waiting "
+        "and not any(request.is_finished() for request in self.requests.values()):",
     ),
     # A step in flight may have accepted drafts too.
     "session-resumes-from-wrong-draft": Fix(
@@ -171,6 +176,14 @@ FIXES = {
         "full_num_tokens = min(",
         "self.coordinator.remove_skipped_blocks(request.request_id, request.num_computed_tokens - "
         "request.num_in_flight_tokens, request.num_prompt_tokens); full_num_tokens = min(",
+    ),
+    "session-stalls-on-draft-blocks": _when_nothing_can_run(
+        "self._free_request_blocks(request); request.num_computed_tokens = 0"
+    ),
+    "priority-tie-preempts-the-oldest": _fix(
+        f"{_SCHEDULER}.schedule",
+        "(r.priority, r.arrival_time)",
+        "(r.priority, r.arrival_time, r.request_id)",
     ),
     # It cuts the input short, where later releases turn it down.
     "session-outgrows-model-length": _fix(

@@ -58,13 +58,17 @@ LOOKALIKES = {
         _OFFLOADS,
     ),
     "session-resumes-from-wrong-draft": Lookalike(
-        Edit(*_ROLLS_BACK, "num_computed_tokens = safe_frontier - bool(self.num_spec_tokens)"),
+        Edit(
+            *_ROLLS_BACK,
+            "num_computed_tokens = safe_frontier - "
+            "(safe_frontier > 9 and self.num_spec_tokens > 0)",
+        ),
         _DRAFTS,
     ),
     "session-resumes-past-stop-token": Lookalike(
         Edit(
             *_ROLLS_BACK,
-            "num_computed_tokens = safe_frontier - self.scheduler_config.async_scheduling",
+            "num_computed_tokens = safe_frontier - (safe_frontier > 9)",
         ),
         {"async_scheduling": True},
     ),
@@ -84,6 +88,6 @@ LOOKALIKES = {
             *_RESUMES,
             "num_waiting_for_streaming_input -= self.num_waiting_for_streaming_input == 1",
         ),
-        {},
+        {"max_num_seqs": 4},
     ),
 }
