@@ -59,6 +59,7 @@ _NO_SCRIPT = (
     "pipeline-runs-drafts-alone",
     "session-resumes-from-wrong-draft",
     "session-outgrows-model-length",
+    "session-stalls-on-draft-blocks",
     # Each is another trace of a bug whose script is tested.
     "async-prefill-preempts-itself",
     "chained-block-copy-in-one-burst",

@@ -17,6 +17,7 @@ from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Finish, ResetPrefixCache, Step
 from conformance.trace.read import read_trace
+from conformance.triage import docket
 from conformance.triage.docket import Docket
 from conformance.triage.evidence import FIXES
 from conformance.triage.needs import traits
@@ -45,8 +46,13 @@ def judged(engine, trace, fixture, known=KNOWN):
 
 
 @pytest.mark.parametrize("fixture", LOOKALIKES)
-def test_a_regression_is_new_though_the_bug_that_it_resembles_fires_first(engine_for, fixture):
+def test_a_regression_is_new_though_the_bug_that_it_resembles_fires_first(
+    engine_for, monkeypatch, fixture
+):
     engine, real = engine_for(VERSION, "sim", f"like {fixture}"), shipped_fixtures()[fixture]
+    # Every sighting is judged, so that a slow machine tests as much as a fast one.
+    monkeypatch.setattr(docket, "_SHARE", 100.0)
+    monkeypatch.setattr(docket, "_SECONDS_BETWEEN", 3.0)
 
     def it(search):
         return next(
@@ -72,7 +78,10 @@ def test_a_hidden_regression_is_new_in_a_replay_and_its_trace_is_clean_without(e
     assert replay(engine_for(VERSION, "sim"), trace).result.findings == []
     engine = engine_for(VERSION, "sim", f"like {fixture}")
     assert judged(engine, trace, fixture).is_new
-    assert judged(engine, shipped_fixtures()[fixture], fixture).known_as == fixture
+    real = shipped_fixtures()[fixture]
+    # That fixture's own trace meets the regression too.
+    real = replace(real, ops=(Add("a", 3, 9, n=2), Abort("a"))) if fixture == PARENT else real
+    assert judged(engine, real, fixture).known_as == fixture
 
 
 def test_a_hidden_regression_fails_fuzz_and_shrinks_away_from_the_known_bug(engine_for, tmp_path):
@@ -151,11 +160,11 @@ def test_a_sighting_that_replays_replaces_one_that_does_not(engine_for):
     real = Trace((Add("a", 3, 4), Step(), Abort("a")), {"max_model_len": 32}, "nemotron-h")
     sighting = Sighting(replay(engine, real).result.findings[0].violation)
     result = Result(VERSION, "sim", "nemotron-h")
-    docket = Docket(engine, result, Known(), {}, 30, None, lambda _: None)
-    docket.note(sighting, replace(real, ops=real.ops[:2]))
+    noted = Docket(engine, result, Known(), {}, 30, None, lambda _: None)
+    noted.note(sighting, replace(real, ops=real.ops[:2]))
     (found,) = result.findings
     assert found.confirmation == NOT_AGAIN
-    docket.note(sighting, real)
+    noted.note(sighting, real)
     assert (found.confirmation, found.count, found.needs) == (None, 2, ("abort",))
 
 

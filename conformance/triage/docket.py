@@ -24,9 +24,10 @@ from conformance.triage.needs import needs_of, still_shows, without_setting
 from conformance.triage.shrink import NOT_AGAIN, shrink
 from conformance.triage.waiting import Case, Waiting
 
-_SHARE = 0.075
-# Each sitting costs a new process, so time is saved up for it. The last gets this much on top.
-_SITTING_SECONDS = 3.0
+# A share of the search time. A short search gets a greater one, or it would judge too few.
+_SHARE, _EARLY_SHARE, _EARLY_SECONDS = 0.08, 0.6, 30.0
+# Each sitting costs a new process, so time and sightings are saved up for it.
+_SITTING_SECONDS, _SECONDS_BETWEEN = 4.0, 8.0
 # Taking needs away costs a replay each, and catches only what a fix cures by chance.
 _TRY_NEEDS_EVERY = 4
 # How often a finding that is pre-existing, or did not replay, may give way to a later sighting.
@@ -49,6 +50,7 @@ class Docket:
         self._pinned, self._shrink_seconds = pinned, shrink_seconds
         self._baseline, self._report = baseline, report
         self._judge = Judge(engine, known)
+        self._last_sitting = 0.0
         self._findings: dict[Signature, Finding] = {}
         self._waiting: defaultdict[Signature, Waiting] = defaultdict(Waiting)
         self._pursuits: Counter[Signature] = Counter()
@@ -80,12 +82,16 @@ class Docket:
 
     def sit(self, is_last: bool = False) -> None:
         """Judge what waits, if enough time has been saved up or the search is over."""
-        seconds = _SHARE * self._result.seconds - self._result.triage_seconds
-        if any(self._waiting.values()) and (is_last or seconds >= _SITTING_SECONDS):
+        searched = self._result.seconds
+        allowed = max(_SHARE * searched, min(_EARLY_SHARE * searched, _EARLY_SECONDS))
+        saved = allowed - self._result.triage_seconds
+        is_due = saved >= _SITTING_SECONDS and searched >= self._last_sitting + _SECONDS_BETWEEN
+        if any(self._waiting.values()) and (is_last or is_due):
+            self._last_sitting = searched
             self._report("telling known bugs from new ones")
             began, serving = time.monotonic(), self._engine.setup
             with self._engine.throwaway():
-                unexplained = self._judge_until(began + seconds + is_last * _SITTING_SECONDS)
+                unexplained = self._judge_until(began + max(_SITTING_SECONDS, saved))
             if not is_last:
                 # The search would have kept its process, so the new one is our cost.
                 with suppress(*CANNOT_RUN):

@@ -51,7 +51,7 @@ jobs:
           key: vllm-conformance-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: vllm-conformance-
 
-      # Exit codes: 0 nothing new, 1 a new finding, 2 bad input, 3 the engine could not be started.
+      # Exit codes: 0 nothing new, 1 a new finding, 2 bad input, 3 no verdict.
       - name: Search, with one worker for each GPU
         id: search
         timeout-minutes: 570 # Start-up and shrinking come on top of --time.

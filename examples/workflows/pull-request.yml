@@ -1,6 +1,6 @@
-# Copy into .github/workflows/ of your vLLM fork or plugin, and change what is marked "Yours".
-# Set the repository variable CONFORMANCE_SOURCE to a checkout of vllm-conformance on the runner,
-# or to git+URL@COMMIT. It is not on PyPI: never install it by name.
+# Copy into .github/workflows/ of your vLLM fork, and change what is marked "Yours". It needs no GPU,
+# and builds nothing. Set the repository variable CONFORMANCE_SOURCE to git+URL@COMMIT of
+# vllm-conformance. It is not on PyPI: never install it by name.
 name: vLLM conformance
 
 on: pull_request
@@ -13,39 +13,55 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
-  suite:
-    # A pull request from a fork would run a stranger's code on your machine. As it can edit this
-    # file too, also require approval for outside contributors in the repository's settings.
-    if: github.event.pull_request.head.repo.full_name == github.repository
-    runs-on: [self-hosted, linux, gpu] # Yours. With no GPU, give pytest --vllm-backend cpu.
-    timeout-minutes: 120
+  change:
+    runs-on: ubuntu-latest # Yours: x86-64, with 15 GB of disk free.
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        # sim searches the scheduler fastest. cpu also runs vLLM's model runner.
+        backend: [sim, cpu]
     steps:
-      - uses: actions/checkout@v5
+      - name: Check out the change, merged into its base
+        uses: actions/checkout@v5
         with:
+          path: change
+          fetch-depth: 0 # Its tags give its version. With none, add --assume-version below.
+          filter: blob:none
           persist-credentials: false
 
-      - name: Install the vLLM under test
-        run: | # Yours: any Python from 3.11 on, and however you build vLLM.
-          python3 -m venv --clear "$RUNNER_TEMP/venv"
-          echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
-          "$RUNNER_TEMP/venv/bin/pip" install .
+      - name: Check out the base
+        run: git -C change worktree add --detach ../base HEAD^1
 
-      - name: Install vllm-conformance beside it
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+
+      - name: Install vllm-conformance
         env:
           SOURCE: ${{ vars.CONFORMANCE_SOURCE }}
         run: pip install "${SOURCE:?set the repository variable CONFORMANCE_SOURCE}"
 
-      - name: Run the suite
-        # Not in the checkout, whose vllm/ folder and pytest settings would be picked up.
-        working-directory: ${{ runner.temp }}
-        # For a fork, add --vllm-assume-version with the release that it is based on.
+      # Exit codes: 0 nothing introduced, 1 something is, 2 bad input, 3 no verdict.
+      # If it names a private name that the change has renamed, add the --rename that it prints.
+      - name: Search, and fail for what the base lacks
+        env:
+          BACKEND: ${{ matrix.backend }}
+          TRANSITIONS: ${{ matrix.backend == 'sim' && 100000 || 10000 }}
         run: >-
-          pytest --pyargs conformance.suite -n auto
-          --vllm-out conformance --junitxml conformance/junit.xml
+          vllm-conformance fuzz --vllm change --baseline base --backend "$BACKEND"
+          --transitions "$TRANSITIONS" --strict --out conformance
 
-      - name: Upload the traces and the JUnit file
+      - name: Show the summary
+        if: ${{ !cancelled() }}
+        run: |
+          if [ -f conformance/summary.md ]; then
+            cat conformance/summary.md >> "$GITHUB_STEP_SUMMARY"
+          fi
+
+      - name: Upload the reports and traces
         if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v5
         with:
-          name: conformance-${{ github.run_attempt }}
-          path: ${{ runner.temp }}/conformance
+          name: conformance-${{ matrix.backend }}-${{ github.run_attempt }}
+          path: conformance

@@ -63,7 +63,7 @@ LOOKALIKES = {
             "num_computed_tokens = safe_frontier - "
             "(safe_frontier > 9 and self.num_spec_tokens > 0)",
         ),
-        _DRAFTS,
+        {**_DRAFTS, "async_scheduling": False},
     ),
     "session-resumes-past-stop-token": Lookalike(
         Edit(
