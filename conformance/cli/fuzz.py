@@ -102,6 +102,8 @@ def run(options: Namespace) -> int:
         # A new finding matters more than a worker that failed, as it does to `report`.
         if not (campaign.outcome and campaign.outcome.fails):
             raise
+        if flags.baseline and not any(finding.status for finding in campaign.outcome.new):
+            raise
         say(f"error: {error}")
         return FOUND
     finally:

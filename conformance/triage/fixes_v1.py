@@ -96,7 +96,7 @@ FIXES = {
     "forced-reset-fails-on-session": _fix(
         f"{_SCHEDULER}.reset_prefix_cache",
         "while self.running:",
-        "for session in self.kv_holding_waiting: "
+        "for session in [each for each in self.kv_holding_waiting if each.resumable]: "
         "self._free_request_blocks(session); session.num_computed_tokens = 0\n"
         "            while self.running:",
     ),
