@@ -21,7 +21,10 @@ def _session_starts_over(condition: str) -> Edit:
         f"{_SCHEDULER}._handle_stopped_request",
         "request.spec_token_ids = []",
         f"request.spec_token_ids = []\n        if {condition}: "
-        "self._free_request_blocks(request); request.num_computed_tokens = 0",
+        # Its status says that it has ended, and it has not.
+        "status, request.status = request.status, RequestStatus.RUNNING; "
+        "self._free_request_blocks(request); request.status = status; "
+        "request.num_computed_tokens = 0",
     )
 
 
