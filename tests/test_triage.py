@@ -78,10 +78,12 @@ def test_a_hidden_regression_is_new_in_a_replay_and_its_trace_is_clean_without(e
     assert replay(engine_for(VERSION, "sim"), trace).result.findings == []
     engine = engine_for(VERSION, "sim", f"like {fixture}")
     assert judged(engine, trace, fixture).is_new
-    real = shipped_fixtures()[fixture]
-    # That fixture's own trace meets the regression too.
-    real = replace(real, ops=(Add("a", 3, 9, n=2), Abort("a"))) if fixture == PARENT else real
-    assert judged(engine, real, fixture).known_as == fixture
+    real = judged(engine, shipped_fixtures()[fixture], fixture)
+    if fixture == PARENT:
+        # With its abort taken away the request finishes, and so meets the regression.
+        assert real.evidence.endswith("but shows without abort.")
+    else:
+        assert real.known_as == fixture
 
 
 def test_a_hidden_regression_fails_fuzz_and_shrinks_away_from_the_known_bug(engine_for, tmp_path):
