@@ -110,6 +110,7 @@ def _expect(given: object) -> Expect:
         "invariant": values.invariant,
         "kind": values.text,
         "cause": values.text,
+        "same_bug_as": values.text,
         "vllm": values.ranges,
         "needs": lambda value: tuple(map(values.text, values.many(value))),
         "backends": lambda value: tuple(

@@ -14,6 +14,8 @@ import sys
 from conformance.backends.cpu_v1 import plugin
 
 ENGINE_ARGS: dict[str, object] = {"dtype": "float32", "enforce_eager": True}
+# vLLM's functions that ask a tensor whether it is on CUDA, and how. They are told that it is.
+CUDA_BRANCHES = {"v1.worker.utils:copy_kv_cache_blocks_inplace": 'device.type == "cuda"'}
 
 _ENVIRONMENT = {
     "TRITON_INTERPRET": "1",
@@ -48,6 +50,10 @@ def install(with_kernels: bool = True) -> None:
             kernels.install()
             interpreter.install()
         startup.import_engine()
+
+        from conformance.backends.cpu_v1 import block_copies
+
+        block_copies.install()
         startup.keep_what_engines_share()
         startup.skip_full_collections()
         startup.inspect_models_in_process()

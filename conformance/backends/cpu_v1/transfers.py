@@ -24,7 +24,7 @@ from conformance.backends.contract import breach
 from conformance.backends.patching import replace
 
 _LONGEST_STEPS = 3
-_now = SimpleNamespace(step=0, stream=None)
+_now = SimpleNamespace(step=0, stream=None, is_instant=False)
 _storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -64,6 +64,11 @@ class _Event(streams.Event):
         return 1.0
 
 
+def copy_at_once(is_instant: bool) -> None:
+    """The other thing that a device is free to do."""
+    _now.is_instant = is_instant
+
+
 def next_step() -> None:
     _now.step += 1
 
@@ -97,7 +102,7 @@ def allow_copies(tensor: torch.Tensor) -> None:
     _storages[id(storage)] = storage
 
 
-def _storage_at(address: int, size: int) -> Any:
+def storage_at(address: int, size: int) -> Any:
     for storage in _storages.values():
         if 0 <= address - storage.data_ptr() <= storage.nbytes() - size:
             return storage
@@ -115,6 +120,8 @@ def _start_copy(
     sources: torch.Tensor, targets: torch.Tensor, sizes: torch.Tensor, **_: object
 ) -> None:
     spans = list(zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True))
-    storages = [_storage_at(address, size) for *ends, size in spans for address in ends]
+    storages = [storage_at(address, size) for *ends, size in spans for address in ends]
+    while _now.is_instant and spans:
+        ctypes.memmove(*spans.pop())
     due = _now.step + len(spans) % (_LONGEST_STEPS + 1)
     _now.stream.copies.append(_Copy(due, spans, storages))

@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from conformance.backends.cpu_v1 import transfers
+from conformance.backends.cpu_v1 import block_copies, transfers
 
 _DEFAULT_POOL_REQUESTS = 4
 # The layers with a state whose kernels all have stand-ins.
@@ -54,6 +54,11 @@ class StandInWorker(Worker):
                     f"the cpu backend has no kernels for this model's {kind}; "
                     "the sim backend needs none"
                 )
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        super().initialize_from_config(kv_cache_config)
+        for cache in self.model_runner.kv_caches if block_copies.HAS_CUDA_BRANCH else ():
+            transfers.allow_copies(cache)
 
     def execute_model(self, scheduler_output: Any) -> Any:
         transfers.next_step()

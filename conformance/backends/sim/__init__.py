@@ -6,6 +6,7 @@ The model is built only so that its layers can say what cache they need. It neve
 from conformance.backends import cpu_v1
 
 ENGINE_ARGS = {**cpu_v1.ENGINE_ARGS, "worker_cls": f"{__name__}.worker.SimWorker"}
+CUDA_BRANCHES = cpu_v1.CUDA_BRANCHES
 
 
 def install() -> None:

@@ -15,6 +15,7 @@ from vllm.v1.outputs import (
 )
 
 from conformance.backends.contract import breach
+from conformance.backends.cpu_v1 import block_copies
 from conformance.observation import made_up_token
 
 _INDEXES_ITS_OUTPUT = "req_id_to_index" in {field.name for field in fields(ModelRunnerOutput)}
@@ -65,6 +66,7 @@ class SimRunner:
         self.kv_connector = connector
         self._finished: set[str] = set()
         self._model = model
+        self._blocks = vllm_config.cache_config.num_gpu_blocks
         self._draft_length = vllm_config.num_speculative_tokens
         self._sequences: dict[int, _Sequence] = {}
         self._sampled: dict[str, list[int]] = {}
@@ -80,6 +82,7 @@ class SimRunner:
             self._remove_request(name)
         for new in decision.scheduled_new_reqs:
             self._add_request(new)
+        block_copies.rehearse(decision.kv_cache_block_copies, self._blocks)
         connector = self.kv_connector
         if not decision.total_num_scheduled_tokens:
             return connector.no_forward(decision) if connector else EMPTY_MODEL_RUNNER_OUTPUT
