@@ -7,6 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from conformance.impact import Impact
 from conformance.trace.model import Expect, Trace
 from conformance.trace.ops import Op
 
@@ -69,6 +70,7 @@ class Finding:
     confirmation: str | None = None  # what became of a `sim` finding on `cpu`
     since: str | None = None  # the date on which an earlier run in the same folder found it
     needs: tuple[str, ...] | None = None  # without which it does not show. None if not tried
+    impact: Impact | None = None
     # With a fixture's signature: why it is that bug, or is not.
     evidence: str | None = None
     resembles: tuple[str, ...] = ()  # the fixtures whose fixes it outlives
@@ -83,6 +85,11 @@ class Finding:
     @property
     def signature(self) -> Signature:
         return self.violation.signature
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """The worst sorts first, and one that was not weighed comes before all."""
+        return self.impact.rank if self.impact else ()
 
     def fails(self, strict: bool) -> bool:
         return strict or self.violation.severity == "error"
@@ -173,7 +180,8 @@ class Outcome:
 
     @property
     def known(self) -> list[Finding]:
-        return [finding for finding in self.result.findings if finding.known_as]
+        known = (finding for finding in self.result.findings if finding.known_as)
+        return sorted(known, key=lambda finding: (finding.rank, -finding.count))
 
     @property
     def fails(self) -> bool:

@@ -302,6 +302,14 @@ class Build(NamedTuple):
     most_workers: int = 1
 
 
+class Devices(NamedTuple):
+    """The accelerators that a vLLM could use."""
+
+    number: int
+    what: str = ""
+    problem: str | None = None  # why there is none
+
+
 class Setup(NamedTuple):
     """What one engine is started with."""
 

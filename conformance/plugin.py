@@ -1,14 +1,25 @@
 """The pytest options of `conformance.suite`.
 
-pytest loads this in every project that has us installed, so it adds options, and says what the
-suite tested if the suite ran.
+pytest loads this in every project that has us installed, so it only adds options, and does
+nothing else unless the suite runs.
 """
 
+from collections.abc import Generator
 from typing import Any
 
 import pytest
 
 TESTED = "vllm-conformance tested"
+# Each has a CUDA context, and a vLLM on `sim` beside it.
+_WORKERS_ON_A_DEVICE = 4
+
+
+@pytest.hookimpl(optionalhook=True, wrapper=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int, int]:
+    cores = yield
+    is_suite = any(argument.startswith("conformance.suite") for argument in config.args)
+    is_on_device = is_suite and config.option.vllm_backend.strip().lower() == "gpu"
+    return min(cores, _WORKERS_ON_A_DEVICE) if is_on_device else cores
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:

@@ -273,15 +273,21 @@ class Run:
         alone = {}
         comparable = filter(output_isolation.is_comparable, self.ledger.calls)
         for call in list(comparable)[-_MOST_RUN_ALONE:]:
-            lone = Run(self._engine)
-            lone.ops.append(add := replace(call.add, prefix=None, reads=True))
-            lone._transition(add, call.prompt)
-            lone.settle()
+            output, lone = run_alone(self._engine, call)
             for signature, sighting in lone.sightings.items():
                 self.sightings.setdefault(signature, replace(sighting, transition=-1))
-            if lone.stopped or 0 not in lone.ledger.calls[0].outputs:
+            if output is None:
                 self.reached["outputs not compared: the lone run failed"] += 1
             else:
                 self.reached["outputs compared"] += 1
-                alone[call] = lone.ledger.calls[0].outputs[0]
+                alone[call] = output
         return alone
+
+
+def run_alone(engine: Engine, call: Call) -> tuple[Output | None, Run]:
+    """The same request on the emptied engine. It has no output if that run fails."""
+    lone = Run(engine)
+    lone.ops.append(add := replace(call.add, prefix=None, reads=True, priority=0))
+    lone._transition(add, call.prompt)
+    lone.settle()
+    return None if lone.stopped else lone.ledger.calls[0].outputs.get(0), lone

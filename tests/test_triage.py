@@ -21,7 +21,7 @@ from conformance.triage import docket
 from conformance.triage.docket import Docket
 from conformance.triage.evidence import FIXES
 from conformance.triage.needs import traits
-from conformance.triage.replays import find_needs, judge
+from conformance.triage.replays import judge, weigh_new
 from conformance.triage.shrink import NOT_AGAIN
 from tests.faults.catalog import patch_for
 from tests.faults.lookalikes import LOOKALIKES
@@ -173,6 +173,6 @@ def test_a_sighting_that_replays_replaces_one_that_does_not(engine_for):
 def test_needs_are_found_by_taking_each_trait_away(engine_for):
     engine = engine_for(VERSION, "sim")
     done = replay(engine, shipped_fixtures()["session-resumes-past-stop-token"])
-    find_needs(engine, done)
+    weigh_new(engine, done)
     assert "pool pressure" in traits(done.trace)
     assert done.result.findings[0].needs == ("add.resumable", "add.stop_after", "append")

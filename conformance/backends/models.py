@@ -28,14 +28,3 @@ def engine_args(model: str) -> dict[str, object]:
             "max_model_len": 512,
         }
     return {**shared, "model": model}
-
-
-def sizes_on_device(model: str, generation: str) -> dict[str, object]:
-    """Left to fill a GPU, a preset would get millions of blocks, all read at every transition."""
-    if model not in PRESETS:
-        return {}
-    pool: dict[str, object] = {"num_gpu_blocks_override": 1024}
-    if generation == "v1":
-        return pool
-    # V0 has no blocks for a model without attention, and refuses to be given any.
-    return {"swap_space": 1 / 128, **({} if model.startswith("mamba") else pool)}

@@ -18,6 +18,7 @@ from conformance.findings import (
     Signature,
     Violation,
 )
+from conformance.impact import Impact
 from conformance.trace.model import Trace
 from conformance.trace.ops import OP_NAMES, OPS, Op, Prefix
 
@@ -85,6 +86,7 @@ def _plain_finding(finding: Finding) -> Plain:
         **_take(finding.violation, _OF_VIOLATION),
         **_take(finding, _OF_FINDING + _LATER_OF_FINDING),
         "needs": finding.needs,
+        "impact": finding.impact and finding.impact._asdict(),
         **_take(finding.trace, _OF_TRACE),
         "requests": finding.violation.requests,
         "file": finding.path.name if finding.path else None,
@@ -111,6 +113,7 @@ def _finding_from(plain: Plain, folder: Path) -> Finding:
         timeline=_unpacked(plain["timeline"]),
         path=folder / Path(plain["file"]).name if plain["file"] else None,
         needs=None if plain.get("needs") is None else tuple(plain["needs"]),
+        impact=Impact(**plain["impact"]) if plain.get("impact") else None,
         **_give(plain, _OF_FINDING),
         **_give_if_there(plain, _LATER_OF_FINDING),
     )

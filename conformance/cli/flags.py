@@ -12,6 +12,7 @@ from conformance.cli.output import say
 from conformance.engines import EngineError, renames
 from conformance.engines.supervised import SupervisedEngine, Target, patch_from_environment
 from conformance.known import Known, known_for
+from conformance.observation import Devices
 from conformance.releases import choice
 from conformance.releases.catalog import Release
 from conformance.trace import values
@@ -27,8 +28,11 @@ def parsed(flag: str, given: str | None, parse: Callable[[str], _T]) -> _T | Non
         return None if given is None else parse(given)
 
 
-def say_backend_taken(backend: str) -> None:
-    say(f"Taking the {backend} backend: there is {'an' if backend == 'gpu' else 'no'} accelerator")
+def say_backend_taken(devices: Devices) -> None:
+    if devices.problem:
+        say(f"Taking the cpu backend: there is no accelerator, as {devices.problem}")
+    else:
+        say(f"Taking the gpu backend: there is an accelerator, {devices.what}")
 
 
 class EngineFlags:
@@ -65,7 +69,7 @@ class EngineFlags:
         say(f"Loading {release or 'the installed vLLM'}")
         with SupervisedEngine(target) as engine:
             if backend == "auto":
-                say_backend_taken(engine.build.backend)
+                say_backend_taken(engine.found_devices)
             yield engine
 
     def backend_for(self, release: Release | None) -> str:

@@ -15,8 +15,9 @@ from conformance.cli.report import exit_status, show_outcome
 from conformance.engines import EngineError
 from conformance.engines.observable import refuse_unobservable
 from conformance.engines.spread import devices_for
-from conformance.engines.supervised import count_devices, patch_from_environment
+from conformance.engines.supervised import Target, device_report, patch_from_environment
 from conformance.known import read_known
+from conformance.observation import Devices
 from conformance.printable import one_line
 from conformance.releases import choice
 from conformance.releases.catalog import VERSIONS, Release
@@ -116,10 +117,11 @@ def _on_this_machine(
     release: Release | None, backend: str, workers: int | None, devices_each: int
 ) -> tuple[list[str], str]:
     python = choice.python_for(release, say)
-    devices = count_devices(python) if backend in ("auto", "gpu") else 0
+    found = device_report(Target(backend, python)) if backend in ("auto", "gpu") else Devices(0)
+    devices = found.number
     if backend == "auto":
         backend = "gpu" if devices else "cpu"
-        say_backend_taken(backend)
+        say_backend_taken(found)
     elif backend == "gpu" and not devices:
         # One worker is enough to say what is missing.
         workers = 1

@@ -131,6 +131,11 @@ def build_parser() -> ArgumentParser:
     report.add_argument("folder", type=Path, metavar="DIR", help="the --out of a fuzz")
     report.add_argument("--json", action="store_true", help="the result alone on standard output")
 
+    doctor = _command(commands, "doctor", "say whether this machine can run each backend")
+    doctor.epilog = "exit codes: 0 some backend may run; 2 bad input; 3 none can"
+    _engine_flags(doctor, "--vllm", "--assume-version", "--json")
+    doctor.set_defaults(backend="auto")
+
     envs = _command(commands, "envs", "list or remove the cached environments of vLLM releases")
     envs.add_argument("action", nargs="?", choices=("list", "prune"), default="list")
     envs.add_argument("versions", nargs="*", metavar="VERSION", help="to prune (default: all)")

@@ -85,7 +85,7 @@ def _replays(
     for each in FRONTS if front == "both" else (front or trace.front,):
         done = replay(engine, replace(trace, front=each), model=flags.model, show_aftermath=True)
         triage.judge(engine, done, flags.known(engine), done.result.findings)
-        triage.find_needs(engine, done)
+        triage.weigh_new(engine, done)
         if baseline:
             triage.compare(baseline, done, path.stem)
         done.path = path

@@ -20,8 +20,7 @@ class Host:
     _engine: Adapter
     _has_started = False
 
-    def count_devices(self) -> int:
-        return loader.count_devices()
+    devices = staticmethod(loader.devices)
 
     def load(self, backend: str) -> Build:
         if not hasattr(self, "_loader"):
@@ -38,12 +37,12 @@ class Host:
     def run_script(self, path: str, output: str, model: str | None) -> int:
         return script_host.run_script(path, output, self._loader.script_args(model))
 
-    def start(self, setup: Setup, probe: str | None) -> Profile:
+    def start(self, setup: Setup, probe: str | None, copies_at_once: bool) -> Profile:
         if hasattr(self, "_engine"):
             self._engine.close()
             del self._engine
         try:
-            self._engine = self._loader.start(setup, probe)
+            self._engine = self._loader.start(setup, probe, copies_at_once)
         except Exception as error:
             if "RepositoryNotFoundError" in traceback.format_exc():
                 raise BadInput(f"the hub has no model {setup.model!r}, or it is private") from None

@@ -1,20 +1,24 @@
 """The one place that imports vLLM's adapters and backends, late, and in the right order."""
 
 import os
+from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
-from conformance.backends import accelerator, models
+from conformance.backends import accelerator, models, on_device
 from conformance.engines import EngineError
 from conformance.engines.adapter import Adapter
-from conformance.observation import Build, Setup
+from conformance.engines.edits import Changes, DoesNotApply, Edit
+from conformance.observation import Build, Devices, Setup
 
 
-def count_devices() -> int:
-    """This may import vLLM, after which the process is of no use to the `cpu` backend."""
-    return 0 if accelerator.why_none() else accelerator.count()
+def devices() -> Devices:
+    """This may import vLLM and use a device, after which the process is of no other use."""
+    if problem := accelerator.why_none() or accelerator.why_unusable():
+        return Devices(0, problem=problem)
+    return Devices(accelerator.count(), accelerator.describe())
 
 
 class Loader:
@@ -33,10 +37,14 @@ class Loader:
     def script_args(self, model: str | None) -> dict[str, object]:
         return {**(models.engine_args(model) if model else {}), **self._backend_args}
 
-    def start(self, setup: Setup, probe: str | None) -> Adapter:
+    def start(self, setup: Setup, probe: str | None, copies_at_once: bool) -> Adapter:
+        if self._generation == "v1" and self.build.backend != "gpu":
+            import_module("conformance.backends.cpu_v1.transfers").copy_at_once(copies_at_once)
         base = {**models.engine_args(setup.model), **self._backend_args}
         if self.build.backend == "gpu":
-            base |= models.sizes_on_device(setup.model, self._generation)
+            base |= on_device.defaults(
+                setup.model, self._generation, setup.settings, self.build.settings
+            )
         adapter: Adapter = self._adapter.start(setup, base, self.build.backend, probe)
         return adapter
 
@@ -61,4 +69,13 @@ def _install(backend: str, generation: str) -> dict[str, object]:
         f"conformance.backends.{'sim' if backend == 'sim' else f'cpu_{generation}'}"
     )
     stand_ins.install()
+    if generation == "v1":
+        take_branches(stand_ins.CUDA_BRANCHES)
     return dict(stand_ins.ENGINE_ARGS)
+
+
+def take_branches(conditions: dict[str, str]) -> None:
+    for function, condition in conditions.items():
+        # Older releases do the same on every device.
+        with suppress(DoesNotApply):
+            Changes().apply([Edit(function, condition, "True")])

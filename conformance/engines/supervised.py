@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -15,10 +15,10 @@ from conformance.engines.edits import Edit
 from conformance.engines.observable import refuse_unfit
 from conformance.engines.renames import Rename
 from conformance.engines.settings import explained
-from conformance.engines.spread import is_spread
+from conformance.engines.spread import needs_own_process
 from conformance.engines.wire import unpacked
 from conformance.extensions import ADDED
-from conformance.observation import Build, Observation, Profile, Setup, Snapshot, Tokens
+from conformance.observation import Build, Devices, Observation, Profile, Setup, Snapshot, Tokens
 from conformance.trace.model import PRESETS
 from conformance.trace.ops import STEP, Op
 
@@ -47,11 +47,11 @@ def patch_from_environment() -> str | None:
     return os.environ.get(PATCH_VARIABLE) or None
 
 
-def count_devices(python: Path | None) -> int:
-    """The accelerators that this interpreter's vLLM has, without loading it for a backend."""
-    engine = SupervisedEngine(Target("gpu", python))
+def device_report(target: Target, pulse: Callable[[], None] = lambda: None) -> Devices:
+    """The accelerators that this vLLM has, without loading it for a backend."""
+    engine = SupervisedEngine(replace(target, backend="gpu"), pulse)
     try:
-        return engine.count_devices()
+        return engine.devices()
     finally:
         engine.stop()
 
@@ -61,6 +61,7 @@ class SupervisedEngine:
         """`pulse` is called before each call to the engine, and while an answer is awaited."""
         self.target = target
         self.startup_seconds = 0.0
+        self.found_devices = Devices(0)
         self._pulse = pulse
         self._child: Child | None = None
         self._setup: Setup | None = None
@@ -70,12 +71,16 @@ class SupervisedEngine:
         self._host_starts = 0
         self._fix: tuple[Edit, ...] = ()
         self._was_fixed = False
+        self._copies_at_once = False
+        self._sim: SupervisedEngine | None = None
+        self._has_tried_sim = False
 
     def __enter__(self) -> Self:
         try:
             self._backend = self.target.backend
             if self._backend == "auto":
-                self._backend = "gpu" if self.count_devices() else "cpu"
+                self.found_devices = self.devices()
+                self._backend = "gpu" if self.found_devices.number else "cpu"
                 self.stop()
             self._new_host()
         except BaseException:
@@ -86,6 +91,8 @@ class SupervisedEngine:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+        if self._sim:
+            self._sim.stop()
 
     @property
     def setup(self) -> Setup:
@@ -103,15 +110,20 @@ class SupervisedEngine:
             return
         refuse_unfit(setup, self.build)
         began, is_recovery = time.monotonic(), setup == self._setup
-        # Only the end of a process surely gives back a device's memory and clears its errors, and
-        # one that has run an engine is not fit to fork another's processes.
-        is_alone = self._backend == "gpu" or is_spread(setup, self.build)
+        is_alone = needs_own_process(setup, self.build)
         self._setup, self._needs_start = setup, True
         try:
             if not self._has_host or self._host_starts >= (1 if is_alone else _ENGINES_PER_HOST):
                 self._new_host()
-            self._host_starts += _ENGINES_PER_HOST if is_alone else 1
-            self._profile = self._call("start", setup, ADDED.worker_probe)
+            is_used_device = self._backend == "gpu" and self._host_starts > 0
+            try:
+                self._start_in_host(is_alone)
+            except EngineError as error:
+                if isinstance(error, SettingsRefused) or not is_used_device:
+                    raise
+                # Only the end of a process surely clears a device's errors.
+                self._new_host()
+                self._start_in_host(is_alone)
         except SettingsRefused as refusal:
             raise SettingsRefused(explained(setup, str(refusal)), refusal.reason) from None
         except EngineError:
@@ -122,11 +134,26 @@ class SupervisedEngine:
             self.startup_seconds += 0 if is_recovery else time.monotonic() - began
         self._needs_start = False
 
+    def _start_in_host(self, is_alone: bool) -> None:
+        self._host_starts += _ENGINES_PER_HOST if is_alone else 1
+        self._profile = self._call("start", self.setup, ADDED.worker_probe, self._copies_at_once)
+
+    def rehearsal(self) -> "SupervisedEngine | None":
+        """Beside a device, the same vLLM on `sim`, if it loads there. It spares the device."""
+        if self._backend == "gpu" and self.build.has_core_process and not self._has_tried_sim:
+            self._has_tried_sim = True
+            with suppress(EngineError):
+                sim = SupervisedEngine(replace(self.target, backend="sim"), self._pulse)
+                self._sim = sim.__enter__()
+        return self._sim
+
     def patch(self, spelled: str) -> None:
         """Run another patch in this host, and in any that takes its place."""
         self.target, self._needs_start = replace(self.target, patch=spelled), True
         if self._has_host:
             self._call("patch", spelled)
+        if self._sim:
+            self._sim.patch(spelled)
 
     def fix(self, edits: tuple[Edit, ...]) -> str | None:
         """From the next start on, in place of the fix before. Gives the reason if it cannot be.
@@ -152,6 +179,15 @@ class SupervisedEngine:
             if self._was_fixed and not isinstance(sys.exception(), KeyboardInterrupt):
                 self.discard()
             self._fix, self._was_fixed = (), False
+
+    @contextmanager
+    def copying_at_once(self) -> Iterator[None]:
+        """With no device, offloading's copies otherwise take some steps."""
+        self._copies_at_once = self._needs_start = True
+        try:
+            yield
+        finally:
+            self._copies_at_once, self._needs_start = False, True
 
     def discard(self) -> None:
         """End the engine's processes. The next `start` makes new ones."""
@@ -214,10 +250,11 @@ class SupervisedEngine:
         tables: dict[str, tuple[str, ...]] = self._call("tables_holding", names)
         return tables
 
-    def count_devices(self) -> int:
+    def devices(self) -> Devices:
         with self._outside_a_transition("start-up"):
             self._spawn().new_host()
-        return int(self._call("count_devices"))
+        found: Devices = self._call("devices")
+        return found
 
     def stop(self) -> None:
         """End the child. The next `start` makes a new one."""

@@ -43,7 +43,7 @@ def _has_own_logprobs(output: Output) -> bool:
 
 def check_drained(ledger: Ledger, end: Drained) -> Iterator[Violation]:
     for call, alone in end.alone.items():
-        if difference := _first_difference(call.outputs[0], alone, ledger.profile.tolerance):
+        if difference := first_difference(call.outputs[0], alone, ledger.profile.tolerance):
             (request,) = call.requests
             yield Violation(
                 Signature("output-isolation", "differs", _history(ledger, request)),
@@ -61,7 +61,18 @@ def _history(ledger: Ledger, request: Request) -> str:
     return f"multi-step, {met}" if ledger.profile.steps_per_decision > 1 else met
 
 
-def _first_difference(together: Output, alone: Output, tolerance: float) -> str | None:
+def greatest_shift(together: Output, alone: Output) -> float:
+    """Of each side's best logprob, up to the first token that differs."""
+    shift = 0.0
+    pairs = zip(together.tokens, together.logprobs, alone.tokens, alone.logprobs, strict=False)
+    for token, top, lone_token, lone_top in pairs:
+        shift = max(shift, abs(top[token] - lone_top[lone_token]))
+        if token != lone_token:
+            break
+    return shift
+
+
+def first_difference(together: Output, alone: Output, tolerance: float) -> str | None:
     pairs = zip(together.tokens, together.logprobs, alone.tokens, alone.logprobs, strict=False)
     for position, (token, top, lone_token, lone_top) in enumerate(pairs, 1):
         # Each side's best logprob. Written so that a NaN is a difference.

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from conformance.engines import SettingsRefused, StartCrashed
 from conformance.engines.observable import NEED_OWN_WORKER
-from conformance.engines.spread import is_spread
+from conformance.engines.spread import EXTENSIBLE_CACHE, is_small, needs_own_process
 from conformance.engines.supervised import SupervisedEngine
-from conformance.machines.settings import draw_settings, first_settings
+from conformance.machines.settings import as_deployed, draw_settings, first_settings
 from conformance.observation import Profile, Setup
 from conformance.run import Run
 from conformance.trace.model import Settings, Trace
@@ -23,13 +23,18 @@ class _Pace(NamedTuple):
     # slow to start and to step, and get about a quarter of the time together.
     core_every: int
     workers_every: int
+    # On a device those take turns with engines that have CUDA graphs, as each costs a process.
+    costly_every: int = 0
+    costly_steps: int = 0
 
 
 _PACES = {
     "sim": _Pace(900, 50, 20, 40),
     "cpu": _Pace(250, 250, 6, 0),
-    "gpu": _Pace(4000, 4000, 6, 8),
+    "gpu": _Pace(400, 100, 0, 1, costly_every=24, costly_steps=3000),
 }
+# Where every engine takes a process and loads its model again.
+_LARGE_ON_DEVICE = _Pace(4000, 4000, 0, 1, costly_every=3, costly_steps=4000)
 _SPLITS = ("tensor_parallel_size", "pipeline_parallel_size")
 _DRAWS, _DRAWS_IF_SPREAD = 40, 6
 
@@ -37,8 +42,11 @@ _DRAWS, _DRAWS_IF_SPREAD = 40, 6
 class _Shape(NamedTuple):
     front: str
     split: str | None = None
+    is_as_deployed: bool = False
 
     def __str__(self) -> str:
+        if self.is_as_deployed:
+            return "CUDA graphs and vLLM's default cache mode"
         return f"{self.split} = 2" if self.split else f"the {self.front} front"
 
 
@@ -50,8 +58,11 @@ class EngineRota:
         front: str | None,
         pinned: Settings,
         random: Random,
+        seed: int,
         on_crash: Callable[[StartCrashed], None],
     ) -> None:
+        """Searches with consecutive seeds begin with different costly engines."""
+        self._seed = seed
         self.started = 1
         self.refused: Counter[str] = Counter()  # by vLLM's reason
         # For each feature that was drawn, the engines that started with it.
@@ -63,7 +74,8 @@ class EngineRota:
         self._unfit: set[tuple[str, _Shape]] = set()
         self._engine, self._pinned, self._random = engine, pinned, random
         build = engine.build
-        self._pace = _PACES[build.backend]
+        is_large = build.backend == "gpu" and not all(is_small(each, build) for each in models)
+        self._pace = _LARGE_ON_DEVICE if is_large else _PACES[build.backend]
         self._fronts = (front,) if front else build.fronts
         # Fronts that cost alike, and share the time evenly.
         self._usual_fronts = self._fronts[:1] if build.has_core_process else self._fronts
@@ -93,10 +105,10 @@ class EngineRota:
     def start_next(self) -> None:
         if self._steps_left <= 0:
             self._current, pace = self._drawn(), self._pace
-            is_costly = is_spread(self._current, self._engine.build)
-            self._steps_left = min(
-                pace.steps, pace.steps if is_costly else self.started * pace.ramp
-            )
+            most, ramp = pace.steps, pace.ramp
+            if needs_own_process(self._current, self._engine.build):
+                most, ramp = (pace.costly_steps, 2 * ramp) if pace.costly_every else (most, most)
+            self._steps_left = min(most, self.started * ramp)
             self.started += 1
         self._engine.start(self._current)
 
@@ -114,6 +126,8 @@ class EngineRota:
 
     def _next_shape(self) -> _Shape:
         turn, pace = self.started + self._phase, self._pace
+        if pace.costly_every:
+            return self._next_on_device()
         if self._splits and turn % pace.workers_every == 1:
             self._splits.reverse()
             shape = _Shape(self._random.choice(self._fronts), self._splits[0])
@@ -123,6 +137,16 @@ class EngineRota:
             shape = _Shape(self._random.choice(self._usual_fronts))
         return shape
 
+    def _next_on_device(self) -> _Shape:
+        """The second that is drawn is costly, so that a short search meets one."""
+        usual = _Shape(self._random.choice(self._usual_fronts))
+        costly = [_Shape(self._random.choice(self._fronts), split) for split in self._splits]
+        costly += [_Shape("async")] * (self._fronts != self._usual_fronts)
+        if self._pinned.get("enforce_eager") is not True:
+            costly.append(usual._replace(is_as_deployed=True))
+        turn, place = divmod(self.started, self._pace.costly_every)
+        return costly[(turn + self._seed) % len(costly)] if costly and place == 2 else usual
+
     def _drawn(self) -> Setup:
         model, shape = self._random.choice(self.models), self._next_shape()
         if (model, shape) in self._unfit:
@@ -130,9 +154,15 @@ class EngineRota:
         build, first = self._engine.build, self._first_setups[model]
         split: Settings = {shape.split: 2} if shape.split else {}
         plainest = Setup(model, shape.front, {**first.settings, **split})
+        if shape.is_as_deployed:
+            split = as_deployed(build) | self._pinned
+            if "num_gpu_blocks_override" in split:
+                split.pop(EXTENSIBLE_CACHE, None)
+            plainest = plainest._replace(settings=split)
         # Not every time, since pinned settings may put what is wanted out of reach.
         is_tight = self.wants_tight and self.started % 2 == 1
-        for _ in range(_DRAWS_IF_SPREAD if is_spread(plainest, build) else _DRAWS):
+        draws = _DRAWS_IF_SPREAD if needs_own_process(plainest, build) else _DRAWS
+        for _ in range(0 if shape.is_as_deployed else draws):
             pinned = self._pinned | split
             settings = draw_settings(self._random, build, self.firsts[model], pinned, is_tight)
             if not self._why_not(drawn := Setup(model, shape.front, settings)):

@@ -104,7 +104,7 @@ class Search:
         self._free_seconds = max(_FREE_START_SECONDS, _FREE_START_SHARE * plan.seconds)
         self._restart_clock()
         self._rota = EngineRota(
-            engine, models, plan.front, plan.pinned, for_settings, self._note_start_crash
+            engine, models, plan.front, plan.pinned, for_settings, plan.seed, self._note_start_crash
         )
         for first in self._rota.firsts.values():
             self.result.skipped |= invariants.skipped(first)

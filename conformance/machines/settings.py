@@ -6,7 +6,7 @@ engine resolved, since vLLM may raise the block size to fit a Mamba state.
 
 from random import Random
 
-from conformance.engines.spread import has_worker_processes
+from conformance.engines.spread import EXTENSIBLE_CACHE, has_worker_processes
 from conformance.observation import Build, Profile
 from conformance.trace.model import Settings
 
@@ -18,9 +18,18 @@ def first_settings(build: Build) -> Settings:
     """For the engine that shows which block size and cache groups this model gets."""
     settings: Settings = {"max_model_len": 64, "max_num_seqs": 4, "enable_prefix_caching": True}
     if build.backend == "gpu":
-        settings |= {"max_model_len": 2048, "num_gpu_blocks_override": 256, "enforce_eager": True}
+        settings |= {"max_model_len": 2048, "num_gpu_blocks_override": 256, "block_size": 16}
+        settings["enforce_eager"] = True
     else:
         settings["block_size"] = 4
+    return {name: value for name, value in settings.items() if name in build.tunable}
+
+
+def as_deployed(build: Build) -> Settings:
+    """CUDA graphs, and vLLM's own cache mode. One shape serves all, so it is compiled once."""
+    settings: Settings = {"enforce_eager": False, EXTENSIBLE_CACHE: True}
+    settings |= {"max_model_len": 1024, "max_num_seqs": 8, "max_num_batched_tokens": 256}
+    settings |= {"enable_chunked_prefill": True, "enable_prefix_caching": True}
     return {name: value for name, value in settings.items() if name in build.tunable}
 
 
@@ -46,8 +55,8 @@ def draw_settings(
 
     block = first.block_size
     if build.backend == "gpu":
-        # Users run with CUDA graphs, but compiling and capturing them takes most of a start.
-        draw("enforce_eager", True, True, None)
+        draw("enforce_eager", True)
+        block = size("block_size", block, block, 2 * block, 4 * block)
     else:
         block = size("block_size", block, block, 2 * block, max(block, 16))
     length = size(
@@ -99,7 +108,7 @@ def draw_settings(
         if gibibytes:
             draw("kv_transfer_config", None, *[_offloading_options(random)] * 3)
 
-    if first.blocks:
+    if first.blocks and not pinned.get(EXTENSIBLE_CACHE):
         one = _blocks_for_one(first, -(-length // block), bool(caching), drafts)
         # One block too few probes where vLLM draws the line.
         few = (1, 2, one // 2)

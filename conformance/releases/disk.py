@@ -54,7 +54,7 @@ class _Limited:
         self._ours: list[str] = []
 
     def install(self, release: Release) -> None:
-        if any(e.version == release.version and e.is_ready for e in environments.cached()):
+        if environments.is_cached(release.version):
             return
         if not self._make_room(release.disk_gb):
             raise EngineError(

@@ -73,6 +73,10 @@ def cached() -> list[Environment]:
     return [_environment(name) for name in sorted(names, key=Version)]
 
 
+def is_cached(version: str) -> bool:
+    return _environment(version).is_ready
+
+
 def ensure(release: Release, say: Callable[[str], None]) -> Environment:
     """For this process's use: no bisect removes it while we live."""
     use.claim(_environment(release.version).folder)

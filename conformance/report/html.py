@@ -19,7 +19,7 @@ MOST_IN_FULL = 40
 
 
 def page(outcome: Outcome) -> str:
-    new = wording.newest_first(outcome)
+    new = wording.worst_first(outcome)
     return (
         _environment()
         .get_template("report.html")

@@ -60,6 +60,7 @@ def _result(result: Result) -> dict[str, object]:
 
 
 def _finding(finding: Finding) -> dict[str, object]:
+    impact = finding.impact
     return {
         **finding.signature._asdict(),
         "severity": finding.violation.severity,
@@ -75,6 +76,7 @@ def _finding(finding: Finding) -> dict[str, object]:
         "first_seen_s": round(finding.first_seen_s, 1),
         "since": finding.since,
         "needs": finding.needs,
+        "impact": impact and {**impact._asdict(), "realistic": impact.is_realistic},
         "evidence": finding.evidence,
         "checked": finding.checked,
         **({"status": finding.status} if finding.status else {}),

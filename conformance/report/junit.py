@@ -71,7 +71,7 @@ def _cases(outcome: Outcome) -> Iterator[Element]:
             wording.lists(outcome)[wording.ADVICE],
         )
         yield _case("run", "reaches every core situation", tag, str(verdict), "\n".join(advice))
-    for finding in [*wording.newest_first(outcome), *outcome.pre_existing, *outcome.known]:
+    for finding in [*wording.worst_first(outcome), *outcome.pre_existing, *outcome.known]:
         yield _finding_case(finding, outcome)
     violated = {finding.signature.invariant for finding in result.theirs}
     for invariant in dict.fromkeys([*INVARIANTS, *result.skipped]):

@@ -32,7 +32,7 @@ def summary(outcome: Outcome) -> str:
     if outcome.problem:
         parts.append(block(excerpt(outcome.problem, 20)))
     parts.append(f"{span(text.run_line(outcome))}\\\n{span(wording.schedule(outcome))}")
-    if new := wording.newest_first(outcome):
+    if new := wording.worst_first(outcome):
         findings = (_finding(finding, outcome) for finding in new)
         parts += [f"### {wording.NEW}", *_within(_FINDINGS_BUDGET, findings, len(new))]
     lists = {

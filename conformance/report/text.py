@@ -59,7 +59,7 @@ def run_line(outcome: Outcome) -> str:
 
 def describe_search(outcome: Outcome) -> str:
     result, flags = outcome.result, outcome.replay_flags
-    parts = [describe_finding(finding, result, flags) for finding in wording.newest_first(outcome)]
+    parts = [describe_finding(finding, result, flags) for finding in wording.worst_first(outcome)]
     lists = {
         wording.KNOWN: [f"{f.count:>6}  {wording.known_line(f)}" for f in outcome.known],
         wording.QUIET: list(map(wording.quiet_line, outcome.quiet_entries)),

@@ -16,6 +16,7 @@ from conformance.findings import (
     Signature,
     Status,
 )
+from conformance.impact import Impact
 from conformance.trace.fixtures import fixture_paths, shipped_fixtures
 
 NEW = "New findings"
@@ -28,6 +29,11 @@ OURS = "Faults of vllm-conformance or of this machine, and not of vLLM"
 REFUSED = "Settings that vLLM refused, by its reason"
 ADVICE = "What would make this run conclusive"
 NOTHING_RAN = "no transition was made"
+_CALLERS = {
+    "HTTP client": "an HTTP client can cause it",
+    "Python code": "it takes Python code",
+    "administrator": "only an administrator can cause it",
+}
 
 
 class Verdict(NamedTuple):
@@ -87,9 +93,28 @@ def shown_reach(result: Result) -> list[tuple[str, int]]:
     return [(what, n) for what, n in counts if not (n and what.startswith(STARTED_WITH))]
 
 
-def newest_first(outcome: Outcome) -> list[Finding]:
-    """The new findings: what fails, and then what nobody has seen yet."""
-    return sorted(outcome.new, key=lambda f: (not f.fails(outcome.strict), f.since is not None))
+def worst_first(outcome: Outcome) -> list[Finding]:
+    """The new findings: what fails, by how much it matters, and then what nobody has seen yet."""
+    return sorted(
+        outcome.new, key=lambda f: (not f.fails(outcome.strict), f.rank, f.since is not None)
+    )
+
+
+def impact_lines(impact: Impact) -> list[str]:
+    size = {True: "Realistic", False: "A corner case"}[impact.is_realistic]
+    size = "Not tried at full size" if impact.full_size is None else size
+    shift = impact.logprob_shift
+    parts = [impact.harm + ("" if shift is None else f", by up to {shift:g} in a logprob")]
+    parts += [_CALLERS[impact.caller]] if impact.caller else []
+    for circumstance, shows in (
+        ("at full size", impact.full_size),
+        ("with a roomy pool", impact.roomy_pool),
+        ("with instant copies", impact.instant_copies),
+    ):
+        if shows is not None:
+            parts.append(f"{'shows' if shows else 'did not show'} {circumstance}")
+    unlifted = "It could not be lifted to sizes that CUDA accepts, so it may not show on a GPU."
+    return [f"{size}: {'; '.join(parts)}.", *([unlifted] if impact.cuda_sizes is False else ())]
 
 
 def signature_line(signature: Signature) -> str:
@@ -110,6 +135,8 @@ def history(finding: Finding) -> list[str]:
         sentences.append(f"{finding.status.capitalize()}: the baseline {has}.")
     if finding.needs:
         sentences.append(f"Needs: {', '.join(finding.needs)}.")
+    if finding.impact:
+        sentences += impact_lines(finding.impact)
     if finding.since:
         sentences.append(f"First found on {finding.since}.")
     if finding.confirmation:

@@ -9,6 +9,7 @@ import pytest
 
 from conformance import extensions
 from conformance.engines import EngineError
+from conformance.engines.spread import is_small
 from conformance.engines.supervised import SupervisedEngine, Target, patch_from_environment
 from conformance.known import Known, known_for
 from conformance.model_choice import choose_model
@@ -76,11 +77,14 @@ def _give_up(request: pytest.FixtureRequest, problem: str) -> None:
 
 @pytest.fixture
 def engine(
-    loaded_engine: SupervisedEngine, request: pytest.FixtureRequest
+    loaded_engine: SupervisedEngine, options: Options, request: pytest.FixtureRequest
 ) -> Iterator[SupervisedEngine]:
     build = loaded_engine.build
     request.node.user_properties.append((TESTED, f"vLLM {build.version}, {build.backend} backend"))
-    if build.backend == "gpu" and "PYTEST_XDIST_WORKER" in os.environ:
+    # A fixture runs on its own preset.
+    model = options.model if "shard" in request.fixturenames else None
+    is_large = not is_small(choose_model(build, model)[0], build)
+    if build.backend == "gpu" and is_large and "PYTEST_XDIST_WORKER" in os.environ:
         with device_turn(loaded_engine):
             yield loaded_engine
     else:

@@ -1,4 +1,4 @@
-"""With `-n auto` there are more pytest workers than GPUs, and an engine takes a whole one."""
+"""With `-n auto` there are more pytest workers than GPUs, and a large engine takes a whole one."""
 
 import os
 import tempfile

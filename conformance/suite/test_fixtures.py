@@ -23,7 +23,14 @@ from conformance.triage.baseline import Baseline
 from conformance.triage.replays import compare, judge
 from conformance.versions import may_be_in_range, releases_near
 
-each_fixture = pytest.mark.parametrize("name", shipped_fixtures())
+
+def _engine_of(name: str) -> str:
+    trace = shipped_fixtures()[name]
+    return repr((trace.front, trace.model, sorted(trace.engine.items())))
+
+
+# Those that can share an engine are neighbours.
+each_fixture = pytest.mark.parametrize("name", sorted(shipped_fixtures(), key=_engine_of))
 
 
 @each_fixture
@@ -33,6 +40,8 @@ def test_fixture(
     trace, version = shipped_fixtures()[name], known.version
     assert trace.expect
     affected = may_be_in_range(version, trace.expect.vllm)
+    if trace.front == "async" and not affected:
+        engine = _sparing_device(engine)
     done = _replay_or_skip(engine, trace, version)
     others = [
         f for f in done.result.findings if not (f.follows or f.signature).matches(trace.expect)
@@ -71,7 +80,7 @@ def test_fronts_agree(
     engine: SupervisedEngine, known: Known, baseline: Baseline | None, name: str
 ) -> None:
     """The same trace delivers the same finished IDs, and leaves the same slots, on both fronts."""
-    trace = shipped_fixtures()[name]
+    trace, engine = shipped_fixtures()[name], _sparing_device(engine)
     on_async, on_sync = (
         _replay_or_skip(engine, replace(trace, front=front), known.version)
         for front in reversed(FRONTS)
@@ -86,6 +95,11 @@ def test_fronts_agree(
     if baseline and baseline.fronts_differ(trace):
         pytest.xfail(f"the fronts disagree, as on the baseline: {difference}")
     pytest.fail(f"the fronts disagree: {difference}", pytrace=False)
+
+
+def _sparing_device(engine: SupervisedEngine) -> SupervisedEngine:
+    """Each async front takes a process of its own, and no kernel has a part in what it does."""
+    return engine.rehearsal() or engine
 
 
 def _replay_or_skip(engine: SupervisedEngine, trace: Trace, version: str) -> Replay:

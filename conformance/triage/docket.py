@@ -7,8 +7,10 @@ known. Its sightings wait here, and as many are judged as fit in a share of the 
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import cache, partial
+from itertools import product
 
 from conformance.engines.spread import is_spread
 from conformance.engines.supervised import SupervisedEngine
@@ -19,9 +21,11 @@ from conformance.replay import CANNOT_RUN, finding_from
 from conformance.run import Sighting
 from conformance.trace.model import Settings, Trace
 from conformance.triage.baseline import Baseline
-from conformance.triage.evidence import Judge, Ruling, edits_of, needs_of_fixture
-from conformance.triage.needs import needs_of, still_shows, without_setting
-from conformance.triage.shrink import NOT_AGAIN, shrink
+from conformance.triage.evidence import Judge, Ruling, needs_of_fixture
+from conformance.triage.impact import impact_of_fixture
+from conformance.triage.needs import still_shows, without_setting
+from conformance.triage.reduce import reduce
+from conformance.triage.shrink import NOT_AGAIN
 from conformance.triage.waiting import Case, Waiting
 
 # A share of the search time. A short search gets a greater one, or it would judge too few.
@@ -49,7 +53,8 @@ class Docket:
         self._engine, self._result, self._known = engine, result, known
         self._pinned, self._shrink_seconds = pinned, shrink_seconds
         self._baseline, self._report = baseline, report
-        self._judge = Judge(engine, known)
+        self._judge_on = cache(partial(Judge, known=known))
+        self._judge = self._judge_on(engine)
         self._last_sitting = 0.0
         self._findings: dict[Signature, Finding] = {}
         self._waiting: defaultdict[Signature, Waiting] = defaultdict(Waiting)
@@ -89,8 +94,9 @@ class Docket:
         if any(self._waiting.values()) and (is_last or is_due):
             self._last_sitting = searched
             self._report("telling known bugs from new ones")
+            sim = self._engine.rehearsal()
             began, serving = time.monotonic(), self._engine.setup
-            with self._engine.throwaway():
+            with self._engine.throwaway(), sim.throwaway() if sim else nullcontext():
                 unexplained = self._judge_until(began + max(_SITTING_SECONDS, saved))
             if not is_last:
                 # The search would have kept its process, so the new one is our cost.
@@ -135,7 +141,8 @@ class Docket:
     def _unexplained(self, finding: Finding, case: Case) -> Ruling | None:
         signature = finding.signature
         tries_needs = self._waiting[signature].taken % _TRY_NEEDS_EVERY == 1
-        ruling = self._judge.rule(signature, self._in_one_process(signature, case), tries_needs)
+        engine, trace = self._cheapest(signature, case.trace)
+        ruling = self._judge_on(engine).rule(signature, trace, tries_needs)
         if not ruling.known_as:
             base = self._baseline if finding.status == "pre-existing" else None
             return None if base and base.shows(ruling.trace, signature, ruling.outlived) else ruling
@@ -143,19 +150,24 @@ class Docket:
             if not finding.checked or _keep_if_shorter(finding, case.sighting, case.trace):
                 finding.known_as, finding.evidence = ruling.known_as, ruling.evidence
                 finding.needs = needs_of_fixture(ruling.known_as)
+                finding.impact = impact_of_fixture(ruling.known_as)
             finding.checked += 1
         return None
 
-    def _in_one_process(self, signature: Signature, case: Case) -> Trace:
-        """Where it shows there too. Such an engine starts ten times as fast."""
-        trace, build = case.trace, self._engine.build
-        if not is_spread(Setup("", trace.front, trace.engine), build):
-            return trace
+    def _cheapest(self, signature: Signature, trace: Trace) -> tuple[SupervisedEngine, Trace]:
+        """Off the device and in one process, where it shows there too."""
+        engines = [each for each in (self._engine.rehearsal(), self._engine) if each]
         plain = replace(trace, front="sync", engine=without_setting(trace.engine, _TENSOR_SPLIT))
-        if is_spread(Setup("", plain.front, plain.engine), build):
-            return trace
-        self._engine.fix(())
-        return plain if still_shows(self._engine, plain, signature) else trace
+        was, is_still = (
+            is_spread(Setup("", each.front, each.engine), self._engine.build)
+            for each in (trace, plain)
+        )
+        *cheaper, given = product(engines, [plain, trace] if was and not is_still else [trace])
+        for engine, variant in cheaper:
+            engine.fix(())
+            if still_shows(engine, variant, signature):
+                return engine, variant
+        return given
 
     def _pursue(self, finding: Finding, sighting: Sighting, ruling: Ruling) -> None:
         """Make this sighting the finding's, and find out all that a report says of it."""
@@ -165,8 +177,9 @@ class Docket:
         fresh.count, fresh.first_seen_s = finding.count, finding.first_seen_s
         fresh.evidence, fresh.resembles = ruling.evidence, ruling.outlived
         vars(finding).update(vars(fresh))
-        may_be_ours = finding.signature.invariant == "no-crash" and self._result.backend != "gpu"
-        if may_be_ours and self._shrink_seconds:
+        is_crash = finding.signature.invariant == "no-crash"
+        may_be_ours = is_crash and self._result.backend != "gpu"
+        if is_crash and self._shrink_seconds:
             # A spoilt process might crash in the same way again.
             self._engine.discard()
         self._shrink(finding)
@@ -181,22 +194,10 @@ class Docket:
         self._report("searching")
 
     def _shrink(self, finding: Finding) -> None:
-        """Under the fixes that it outlived, or it might shrink into the known bug."""
-        if not self._shrink_seconds:
-            return
-        self._report(f"shrinking a {finding.signature.invariant} finding")
-        engine, signature, whole = self._engine, finding.signature, replace(finding)
-        with engine.throwaway():
-            engine.fix(edits_of(finding.resembles))
-            losses = shrink(engine, finding, self._pinned, self._shrink_seconds)
-            if finding.confirmation != NOT_AGAIN:
-                finding.needs = needs_of(engine, finding.trace, signature, self._shrink_seconds / 4)
-        if not finding.resembles:
-            for loss in losses:
+        if self._shrink_seconds:
+            self._report(f"shrinking a {finding.signature.invariant} finding")
+            for loss in reduce(self._engine, finding, self._pinned, self._shrink_seconds):
                 self.note(*loss)
-        elif finding.confirmation or not still_shows(engine, finding.trace, signature):
-            # The trace that is reported must fail on vLLM as it is.
-            vars(finding).update(vars(whole))
 
 
 def _keep_if_shorter(finding: Finding, sighting: Sighting, trace: Trace) -> bool:

@@ -17,7 +17,7 @@ from conformance.replay import CANNOT_RUN, shows
 from conformance.trace.model import Settings, Trace
 from conformance.trace.ops import OP_NAMES, Add, Finish, Op, Step
 
-_POOL, _PRESSURE = "num_gpu_blocks_override", "pool pressure"
+_POOL, PRESSURE = "num_gpu_blocks_override", "pool pressure"
 _ROOMY_TIMES = 16
 # Without these vLLM would size the engine from the machine, and the trace would not travel.
 SIZES = {"block_size", "max_model_len", "max_num_seqs", _POOL}
@@ -44,7 +44,7 @@ def traits(trace: Trace) -> dict[str, Trace]:
 def _of_settings(settings: Settings) -> Iterator[tuple[str, Settings]]:
     for name, value in settings.items():
         if name == _POOL and isinstance(value, int):
-            yield _PRESSURE, {**settings, name: _ROOMY_TIMES * value}
+            yield PRESSURE, {**settings, name: _ROOMY_TIMES * value}
         elif isinstance(value, dict) and isinstance(value.get(_OPTIONS), dict):
             for option, chosen in value[_OPTIONS].items():
                 rest = {**value, _OPTIONS: without_setting(value[_OPTIONS], option)}
@@ -93,4 +93,4 @@ def needs_of(
 
 def lacking(trace: Trace, needs: Iterable[str]) -> list[str]:
     """Whether a pool is under pressure, only a replay can tell."""
-    return sorted(set(needs) - traits(trace).keys() - {_PRESSURE})
+    return sorted(set(needs) - traits(trace).keys() - {PRESSURE})

@@ -6,9 +6,10 @@ from conformance.findings import Finding, Replay, Result
 from conformance.known import Known
 from conformance.triage.baseline import Baseline
 from conformance.triage.evidence import Judge, needs_of_fixture
+from conformance.triage.impact import impact_of_fixture, weigh
 from conformance.triage.needs import needs_of, still_shows
 
-_NEEDS_SECONDS = 10.0
+_NEEDS_SECONDS, _WEIGHING_SECONDS = 10.0, 5.0
 
 
 def judge(engine: SupervisedEngine, done: Replay, known: Known, only: list[Finding]) -> None:
@@ -22,7 +23,9 @@ def judge(engine: SupervisedEngine, done: Replay, known: Known, only: list[Findi
                 ruling = judge.rule(finding.signature, done.trace)
                 finding.known_as, finding.evidence = ruling.known_as, ruling.evidence
                 finding.resembles = ruling.outlived
-                finding.needs = needs_of_fixture(ruling.known_as) if ruling.known_as else None
+                if ruling.known_as:
+                    finding.needs = needs_of_fixture(ruling.known_as)
+                    finding.impact = impact_of_fixture(ruling.known_as)
     for finding in roots:
         if not finding.known_as:
             _require_crash_again(engine, finding)
@@ -39,10 +42,11 @@ def _require_crash_again(engine: SupervisedEngine, finding: Finding) -> None:
             )
 
 
-def find_needs(engine: SupervisedEngine, done: Replay) -> None:
+def weigh_new(engine: SupervisedEngine, done: Replay) -> None:
     for finding in done.result.findings:
         if not (finding.known_as or finding.follows):
             finding.needs = needs_of(engine, done.trace, finding.signature, _NEEDS_SECONDS)
+            weigh(engine, finding, _WEIGHING_SECONDS)
 
 
 def compare(baseline: Baseline, done: Replay, name: str) -> None:

@@ -1,0 +1,52 @@
+"""`vllm-conformance doctor`."""
+
+import json
+import os
+import platform
+from argparse import Namespace
+from importlib.metadata import version
+
+import psutil
+
+from conformance.cli import NO_ENGINE
+from conformance.cli.flags import EngineFlags
+from conformance.cli.output import show
+from conformance.printable import one_line
+from conformance.releases import catalog, choice, environments, installed
+from conformance.releases.catalog import Release
+from conformance.releases.checkup import check_up
+
+_PACKAGES = ("vllm-conformance", "hypothesis", "pytest", "pytest-xdist", "uv")
+_WORDS = {True: "can run", False: "cannot run", None: "not tried"}
+
+
+def run(options: Namespace) -> int:
+    cached = [each.version for each in environments.cached() if each.is_ready]
+    release = EngineFlags(options).vllm or _at_hand(cached)
+    memory = psutil.virtual_memory()
+    machine = {
+        "packages": ", ".join(f"{name} {version(name)}" for name in _PACKAGES),
+        "python": platform.python_version(),
+        "system": platform.platform(),
+        "cores": str(len(os.sched_getaffinity(0))),
+        "memory": f"{memory.available / 1e9:.0f} GB free of {memory.total / 1e9:.0f} GB",
+        "cached": ", ".join(cached) or "no release",
+        "tried": str(release or f"the vLLM in {installed.installed_folder()}"),
+    }
+    answers = check_up(release)
+    if options.json:
+        backends = {name: answer._asdict() for name, answer in answers.items()}
+        show(json.dumps({"machine": machine, "backends": backends}, indent=1))
+    else:
+        verdicts = {name: f"{_WORDS[can]}: {why}" for name, (can, why) in answers.items()}
+        rows = (machine | verdicts).items()
+        show("\n".join(f"{name:<9}{one_line(' '.join(what.split()))}" for name, what in rows))
+    return NO_ENGINE if all(answer.can_run is False for answer in answers.values()) else 0
+
+
+def _at_hand(cached: list[str]) -> Release | None:
+    """What `fuzz` would take, unless that needs a download and another release does not."""
+    release = choice.choose_release(None, None)
+    if release and cached and release.version not in cached:
+        return catalog.release_for(cached[-1])
+    return release

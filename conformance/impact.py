@@ -1,0 +1,30 @@
+"""How much a finding matters, as far as experiments have shown. None is one that was not made."""
+
+from typing import Literal, NamedTuple
+
+Caller = Literal["HTTP client", "Python code", "administrator"]
+Harm = Literal["wrong output", "crash", "stall", "leak", "bookkeeping"]
+_CALLERS: tuple[Caller | None, ...] = ("HTTP client", None, "Python code", "administrator")
+_HARMS: tuple[Harm, ...] = ("wrong output", "crash", "stall", "leak", "bookkeeping")
+
+
+class Impact(NamedTuple):
+    harm: Harm
+    caller: Caller | None = None  # the least trusted who can cause it
+    cuda_sizes: bool | None = None
+    full_size: bool | None = None
+    roomy_pool: bool | None = None
+    instant_copies: bool | None = None  # only with offloading
+    logprob_shift: float | None = None  # the greatest, at full size
+
+    @property
+    def is_realistic(self) -> bool:
+        """Load fills any pool. But a stall outlasts the load, so its pool is simply too small."""
+        needs_tiny_pool = self.harm == "stall" and not self.roomy_pool
+        return bool(self.full_size) and not needs_tiny_pool and self.caller != "administrator"
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """The worst sorts first."""
+        doubts = (self.cuda_sizes, self.instant_copies, self.roomy_pool).count(False)
+        return not self.is_realistic, _HARMS.index(self.harm), _CALLERS.index(self.caller), doubts

@@ -1,0 +1,113 @@
+"""Find out how much a finding matters: change one circumstance at a time, and replay."""
+
+import json
+import time
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from conformance.engines.observable import OFFLOADING_SETTINGS
+from conformance.engines.supervised import SupervisedEngine
+from conformance.findings import Finding, Signature
+from conformance.impact import Caller, Harm, Impact
+from conformance.invariants import output_isolation
+from conformance.observation import Feature
+from conformance.replay import CANNOT_RUN, start_for
+from conformance.run import Run, run_alone
+from conformance.trace.model import Trace
+from conformance.trace.ops import Abort
+from conformance.triage.lift import Lifter, NotTried
+from conformance.triage.needs import PRESSURE, SIZES, still_shows
+
+# Written by the measurement of the fixtures' impact.
+OF_FIXTURES = Path(__file__).with_name("fixture_impact.json")
+
+_HARMS: dict[str, Harm] = {
+    "state-provenance": "wrong output",
+    "output-isolation": "wrong output",
+    "no-crash": "crash",
+    "progress": "stall",
+    "slot-count": "leak",
+    "bounded-hold": "leak",
+    "finished-id-delivery": "leak",
+    "request-records": "leak",
+}
+_HARMS_BY_KIND: dict[str, Harm] = {"wrong-token": "wrong output"}
+# vLLM's server has these only among its development routes.
+_OF_ADMINISTRATORS = {"reset_prefix_cache", "pause", "resume"}
+_OF_SESSIONS = {"add.resumable", "append"}
+
+
+@cache
+def impact_of_fixture(name: str) -> Impact | None:
+    measured = json.loads(OF_FIXTURES.read_text()).get(name)
+    return Impact(**measured) if measured else None
+
+
+def harm_of(signature: Signature) -> Harm:
+    return _HARMS_BY_KIND.get(signature.kind) or _HARMS.get(signature.invariant, "bookkeeping")
+
+
+def weigh(engine: SupervisedEngine, finding: Finding, seconds: float) -> Trace | None:
+    """Set its impact, given its needs. Returns it at sizes that CUDA accepts, if that can be."""
+    trace, signature, deadline = finding.trace, finding.signature, time.monotonic() + seconds
+    impact, on_cuda = Impact(harm_of(signature)), None
+    if finding.needs is not None:
+        caller = _caller(engine, trace, signature, set(finding.needs))
+        impact = impact._replace(caller=caller, roomy_pool=PRESSURE not in finding.needs)
+    if engine.build.backend != "gpu" and trace.engine.keys() & OFFLOADING_SETTINGS:
+        with engine.copying_at_once():
+            impact = impact._replace(instant_copies=still_shows(engine, trace, signature))
+    with suppress(NotTried):
+        lifter = Lifter(engine, trace, signature, deadline)
+        on_cuda = lifter.to_cuda()
+        impact = impact._replace(cuda_sizes=bool(on_cuda))
+        full = lifter.to_full_size() if on_cuda else None
+        impact = impact._replace(full_size=bool(full))
+        if full and impact.harm == "wrong output":
+            impact = impact._replace(logprob_shift=logprob_shift(engine, full))
+    finding.impact = impact
+    return on_cuda
+
+
+def _caller(
+    engine: SupervisedEngine, trace: Trace, signature: Signature, needs: set[str]
+) -> Caller:
+    if needs & _OF_ADMINISTRATORS:
+        return "administrator"
+    if needs & _OF_SESSIONS:
+        return "Python code"
+    # V0's server aborts by ID when its client hangs up. V1's does something else.
+    if "abort" not in needs or not engine.build.has_core_process:
+        return "HTTP client"
+    ops = tuple(
+        replace(op, hang_up=True, mid_step=False) if isinstance(op, Abort) else op
+        for op in trace.ops
+    )
+    hangs_up = replace(trace, front="async", ops=ops)
+    return "HTTP client" if still_shows(engine, hangs_up, signature) else "Python code"
+
+
+def logprob_shift(engine: SupervisedEngine, trace: Trace) -> float | None:
+    """Against each request alone, on an engine with no feature that could be at fault."""
+    with suppress(*CANNOT_RUN):
+        start_for(engine, trace)
+        if Feature.LOGPROBS not in engine.profile.features:
+            return None
+        run = Run(engine, go_on=True)
+        for op in trace.ops:
+            run.apply(op)
+        run.settle()
+        sizes = {
+            name: trace.engine[name] for name in trace.engine.keys() & {*SIZES, "hf_overrides"}
+        }
+        plain = {**sizes, "enable_prefix_caching": False}
+        start_for(engine, replace(trace, front="sync", engine=plain))
+        shifts = [
+            output_isolation.greatest_shift(call.outputs[0], alone)
+            for call in filter(output_isolation.is_comparable, run.ledger.calls)
+            if (alone := run_alone(engine, call)[0])
+        ]
+        return round(max(shifts), 4) if shifts else None
+    return None

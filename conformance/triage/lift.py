@@ -1,0 +1,81 @@
+"""Take a finding from the small blocks that make a search fast to blocks that users have."""
+
+import time
+
+from conformance.engines.supervised import SupervisedEngine
+from conformance.findings import Signature
+from conformance.observation import Profile
+from conformance.replay import CANNOT_RUN, start_for
+from conformance.trace.model import Trace
+from conformance.trace.ops import Add, Append, Step
+from conformance.trace.stretch import stretched
+from conformance.triage.needs import still_shows
+
+# CUDA's attention kernels take multiples of this. A model without attention may have any size.
+CUDA_BLOCK = 16
+# What vLLM gives some hybrids, so that a block holds a Mamba state.
+FULL_BLOCK = 528
+# One replay of more would outlast the time for all of them.
+_MOST_TOKENS, _MOST_STEPS = 40_000, 1_000
+
+
+class NotTried(Exception):
+    """There was no time for every variant, or none could run."""
+
+
+def suits_cuda(profile: Profile) -> bool:
+    return all(g.block_size % CUDA_BLOCK == 0 for g in profile.groups if g.kind == "attention")
+
+
+class Lifter:
+    def __init__(
+        self, engine: SupervisedEngine, trace: Trace, signature: Signature, deadline: float
+    ) -> None:
+        self._engine, self._trace = engine, trace
+        self._signature, self._deadline = signature, deadline
+        try:
+            start_for(engine, trace)
+        except CANNOT_RUN:
+            raise NotTried from None
+        self._profile = engine.profile
+
+    def to_cuda(self) -> Trace | None:
+        """A trace that shows it at sizes that CUDA accepts: the same one, if it has them."""
+        if suits_cuda(self._profile):
+            return self._trace
+        sizes = self._sizes(CUDA_BLOCK)
+        variants = list(stretched(*sizes))
+        # Some bugs depend on a number of tokens, and not on a share of a block.
+        variants += [each for each in stretched(*sizes, keeps_unit=True) if each not in variants]
+        return self._first(variants)
+
+    def to_full_size(self) -> Trace | None:
+        """With every length and budget in proportion."""
+        if self._profile.block_size >= FULL_BLOCK:
+            return self._trace
+        return self._first(list(stretched(*self._sizes(FULL_BLOCK))))
+
+    def _sizes(self, least: int) -> tuple[Trace, int, int, int]:
+        block = self._profile.block_size
+        times = -(-least // block)
+        while block * times % CUDA_BLOCK:
+            times += 1
+        return self._trace, block, self._profile.max_model_len, times
+
+    def _first(self, variants: list[Trace]) -> Trace | None:
+        if not (quick := list(filter(_is_quick, variants))):
+            raise NotTried
+        for variant in quick:
+            if time.monotonic() > self._deadline:
+                raise NotTried
+            if still_shows(self._engine, variant, self._signature):
+                return variant
+        return None
+
+
+def _is_quick(trace: Trace) -> bool:
+    adds = [single for op in trace.ops if isinstance(op, Add) for single in op.singles()]
+    tokens = sum(add.n * add.prompt for add in adds)
+    tokens += sum(op.prompt for op in trace.ops if isinstance(op, Append))
+    steps = sum(op.times for op in trace.ops if isinstance(op, Step))
+    return tokens <= _MOST_TOKENS and max([steps, *(a.max_tokens for a in adds)]) <= _MOST_STEPS

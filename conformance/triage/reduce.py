@@ -1,0 +1,63 @@
+"""From a sighting to what a report shows: a short trace that CUDA accepts, its needs and impact."""
+
+from dataclasses import replace
+
+from conformance.engines.supervised import SupervisedEngine
+from conformance.findings import Finding
+from conformance.run import Sighting
+from conformance.trace.model import Settings, Trace
+from conformance.triage.evidence import edits_of
+from conformance.triage.impact import weigh
+from conformance.triage.needs import needs_of, still_shows
+from conformance.triage.shrink import NOT_AGAIN, shrink
+
+_Losses = list[tuple[Sighting, Trace]]
+
+
+def reduce(engine: SupervisedEngine, finding: Finding, pinned: Settings, seconds: float) -> _Losses:
+    """In place. Returns each time that the engine's process was lost meanwhile."""
+    if (sim := engine.rehearsal()) and _replays(sim, finding):
+        draft = replace(finding)
+        _on(sim, draft, pinned, seconds)
+        if not draft.confirmation and _replays(engine, draft):
+            vars(finding).update(vars(draft))
+            return []
+    return _on(engine, finding, pinned, seconds)
+
+
+def _replays(engine: SupervisedEngine, finding: Finding) -> bool:
+    with engine.throwaway():
+        engine.fix(edits_of(finding.resembles))
+        return still_shows(engine, finding.trace, finding.signature)
+
+
+def _on(engine: SupervisedEngine, finding: Finding, pinned: Settings, seconds: float) -> _Losses:
+    """Under the fixes that it outlived, or it might shrink into the known bug."""
+    whole = replace(finding)
+    with engine.throwaway():
+        engine.fix(edits_of(finding.resembles))
+        losses = shrink(engine, finding, pinned, seconds)
+        if finding.confirmation != NOT_AGAIN:
+            finding.needs = needs_of(engine, finding.trace, finding.signature, seconds / 4)
+            if lifted := weigh(engine, finding, seconds / 4):
+                _adopt(engine, finding, lifted, pinned, seconds / 4)
+    if not finding.resembles:
+        return losses
+    if finding.confirmation or not still_shows(engine, finding.trace, finding.signature):
+        # The trace that is reported must fail on vLLM as it is.
+        vars(finding).update(vars(whole))
+    return []
+
+
+def _adopt(
+    engine: SupervisedEngine, finding: Finding, lifted: Trace, pinned: Settings, seconds: float
+) -> None:
+    if lifted == finding.trace or lifted.engine != {**lifted.engine, **pinned}:
+        return
+    # At other sizes it may take a few more steps.
+    draft = replace(finding, trace=lifted, needs_drain=True)
+    shrink(engine, draft, pinned, seconds)
+    if draft.confirmation != NOT_AGAIN:
+        vars(finding).update(vars(draft))
+    elif finding.impact:
+        finding.impact = finding.impact._replace(cuda_sizes=False)
