@@ -1,45 +1,60 @@
-"""The `gpu` backend's own branches, with the stand-in device passed off as an accelerator.
+"""The `gpu` backend's own branches, and CUDA's rules. This says nothing of a real device."""
 
-This shows that the path runs, and says nothing of a real device.
-"""
-
+import json
 import shlex
 from pathlib import Path
 
 import psutil
 import pytest
 
-from conformance.engines.supervised import SupervisedEngine, Target
-from conformance.machines.search import Plan
+from conformance.backends import on_device
+from conformance.engines import SettingsRefused
+from conformance.engines.supervised import SupervisedEngine, Target, device_report
+from conformance.machines.search import Plan, Search
 from conformance.observation import Setup
+from conformance.releases.environments import CACHE_VARIABLE
+from conformance.replay import replay, start_for
 from conformance.suite.devices import device_turn
-from tests.harness import Counted, known_on, python_of
+from conformance.trace.fixtures import shipped_fixtures
+from conformance.trace.model import Trace
+from conformance.trace.ops import Add
+from conformance.triage.impact import impact_of_fixture
+from conformance.versions import in_range
+from tests import paper_cuda
+from tests.faults.catalog import FAULTS, patch_for
+from tests.harness import Counted, command, hunt, known_on, python_of
+from tests.test_suite import suite
 
-PRELUDE = """
+OPEN = {n: t for n, t in shipped_fixtures().items() if in_range("0.35.0", t.expect.vllm)}
+V0_PRELUDE = """
 import sys
 sys.path.insert(0, {root!r})
-from conformance.backends import accelerator, cpu_{generation} as device, models
+from conformance.backends import accelerator, cpu_v0, on_device
 from conformance.engines.keeper import serve
-device.install()
+cpu_v0.install()
 accelerator.why_none = lambda: None
-sizes = models.sizes_on_device
-models.sizes_on_device = lambda *given: {{**device.ENGINE_ARGS, **sizes(*given)}}
+defaults = on_device.defaults
+on_device.defaults = lambda *given: {{**cpu_v0.ENGINE_ARGS, **defaults(*given)}}
 serve(*map(int, sys.argv[-2:]))
 """
 
 
-@pytest.mark.parametrize(("version", "generation"), [("0.5.3", "v0"), ("0.34.0", "v1")])
-def test_the_model_loads_once_for_many_examples(tmp_path, version, generation):
-    prelude = PRELUDE.format(root=str(Path(__file__).parents[1]), generation=generation)
+@pytest.fixture(scope="module")
+def newest(tmp_path_factory):
+    with paper_cuda.engine("0.35.0", tmp_path_factory.mktemp("paper")) as engine:
+        yield engine
+
+
+def test_on_v0_the_model_loads_once_for_many_examples(tmp_path):
+    prelude = V0_PRELUDE.format(root=str(Path(__file__).parents[1]))
     python = tmp_path / "python"
-    python.write_text(
-        f'#!/bin/sh\nexec {shlex.join([str(python_of(version)), "-c", prelude])} "$@"'
-    )
+    words = shlex.join([str(python_of("0.5.3")), "-c", prelude])
+    python.write_text(f'#!/bin/sh\nexec {words} "$@"')
     python.chmod(0o755)
     before = set(psutil.Process().children())
 
     with SupervisedEngine(Target("gpu", python)) as engine:
-        plan = Plan("jamba", 3600, 1, front="sync", known=known_on(version))
+        plan = Plan("jamba", 3600, 1, front="sync", known=known_on("0.5.3"))
         result = Counted(engine, plan, 8).run()
         assert (result.backend, result.reached["engines started"]) == ("gpu", 2)
         assert [finding.signature for finding in result.findings if not finding.known_as] == []
@@ -48,3 +63,98 @@ def test_the_model_loads_once_for_many_examples(tmp_path, version, generation):
             engine.start(Setup("jamba", "sync", {}))
             assert engine.profile.blocks == 1024
         assert set(psutil.Process().children()) == before
+
+
+def test_cuda_refuses_small_attention_blocks(newest):
+    with pytest.raises(SettingsRefused, match="block_size not supported"):
+        newest.start(Setup("nemotron-h", "sync", {"block_size": 4}))
+
+
+@pytest.mark.parametrize("name", OPEN)
+def test_cuda_accepts_an_open_bugs_fixture(newest, name):
+    trace = OPEN[name]
+    # There is one device, and stages have no part in the rules for sizes.
+    engine = {key: value for key, value in trace.engine.items() if key != "pipeline_parallel_size"}
+    start_for(newest, Trace(trace.ops, engine, trace.model))
+    assert newest.profile.altered == ()
+    if not trace.expect.lack_on("gpu"):
+        assert replay(newest, trace).reproduces
+
+
+@pytest.mark.parametrize("name", OPEN)
+def test_a_fixture_that_needs_a_slow_copy_says_that_it_may_not_show_on_a_gpu(name):
+    assert impact_of_fixture(name).instant_copies is not False or OPEN[name].expect.lack_on("gpu")
+
+
+def test_a_model_of_ones_own_does_not_fill_the_device(newest):
+    folder = Path(on_device.__file__).with_name("presets") / "nemotron-h"
+    trace = Trace((Add("a", 5, 2),), {"load_format": "dummy"}, str(folder))
+    assert replay(newest, trace).result.findings == []
+    assert newest.profile.blocks == 1024
+
+
+def test_the_suite_passes_in_few_processes(tmp_path):
+    environment = paper_cuda.environment("0.35.0", tmp_path)
+    done, outcomes = suite(tmp_path, "--vllm-release=0.35.0 --vllm-shards=4", **environment)
+    assert done.returncode == 0, done.stdout
+    assert "gpu backend" in done.stdout
+    assert outcomes["pytest.xfail"] >= sum(not t.expect.lack_on("gpu") for t in OPEN.values())
+    assert paper_cuda.processes(tmp_path) <= 15
+
+
+def test_a_finding_is_shrunk_off_the_device_and_shows_on_it(tmp_path):
+    with paper_cuda.engine("0.35.0", tmp_path) as engine:
+        engine.patch(patch_for("abort-not-reported"))
+        starts = []
+
+        def stop_once_shrunk(search):
+            starts.append((search.activity, len(paper_cuda.starts(tmp_path))))
+            search.is_over = any(finding.is_new for finding in search.result.findings)
+
+        plan = Plan("nemotron-h", 900, 1, front="sync", known=known_on("0.35.0"))
+        (found,) = (f for f in Search(engine, plan, stop_once_shrunk).run().findings if f.is_new)
+        before = next(count for activity, count in starts if activity.startswith("shrinking"))
+        assert len(paper_cuda.starts(tmp_path)) - before <= 3
+        assert len(found.trace.ops) <= 4
+        assert found.signature in [f.signature for f in replay(engine, found.trace).result.findings]
+
+
+def test_a_wrong_state_is_caught_in_float16(tmp_path):
+    (name,) = (name for name, fault in FAULTS.items() if fault.invariant == "output-isolation")
+    quarry = {name: lambda finding: finding.signature.invariant == "output-isolation"}
+    with paper_cuda.engine("0.34.0", tmp_path) as engine:
+        engine.patch(patch_for(name))
+        plan = {"known": known_on("0.34.0"), "front": "sync", "shrinks": False}
+        assert name in hunt(engine, "jamba", 1, 600, quarry, **plan)
+
+
+def test_auto_passes_over_a_device_that_torch_cannot_use(tmp_path):
+    """NVML finds a card, as it does under a driver that is too old."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import torch\ntorch.cuda.is_available = lambda: True"
+    )
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH={tmp_path} exec {python_of("0.5.3")} "$@"')
+    python.chmod(0o755)
+    found = device_report(Target("gpu", python))
+    assert (found.number, "cannot use the device" in found.problem) == (0, True)
+
+
+def test_the_doctor_says_why_a_backend_cannot_run():
+    python_of("0.5.3")
+    done = command("doctor", "--vllm=0.5.3", "--json", env={"CUDA_VISIBLE_DEVICES": ""})
+    gpu, cpu, sim = json.loads(done.stdout)["backends"].values()
+    assert (done.returncode, gpu["can_run"], cpu["can_run"], sim["can_run"]) == (
+        0,
+        False,
+        True,
+        False,
+    )
+    assert "finds no device" in gpu["reason"]
+    assert "needs vLLM's V1 engine" in sim["reason"]
+
+
+def test_the_doctor_installs_nothing(tmp_path):
+    done = command("doctor", "--vllm=0.35.0", env={CACHE_VARIABLE: str(tmp_path / "cache")})
+    assert "vLLM 0.35.0 is not installed yet" in done.stdout
+    assert list(tmp_path.iterdir()) == []
