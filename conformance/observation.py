@@ -254,6 +254,7 @@ class Feature(StrEnum):
     PAUSE = "pausing"
     STREAMS = "streams, which only V1's async front has"
     LOGPROBS = "a model that computes logprobs"
+    STEADY_LOGPROBS = "steady logprobs: rounding picks among its experts, unless dtype is float32"
     PROVENANCE = "a cache layout that the shadow memory models"
 
 

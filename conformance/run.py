@@ -270,7 +270,9 @@ class Run:
                 )
 
     def _run_alone(self) -> dict[Call, Output]:
-        alone = {}
+        alone: dict[Call, Output] = {}
+        if Feature.STEADY_LOGPROBS not in self.profile.features:
+            return alone
         comparable = filter(output_isolation.is_comparable, self.ledger.calls)
         for call in list(comparable)[-_MOST_RUN_ALONE:]:
             output, lone = run_alone(self._engine, call)

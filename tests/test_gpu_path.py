@@ -1,6 +1,7 @@
 """The `gpu` backend's own branches, and CUDA's rules. This says nothing of a real device."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -9,23 +10,23 @@ import pytest
 
 from conformance.backends import on_device
 from conformance.engines import SettingsRefused
+from conformance.engines.precision import TOLERANCES
 from conformance.engines.supervised import SupervisedEngine, Target, device_report
 from conformance.machines.search import Plan, Search
-from conformance.observation import Setup
+from conformance.observation import Feature, Setup
 from conformance.releases.environments import CACHE_VARIABLE
 from conformance.replay import replay, start_for
 from conformance.suite.devices import device_turn
-from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add
 from conformance.triage.impact import impact_of_fixture
-from conformance.versions import in_range
 from tests import paper_cuda
 from tests.faults.catalog import FAULTS, patch_for
 from tests.harness import Counted, command, hunt, known_on, python_of
+from tests.measure.impact import OPEN
 from tests.test_suite import suite
 
-OPEN = {n: t for n, t in shipped_fixtures().items() if in_range("0.35.0", t.expect.vllm)}
+PRESET_FOLDER = Path(on_device.__file__).with_name("presets")
 V0_PRELUDE = """
 import sys
 sys.path.insert(0, {root!r})
@@ -87,10 +88,10 @@ def test_a_fixture_that_needs_a_slow_copy_says_that_it_may_not_show_on_a_gpu(nam
 
 
 def test_a_model_of_ones_own_does_not_fill_the_device(newest):
-    folder = Path(on_device.__file__).with_name("presets") / "nemotron-h"
-    trace = Trace((Add("a", 5, 2),), {"load_format": "dummy"}, str(folder))
+    trace = Trace((Add("a", 5, 2),), {"load_format": "dummy"}, str(PRESET_FOLDER / "nemotron-h"))
     assert replay(newest, trace).result.findings == []
     assert newest.profile.blocks == 1024
+    assert Feature.STEADY_LOGPROBS in newest.profile.features
 
 
 def test_the_suite_passes_in_few_processes(tmp_path):
@@ -158,3 +159,21 @@ def test_the_doctor_installs_nothing(tmp_path):
     done = command("doctor", "--vllm=0.35.0", env={CACHE_VARIABLE: str(tmp_path / "cache")})
     assert "vLLM 0.35.0 is not installed yet" in done.stdout
     assert list(tmp_path.iterdir()) == []
+
+
+def test_each_tolerance_is_four_times_what_was_measured():
+    text = (Path(__file__).parents[1] / "reports" / "rounding.md").read_text()
+    rows = re.findall(r"(?m)^\| \S+ \| (b?float\d+) \| [\d,]+ \| (\S+) \|", text)
+    assert {f"torch.{dtype}" for dtype, _ in rows} == TOLERANCES.keys()
+    assert all(4 * float(error) <= TOLERANCES[f"torch.{dtype}"] for dtype, error in rows)
+
+
+@pytest.mark.parametrize(("dtype", "is_compared"), [("float16", False), ("float32", True)])
+def test_outputs_are_not_compared_where_rounding_picks_the_experts(tmp_path, dtype, is_compared):
+    config = json.loads((PRESET_FOLDER / "jamba" / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_experts_per_tok": 1}))
+    trace = Trace((Add("a", 5, 2),), {"load_format": "dummy", "dtype": dtype}, str(tmp_path))
+    with paper_cuda.engine("0.34.0", tmp_path) as engine:
+        result = replay(engine, trace).result
+    assert ("outputs compared" in result.reached) == is_compared
+    assert ("experts" in result.skipped.get("output-isolation", "")) != is_compared

@@ -95,8 +95,3 @@ def sampling_arguments(
     if add.n > 1:
         return {**arguments, "n": add.n, "temperature": 1.0, "seed": 0}
     return {**arguments, "temperature": 0.0, "logprobs": LOGPROBS if logprobs else None}
-
-
-def tolerance_for(dtype: object) -> float:
-    """How far a logprob may move with the shape of the batch, at this precision."""
-    return {"torch.float32": 0.005, "torch.float16": 0.25}.get(str(dtype), 1.0)

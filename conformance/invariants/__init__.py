@@ -47,13 +47,18 @@ AFTER_DRAIN: tuple[Callable[[Ledger, Drained], Iterator[Violation]], ...] = (
     output_isolation.check_drained,
 )
 
-_NEEDS = {"state-provenance": Feature.PROVENANCE, "output-isolation": Feature.LOGPROBS}
+# Where an invariant lacks several, the last is given as the reason.
+_NEEDS = (
+    ("state-provenance", Feature.PROVENANCE),
+    ("output-isolation", Feature.STEADY_LOGPROBS),
+    ("output-isolation", Feature.LOGPROBS),
+)
 
 
 def skipped(profile: Profile) -> dict[str, str]:
     """The invariants that cannot be checked on this engine, and why."""
     return {
         name: f"this engine lacks {feature}"
-        for name, feature in _NEEDS.items()
+        for name, feature in _NEEDS
         if feature not in profile.features
     }

@@ -7,6 +7,7 @@ The lone run is on the same engine, emptied, so a fault that spoils both alike i
 last eight requests are compared, and in a search only those of every third example. Not checked:
 sampled children (n above 1), resumable requests, requests that were aborted or ended on a forced
 stop token, and those whose lone run breaks another invariant, which is then the finding.
+Nothing is compared on a model that picks among experts in half precision.
 """
 
 from collections.abc import Iterator

@@ -1,66 +1,128 @@
-"""How far rounding alone moves a logprob. Batches of eight requests, in chunks of drawn sizes and
-with shared prefixes, are compared with each request alone, as `output-isolation` does. This is vLLM
-0.34.0 on its CUDA platform class with the stand-in kernels, which compute in float32 and round what
-they store. A GPU's kernels also round within, so each tolerance is at least four times the shift.
+"""How far rounding alone moves the best logprob. The presets run on vLLM 0.34.0's CUDA platform
+class with the stand-in kernels, which compute in float32 and round what they store. The trained
+model runs in transformers. None of this ran on a GPU.
 """
 
+import json
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from random import Random
 
+from conformance.engines.precision import tolerance_for
 from conformance.invariants import output_isolation
 from conformance.observation import Setup
 from conformance.run import Run, run_alone
+from conformance.trace.model import PRESETS
 from conformance.trace.ops import Add, Prefix, Step
 from tests import paper_cuda
+from tests.harness import python_of
 from tests.measure import tables
 
-_TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS = {
-    ("jamba", "float16"): 80_000,
-    **{(m, "float16"): 2_000 for m in ("mamba", "mamba2", "nemotron-h")},
-    **{(m, "bfloat16"): 2_000 for m in ("jamba", "mamba", "mamba2", "nemotron-h")},
-    ("jamba", "float32"): 2_000,
-    **{(_TRAINED, dtype): 300 for dtype in ("float16", "bfloat16", "float32")},
-}
+_VERSION, _TRAINED = "0.34.0", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_HALVES = ("float16", "bfloat16")
+_ERRORS = """## Against float32
+
+A GPU's kernels round in their own ways, by the shape of the batch. However they do, two runs differ
+by at most the sum of their errors. So each tolerance is at least four times the greatest error
+here: twice for the two runs, and twice for what the sample missed. A preset's error includes the
+rounding of its weights."""
+_SHIFTS = """## Against the lone run
+
+Batches of eight requests, in chunks of drawn sizes and with shared prefixes, are compared with each
+request alone, as `output-isolation` does. A token counts up to the first that differs."""
 
 
-def compare(engine, model, dtype, tokens):
+def _batch(engine, model, dtype, seed):
+    random = Random(seed)
+    settings = {"dtype": dtype, "block_size": 16, "max_model_len": 96, "max_num_seqs": 8}
+    settings |= {"max_num_batched_tokens": random.choice((16, 24, 48, 96))}
+    settings |= {"enable_prefix_caching": True, "num_gpu_blocks_override": 64}
+    engine.start(Setup(model, "sync", settings))
+    run = Run(engine)
+    for number in range(8):
+        prompt = random.randint(2, 50)
+        prefix = Prefix(f"{seed}:0", random.randint(1, prompt)) if number % 2 else None
+        run.apply(Add(f"{seed}:{number}", prompt, 40, prefix=prefix))
+        run.apply(Step(random.randint(1, 3)))
+    run.settle()
+    assert not run.stopped, list(run.sightings)
+    return run.ledger.calls
+
+
+def _comparable(one, other):
+    pairs = enumerate(zip(one.tokens, other.tokens, strict=True), 1)
+    return next((count for count, (a, b) in pairs if a != b), len(one.tokens))
+
+
+def errors(engine, model):
+    exact, *rounded = (
+        [call.outputs[0] for seed in range(2) for call in _batch(engine, model, dtype, seed)]
+        for dtype in ("float32", *_HALVES)
+    )
+    return {
+        dtype: (
+            sum(map(_comparable, outputs, exact)),
+            max(map(output_isolation.greatest_shift, outputs, exact)),
+        )
+        for dtype, outputs in zip(_HALVES, rounded, strict=True)
+    }
+
+
+def trained_errors(requests=24, length=20):
+    script = Path(__file__).with_name("rounding_trained.py")
+    words = [python_of(_VERSION), "-P", script, _TRAINED, str(requests), str(length)]
+    found = json.loads(subprocess.check_output(words, timeout=900))
+    return {dtype: (requests * length, found[dtype]) for dtype in _HALVES}
+
+
+def shifts(engine, model, dtype, seeds):
     """The tokens compared, the greatest shift, and the requests that would be findings."""
-    random, compared, shift, alarms = Random(1), 0, 0.0, 0
-    while compared < tokens:
-        settings = {"dtype": dtype, "block_size": 16, "max_model_len": 96, "max_num_seqs": 8}
-        settings |= {"max_num_batched_tokens": random.choice((16, 24, 48, 96))}
-        settings |= {"enable_prefix_caching": True, "num_gpu_blocks_override": 64}
-        engine.start(Setup(model, "sync", settings))
-        run = Run(engine)
-        for number in range(8):
-            prompt = random.randint(2, 50)
-            prefix = Prefix(f"{compared}:0", random.randint(1, prompt)) if number % 2 else None
-            run.apply(Add(f"{compared}:{number}", prompt, 40, prefix=prefix))
-            run.apply(Step(random.randint(1, 3)))
-        run.settle()
-        for call in [] if run.stopped else run.ledger.calls:
+    compared, shift, alarms = 0, 0.0, 0
+    for seed in seeds:
+        for call in _batch(engine, model, dtype, seed):
             together, (alone, _) = call.outputs[0], run_alone(engine, call)
-            pairs = enumerate(zip(together.tokens, alone.tokens, strict=True), 1)
-            compared += next((n for n, (one, other) in pairs if one != other), len(alone.tokens))
+            compared += _comparable(together, alone)
             shift = max(shift, output_isolation.greatest_shift(together, alone))
             tolerance = engine.profile.tolerance
             alarms += bool(output_isolation.first_difference(together, alone, tolerance))
-    return compared, shift, engine.profile.tolerance, alarms
+    return compared, shift, alarms
+
+
+def _shifts_row(engine, model, dtype, tokens, batches):
+    parts = []
+    while sum(compared for compared, _, _ in parts) < tokens:
+        seeds = range(len(parts) * batches, (len(parts) + 1) * batches)
+        name = f"shifts {model} {dtype} {seeds.start}"
+        parts.append(tables.part(name, shifts, engine, model, dtype, seeds))
+    compared, greatest, alarms = zip(*parts, strict=True)
+    tolerance = tolerance_for(f"torch.{dtype}")
+    return [model, dtype, f"{sum(compared):,}", f"{max(greatest):.2g}", tolerance, sum(alarms)]
 
 
 def main():
-    rows = []
-    with tempfile.TemporaryDirectory() as folder, paper_cuda.engine("0.34.0", Path(folder)) as gpu:
-        for (model, dtype), tokens in sorted(TOKENS.items(), key=lambda row: row[1]):
-            name = f"rounding {model.rpartition('/')[2]} {dtype}"
-            compared, shift, *rest = tables.part(name, compare, gpu, model, dtype, tokens)
-            rows.append([model, dtype, f"{compared:,}", f"{shift:.2g}", *rest])
-            print(rows[-1], file=sys.stderr, flush=True)
-    header = ["model", "type", "tokens", "greatest shift", "tolerance", "false alarms"]
-    tables.write("rounding", "Rounding", __doc__, tables.table(header, sorted(rows)))
+    with tempfile.TemporaryDirectory() as folder, paper_cuda.engine(_VERSION, Path(folder)) as gpu:
+        found = {model: tables.part(f"errors {model}", errors, gpu, model) for model in PRESETS}
+        found[_TRAINED] = tables.part("errors trained", trained_errors)
+        shifted = [_shifts_row(gpu, model, "float32", 300, 1) for model in PRESETS]
+        shifted.append(_shifts_row(gpu, "jamba", "float16", 80_000, 6))
+    rows = [
+        [model, dtype, tokens, f"{error:.2g}", tolerance_for(f"torch.{dtype}")]
+        for dtype in _HALVES
+        for model, by_type in found.items()
+        for tokens, error in [by_type[dtype]]
+    ]
+    header = ["model", "type", "tokens"]
+    tables.write(
+        "rounding",
+        "Rounding",
+        __doc__,
+        _ERRORS,
+        tables.table([*header, "greatest error", "tolerance"], rows),
+        _SHIFTS,
+        tables.table([*header, "greatest shift", "tolerance", "false alarms"], shifted),
+    )
 
 
 if __name__ == "__main__":

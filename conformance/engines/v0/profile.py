@@ -5,7 +5,7 @@ from typing import Any
 from vllm import SamplingParams
 
 from conformance.engines import settings
-from conformance.engines.adapter import tolerance_for
+from conformance.engines.precision import is_steady, tolerance_for
 from conformance.observation import Feature, Group, Profile
 from conformance.trace.model import Settings
 
@@ -17,6 +17,8 @@ def profile_of(
     resolved = {"enable_chunked_prefill": limits.chunked_prefill_enabled}
     steps = limits.num_scheduler_steps if "num_scheduler_steps" in available else 1
     features = {Feature.LOGPROBS}
+    if is_steady(model):
+        features.add(Feature.STEADY_LOGPROBS)
     # Multi-step scheduling takes no logits processor, and samples ahead of min_tokens.
     if steps == 1 and _takes_logits_processors(engine):
         features.add(Feature.LATE_STOP)

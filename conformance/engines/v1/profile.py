@@ -5,7 +5,7 @@ from typing import Any
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
 
 from conformance.engines import EngineError, settings
-from conformance.engines.adapter import tolerance_for
+from conformance.engines.precision import is_steady, tolerance_for
 from conformance.observation import Checkpoints, Feature, Group, Profile, Setup
 
 
@@ -21,6 +21,8 @@ def profile_of(
         features.remove(Feature.STREAMS)
     if not computes:
         features.remove(Feature.LOGPROBS)
+    if not is_steady(config.model_config):
+        features.remove(Feature.STEADY_LOGPROBS)
     if not takes_logit_bias:
         features.remove(Feature.LATE_STOP)
     # A draft model has caches of its own, and changes which tokens a block's hash covers.

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from conformance.engines.adapter import tolerance_for
+from conformance.engines.precision import TOLERANCES
 from conformance.findings import Signature
 from conformance.observation import Feature, Profile
 from conformance.trace.errors import BadInput
@@ -60,8 +60,7 @@ def check_for(signature: Signature, profile: Profile) -> Check:
         case "state-provenance" | "output-isolation", _:
             if Feature.LOGPROBS not in profile.features:
                 raise no_script(signature, "it takes logprobs, which only cpu and gpu compute")
-            tolerances = {name: tolerance_for(name) for name in ("torch.float32", "torch.float16")}
-            return Check("logprobs", {"tolerances": tolerances, "loosest": tolerance_for(None)})
+            return Check("logprobs", {"tolerances": TOLERANCES})
         case "progress", _:
             return Check("progress", {})
         case "bounded-hold", _:
