@@ -6,6 +6,8 @@ Caller = Literal["HTTP client", "Python code", "administrator"]
 Harm = Literal["wrong output", "crash", "stall", "leak", "bookkeeping"]
 _CALLERS: tuple[Caller | None, ...] = ("HTTP client", None, "Python code", "administrator")
 _HARMS: tuple[Harm, ...] = ("wrong output", "crash", "stall", "leak", "bookkeeping")
+# Rounding to float16 moves a logprob about as far.
+_SLIGHT_SHIFT = 0.02
 
 
 class Impact(NamedTuple):
@@ -21,7 +23,9 @@ class Impact(NamedTuple):
     def is_realistic(self) -> bool:
         """Load fills any pool. But a stall outlasts the load, so its pool is simply too small."""
         needs_tiny_pool = self.harm == "stall" and not self.roomy_pool
-        return bool(self.full_size) and not needs_tiny_pool and self.caller != "administrator"
+        is_slight = self.logprob_shift is not None and self.logprob_shift < _SLIGHT_SHIFT
+        is_corner = needs_tiny_pool or is_slight or self.caller == "administrator"
+        return bool(self.full_size) and not is_corner
 
     @property
     def rank(self) -> tuple[int, ...]:

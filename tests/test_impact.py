@@ -56,6 +56,8 @@ def test_a_new_finding_is_saved_at_cuda_s_sizes_unless_others_are_pinned(engine_
         ("forced-reset-fails-on-session", "administrator", True),
         # A client that hangs up leaks nothing.
         ("parallel-sampling-abort-keeps-parent", "Python code", True),
+        # Its reset only stands for the traffic that pushes a prefix out.
+        ("sync-load-overdraws-pool", "HTTP client", False),
         ("priority-tie-preempts-the-oldest", "HTTP client", False),
     ],
 )
@@ -66,7 +68,7 @@ def test_experiments_say_who_can_cause_it_and_in_what_pool(engine_for, name, cal
 
 def test_a_bug_that_needs_a_slow_copy_goes_with_instant_ones(engine_for):
     engine = engine_for("0.35.0", "sim")
-    assert _weighed(engine, "forced-reset-fails-on-load").instant_copies is False
+    assert _weighed(engine, "loaded-requests-deadlock").instant_copies is False
     assert _weighed(engine, "forced-reset-fails-on-deferred-frees").instant_copies is True
 
 

@@ -16,7 +16,7 @@ from conformance.observation import Feature
 from conformance.replay import CANNOT_RUN, start_for
 from conformance.run import Run, run_alone
 from conformance.trace.model import Trace
-from conformance.trace.ops import Abort
+from conformance.trace.ops import Abort, Add, Finish, Op, ResetPrefixCache, Step
 from conformance.triage.lift import Lifter, NotTried
 from conformance.triage.needs import PRESSURE, SIZES, still_shows
 
@@ -34,8 +34,10 @@ _HARMS: dict[str, Harm] = {
     "request-records": "leak",
 }
 _HARMS_BY_KIND: dict[str, Harm] = {"wrong-token": "wrong output"}
+_RESET = "reset_prefix_cache"
+_MOST_CROWDING = 200
 # vLLM's server has these only among its development routes.
-_OF_ADMINISTRATORS = {"reset_prefix_cache", "pause", "resume"}
+_OF_ADMINISTRATORS = {_RESET, "pause", "resume"}
 _OF_SESSIONS = {"add.resumable", "append"}
 
 
@@ -74,6 +76,8 @@ def weigh(engine: SupervisedEngine, finding: Finding, seconds: float) -> Trace |
 def _caller(
     engine: SupervisedEngine, trace: Trace, signature: Signature, needs: set[str]
 ) -> Caller:
+    if _RESET in needs and _shows_by_traffic(engine, trace, signature):
+        needs = needs - {_RESET}
     if needs & _OF_ADMINISTRATORS:
         return "administrator"
     if needs & _OF_SESSIONS:
@@ -87,6 +91,24 @@ def _caller(
     )
     hangs_up = replace(trace, front="async", ops=ops)
     return "HTTP client" if still_shows(engine, hangs_up, signature) else "Python code"
+
+
+def _shows_by_traffic(engine: SupervisedEngine, trace: Trace, signature: Signature) -> bool:
+    """A plain reset may only be a short way to do what other requests do: push prefixes out."""
+    if ResetPrefixCache() not in trace.ops:
+        return False
+    with suppress(*CANNOT_RUN):
+        start_for(engine, trace)
+        profile, ops = engine.profile, list[Op]()
+        for op in trace.ops:
+            if op != ResetPrefixCache():
+                ops.append(op)
+                continue
+            for _ in range(min(profile.blocks, _MOST_CROWDING)):
+                name = f"crowd {len(ops)}"
+                ops += [Add(name, profile.block_size + 1, 1), Finish(name), Step(4)]
+        return still_shows(engine, replace(trace, ops=tuple(ops)), signature)
+    return False
 
 
 def logprob_shift(engine: SupervisedEngine, trace: Trace) -> float | None:

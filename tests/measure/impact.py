@@ -24,7 +24,9 @@ NEWEST = SUPPORTED[-1]
 README = tables.REPORTS.parent / "README.md"
 HEADLINE = re.compile(r"(?<=<!-- bugs -->\n).*(?=\n<!-- /bugs -->)", re.DOTALL)
 OPEN = {n: t for n, t in shipped_fixtures().items() if in_range(NEWEST.version, t.expect.vllm)}
-BUGS = [name for name, trace in OPEN.items() if not trace.expect.same_bug_as]
+# vLLM's own message says that this is not supported yet.
+_DOCUMENTED = ("forced-reset-fails-on-load",)
+BUGS = [n for n, trace in OPEN.items() if not trace.expect.same_bug_as and n not in _DOCUMENTED]
 
 
 def measured(engine, trace):

@@ -21,7 +21,9 @@ _SEARCHES = {"jamba": "0.34.0", "mamba": "0.34.0", "mamba2": "0.35.0", "nemotron
 def _suite_row(version):
     with tempfile.TemporaryDirectory() as name:
         environment = paper_cuda.environment(version, folder := Path(name))
-        done, outcomes = suite(folder, f"--vllm-release={version} --vllm-seed=1", **environment)
+        # These are the defaults, which the tests' helper would shorten.
+        flags = f"--vllm-release={version} --vllm-time=15s --vllm-shards=4"
+        done, outcomes = suite(folder, flags, **environment)
         print(done.stdout, file=sys.stderr)
         counts = [outcomes[each] for each in ("passed", "pytest.xfail", "pytest.skip")]
         engines = len(paper_cuda.starts(folder))
@@ -38,7 +40,14 @@ def _search_row(model):
     new = [finding["trace"] for finding in result["findings"] if not finding["known"]]
     counts = [f"{result['transitions']:,}", result["reached"].get("outputs compared", 0)]
     known = len(result["findings"]) - len(new)
-    return [model, version, done.returncode, *counts, known, covering(result, new)]
+    return [
+        model,
+        version,
+        done.returncode,
+        *counts,
+        known,
+        covering(result | {"backend": "cpu"}, new),
+    ]
 
 
 def suite_row(version):

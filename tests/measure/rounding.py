@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from random import Random
 
@@ -26,12 +27,18 @@ _ERRORS = """## Against float32
 
 A GPU's kernels round in their own ways, by the shape of the batch. However they do, two runs differ
 by at most the sum of their errors. So each tolerance is at least four times the greatest error
-here: twice for the two runs, and twice for what the sample missed. A preset's error includes the
-rounding of its weights."""
+here: twice for the two runs, and twice for what the sample missed. The weights are the same in
+every type."""
 _SHIFTS = """## Against the lone run
 
 Batches of eight requests, in chunks of drawn sizes and with shared prefixes, are compared with each
 request alone, as `output-isolation` does. A token counts up to the first that differs."""
+
+
+@contextmanager
+def _engine():
+    with tempfile.TemporaryDirectory() as folder, paper_cuda.engine(_VERSION, Path(folder)) as gpu:
+        yield gpu
 
 
 def _batch(engine, model, dtype, seed):
@@ -57,6 +64,7 @@ def _comparable(one, other):
 
 
 def errors(engine, model):
+    engine.patch(str(Path(__file__).with_name("rounding_weights.py")))
     exact, *rounded = (
         [call.outputs[0] for seed in range(2) for call in _batch(engine, model, dtype, seed)]
         for dtype in ("float32", *_HALVES)
@@ -102,9 +110,10 @@ def _shifts_row(engine, model, dtype, tokens, batches):
 
 
 def main():
-    with tempfile.TemporaryDirectory() as folder, paper_cuda.engine(_VERSION, Path(folder)) as gpu:
+    with _engine() as gpu:
         found = {model: tables.part(f"errors {model}", errors, gpu, model) for model in PRESETS}
-        found[_TRAINED] = tables.part("errors trained", trained_errors)
+    found[_TRAINED] = tables.part("errors trained", trained_errors)
+    with _engine() as gpu:
         shifted = [_shifts_row(gpu, model, "float32", 300, 1) for model in PRESETS]
         shifted.append(_shifts_row(gpu, "jamba", "float16", 80_000, 6))
     rows = [
