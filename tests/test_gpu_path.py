@@ -96,7 +96,9 @@ def test_a_model_of_ones_own_does_not_fill_the_device(newest):
 
 def test_the_suite_passes_in_few_processes(tmp_path):
     environment = paper_cuda.environment("0.35.0", tmp_path)
-    done, outcomes = suite(tmp_path, "--vllm-release=0.35.0 --vllm-shards=4", **environment)
+    # The fronts are compared off the device.
+    flags = "--vllm-release=0.35.0 --vllm-shards=4 -k not(fronts)"
+    done, outcomes = suite(tmp_path, flags, **environment)
     assert done.returncode == 0, done.stdout
     assert "gpu backend" in done.stdout
     assert outcomes["pytest.xfail"] >= sum(not t.expect.lack_on("gpu") for t in OPEN.values())

@@ -10,7 +10,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from conformance.backends import accelerator, cpu_v1
 from conformance.backends.cpu_v1 import plugin
-from conformance.backends.patching import provide_module
+from conformance.backends.patching import hide_module, provide_module
 from conformance.engines import keeper, loader
 
 install, fork = loader._install, keeper._Keeper.fork
@@ -22,6 +22,7 @@ def install_paper(backend, generation):
     # These need a driver to load.
     provide_module("vllm._C_stable_libtorch")
     provide_module("vllm.vllm_flash_attn._vllm_fa2_C")
+    hide_module("vllm.cumem_allocator")
     import torch
 
     for kind in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported"):
