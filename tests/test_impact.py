@@ -1,7 +1,6 @@
 """Findings are lifted to sizes that CUDA accepts, and weighed by experiment."""
 
 import ast
-from dataclasses import replace
 
 import pytest
 
@@ -11,7 +10,7 @@ from conformance.replay import replay
 from conformance.report import wording
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
-from conformance.trace.ops import Add, Prefix, Step
+from conformance.trace.ops import Add, Prefix, ResetPrefixCache, Step
 from conformance.trace.stretch import stretched
 from conformance.triage.impact import impact_of_fixture
 from conformance.triage.reduce import reduce
@@ -40,9 +39,9 @@ def test_stretching_keeps_a_length_beside_the_edge_of_its_block():
 @pytest.mark.parametrize(("pinned", "block"), [({}, 16), ({"block_size": 4}, 4)])
 def test_a_new_finding_is_saved_at_cuda_s_sizes_unless_others_are_pinned(engine_for, pinned, block):
     engine = engine_for("0.35.0", "sim")
-    trace = replace(shipped_fixtures()["forced-reset-fails-on-session"], engine=SMALL, expect=None)
-    ops = tuple(replace(op, prompt=5) if isinstance(op, Add) else op for op in trace.ops)
-    (finding,) = replay(engine, replace(trace, ops=ops)).result.findings
+    ops = (Add("a", 5, 1, resumable=True), Step(3), ResetPrefixCache(force=True))
+    trace = Trace(ops, {**SMALL, "enable_prefix_caching": True}, "nemotron-h")
+    (finding,) = replay(engine, trace).result.findings
     reduce(engine, finding, pinned, 60)
     assert (finding.trace.engine["block_size"], finding.impact.cuda_sizes) == (block, True)
     assert [f.signature for f in replay(engine, finding.trace).result.findings] == [
