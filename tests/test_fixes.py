@@ -58,6 +58,7 @@ _NO_SCRIPT = (
     "checkpoint-overwrites-last-state",  # a lone run has the same fault
     "pipeline-runs-drafts-alone",
     "session-resumes-from-wrong-draft",
+    "session-resumes-from-wrong-column",
     "session-outgrows-model-length",
     "session-stalls-on-draft-blocks",
     # Each is another trace of a bug whose script is tested.

@@ -171,6 +171,15 @@ FIXES = {
         ),
         _NEWEST,
     ),
+    "session-resumes-from-wrong-column": Fix(
+        (
+            _session_starts_over(
+                "self.cache_config.enable_prefix_caching and self.num_spec_tokens + "
+                "(request.num_computed_tokens - 1) % self.block_size >= self.block_size"
+            ),
+        ),
+        _NEWEST,
+    ),
     "session-resumes-past-stop-token": Fix(
         (_session_starts_over("request.num_in_flight_tokens"),), _NEWEST
     ),
