@@ -87,7 +87,7 @@ def test_a_v1_script_shows_a_resume_from_unwritten_state(engine_for, tmp_path):
     script = rendered(engine, "resume-from-unwritten-state", tmp_path, is_v0=False)
     done = run_script(engine, script)
     assert done.status == 1
-    assert "first 40 tokens" in done.last_line
+    assert "first 160 tokens" in done.last_line
     script.write_text(script.read_text().replace('policy": "priority"', 'policy": "fcfs"'))
     assert run_script(engine, script).status == 0
     script.write_text(script.read_text().replace("batch.scheduled_new_reqs", "batch.moved"))

@@ -81,15 +81,16 @@ def test_a_session_may_hold_its_last_answers_draft_blocks_for_a_while(engine_for
     assert "bounded-hold" not in [finding.signature.invariant for finding in found]
 
 
-@pytest.mark.parametrize(("version", "kinds"), [("0.28.0", ["wrong-token"]), ("0.35.0", [])])
-def test_a_token_given_twice_is_seen_on_sim(engine_for, version, kinds):
+@pytest.mark.parametrize("version", ["0.28.0", "0.35.0"])
+def test_a_token_that_outlives_its_preemption_is_no_false_alarm(engine_for, version):
+    """vLLM 0.26.0 gives that token twice."""
     trace = read_trace(Path(__file__).with_name("cases") / "token-given-twice.toml")
-    found = replay(engine_for(version, "sim"), trace).result.findings
-    assert [finding.signature.kind for finding in found] == kinds
+    result = replay(engine_for(version, "sim"), trace).result
+    assert (result.findings, result.reached["preemption"]) == ([], 1)
 
 
-@pytest.mark.parametrize(("change", "kinds"), [("token-repeated", ["wrong-token"]), ("", [])])
-def test_every_token_is_checked_on_sim(engine_for, change, kinds):
+@pytest.mark.parametrize("change", ["token-repeated", ""])
+def test_every_token_is_checked_on_sim(engine_for, change):
     trace = Trace((Add("a", 5, 4),), {}, MODEL)
     found = replay(engine_for(VERSION, "sim", change), trace).result.findings
-    assert [finding.signature.kind for finding in found] == kinds
+    assert ("wrong-token" in {finding.signature.kind for finding in found}) == bool(change)

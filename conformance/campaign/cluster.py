@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import pytest
 
-from conformance.campaign.order import KEY, News
+from conformance.campaign.order import FOLDER_VARIABLE, KEY, News
 from conformance.campaign.posts import Post
 from conformance.engines import EngineError
 
@@ -23,6 +23,7 @@ SILENT_SECONDS = 180
 _MOST_SESSIONS_FOR_EACH_POST = 5
 # The user's pytest settings and plugins are for the user's tests.
 _ENVIRONMENT = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
+_STEP_ASIDE = "import os; os.environ[channel.receive()] = os.getcwd(); os.chdir(os.sep)"
 _ARGUMENTS = (
     *("--pyargs", "conformance.campaign.worker", "--noconftest", f"--config-file={os.devnull}"),
     *(
@@ -83,6 +84,13 @@ class _Session:
 
     def _post_of(self, node: Any) -> Post:
         return self._posts[node.gateway.spec.env[_POST_VARIABLE]]
+
+    def pytest_xdist_newgateway(self, gateway: Any) -> None:
+        """xdist asks a new worker for its folder, and cannot carry one that is not UTF-8."""
+        if not os.getcwd().isprintable():
+            channel = gateway.remote_exec(_STEP_ASIDE)
+            channel.send(FOLDER_VARIABLE)
+            channel.waitclose()
 
     def pytest_configure_node(self, node: Any) -> None:
         post = self._post_of(node)

@@ -11,6 +11,8 @@ from conformance.trace.model import Settings, Trace
 
 # Both travel pickled under this key: in xdist's worker input, and in a test report's properties.
 KEY = "vllm-conformance"
+# The folder that a worker goes back to, if it had to start in another.
+FOLDER_VARIABLE = "VLLM_CONFORMANCE_FOLDER"
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from hypothesis.configuration import set_hypothesis_home_dir
 from conformance import extensions
 from conformance.campaign.confirm import confirm
 from conformance.campaign.journal import Journal
-from conformance.campaign.order import KEY, News, Order
+from conformance.campaign.order import FOLDER_VARIABLE, KEY, News, Order
 from conformance.engines import EngineError
 from conformance.engines.supervised import SupervisedEngine, Target
 from conformance.known import known_for
@@ -39,6 +39,7 @@ def test_share(request: pytest.FixtureRequest, turn: int) -> None:
     """A worker does its whole share in the first turn that it gets."""
     given = request.config.workerinput.pop(KEY, None)  # type: ignore[attr-defined]
     node = request.node
+    os.chdir(os.environ.pop(FOLDER_VARIABLE, os.curdir))
 
     def send(news: News) -> None:
         carried = [(KEY, pickle.dumps(news))]
