@@ -146,7 +146,8 @@ def test_a_frozen_worker_is_ended(tmp_path, monkeypatch):
 def test_transitions_are_a_budget_for_all_workers_in_a_folder_of_any_name(tmp_path):
     (here := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
     flags = ("--transitions=1500", "--workers=2", "--seed=1", f"--out={here}")
-    status, result = command_json("fuzz", *OLD, *flags, cwd=here)
+    # The installed command does not have its folder on `sys.path` either.
+    status, result = command_json("fuzz", *OLD, *flags, cwd=here, env={"PYTHONSAFEPATH": "1"})
     assert (status, result["problem"], result["workers"]) == (0, None, 2)
     assert 1500 <= result["transitions"] < 5000
 
