@@ -244,6 +244,7 @@ FIXES = {
     ),
     "priority-victim-finishes-unreported": _with_idle_fix(_VICTIM_OUTPUT_IS_PROCESSED),
     "priority-victim-kills-multi-step": _VICTIM_OUTPUT_IS_PROCESSED,
+    "priority-victim-kills-next-step": _VICTIM_OUTPUT_IS_PROCESSED,
     # Not enough under multi-step, which hands over the same IDs on each step of a decision.
     "reused-id-gets-no-slot": _fix(
         "0.7.3",
