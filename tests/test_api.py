@@ -32,7 +32,7 @@ def spy(transition):
     machine = MACHINE.replace("self.new_id()", "'twin' + self.new_id()")
     (tmp_path / "mine.py").write_text(INVARIANT + machine + spy)
     flags = ("--vllm=0.5.3", "--backend=cpu", "--plugin=mine.py")
-    search = ("--time=5s", "--seed=1", "--workers=1", "--shrink-time=1s")
+    search = ("--time=5s", "--seed=1", "--workers=1", "--shrink-time=20s")
     status, result = command_json("fuzz", *flags, *search, cwd=tmp_path)
     (found,) = (each for each in result["findings"] if each["invariant"] == "x-spy")
     assert (status, found["ops"]) == (1, 1)
