@@ -65,6 +65,7 @@ _NO_SCRIPT = (
     "async-prefill-preempts-itself",
     "chained-block-copy-in-one-burst",
     "load-takes-sessions-row-sim",
+    "partial-hit-never-fits-after-load",
     "partial-hit-never-fits-alone",
     "pipeline-drafts-kill-session",
 )

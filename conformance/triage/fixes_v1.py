@@ -111,6 +111,12 @@ FIXES = {
     ),
     "partial-hit-never-fits": _HIT_IS_GIVEN_UP,
     "partial-hit-never-fits-after-preemption": _HIT_IS_GIVEN_UP._replace(tested_on=("0.35.0",)),
+    "partial-hit-never-fits-after-load": _when_nothing_can_run(
+        "any(request_id in vars(each).get('_partial_hit_reqs', ()) "
+        "for each in self.kv_cache_manager.coordinator.single_type_managers) and "
+        "(self._free_request_blocks(request), "
+        "vars(request).update(num_computed_tokens=0, prefix_cache_hit_limit=0))"
+    ),
     "partial-hit-never-fits-alone": _HIT_IS_GIVEN_UP._replace(tested_on=("0.34.0",)),
     "async-prefill-preempts-itself": _WAITS_FOR_OWN_STEP._replace(tested_on=("0.34.0",)),
     "async-prefill-preempts-itself-mamba2": _WAITS_FOR_OWN_STEP,
