@@ -1,8 +1,8 @@
 """Every row runs the `fuzz` command itself. The runs of a changed tree had the machine alone, with
 default flags and the `cpu` backend; their times include start-up. All others have one worker, and
 shared the cores with other work. The trace of each finding that a run called new is replayed, and
-listed under the fixture that now covers it. Fixtures and fixes were added for what long runs
-found, so those runs say nothing of false alarms.
+listed under the fixture that now covers it. Fixtures and fixes were added for the real bugs that
+these seeds and long runs had found, so another seed may still fail on a bug that has no fixture.
 """
 
 import json
