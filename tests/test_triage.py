@@ -110,6 +110,7 @@ def test_a_hidden_regression_fails_the_suite(tmp_path):
     [
         ("outlives-fix-preemption", "resume-from-unwritten-state"),
         ("outlives-fix-session", "session-resumes-past-stop-token"),
+        ("session-row-under-priority", "load-takes-sessions-row-sim"),
     ],
 )
 def test_another_trace_of_a_known_bug_is_known(engine_for, case, fixture):

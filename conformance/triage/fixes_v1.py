@@ -65,10 +65,23 @@ _WAITS_FOR_PIPELINE = _fix(
     "request.num_in_flight_tokens += num_scheduled_token; request.next_decode_eligible_step = "
     "self.current_step + self.parallel_config.pipeline_parallel_size",
 )
-_SESSION_GOES_FIRST = _fix(
-    f"{_SCHEDULER}._enqueue_waiting_request",
-    "self.kv_holding_waiting.add_request(request)",
-    "self.kv_holding_waiting.prepend_request(request)",
+_SESSION_KEEPS_ITS_ROW = Fix(
+    (
+        Edit(
+            f"{_SCHEDULER}._update_request_as_session",
+            "session.status = RequestStatus.WAITING\n",
+            "session.status = RequestStatus.WAITING; session.has_row = True\n",
+        ),
+        Edit(
+            f"{_SCHEDULER}.schedule",
+            "self._handle_blocked_waiting_request(request)",
+            "self._handle_blocked_waiting_request(request) and (not (seated := [each for each in "
+            "self.requests.values() if each.status == RequestStatus.WAITING and "
+            "vars(each).get('has_row')]) or request in seated "
+            "or num_running + len(seated) < self.max_num_active_reqs)",
+        ),
+    ),
+    _NEWEST,
 )
 
 FIXES = {
@@ -124,8 +137,8 @@ FIXES = {
     "pipeline-drafts-kill-session": _WAITS_FOR_PIPELINE,
     "sessions-deadlock-on-held-blocks": _TAKES_OTHERS_BLOCKS,
     "loaded-requests-deadlock": _TAKES_OTHERS_BLOCKS,
-    "load-takes-sessions-row": _SESSION_GOES_FIRST,
-    "load-takes-sessions-row-sim": _SESSION_GOES_FIRST,
+    "load-takes-sessions-row": _SESSION_KEEPS_ITS_ROW,
+    "load-takes-sessions-row-sim": _SESSION_KEEPS_ITS_ROW,
     "partial-hit-caches-stale-state": _fix(
         f"{_SCHEDULER}._mamba_block_aligned_split",
         "if start % block_size != 0 and not use_internal_checkpoint",
