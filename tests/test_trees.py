@@ -84,6 +84,13 @@ def test_a_change_is_judged_against_its_base_and_the_tree_is_left_as_it_was(tree
     assert files_in(tree) == before
 
 
+def test_a_wrong_line_that_cuts_fixtures_short_has_fixed_none_of_them(tree, tmp_path):
+    trees.change(tree, LOOKALIKES["sync-load-overdraws-pool"].edit)
+    flags = (f"--vllm={tree}", f"--baseline={VERSION}", "--workers=1")
+    status, result = command_json("fuzz", *flags, *SEARCH, cwd=tmp_path)
+    assert (status, result["fixed"]) == (1, [])
+
+
 def test_what_the_base_has_too_fails_nothing_and_a_bug_that_comes_back_does(tree):
     trees.change(tree, *FIXES[RESET].edits)
     flags = (RESET, PARENT, "--backend=sim")

@@ -10,6 +10,7 @@ from conformance.run import Sighting
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.triage.baseline import Baseline
 from conformance.triage.docket import Docket
+from conformance.triage.evidence import Judge
 
 
 def compare_fixtures(
@@ -24,6 +25,7 @@ def compare_fixtures(
     for version in (engine.build.version, baseline.version):
         for signature, fixtures in known_for(version).candidates.items():
             signatures |= dict.fromkeys(fixtures, signature)
+    judge = Judge(engine, known_for(engine.build.version))
     for name in (name for name in names if name in signatures):
         fixture, signature = shipped_fixtures()[name], signatures[name]
         try:
@@ -35,9 +37,16 @@ def compare_fixtures(
         is_there = baseline.shows(fixture, signature)
         if signature in roots and not is_there:
             strangers.append(roots[signature])
-        # One that another fault has cut short is not fixed.
-        elif is_there and not (done.reproduces or any(f.fails(strict=False) for f in strangers)):
-            result.fixed.append(name)
+        elif is_there and not done.reproduces:
+            # One that a new fault has cut short is not fixed, whatever that fault resembles.
+            with engine.throwaway():
+                strangers = [
+                    finding
+                    for each, finding in roots.items()
+                    if not judge.rule(each, done.trace, tries_needs=False).known_as
+                ]
+            if not any(finding.fails(strict=False) for finding in strangers):
+                result.fixed.append(name)
         for finding in strangers:
             sighting = Sighting(finding.violation, needs_drain=True)
             docket.note(sighting, done.trace, is_urgent=True)
