@@ -108,7 +108,7 @@ def ours_in(folder):
 
 
 def test_a_killed_engine_and_a_killed_worker_are_ours_and_are_replaced(tmp_path):
-    words = ("fuzz", *OLD, "--time=1h", "--workers=1", f"--out={tmp_path}")
+    words = ("fuzz", *OLD, "--time=1h", "--workers=1", "--seed=1", f"--out={tmp_path}")
     with running(*words, log=tmp_path / "log") as fuzz:
         wait_for(lambda: fuzz.said("Searching") and transitions_in(tmp_path))
         wait_for(fuzz.hosts)[0].kill()

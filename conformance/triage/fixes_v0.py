@@ -218,6 +218,13 @@ FIXES = {
     # No message to the worker has room for preempted IDs, so they go through a global.
     "priority-preemption-exhausts-slots": Fix(
         (
+            # One that is swapped out needs its slot, so nothing is admitted in its place.
+            Edit(
+                f"{_SCHEDULER}._schedule_chunked_prefill",
+                "prefills = self._schedule_prefills(",
+                "prefills = prefills if self.swapped or running_scheduled.swapped_out "
+                "else self._schedule_prefills(",
+            ),
             _before(
                 f"{_SCHEDULER}._preempt_by_recompute",
                 "for seq in seqs:",
@@ -252,6 +259,7 @@ FIXES = {
         "request_ids_to_seq_ids, finished_requests_ids)",
         "request_ids_to_seq_ids, [])",
     ),
+    "swap-only-step-drops-finished-id": _ids_stay_queued("0.5.2", "not seq_group_metadata_list"),
     "swap-only-step-leaves-output-queued": _swap_only_step_processes_output("0.6.2"),
     "swap-only-step-overruns-max-tokens": _SWAP_ONLY_STEP_PROCESSES_OUTPUT,
     "swap-only-step-overruns-stop-token": _SWAP_ONLY_STEP_PROCESSES_OUTPUT,
