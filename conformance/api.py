@@ -4,20 +4,24 @@ from collections.abc import Callable, Iterable
 from os import PathLike
 from typing import Any, NamedTuple, TypeVar
 
-from conformance import replay as _replay
 from conformance.engines import EngineError
-from conformance.engines.supervised import SupervisedEngine, Target, patch_from_environment
 from conformance.extensions import ADDED
 from conformance.invariants.added import Transition
-from conformance.known import known_for
-from conformance.machines import own_invariants
-from conformance.machines.lifecycle import Lifecycle
+from conformance.process.supervisor.supervised import (
+    SupervisedEngine,
+    Target,
+    patch_from_environment,
+)
 from conformance.releases import choice
+from conformance.run import replay as _replay
+from conformance.search import own_invariants
+from conformance.search.machine import Lifecycle
 from conformance.trace import values
 from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import find_trace
 from conformance.trace.model import BACKENDS
 from conformance.trace.read import read_op, read_trace
+from conformance.triage.known import known_for
 from conformance.triage.replays import judge
 
 __all__ = [

@@ -5,10 +5,10 @@ import os
 import subprocess
 import sys
 
-from conformance.engines.supervised import PATCH_VARIABLE, SupervisedEngine, Target
-from conformance.known import known_for
-from conformance.machines.search import Plan, Search
+from conformance.process.supervisor.supervised import PATCH_VARIABLE, SupervisedEngine, Target
 from conformance.releases import catalog, environments
+from conformance.search.search import Plan, Search
+from conformance.triage.known import known_for
 from conformance.triage.shrink import shrink
 
 COMMAND = [sys.executable, "-m", "conformance"]

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import uv
 
-from conformance.machines.search import Plan
-from conformance.observation import Executed
-from conformance.run import Run
+from conformance.observation.events import Executed
+from conformance.run.run import Run
+from conformance.search.search import Plan
 from conformance.trace.ops import Add
 from tests.harness import IN_PROCESS, Counted, known_on, python_of
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from conformance.engines import EngineError
-from conformance.findings import Signature
+from conformance.findings.violations import Signature
 from conformance.releases import catalog, disk, environments, ranges
 from conformance.releases.trials import Trial
 from conformance.trace.fixtures import shipped_fixtures

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from conformance.engines import EngineError, SettingsRefused, StandInFault, Unsupported, failures
-from conformance.known import Known
-from conformance.machines.search import Plan, Search
-from conformance.replay import replay
+from conformance.run.replay import replay
+from conformance.search.search import Plan, Search
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Finish, Step
+from conformance.triage.known import Known
 from conformance.triage.replays import judge
 from tests.faults.catalog import patch_for
 from tests.harness import IN_PROCESS, command_json, engine_on, known_on, python_of

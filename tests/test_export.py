@@ -9,14 +9,15 @@ from dataclasses import replace
 import pytest
 
 from conformance.cli.export import finding_meant
-from conformance.engines.script import run_script
-from conformance.findings import Finding, Result, Signature, Violation
-from conformance.observation import Build, Feature, Group, Profile
+from conformance.export import bug_report, drafts
+from conformance.export.header import read_header
+from conformance.export.render import SeenOn, render, seen_on
+from conformance.findings.results import Finding, Result
+from conformance.findings.violations import Signature, Violation
+from conformance.observation.profile import Build, Feature, Group, Profile
+from conformance.process.supervisor.script import run_script
 from conformance.releases.environments import CACHE_VARIABLE
-from conformance.replay import replay
-from conformance.report import bug_report, drafts
-from conformance.report.script.header import read_header
-from conformance.report.script.render import SeenOn, render, seen_on
+from conformance.run.replay import replay
 from conformance.trace import ops
 from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import fixture_paths, shipped_fixtures

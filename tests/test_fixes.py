@@ -2,9 +2,9 @@
 
 import pytest
 
-from conformance.engines.script import run_script
+from conformance.process.supervisor.script import run_script
 from conformance.releases.catalog import release_for
-from conformance.replay import replay
+from conformance.run.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.triage import fixes_v1
 from conformance.triage.evidence import FIXES

@@ -16,13 +16,15 @@ from conformance.campaign.fuzz import Campaign
 from conformance.campaign.merge import merged
 from conformance.campaign.order import Order
 from conformance.campaign.specs import given_specs, local_specs
-from conformance.findings import Finding, Lane, Outcome, Result, Row, Signature, Violation
-from conformance.known import known_for, read_known
+from conformance.findings.results import Finding, Outcome, Result
+from conformance.findings.timeline import Lane, Row
+from conformance.findings.violations import Signature, Violation
 from conformance.report import formats, traces
 from conformance.trace.errors import BadInput
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Prefix, Step
 from conformance.trace.read import read_trace
+from conformance.triage.known import known_for, read_known
 
 STORED = Path(__file__).with_name("stored")
 

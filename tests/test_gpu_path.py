@@ -11,11 +11,11 @@ import pytest
 from conformance.backends import on_device
 from conformance.engines import SettingsRefused
 from conformance.engines.precision import TOLERANCES
-from conformance.engines.supervised import SupervisedEngine, Target, device_report
-from conformance.machines.search import Plan, Search
-from conformance.observation import Feature, Setup
+from conformance.observation.profile import Feature, Setup
+from conformance.process.supervisor.supervised import SupervisedEngine, Target, device_report
 from conformance.releases.environments import CACHE_VARIABLE
-from conformance.replay import replay, start_for
+from conformance.run.replay import replay, start_for
+from conformance.search.search import Plan, Search
 from conformance.suite.devices import device_turn
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add
@@ -31,7 +31,7 @@ V0_PRELUDE = """
 import sys
 sys.path.insert(0, {root!r})
 from conformance.backends import accelerator, cpu_v0, on_device
-from conformance.engines.keeper import serve
+from conformance.process.engine_side.fork_server import serve
 cpu_v0.install()
 accelerator.why_none = lambda: None
 defaults = on_device.defaults

@@ -4,10 +4,11 @@ import ast
 
 import pytest
 
-from conformance.findings import Finding, Outcome, Result, Signature, Violation
-from conformance.impact import Impact
-from conformance.replay import replay
+from conformance.findings.impact import Impact
+from conformance.findings.results import Finding, Outcome, Result
+from conformance.findings.violations import Signature, Violation
 from conformance.report import wording
+from conformance.run.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Prefix, ResetPrefixCache, Step

@@ -2,8 +2,7 @@
 
 import pytest
 
-from conformance.known import known_for
-from conformance.observation import (
+from conformance.observation.events import (
     Admitted,
     Deciding,
     Ended,
@@ -13,15 +12,15 @@ from conformance.observation import (
     IdsTaken,
     Observation,
     Output,
-    Pool,
     Preempted,
-    Profile,
-    Snapshot,
     Work,
 )
-from conformance.run import Run
+from conformance.observation.profile import Profile
+from conformance.observation.snapshot import Pool, Snapshot
+from conformance.run.run import Run
 from conformance.trace.errors import BadInput
 from conformance.trace.ops import Abort, Add, Step
+from conformance.triage.known import known_for
 
 PROFILE = Profile(4, 16, 2, 16, 16, 0, 2, (), frozenset(), "pending")
 

@@ -7,8 +7,8 @@ import pytest
 
 from conformance.engines import SettingsRefused, Unsupported
 from conformance.invariants.progress import TRANSFER_STEPS
-from conformance.machines.search import Plan
-from conformance.replay import replay
+from conformance.run.replay import replay
+from conformance.search.search import Plan
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Append, Finish, Prefix, ResetPrefixCache, Step
 from conformance.trace.read import read_trace

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from conformance.engines import SettingsRefused
-from conformance.machines.search import Plan
-from conformance.replay import replay
+from conformance.run.replay import replay
+from conformance.search.search import Plan
 from conformance.trace.model import INVARIANTS, Trace
 from conformance.trace.ops import Add, Append, Step
 from conformance.trace.read import read_trace

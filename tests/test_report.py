@@ -4,7 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from conformance.cli.report import exit_status
-from conformance.findings import Finding, KnownEntry, Result, Row, Signature, Violation
+from conformance.findings.results import Finding, KnownEntry, Result
+from conformance.findings.timeline import Row
+from conformance.findings.violations import Signature, Violation
 from conformance.report import json_result, text, traces
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add

@@ -1,6 +1,6 @@
 from dataclasses import dataclass, replace
 
-from conformance.findings import Lane
+from conformance.findings.timeline import Lane
 from conformance.report import lanes
 from conformance.trace.ops import OP_NAMES, Abort, Add, Step
 from tests.outcomes import leak, long_finding, row

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from conformance.fronts import fronts_differ
-from conformance.replay import replay
+from conformance.run.fronts import fronts_differ
+from conformance.run.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Finish

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from conformance.engines import Unsupported
-from conformance.fronts import fronts_differ
-from conformance.machines.search import Plan
-from conformance.observation import Setup
-from conformance.replay import replay
-from conformance.run import Run
+from conformance.observation.profile import Setup
+from conformance.run.fronts import fronts_differ
+from conformance.run.replay import replay
+from conformance.run.run import Run
+from conformance.search.search import Plan
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Append, Finish, Read, Step
 from conformance.trace.write import dumps

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from conformance.engines.supervised import PATCH_VARIABLE
+from conformance.process.supervisor.supervised import PATCH_VARIABLE
 from conformance.releases.installed import installed_folder
 from tests.faults.catalog import patch_for
 

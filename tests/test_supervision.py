@@ -8,11 +8,12 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from conformance.engines import EngineError, SettingsRefused, Unsupported, failures, vigil
-from conformance.machines.search import Plan, Search
-from conformance.observation import Setup
-from conformance.replay import replay
-from conformance.run import Run
+from conformance.engines import EngineError, SettingsRefused, Unsupported, failures
+from conformance.observation.profile import Setup
+from conformance.process.supervisor import watchdog
+from conformance.run.replay import replay
+from conformance.run.run import Run
+from conformance.search.search import Plan, Search
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Step
 from tests.faults.catalog import patch_for
@@ -36,7 +37,7 @@ def test_the_gpu_backend_does_not_fall_back():
 def test_an_engine_that_takes_the_machines_memory_is_ended_with_its_stack(monkeypatch):
     with engine_on("0.34.0", "sim", hang_seconds=60, patch=patch_for("memory-hog")) as engine:
         replay(engine, Trace((), ABORT.engine))
-        monkeypatch.setattr(vigil, "_LEAST_FREE_SHARE", 1.0)
+        monkeypatch.setattr(watchdog, "_LEAST_FREE_SHARE", 1.0)
         (finding,) = replay(engine, ABORT).result.findings
     assert finding.signature[:2] == ("no-crash", "memory")
     assert "finish_requests" in finding.violation.detail
@@ -45,8 +46,8 @@ def test_an_engine_that_takes_the_machines_memory_is_ended_with_its_stack(monkey
 def test_waiting_for_a_core_is_no_hang(monkeypatch):
     starved = Mock(pid=1, status=lambda: psutil.STATUS_RUNNING, cpu_times=lambda: (5.0, 1.0))
     starved.oneshot, starved.memory_info = nullcontext, lambda: Mock(rss=1)
-    monkeypatch.setattr(vigil, "family", lambda _: [starved])
-    watch = vigil.Vigil(1, patience=1)
+    monkeypatch.setattr(watchdog, "family", lambda _: [starved])
+    watch = watchdog.Watchdog(1, patience=1)
     assert {watch.verdict() for _ in range(100)} == {None}
     starved.status = lambda: psutil.STATUS_SLEEPING
     assert [watch.verdict() for _ in range(4)] == [None, None, None, "hang"]
@@ -86,7 +87,7 @@ def kill_before_an_operation(engine, monkeypatch, when):
     def killing(op, tokens):
         if when():
             monkeypatch.setattr(engine, "apply", apply)
-            os.kill(engine._child.host_pid, signal.SIGKILL)
+            os.kill(engine._child.server_pid, signal.SIGKILL)
         return apply(op, tokens)
 
     monkeypatch.setattr(engine, "apply", killing)

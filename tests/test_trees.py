@@ -6,7 +6,7 @@ import pytest
 
 from conformance.engines import renames
 from conformance.releases import choice
-from conformance.replay import replay
+from conformance.run.replay import replay
 from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from conformance.engines.edits import Edit
-from conformance.engines.supervised import PATCH_VARIABLE
-from conformance.findings import BY_NEEDS_ALONE, KnownEntry, Result, Signature
-from conformance.known import Known, known_for
-from conformance.machines.search import Plan, Search
-from conformance.replay import replay
-from conformance.run import Sighting
+from conformance.findings.results import BY_NEEDS_ALONE, KnownEntry, Result
+from conformance.findings.violations import Signature
+from conformance.process.supervisor.supervised import PATCH_VARIABLE
+from conformance.run.replay import replay
+from conformance.run.run import Sighting
+from conformance.search.search import Plan, Search
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Finish, ResetPrefixCache, Step
@@ -20,6 +20,7 @@ from conformance.trace.read import read_trace
 from conformance.triage import docket
 from conformance.triage.docket import Docket
 from conformance.triage.evidence import FIXES
+from conformance.triage.known import Known, known_for
 from conformance.triage.needs import traits
 from conformance.triage.replays import judge, weigh_new
 from conformance.triage.shrink import NOT_AGAIN

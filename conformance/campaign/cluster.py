@@ -14,7 +14,7 @@ from unittest.mock import patch
 import pytest
 
 from conformance.campaign.order import FOLDER_VARIABLE, KEY, News
-from conformance.campaign.posts import Post
+from conformance.campaign.shards import Post
 from conformance.engines import EngineError
 
 _POST_VARIABLE = "VLLM_CONFORMANCE_POST"

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from conformance.engines import EngineError
-from conformance.engines.supervised import SupervisedEngine, Target
-from conformance.findings import Finding, Result
-from conformance.replay import replay
+from conformance.findings.results import Finding, Result
+from conformance.process.supervisor.supervised import SupervisedEngine, Target
+from conformance.run.replay import replay
 from conformance.trace.errors import BadInput
 
 

@@ -18,12 +18,13 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from conformance.campaign import merge, stored
-from conformance.findings import Finding, Outcome, Result, Signature, Violation
-from conformance.known import read_known
+from conformance.findings.results import Finding, Outcome, Result
+from conformance.findings.violations import Signature, Violation
 from conformance.report import files, formats, traces
 from conformance.trace.errors import BadInput
 from conformance.trace.model import Expect, Trace
 from conformance.trace.read import read_trace
+from conformance.triage.known import read_known
 
 FORMAT = 1
 _INDEX = "campaign.json"

@@ -9,14 +9,14 @@ from conformance.campaign.cluster import run_posts
 from conformance.campaign.folder import Folder
 from conformance.campaign.merge import merged
 from conformance.campaign.order import Order
-from conformance.campaign.posts import Post
+from conformance.campaign.shards import Post
 from conformance.engines import EngineError
-from conformance.findings import Outcome, Result, now
-from conformance.known import quiet_entries
+from conformance.findings.results import Outcome, Result, now
 from conformance.report import formats
 from conformance.report.wording import replay_flags
 from conformance.trace.errors import BadInput
 from conformance.trace.model import PRESETS, Trace
+from conformance.triage.known import quiet_entries
 
 _SAVE_SECONDS = 20.0
 _UNFINISHED = "it was still running, or was killed"

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from conformance.findings import Finding, Result, Signature, summed
+from conformance.findings.results import Finding, Result, summed
+from conformance.findings.violations import Signature
 from conformance.triage.shrink import NOT_AGAIN
 
 

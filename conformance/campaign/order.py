@@ -5,7 +5,7 @@ from math import inf
 from pathlib import Path
 
 from conformance.engines.renames import Rename
-from conformance.findings import KnownEntry, Result
+from conformance.findings.results import KnownEntry, Result
 from conformance.releases.catalog import Release
 from conformance.trace.model import Settings, Trace
 

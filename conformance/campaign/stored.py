@@ -8,17 +8,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from conformance.findings import (
-    Finding,
-    KnownEntry,
-    Lane,
-    Outcome,
-    Result,
-    Row,
-    Signature,
-    Violation,
-)
-from conformance.impact import Impact
+from conformance.findings.impact import Impact
+from conformance.findings.results import Finding, KnownEntry, Outcome, Result
+from conformance.findings.timeline import Lane, Row
+from conformance.findings.violations import Signature, Violation
 from conformance.trace.model import Trace
 from conformance.trace.ops import OP_NAMES, OPS, Op, Prefix
 

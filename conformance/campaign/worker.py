@@ -16,14 +16,14 @@ from conformance.campaign.confirm import confirm
 from conformance.campaign.journal import Journal
 from conformance.campaign.order import FOLDER_VARIABLE, KEY, News, Order
 from conformance.engines import EngineError
-from conformance.engines.supervised import SupervisedEngine, Target
-from conformance.known import known_for
-from conformance.machines.search import Plan, Search
-from conformance.model_choice import choose_models
+from conformance.process.supervisor.supervised import SupervisedEngine, Target
 from conformance.releases import choice
+from conformance.run.model_choice import choose_models
+from conformance.search.search import Plan, Search
 from conformance.trace.errors import BadInput
 from conformance.trace.write import dumps
 from conformance.triage.baseline import Baseline
+from conformance.triage.known import known_for
 
 _PULSE_SECONDS = 1.0
 # xdist hands each worker two tests at first. The rest are for those that replace lost ones.

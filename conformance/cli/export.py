@@ -10,15 +10,16 @@ from conformance.cli import FOUND
 from conformance.cli.flags import EngineFlags
 from conformance.cli.output import say, show
 from conformance.engines.observable import refuse_unobservable
-from conformance.engines.script import ScriptRun, run_script
-from conformance.engines.supervised import SupervisedEngine
-from conformance.findings import Finding, Replay
+from conformance.export import bug_report, drafts
+from conformance.export.checks import no_script
+from conformance.export.render import refuse_undrivable, render, seen_on
+from conformance.findings.results import Finding, Replay
 from conformance.printable import printable
+from conformance.process.supervisor.script import ScriptRun, run_script
+from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.releases import choice, installed
-from conformance.replay import replay
-from conformance.report import bug_report, drafts, text, traces, wording
-from conformance.report.script.checks import no_script
-from conformance.report.script.render import refuse_undrivable, render, seen_on
+from conformance.report import text, traces, wording
+from conformance.run.replay import replay
 from conformance.trace.errors import BadInput
 from conformance.trace.model import Expect
 from conformance.triage.replays import judge

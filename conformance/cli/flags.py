@@ -10,15 +10,19 @@ from typing import TypeVar
 from conformance import extensions
 from conformance.cli.output import say
 from conformance.engines import EngineError, renames
-from conformance.engines.supervised import SupervisedEngine, Target, patch_from_environment
-from conformance.known import Known, known_for
-from conformance.observation import Devices
+from conformance.observation.profile import Devices
+from conformance.process.supervisor.supervised import (
+    SupervisedEngine,
+    Target,
+    patch_from_environment,
+)
 from conformance.releases import choice
 from conformance.releases.catalog import Release
 from conformance.trace import values
 from conformance.trace.fixtures import find_trace
 from conformance.trace.model import BACKENDS, Trace
 from conformance.trace.read import read_trace
+from conformance.triage.known import Known, known_for
 
 _T = TypeVar("_T")
 

@@ -14,11 +14,10 @@ from conformance.cli.progress import progress_display
 from conformance.cli.report import exit_status, show_outcome
 from conformance.engines import EngineError
 from conformance.engines.observable import refuse_unobservable
-from conformance.engines.spread import devices_for
-from conformance.engines.supervised import Target, device_report, patch_from_environment
-from conformance.known import read_known
-from conformance.observation import Devices
+from conformance.engines.topology import devices_for
+from conformance.observation.profile import Devices
 from conformance.printable import one_line
+from conformance.process.supervisor.supervised import Target, device_report, patch_from_environment
 from conformance.releases import choice
 from conformance.releases.catalog import VERSIONS, Release
 from conformance.report.wording import counted
@@ -27,6 +26,7 @@ from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import fixture_paths
 from conformance.trace.model import FRONTS
 from conformance.trace.settings import parse_assignments
+from conformance.triage.known import read_known
 
 _SECONDS, _SHRINK_SECONDS_FOR_A_CHANGE = 60.0, 15.0
 

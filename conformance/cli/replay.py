@@ -11,13 +11,13 @@ from conformance.cli.flags import EngineFlags, parsed
 from conformance.cli.output import say, show
 from conformance.engines import EngineError
 from conformance.engines.observable import refuse_unobservable
-from conformance.engines.supervised import SupervisedEngine
-from conformance.findings import Replay, Status
-from conformance.fronts import fronts_differ
+from conformance.findings.results import Replay, Status
+from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.releases import choice
 from conformance.releases.catalog import Release
-from conformance.replay import replay
 from conformance.report import json_result, text
+from conformance.run.fronts import fronts_differ
+from conformance.run.replay import replay
 from conformance.trace import values
 from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import find_traces

@@ -5,7 +5,7 @@ from argparse import Namespace
 from conformance.campaign.folder import Folder
 from conformance.cli import FOUND, NO_ENGINE
 from conformance.cli.output import say, show
-from conformance.findings import Outcome, Status
+from conformance.findings.results import Outcome, Status
 from conformance.report import formats, json_result, text
 
 

@@ -1,13 +1,12 @@
-"""The engine under test, as the rest of the harness sees it.
-
-`supervised`, `child` and `vigil` run in the harness's process. `keeper`, `host`, `loader` and the
-adapters run under the interpreter that has vLLM, and need only the standard library besides.
-"""
+"""The engine under test, as a `Run` sees it, and the errors that it may raise."""
 
 from collections.abc import Collection
 from typing import Protocol
 
-from conformance.observation import Failed, Observation, Profile, Snapshot, Tokens
+from conformance.observation.events import Failed, Observation
+from conformance.observation.profile import Profile
+from conformance.observation.snapshot import Snapshot
+from conformance.observation.tokens import Tokens
 from conformance.trace.ops import Op
 
 

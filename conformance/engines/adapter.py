@@ -5,16 +5,10 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from conformance.engines import failures, tables
-from conformance.observation import (
-    Event,
-    Failed,
-    Feature,
-    Observation,
-    Output,
-    Profile,
-    Snapshot,
-    Tokens,
-)
+from conformance.observation.events import Event, Failed, Observation, Output
+from conformance.observation.profile import Feature, Profile
+from conformance.observation.snapshot import Snapshot
+from conformance.observation.tokens import Tokens
 from conformance.trace.ops import STOP_TOKEN, Add, Append, Op
 
 # Two are enough to tell a near tie from a wrong token.

@@ -19,9 +19,10 @@ from conformance.engines import (
     Unsupported,
     renames,
 )
-from conformance.observation import Failed
+from conformance.observation.events import Failed
 
-_STAND_INS, _PROBES = "conformance.backends", "conformance.engines"
+_STAND_INS = "conformance.backends"
+_PROBES = ("conformance.engines", "conformance.process")
 # torch has no type of exception for a missing device or compiled kernel, and vLLM asserts.
 _WANTS_DEVICE = re.compile(
     r"NVIDIA driver|No CUDA GPUs|compiled with CUDA|'_OpNamespace'|from the 'CPU' backend"

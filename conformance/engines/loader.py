@@ -11,7 +11,7 @@ from conformance.backends import accelerator, models, on_device
 from conformance.engines import EngineError
 from conformance.engines.adapter import Adapter
 from conformance.engines.edits import Changes, DoesNotApply, Edit
-from conformance.observation import Build, Devices, Setup
+from conformance.observation.profile import Build, Devices, Setup
 
 
 def devices() -> Devices:
@@ -31,7 +31,7 @@ class Loader:
         if generation == "v0":
             os.environ["VLLM_USE_V1"] = "0"
         self._backend_args = _install(backend, generation)
-        self._adapter = import_module(f"conformance.engines.{generation}.engine")
+        self._adapter = import_module(f"conformance.engines.{generation}.driver.start")
         self.build: Build = self._adapter.describe(_version(Path(spec.origin).parents[1]), backend)
 
     def script_args(self, model: str | None) -> dict[str, object]:

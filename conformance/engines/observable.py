@@ -3,8 +3,8 @@
 from typing import Any
 
 from conformance.engines import Unsupported
-from conformance.engines.spread import devices_for, has_worker_processes
-from conformance.observation import Build, Setup
+from conformance.engines.topology import devices_for, has_worker_processes
+from conformance.observation.profile import Build, Setup
 from conformance.trace.model import Settings
 
 _OTHER_PROCESS = "the probes reach only the workers of one core, on one machine"

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
-from conformance.observation import Setup
+from conformance.observation.profile import Setup
 from conformance.trace.model import Settings
 
 

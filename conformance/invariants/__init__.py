@@ -6,7 +6,7 @@ the engine showed.
 
 from collections.abc import Callable, Iterator
 
-from conformance.findings import Violation
+from conformance.findings.violations import Violation
 from conformance.invariants import (
     added,
     bounded_hold,
@@ -19,9 +19,10 @@ from conformance.invariants import (
     slot_count,
     state_provenance,
 )
-from conformance.invariants.ledger import Ledger
-from conformance.invariants.transition import Drained
-from conformance.observation import Feature, Profile, Snapshot
+from conformance.model.ledger import Ledger
+from conformance.model.transition import Drained
+from conformance.observation.profile import Feature, Profile
+from conformance.observation.snapshot import Snapshot
 
 # Causes come before their effects, since a later violation is put down to an earlier one.
 # These read events alone, and so still hold good when the engine has failed half-way.

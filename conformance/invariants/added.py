@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from conformance.extensions import ADDED
-from conformance.findings import Signature, Violation
-from conformance.invariants.ledger import Ledger
-from conformance.invariants.timeline import row_of
-from conformance.observation import Snapshot
+from conformance.findings.violations import Signature, Violation
+from conformance.model.ledger import Ledger
+from conformance.model.timeline import row_of
+from conformance.observation.snapshot import Snapshot
 
 
 class Request(NamedTuple):

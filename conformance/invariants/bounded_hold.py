@@ -9,10 +9,11 @@ freed only as that input is computed.
 
 from collections.abc import Iterator
 
-from conformance.findings import Signature, Violation
-from conformance.invariants.ledger import Ledger
-from conformance.invariants.requests import Request
-from conformance.observation import Group, Profile, Snapshot
+from conformance.findings.violations import Signature, Violation
+from conformance.model.ledger import Ledger
+from conformance.model.requests import Request
+from conformance.observation.profile import Group, Profile
+from conformance.observation.snapshot import Snapshot
 
 
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:

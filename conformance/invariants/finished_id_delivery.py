@@ -8,10 +8,10 @@ saw them, which hold nothing there.
 
 from collections.abc import Iterator
 
-from conformance.findings import Signature, Violation
-from conformance.invariants.ledger import Ledger
-from conformance.invariants.requests import Phase, Request
-from conformance.observation import Snapshot
+from conformance.findings.violations import Signature, Violation
+from conformance.model.ledger import Ledger
+from conformance.model.requests import Phase, Request
+from conformance.observation.snapshot import Snapshot
 
 _ENDINGS = {
     "abort": "was aborted",

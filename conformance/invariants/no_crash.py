@@ -9,9 +9,10 @@ An engine starts, or vLLM refuses its settings on purpose.
 import signal
 from collections.abc import Iterator
 
-from conformance.findings import Signature, Violation
-from conformance.invariants.ledger import Ledger
-from conformance.observation import Failed, Snapshot
+from conformance.findings.violations import Signature, Violation
+from conformance.model.ledger import Ledger
+from conformance.observation.events import Failed
+from conformance.observation.snapshot import Snapshot
 from conformance.trace.ops import OP_NAMES, ResetPrefixCache
 
 

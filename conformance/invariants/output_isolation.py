@@ -12,11 +12,12 @@ Nothing is compared on a model that picks among experts in half precision.
 
 from collections.abc import Iterator
 
-from conformance.findings import Signature, Violation
-from conformance.invariants.ledger import Ledger
-from conformance.invariants.requests import Call, Request
-from conformance.invariants.transition import Drained
-from conformance.observation import Output, Snapshot
+from conformance.findings.violations import Signature, Violation
+from conformance.model.ledger import Ledger
+from conformance.model.requests import Call, Request
+from conformance.model.transition import Drained
+from conformance.observation.events import Output
+from conformance.observation.snapshot import Snapshot
 
 
 def is_comparable(call: Call) -> bool:

@@ -10,10 +10,10 @@ its place and its blocks, and others may have to wait for them; and fairness bet
 
 from collections.abc import Iterator
 
-from conformance.findings import Signature, Violation
-from conformance.invariants.ledger import Ledger
-from conformance.invariants.requests import Call, Phase
-from conformance.observation import Snapshot
+from conformance.findings.violations import Signature, Violation
+from conformance.model.ledger import Ledger
+from conformance.model.requests import Call, Phase
+from conformance.observation.snapshot import Snapshot
 
 # More than any pipeline of outstanding decisions, or one multi-step decision, takes to empty.
 _IDLE_STEPS = 8

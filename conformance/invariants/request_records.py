@@ -15,11 +15,13 @@ which releases count differently by one.
 from collections.abc import Iterator
 from itertools import accumulate
 
-from conformance.findings import Signature, Violation
-from conformance.invariants.ledger import Ledger
-from conformance.invariants.requests import Call, Phase
-from conformance.invariants.transition import Answer, Drained
-from conformance.observation import Feature, Snapshot, made_up_token
+from conformance.findings.violations import Signature, Violation
+from conformance.model.ledger import Ledger
+from conformance.model.requests import Call, Phase
+from conformance.model.transition import Answer, Drained
+from conformance.observation.profile import Feature
+from conformance.observation.snapshot import Snapshot
+from conformance.observation.tokens import made_up_token
 from conformance.trace.ops import STOP_TOKEN, Abort
 
 

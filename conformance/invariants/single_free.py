@@ -11,9 +11,9 @@ twice by one of its holders, `slot-count` is the first to see it.
 from collections import Counter
 from collections.abc import Iterator
 
-from conformance.findings import Signature, Violation
-from conformance.invariants.ledger import Ledger
-from conformance.observation import Snapshot
+from conformance.findings.violations import Signature, Violation
+from conformance.model.ledger import Ledger
+from conformance.observation.snapshot import Snapshot
 
 
 def check(ledger: Ledger) -> Iterator[Violation]:

@@ -15,11 +15,11 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 
-from conformance.findings import Signature, Violation
-from conformance.invariants.ledger import Ledger
-from conformance.invariants.requests import Phase
-from conformance.invariants.transition import Drained
-from conformance.observation import Pool, Snapshot
+from conformance.findings.violations import Signature, Violation
+from conformance.model.ledger import Ledger
+from conformance.model.requests import Phase
+from conformance.model.transition import Drained
+from conformance.observation.snapshot import Pool, Snapshot
 
 
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:

@@ -7,10 +7,10 @@ is `output-isolation`'s part; and V0, whose Mamba state is outside its block tab
 
 from collections.abc import Iterator
 
-from conformance.findings import Signature, Violation
-from conformance.invariants.ledger import Ledger
-from conformance.invariants.shadow import BadRead
-from conformance.observation import Snapshot
+from conformance.findings.violations import Signature, Violation
+from conformance.model.ledger import Ledger
+from conformance.model.shadow import BadRead
+from conformance.observation.snapshot import Snapshot
 
 
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:

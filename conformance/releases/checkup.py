@@ -9,10 +9,10 @@ from functools import partial
 from typing import NamedTuple
 
 from conformance.engines import EngineError
-from conformance.engines.supervised import SupervisedEngine, Target, device_report
+from conformance.process.supervisor.supervised import SupervisedEngine, Target, device_report
 from conformance.releases import choice, environments
 from conformance.releases.catalog import Release
-from conformance.replay import CANNOT_RUN, replay
+from conformance.run.replay import CANNOT_RUN, replay
 from conformance.trace.model import BACKENDS, Trace
 from conformance.trace.ops import Add
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from conformance.engines.supervised import SupervisedEngine, Target
+from conformance.process.supervisor.supervised import SupervisedEngine, Target
 from conformance.releases import catalog, environments, installed, trees
 from conformance.releases.catalog import Release
 from conformance.trace import values

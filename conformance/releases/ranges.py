@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
-from conformance.findings import Signature
+from conformance.findings.violations import Signature
 from conformance.releases import catalog
 from conformance.releases.catalog import Release
 from conformance.releases.trials import Trial

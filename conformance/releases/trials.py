@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from conformance.findings import Signature
+from conformance.findings.violations import Signature
 
 _ENDS_THE_RUN = ("exception", "hang", "exit", "memory", "stalled", "livelock")
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from conformance.findings import Outcome
+from conformance.findings.results import Outcome
 from conformance.report import files, html, json_result, junit, markdown
 
 _WRITERS = {

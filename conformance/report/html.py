@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from conformance.findings import Outcome
+from conformance.findings.results import Outcome
 from conformance.printable import printable
 from conformance.report import lanes, text, wording
 from conformance.report.excerpts import excerpt, shorten

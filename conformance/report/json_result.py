@@ -3,7 +3,15 @@
 import json
 from collections.abc import Sequence
 
-from conformance.findings import Finding, KnownEntry, Outcome, Replay, Result, Status, summed
+from conformance.findings.results import (
+    Finding,
+    KnownEntry,
+    Outcome,
+    Replay,
+    Result,
+    Status,
+    summed,
+)
 
 FORMAT = 1
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from conformance.findings import Finding, Lane, Row
+from conformance.findings.results import Finding
+from conformance.findings.timeline import Lane, Row
 from conformance.report import wording
 from conformance.report.rows import burst_label, bursts
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import count
 
-from conformance.findings import Finding, Outcome, Status
+from conformance.findings.results import Finding, Outcome, Status
 from conformance.printable import one_line, printable
 from conformance.report import text, wording
 from conformance.report.excerpts import excerpt, shorten

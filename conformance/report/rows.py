@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from conformance.findings import Row
+from conformance.findings.timeline import Row
 from conformance.report.wording import counted
 from conformance.trace.ops import OP_NAMES, Abort, Add, Append, ResetPrefixCache, Step
 

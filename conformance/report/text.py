@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
 
-from conformance.findings import Aftermath, Finding, Outcome, Replay, Result, Row
+from conformance.findings.results import Aftermath, Finding, Outcome, Replay, Result
+from conformance.findings.timeline import Row
 from conformance.printable import one_line, printable
 from conformance.report import wording
 from conformance.report.rows import burst_label, bursts

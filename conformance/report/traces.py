@@ -6,7 +6,8 @@ from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 
-from conformance.findings import Finding, Signature
+from conformance.findings.results import Finding
+from conformance.findings.violations import Signature
 from conformance.report import files
 from conformance.trace.errors import BadInput
 from conformance.trace.model import Expect, Trace

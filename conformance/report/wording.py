@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from conformance.findings import (
+from conformance.findings.impact import Impact
+from conformance.findings.results import (
     BY_NEEDS_ALONE,
     CORE_SITUATIONS,
     STARTED_WITH,
@@ -13,10 +14,9 @@ from conformance.findings import (
     KnownEntry,
     Outcome,
     Result,
-    Signature,
     Status,
 )
-from conformance.impact import Impact
+from conformance.findings.violations import Signature
 from conformance.trace.fixtures import fixture_paths, shipped_fixtures
 
 NEW = "New findings"

@@ -9,16 +9,20 @@ import pytest
 
 from conformance import extensions
 from conformance.engines import EngineError
-from conformance.engines.spread import is_small
-from conformance.engines.supervised import SupervisedEngine, Target, patch_from_environment
-from conformance.known import Known, known_for
-from conformance.model_choice import choose_model
+from conformance.engines.topology import is_small
 from conformance.plugin import TESTED
+from conformance.process.supervisor.supervised import (
+    SupervisedEngine,
+    Target,
+    patch_from_environment,
+)
 from conformance.releases import choice, installed
+from conformance.run.model_choice import choose_model
 from conformance.suite.devices import device_turn
 from conformance.suite.options import Options, read_options
 from conformance.trace.errors import BadInput
 from conformance.triage.baseline import Baseline
+from conformance.triage.known import Known, known_for
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

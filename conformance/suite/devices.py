@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from conformance.engines.supervised import SupervisedEngine
+from conformance.process.supervisor.supervised import SupervisedEngine
 
 
 @contextmanager

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 from conformance.engines import renames
-from conformance.findings import KnownEntry
-from conformance.known import read_known
+from conformance.findings.results import KnownEntry
 from conformance.releases import choice
 from conformance.releases.catalog import Release
 from conformance.trace import values
 from conformance.trace.model import BACKENDS, Settings
 from conformance.trace.settings import parse_assignments
+from conformance.triage.known import read_known
 
 _SECONDS = 15.0
 

@@ -8,18 +8,18 @@ import pytest
 from packaging.version import Version
 
 from conformance.engines import SettingsRefused, Unsupported
-from conformance.engines.supervised import SupervisedEngine
-from conformance.findings import Replay
-from conformance.fronts import fronts_differ
-from conformance.known import Known
-from conformance.machines.settings import first_settings
+from conformance.findings.results import Replay
+from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.releases.catalog import VERSIONS
-from conformance.replay import replay
 from conformance.report import text
+from conformance.run.fronts import fronts_differ
+from conformance.run.replay import replay
+from conformance.search.settings import first_settings
 from conformance.suite.options import Options
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import FRONTS, Trace
 from conformance.triage.baseline import Baseline
+from conformance.triage.known import Known
 from conformance.triage.replays import compare, judge
 from conformance.versions import may_be_in_range, releases_near
 

@@ -6,14 +6,14 @@ from collections.abc import Callable
 import pytest
 
 from conformance.campaign.confirm import confirm
-from conformance.engines.supervised import SupervisedEngine
-from conformance.findings import Outcome, Status, now
-from conformance.known import Known
-from conformance.machines.search import Plan, Search
-from conformance.model_choice import choose_model
+from conformance.findings.results import Outcome, Status, now
+from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.report import text, traces, wording
+from conformance.run.model_choice import choose_model
+from conformance.search.search import Plan, Search
 from conformance.suite.options import Options
 from conformance.triage.baseline import Baseline
+from conformance.triage.known import Known
 
 
 def test_search(

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Self
 
 from conformance.engines import EngineError, SettingsRefused, Unsupported
-from conformance.engines.supervised import SupervisedEngine, Target
-from conformance.findings import Finding, Replay, Signature
-from conformance.fronts import fronts_differ
-from conformance.replay import replay, shows
+from conformance.findings.results import Finding, Replay
+from conformance.findings.violations import Signature
+from conformance.process.supervisor.supervised import SupervisedEngine, Target
+from conformance.run.fronts import fronts_differ
+from conformance.run.replay import replay, shows
 from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import FRONTS, Trace

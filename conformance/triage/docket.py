@@ -12,17 +12,18 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 
-from conformance.engines.spread import is_spread
-from conformance.engines.supervised import SupervisedEngine
-from conformance.findings import Finding, Result, Signature
-from conformance.known import Known
-from conformance.observation import Setup
-from conformance.replay import CANNOT_RUN, finding_from
-from conformance.run import Sighting
+from conformance.engines.topology import is_spread
+from conformance.findings.results import Finding, Result
+from conformance.findings.violations import Signature
+from conformance.observation.profile import Setup
+from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.replay import CANNOT_RUN, finding_from
+from conformance.run.run import Sighting
 from conformance.trace.model import Settings, Trace
 from conformance.triage.baseline import Baseline
 from conformance.triage.evidence import Judge, Ruling, needs_of_fixture
 from conformance.triage.impact import impact_of_fixture
+from conformance.triage.known import Known
 from conformance.triage.needs import still_shows, without_setting
 from conformance.triage.reduce import reduce
 from conformance.triage.shrink import NOT_AGAIN

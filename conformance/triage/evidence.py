@@ -10,12 +10,13 @@ that are akin: of the same invariant and kind, and with needs that the trace has
 from typing import NamedTuple
 
 from conformance.engines.edits import Edit
-from conformance.engines.supervised import SupervisedEngine
-from conformance.findings import BY_NEEDS_ALONE, Signature
-from conformance.known import Known
+from conformance.findings.results import BY_NEEDS_ALONE
+from conformance.findings.violations import Signature
+from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.triage import fixes_v0, fixes_v1
+from conformance.triage.known import Known
 from conformance.triage.needs import lacking, still_shows, traits
 from conformance.versions import releases_near
 

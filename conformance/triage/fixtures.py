@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable
 
-from conformance.engines.supervised import SupervisedEngine
-from conformance.findings import Result, Signature
-from conformance.known import known_for
-from conformance.replay import CANNOT_RUN, replay
-from conformance.run import Sighting
+from conformance.findings.results import Result
+from conformance.findings.violations import Signature
+from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.replay import CANNOT_RUN, replay
+from conformance.run.run import Sighting
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.triage.baseline import Baseline
 from conformance.triage.docket import Docket
 from conformance.triage.evidence import Judge
+from conformance.triage.known import known_for
 
 
 def compare_fixtures(

@@ -8,13 +8,14 @@ from functools import cache
 from pathlib import Path
 
 from conformance.engines.observable import OFFLOADING_SETTINGS
-from conformance.engines.supervised import SupervisedEngine
-from conformance.findings import Finding, Signature
-from conformance.impact import Caller, Harm, Impact
+from conformance.findings.impact import Caller, Harm, Impact
+from conformance.findings.results import Finding
+from conformance.findings.violations import Signature
 from conformance.invariants import output_isolation
-from conformance.observation import Feature
-from conformance.replay import CANNOT_RUN, start_for
-from conformance.run import Run, run_alone
+from conformance.observation.profile import Feature
+from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.replay import CANNOT_RUN, start_for
+from conformance.run.run import Run, run_alone
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Finish, Op, ResetPrefixCache, Step
 from conformance.triage.lift import Lifter, NotTried

@@ -2,10 +2,10 @@
 
 import time
 
-from conformance.engines.supervised import SupervisedEngine
-from conformance.findings import Signature
-from conformance.observation import Profile
-from conformance.replay import CANNOT_RUN, start_for
+from conformance.findings.violations import Signature
+from conformance.observation.profile import Profile
+from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.replay import CANNOT_RUN, start_for
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Append, Step
 from conformance.trace.stretch import stretched

@@ -11,9 +11,9 @@ from math import inf
 from typing import Any
 
 from conformance.engines.observable import OFFLOADING_SETTINGS
-from conformance.engines.supervised import SupervisedEngine
-from conformance.findings import Signature
-from conformance.replay import CANNOT_RUN, shows
+from conformance.findings.violations import Signature
+from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.replay import CANNOT_RUN, shows
 from conformance.trace.model import Settings, Trace
 from conformance.trace.ops import OP_NAMES, Add, Finish, Op, Step
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from conformance.engines.supervised import SupervisedEngine
-from conformance.findings import Finding
-from conformance.run import Sighting
+from conformance.findings.results import Finding
+from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.run import Sighting
 from conformance.trace.model import Settings, Trace
 from conformance.triage.evidence import edits_of
 from conformance.triage.impact import weigh

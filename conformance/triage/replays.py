@@ -1,12 +1,12 @@
 """Whose the findings of one replay are."""
 
 from conformance.engines import StandInFault
-from conformance.engines.supervised import SupervisedEngine
-from conformance.findings import Finding, Replay, Result
-from conformance.known import Known
+from conformance.findings.results import Finding, Replay, Result
+from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.triage.baseline import Baseline
 from conformance.triage.evidence import Judge, needs_of_fixture
 from conformance.triage.impact import impact_of_fixture, weigh
+from conformance.triage.known import Known
 from conformance.triage.needs import needs_of, still_shows
 
 _NEEDS_SECONDS, _WEIGHING_SECONDS = 10.0, 5.0

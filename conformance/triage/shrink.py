@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
-from conformance.engines.supervised import SupervisedEngine
-from conformance.findings import Finding
+from conformance.findings.results import Finding
 from conformance.invariants import no_crash
-from conformance.replay import CANNOT_RUN, CRASHES, sighting_of, start_for
-from conformance.run import Run, Sighting
+from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.replay import CANNOT_RUN, CRASHES, sighting_of, start_for
+from conformance.run.run import Run, Sighting
 from conformance.trace.model import Settings, Trace
 from conformance.triage import simpler
 from conformance.triage.needs import SIZES, without_setting

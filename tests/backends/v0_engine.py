@@ -12,7 +12,7 @@ import pytest
 
 from conformance import backends
 from conformance.backends import cpu_v0
-from conformance.engines.environment import for_vllm
+from conformance.process.supervisor.environment import for_vllm
 
 os.environ.update(for_vllm(os.environ), HF_HUB_OFFLINE="1", VLLM_USE_V1="0")
 cpu_v0.install()

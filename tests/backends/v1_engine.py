@@ -8,7 +8,7 @@ from pathlib import Path
 
 from conformance import backends
 from conformance.backends import cpu_v1
-from conformance.engines.environment import for_vllm
+from conformance.process.supervisor.environment import for_vllm
 
 os.environ.update(for_vllm(os.environ), HF_HUB_OFFLINE="1")
 cpu_v1.install()

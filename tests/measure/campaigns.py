@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 
-from conformance.findings import CORE_SITUATIONS
+from conformance.findings.results import CORE_SITUATIONS
 from tests.harness import command, command_json
 from tests.measure import tables
 

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import uv
 
-from conformance.engines import EngineError, SettingsRefused, supervised
-from conformance.machines.search import Plan, Search
-from conformance.replay import replay
+from conformance.engines import EngineError, SettingsRefused
+from conformance.process.supervisor import supervised
+from conformance.run.replay import replay
+from conformance.search.search import Plan, Search
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import PRESETS
 from conformance.trace.write import dumps
@@ -31,7 +32,7 @@ SEARCHES = {"ours": Search, "uniform": Uniform, "guided": Guided}
 
 def coverage_of(make_search, backend="sim"):
     # The recorder lives in the engine's process, which must therefore last.
-    supervised._ENGINES_PER_HOST = 10**9
+    supervised._ENGINES_PER_SERVER = 10**9
     with engine_on(VERSION, backend) as engine, tempfile.TemporaryDirectory() as folder:
         install = ["pip", "install", "-q", "--python", engine.target.python, "coverage"]
         subprocess.run([uv.find_uv_bin(), *install, "--target", f"{folder}/site"], check=True)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import psutil
 
-from conformance.machines.search import Plan, Search
-from conformance.observation import Setup
-from conformance.run import Run
+from conformance.observation.profile import Setup
+from conformance.run.run import Run
+from conformance.search.search import Plan, Search
 from conformance.trace.ops import Abort, Add, Finish, Step
 from tests.harness import IN_PROCESS, Counted, engine_on, known_on
 
@@ -20,7 +20,7 @@ INSIDE = Path(__file__).with_name("inside.py")
 
 
 def child_of(engine):
-    return psutil.Process(engine._child.host_pid)
+    return psutil.Process(engine._child.server_pid)
 
 
 def cpu_seconds(engine):

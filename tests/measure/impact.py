@@ -9,9 +9,9 @@ import sys
 from contextlib import ExitStack
 from functools import cache
 
-from conformance.impact import Impact
+from conformance.findings.impact import Impact
 from conformance.releases.catalog import SUPPORTED
-from conformance.replay import replay
+from conformance.run.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.triage.impact import OF_FIXTURES, impact_of_fixture, weigh
 from conformance.triage.needs import needs_of

@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from conformance.replay import replay
 from conformance.report import html, text
+from conformance.run.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
 from tests.harness import engine_on
 

@@ -14,7 +14,7 @@ from functools import cache
 
 from conformance.engines import SettingsRefused, Unsupported
 from conformance.releases.catalog import SUPPORTED
-from conformance.replay import replay
+from conformance.run.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.write import dumps
 from conformance.versions import in_range

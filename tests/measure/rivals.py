@@ -5,8 +5,8 @@ from random import Random
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
 
-from conformance.machines.client import Client
-from conformance.machines.search import Search
+from conformance.search.client import Client
+from conformance.search.search import Search
 from conformance.trace.ops import (
     Abort,
     Add,

@@ -13,8 +13,8 @@ from random import Random
 
 from conformance.engines.precision import tolerance_for
 from conformance.invariants import output_isolation
-from conformance.observation import Setup
-from conformance.run import Run, run_alone
+from conformance.observation.profile import Setup
+from conformance.run.run import Run, run_alone
 from conformance.trace.model import PRESETS
 from conformance.trace.ops import Add, Prefix, Step
 from tests import paper_cuda

@@ -2,8 +2,8 @@
 
 import time
 
-from conformance.machines.search import Plan, Search
-from conformance.replay import replay
+from conformance.run.replay import replay
+from conformance.search.search import Plan, Search
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Step
 from tests.faults.catalog import SERVER_FAULTS, patch_for
@@ -42,7 +42,7 @@ def _catch(engine, name):
         return None
     failed = 0
     for _ in range(10):
-        engine._new_host()
+        engine._new_server()
         engine.patch(patch_for(name))
         again = replay(engine, finding.trace).result.findings
         failed += finding.signature in [each.signature for each in again]

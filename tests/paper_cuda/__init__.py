@@ -7,7 +7,7 @@ and nothing is compiled or captured, whatever the settings ask for.
 import shlex
 from pathlib import Path
 
-from conformance.engines.supervised import SupervisedEngine, Target
+from conformance.process.supervisor.supervised import SupervisedEngine, Target
 from conformance.releases.environments import CACHE_VARIABLE
 from tests.harness import python_of
 

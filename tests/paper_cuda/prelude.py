@@ -11,9 +11,10 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 from conformance.backends import accelerator, cpu_v1
 from conformance.backends.cpu_v1 import plugin
 from conformance.backends.patching import hide_module, provide_module
-from conformance.engines import keeper, loader
+from conformance.engines import loader
+from conformance.process.engine_side import fork_server
 
-install, fork = loader._install, keeper._Keeper.fork
+install, fork = loader._install, fork_server._ForkServer.fork
 
 
 def install_paper(backend, generation):
@@ -50,7 +51,7 @@ def fork_loaded(self):
     return fork(self)
 
 
-loader._install, keeper._Keeper.fork = install_paper, fork_loaded
+loader._install, fork_server._ForkServer.fork = install_paper, fork_loaded
 accelerator.why_none = lambda: None
 os.environ["PAPER_CUDA_LOG"] = sys.argv[1]
-keeper.serve(*map(int, sys.argv[-2:]))
+fork_server.serve(*map(int, sys.argv[-2:]))

@@ -16,7 +16,7 @@ from vllm.v1.outputs import (
 
 from conformance.backends.contract import breach
 from conformance.backends.cpu_v1 import block_copies
-from conformance.observation import made_up_token
+from conformance.observation.tokens import made_up_token
 
 _INDEXES_ITS_OUTPUT = "req_id_to_index" in {field.name for field in fields(ModelRunnerOutput)}
 

@@ -1,0 +1,1 @@
+"""Start V0, apply operations to it, and empty it between examples."""

@@ -1,0 +1,1 @@
+"""Watch V0 and read its pools, without changing what it does."""

@@ -1,0 +1,1 @@
+"""Start V1, apply operations to it, and empty it between examples."""

@@ -1,0 +1,67 @@
+"""What V1's two fronts share."""
+
+import itertools
+from copy import deepcopy
+from typing import Any
+
+from vllm import EngineArgs, SamplingParams
+from vllm.config import KVTransferConfig
+from vllm.exceptions import VLLMValidationError
+from vllm.v1.engine import input_processor
+
+from conformance.engines import settings
+from conformance.engines.adapter import sampling_arguments
+from conformance.engines.probing import first_of
+from conformance.engines.topology import has_worker_processes
+from conformance.engines.v1.probes import worker
+from conformance.observation.profile import Profile, Setup
+from conformance.observation.tokens import Tokens
+from conformance.trace.ops import STOP_TOKEN, Add
+
+AVAILABLE = settings.names_of(EngineArgs)
+
+
+def engine_arguments(setup: Setup, base: dict[str, object]) -> dict[str, object]:
+    given = {name: value for name, value in setup.settings.items() if name in AVAILABLE}
+    if given.get("enable_prefix_caching") and "mamba_cache_mode" in AVAILABLE:
+        # Some releases default to a mode that later ones dropped, and that is not modelled.
+        given.setdefault("mamba_cache_mode", "align")
+    if isinstance(transfer := given.get("kv_transfer_config"), dict):
+        # vLLM writes into it.
+        given["kv_transfer_config"] = KVTransferConfig(**deepcopy(transfer))
+    if has_worker_processes(setup.settings):
+        given["worker_extension_cls"] = f"{worker.__name__}.{worker.Extension.__name__}"
+        given["distributed_executor_backend"] = "mp"
+    return {**base, **given}
+
+
+def prompt_of(tokens: Tokens) -> dict[str, object]:
+    return {"type": "token", "prompt_token_ids": list(tokens)}
+
+
+def params_for(add: Add, profile: Profile, engine: Any) -> Any:
+    vocabulary = engine.model_config.get_vocab_size()
+    return SamplingParams(**sampling_arguments(add, profile, vocabulary, _stop_at))
+
+
+def _stop_at(position: int) -> dict[str, Any]:
+    """min_tokens bars the stop token until its position, and then the bias forces it."""
+    return {"min_tokens": position - 1, "logit_bias": {STOP_TOKEN: 100.0}}
+
+
+def takes_logit_bias(engine: Any) -> bool:
+    """Some releases refuse it, or min_tokens, under speculative decoding."""
+    params = SamplingParams(detokenize=False, min_tokens=1, logit_bias={8: 1.0})
+    try:
+        engine.input_processor.process_inputs(
+            "trial", prompt_of((8,)), params, supported_tasks=("generate",)
+        )
+    except (ValueError, VLLMValidationError):
+        return False
+    return True
+
+
+def restart_suffixes() -> None:
+    """vLLM ends each ID at random. Ours count, so that a replay sorts them as the search did."""
+    suffixes = (f"{number:08x}" for number in itertools.count())
+    setattr(input_processor, first_of(input_processor, "random_uuid"), suffixes.__next__)

@@ -1,0 +1,51 @@
+"""What a V1 release offers, and which adapter drives it."""
+
+from vllm import ModelRegistry
+from vllm.v1.executor.multiproc_executor import WorkerProc
+
+from conformance.backends import accelerator, models
+from conformance.engines import StartCrashed
+from conformance.engines.adapter import Adapter
+from conformance.engines.observable import OFFLOADING_SETTINGS
+from conformance.engines.v1.driver import last_words
+from conformance.engines.v1.driver.async_front import AsyncAdapter
+from conformance.engines.v1.driver.front import AVAILABLE
+from conformance.engines.v1.driver.sync_front import SyncAdapter
+from conformance.engines.v1.probes import offloading
+from conformance.engines.v1.probes.worker import WorkerOptions
+from conformance.observation.events import Failed
+from conformance.observation.profile import Build, Setup
+from conformance.trace.model import FRONTS, PRESETS
+
+_MOST_SIM_WORKERS = 8
+
+
+def describe(version: str, backend: str) -> Build:
+    tunable = AVAILABLE if offloading.is_observable() else AVAILABLE - OFFLOADING_SETTINGS
+    return Build(
+        version=version,
+        backend=backend,
+        fronts=FRONTS,
+        presets=models.presets_among(ModelRegistry.get_supported_archs()),
+        settings=AVAILABLE,
+        # Only the sim worker can draft tokens for any model.
+        tunable=tunable if backend == "sim" else tunable - {"speculative_config"},
+        slow_batches=backend == "cpu",
+        has_core_process=True,
+        most_workers={"sim": _MOST_SIM_WORKERS, "cpu": 1}.get(backend) or accelerator.count(),
+    )
+
+
+def start(setup: Setup, base: dict[str, object], backend: str, probe: str | None) -> Adapter:
+    computes = backend != "sim"
+    options = WorkerOptions(computes, computes and setup.model in PRESETS, probe)
+    last_words.listen()
+    last_words.leave_if_start_fails(WorkerProc)
+    try:
+        return (AsyncAdapter if setup.front == "async" else SyncAdapter)(setup, base, options)
+    except Exception:
+        # Of another process's failure, vLLM tells this one only that there was one.
+        for failure in last_words.take()[-1:]:
+            assert isinstance(failure, Failed)
+            raise StartCrashed(failure) from None
+        raise

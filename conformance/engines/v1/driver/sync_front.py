@@ -1,0 +1,98 @@
+"""Drive V1's `LLMEngine`, with its core in this process."""
+
+from collections.abc import Collection
+
+from vllm import EngineArgs
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine.llm_engine import LLMEngine
+from vllm.v1.engine.output_processor import OutputProcessor
+
+from conformance.engines import tables
+from conformance.engines.adapter import Adapter
+from conformance.engines.probing import recipes_of
+from conformance.engines.v1.driver import front
+from conformance.engines.v1.probes.core import CoreProbe
+from conformance.engines.v1.probes.profile import profile_of
+from conformance.engines.v1.probes.worker import WorkerOptions
+from conformance.observation.events import Failed
+from conformance.observation.profile import Setup
+from conformance.observation.snapshot import Snapshot
+from conformance.observation.tokens import Tokens
+from conformance.trace.ops import Abort, Add, Append, Op, Pause, ResetPrefixCache, Resume, Step
+
+
+class SyncAdapter(Adapter):
+    def __init__(self, setup: Setup, base: dict[str, object], options: WorkerOptions) -> None:
+        super().__init__()
+        with recipes_of(Scheduler, OutputProcessor) as self._recipes:
+            arguments = EngineArgs(**front.engine_arguments(setup, base))
+            self._engine = LLMEngine.from_engine_args(arguments)
+        self._core = self._engine.engine_core.engine_core
+        self._probe = CoreProbe(self._core, self._recipes[Scheduler], options, self.events)
+        takes_bias = front.takes_logit_bias(self._engine)
+        self.profile = profile_of(self._core, setup, front.AVAILABLE, options.computes, takes_bias)
+        self._sessions: dict[str, tuple[str, Add]] = {}
+
+    def reset(self) -> Snapshot:
+        self._probe.reset()
+        self._engine.output_processor = self._recipes[OutputProcessor]()
+        front.restart_suffixes()
+        self._sessions.clear()
+        return self._snapshot()
+
+    def close(self) -> None:
+        self._engine.engine_core.shutdown()
+
+    def tables_holding(self, names: Collection[str]) -> tables.Tables:
+        own = tables.tables_holding((self._engine,), names)
+        return tables.joined((own, self._probe.workers.tables_holding(names)))
+
+    def _call(self, op: Op, tokens: Tokens) -> None:
+        match op:
+            case Step():
+                self._note_outputs(self._engine.step())
+            case Add(resumable=True):
+                self._send_input(op, tokens, name=None)
+            case Add():
+                params = front.params_for(op, self.profile, self._engine)
+                self._engine.add_request(
+                    op.id, front.prompt_of(tokens), params, priority=op.priority
+                )
+            case Append():
+                name, add = self._sessions[op.id]
+                self._send_input(op.continuing(add), tokens, name)
+            case Abort():
+                self._engine.abort_request([op.id])
+            case ResetPrefixCache():
+                self._engine.reset_prefix_cache(op.force, op.offloaded)
+            case Pause():
+                self._core.pause_scheduler(mode="keep", clear_cache=False)
+            case Resume():
+                self._core.resume_scheduler()
+        self._probe.scheduler.note_endings()
+
+    def _send_input(self, add: Add, tokens: Tokens, name: str | None) -> None:
+        """`LLMEngine` has no call for streamed input, so make the three that `AsyncLLM` makes."""
+        engine = self._engine
+        request = engine.input_processor.process_inputs(
+            name or add.id,
+            front.prompt_of(tokens),
+            front.params_for(add, self.profile, engine),
+            supported_tasks=engine.get_supported_tasks(),
+            priority=add.priority,
+            resumable=True,
+        )
+        if name is None:
+            engine.input_processor.assign_request_id(request)
+            self._sessions[add.id] = (request.request_id, add)
+        request.external_req_id = add.id
+        engine.output_processor.add_request(request, None)
+        # In a server the core gets a copy. Both sides extend this list, so they must not share it.
+        request.prompt_token_ids = list(tokens)
+        engine.engine_core.add_request(request)
+
+    def _snapshot(self) -> Snapshot:
+        return self._probe.snapshot()
+
+    def _failure(self, error: Exception) -> Failed:
+        return self._probe.workers.failure() or super()._failure(error)

@@ -1,0 +1,1 @@
+"""Watch V1 and read its pools, without changing what it does."""

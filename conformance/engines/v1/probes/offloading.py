@@ -1,0 +1,147 @@
+"""Watch vLLM's offloading to host memory: the scheduler's side of it, and a worker's."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from importlib.util import find_spec
+from typing import Any
+
+from conformance.engines import Unsupported
+from conformance.engines.probing import first_of, watch
+from conformance.observation.events import Event, Loaded, Loading, Moment, Moved
+from conformance.observation.snapshot import Pool, Units
+
+
+def is_observable() -> bool:
+    """Earlier releases hand a worker its transfers in other ways."""
+    return bool(find_spec("vllm.v1.kv_offload.pointer_utils"))
+
+
+def _checked(connector: Any) -> Any:
+    if (name := type(connector).__name__) != "OffloadingConnector":
+        raise Unsupported(f"cannot observe {name}: of the connectors, only OffloadingConnector")
+    return connector
+
+
+class ChunkProbe:
+    """On the scheduler's side."""
+
+    def __init__(self, scheduler: Any, emit: Callable[[Event], None]) -> None:
+        self._connector = _checked(scheduler.connector).connector_scheduler
+        self._table = first_of(self._connector, "_job_statuses", "_jobs")
+        self._chunks: dict[int, Any] = {}
+
+        def allocated(blocks: object, request: Any, *_: object, **options: object) -> None:
+            if blocks is not None and options.get("delay_cache_blocks"):
+                emit(Loading(request.request_id))
+
+        def told(_: object, output: Any) -> None:
+            transfers = output.kv_connector_output
+            for name in sorted((transfers and transfers.finished_recving) or ()):
+                emit(Loaded(name))
+
+        def made(chunks: list[Any], _: object) -> None:
+            self._chunks.update((chunk.chunk_id, chunk) for chunk in chunks)
+
+        manager = self._connector.manager
+        watch(scheduler.kv_cache_manager, "allocate_slots", after=allocated)
+        watch(scheduler, "update_from_output", before=told)
+        watch(manager, "_allocate_chunks", after=made)
+        watch(manager, "_free_chunk", before=lambda chunk: self._chunks.pop(chunk.chunk_id, None))
+        watch(manager, "reset_cache", before=self._chunks.clear)
+
+    @property
+    def is_transferring(self) -> bool:
+        return bool(self._connector.has_pending_push_work())
+
+    def pool(self) -> Pool:
+        """Only a transfer holds a chunk. One that is merely cached is free."""
+        manager = self._connector.manager
+        holders: dict[str, Units] = defaultdict(tuple)
+        for job in getattr(self._connector, self._table).values():
+            chunks = (manager._policy.get(key) for key in job.keys)
+            holders[job.req_id] += tuple(chunk.chunk_id for chunk in chunks if chunk)
+        # A chunk that is being written counts -1.
+        counts = {unit: abs(chunk.ref_cnt) for unit, chunk in self._chunks.items() if chunk.ref_cnt}
+        return Pool(
+            "offloaded chunks",
+            "the table of jobs",
+            manager._num_chunks,
+            tuple([unit for unit in range(manager._num_chunks) if unit not in counts]),
+            (dict(holders),),
+            for_running=False,
+            shared=True,
+            free_count=manager._get_num_free_chunks() + manager._num_evictable_cache_chunks,
+            ref_counts=counts,
+            for_transfers=True,
+        )
+
+
+class TransferProbe:
+    """On a worker's side. A transfer has moved its blocks once vLLM knows that it is over."""
+
+    def __init__(self, runner: Any, computes: bool, emit: Callable[[Event], None]) -> None:
+        self._emit, self._runner_side = emit, runner.kv_connector
+        self._connector = _checked(runner.kv_connector.kv_connector).connector_worker
+        self._ordered: dict[int, tuple[Any, int]] = {}
+        # Each queue runs its transfers in order.
+        self._queues: dict[str, list[int]] = {"store": [], "load": [], "expedited load": []}
+        self._executions, self._moment = 0, Moment.FIRST
+
+        def loading(job: int, *_: object, expedited: bool = False) -> None:
+            self._queues["expedited load" if expedited else "load"].append(job)
+
+        def seen_over(results: list[Any]) -> None:
+            self._move({result.job_id for result in results}, waited=False)
+
+        def reaching(moment: Moment) -> Callable[..., None]:
+            return lambda *_, **__: setattr(self, "_moment", moment)
+
+        copier = self._connector.worker
+        watch(runner, "execute_model", before=self._executing)
+        if computes:
+            watch(runner, "update_requests", after=reaching(Moment.AFTER_ZEROING))
+            watch(runner.model_state, "preprocess_state", after=reaching(Moment.AFTER_STATE_COPY))
+        watch(copier, "submit_store", before=lambda job, *_: self._queues["store"].append(job))
+        watch(copier, "submit_load", before=loading)
+        watch(copier, "wait", after=lambda _, jobs: self._move(jobs, waited=True))
+        watch(copier, "get_finished", after=seen_over)
+
+    def reset(self) -> None:
+        """End every transfer, and drop what the next scheduler would be told of them."""
+        connector = self._connector
+        connector._unsubmitted_store_jobs.clear()
+        connector.worker.wait(set(self._ordered))
+        connector.get_finished(set())
+        connector.build_connector_worker_meta()
+        if hasattr(self._runner_side, "transfer_results_taker"):
+            self._runner_side._held_results.clear()
+        self._ordered.clear()
+
+    def _executing(self, decision: Any, *_: object, dummy_run: bool = False, **__: object) -> None:
+        if not dummy_run:
+            self._executions, self._moment = self._executions + 1, Moment.FIRST
+            orders = decision.kv_connector_metadata
+            for number, job in (orders.store_jobs | orders.load_jobs).items():
+                self._ordered[number] = job, self._executions
+
+    def _move(self, over: Collection[int], waited: bool) -> None:
+        for kind, queue in self._queues.items():
+            while any(number in over for number in queue):
+                job, ordered_in = self._ordered.pop(queue.pop(0))
+                stores = kind == "store"
+                # A runner that computes nothing is taken to wait at the right moment.
+                earliest = Moment.FIRST if stores else Moment.AFTER_ZEROING
+                moment = max(earliest, self._moment) if waited else Moment.AFTER_MODEL
+                specs = (job.src_spec, job.dst_spec) if stores else (job.dst_spec, job.src_spec)
+                pairs = tuple(_pairs(*specs, self._connector.spec.blocks_per_chunk))
+                self._emit(Moved(stores, pairs, moment, self._executions - ordered_in))
+
+
+def _pairs(on_device: Any, on_host: Any, per_chunk: int) -> Iterator[tuple[int, int]]:
+    """Each cache group starts a chunk of its own, and its first block may lie inside that."""
+    blocks, chunks = iter(on_device.block_ids.tolist()), iter(on_host.block_ids.tolist())
+    for size, first in zip(on_device.group_sizes, on_device.block_indices, strict=True):
+        for index in range(first, first + size):
+            if index == first or index % per_chunk == 0:
+                chunk = next(chunks)
+            yield next(blocks), chunk * per_chunk + index % per_chunk

@@ -1,0 +1,164 @@
+"""The probe inside each worker. vLLM mixes `Extension` into a worker in another process."""
+
+import runpy
+from collections.abc import Callable, Collection
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+import torch
+from vllm import EngineArgs
+
+from conformance.backends.weights import redraw_weights
+from conformance.engines import EngineError, failures, tables
+from conformance.engines.probing import watch
+from conformance.engines.v1.probes.offloading import TransferProbe
+from conformance.engines.v1.probes.scheduler import execution
+from conformance.observation.events import Event, Executed, Failed
+from conformance.observation.snapshot import Pool
+
+_MAY_BE_EXTENSIBLE = hasattr(EngineArgs, "enable_extensible_kv_cache")
+
+
+class WorkerOptions(NamedTuple):
+    computes: bool
+    redraws_weights: bool
+    slots_class: str | None  # a plugin's, in place of `_RunnerRows`
+
+
+class _RunnerRows:
+    """The rows of vLLM's GPU model runner."""
+
+    def __init__(self, worker: Any) -> None:
+        self._runner = worker.model_runner
+        self._config = worker.vllm_config
+
+    def slots(self) -> tuple[int, dict[str, tuple[int, ...]], list[int]]:
+        rows = self._runner.req_states
+        holders: dict[str, tuple[int, ...]]
+        holders = {name: (row,) for name, row in rows.req_id_to_index.items()}
+        # A row that only the reverse table gives to a request is held all the same.
+        for row, name in rows.index_to_req_id.items():
+            if row not in holders.get(name, ()):
+                holders[name] = (*holders.get(name, ()), row)
+        return rows.max_num_reqs, holders, rows.free_indices
+
+    def reset(self) -> None:
+        rows = self._runner.req_states
+        for name in list(rows.req_id_to_index):
+            self._runner._remove_request(name)
+        # Rows and memory as a new engine has them, so that a replay meets what the search met.
+        rows.free_indices.sort()
+        # An extensible cache's tensors span addresses that have no memory behind them.
+        if not (_MAY_BE_EXTENSIBLE and self._config.cache_config.enable_extensible_kv_cache):
+            with torch.inference_mode():
+                for cache in self._runner.kv_caches:
+                    cache.zero_()
+
+
+class _PluginRows:
+    """A plugin's probe, whose exceptions must not pass for vLLM's."""
+
+    def __init__(self, name: str, worker: Any) -> None:
+        self._name = name
+        place, _, member = name.rpartition(":")
+        try:
+            kind = runpy.run_path(place)[member] if place.endswith(".py") else resolve_name(name)
+        except (AttributeError, ImportError, KeyError, OSError, ValueError) as error:
+            raise EngineError(f"cannot load the worker probe {name}: {error!r}") from error
+        self._probe = kind(worker)
+
+    def slots(self) -> Any:
+        return self._call("slots")
+
+    def reset(self) -> None:
+        self._call("reset")
+
+    def _call(self, method: str) -> Any:
+        try:
+            return getattr(self._probe, method)()
+        except Exception as error:
+            raise EngineError(f"{method}() of {self._name} raised {error!r}") from error
+
+
+class WorkerProbe:
+    def __init__(
+        self, worker: Any, options: WorkerOptions, emit: Callable[[Event], None], rank: int | None
+    ) -> None:
+        self._rank = rank
+        self._slots: _PluginRows | _RunnerRows
+        if options.redraws_weights:
+            redraw_weights(worker.get_model())
+        # Delivery is observed at the last stop before the slots that we know of.
+        if options.slots_class:
+            self._slots, self._table = _PluginRows(options.slots_class, worker), "the worker"
+            self._receiver = worker
+        else:
+            self._slots, self._table = _RunnerRows(worker), "req_states"
+            self._receiver = worker.model_runner
+
+        def executing(*given: Any, dummy_run: bool = False, **named: Any) -> None:
+            if not dummy_run:
+                emit(execution(given[0] if given else named["scheduler_output"]))
+
+        watch(self._receiver, "execute_model", before=executing)
+        self._transfers = None
+        if worker.vllm_config.kv_transfer_config:
+            self._transfers = TransferProbe(worker.model_runner, options.computes, emit)
+
+    def reset(self) -> None:
+        if self._transfers:
+            self._transfers.reset()
+        self._slots.reset()
+
+    def pool(self) -> Pool:
+        capacity, holders, free = self._slots.slots()
+        return Pool(
+            "worker rows",
+            self._table,
+            capacity,
+            None if free is None else tuple(free),
+            ({name: tuple(units) for name, units in holders.items()},),
+            on_worker=True,
+            rank=self._rank,
+        )
+
+    def tables_holding(self, names: Collection[str]) -> dict[str, tuple[str, ...]]:
+        return tables.tables_holding((self._receiver,), names)
+
+
+class Report(NamedTuple):
+    """What one worker has been sent since it was last asked, and what it holds."""
+
+    executions: list[Executed]
+    failure: Failed | EngineError | None
+    pool: Pool
+
+
+class Extension:
+    """Its methods are called through `collective_rpc`, and their names must be new to a worker."""
+
+    rank: int
+
+    def conformance_watch(self, options: WorkerOptions) -> None:
+        events: list[Any] = []
+        self._conformance_events = events
+        self._conformance_probe = WorkerProbe(self, options, events.append, self.rank)
+        # vLLM tells the core of an exception on one rank alone, and only logs the others.
+        for method in ("execute_model", "sample_tokens"):
+            failures.note_those_of(self, method, events.append)
+
+    def conformance_reset(self) -> None:
+        self._conformance_probe.reset()
+        self._conformance_events.clear()
+
+    def conformance_report(self) -> Report:
+        events = list(self._conformance_events)
+        self._conformance_events.clear()
+        return Report(
+            [event for event in events if isinstance(event, Executed)],
+            next((event for event in events if isinstance(event, Failed | EngineError)), None),
+            self._conformance_probe.pool(),
+        )
+
+    def conformance_tables(self, names: Collection[str]) -> dict[str, tuple[str, ...]]:
+        return self._conformance_probe.tables_holding(names)

@@ -1,0 +1,1 @@
+"""Violations, signatures, timelines and results, as data."""

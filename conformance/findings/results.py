@@ -1,0 +1,220 @@
+"""Violations, findings and signatures, and the results that hold them, as data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from enum import StrEnum
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from conformance.findings.impact import Impact
+from conformance.findings.timeline import Row
+from conformance.findings.violations import Signature, Violation
+from conformance.trace.model import Trace
+
+
+@dataclass
+class Finding:
+    """One signature, with the shortest trace known to show it."""
+
+    violation: Violation
+    trace: Trace
+    needs_drain: bool = False
+    count: int = 1
+    follows: Signature | None = None  # an earlier error about the same requests
+    known_as: str | None = None  # a fixture's name, or the reason in the user's own file
+    first_seen_s: float = 0.0
+    timeline: tuple[Row, ...] = ()  # it ends with the transition that fails
+    path: Path | None = None
+    confirmation: str | None = None  # what became of a `sim` finding on `cpu`
+    since: str | None = None  # the date on which an earlier run in the same folder found it
+    needs: tuple[str, ...] | None = None  # without which it does not show. None if not tried
+    impact: Impact | None = None
+    # With a fixture's signature: why it is that bug, or is not.
+    evidence: str | None = None
+    resembles: tuple[str, ...] = ()  # the fixtures whose fixes it outlives
+    checked: int = 0  # of a known bug's sightings, those that were replayed
+    status: Literal["introduced", "pre-existing"] | None = None  # beside a baseline
+    is_ours: bool = False  # a fault of the harness or the machine, and not of vLLM
+
+    @property
+    def is_new(self) -> bool:
+        return not (self.known_as or self.is_ours or self.status == "pre-existing")
+
+    @property
+    def signature(self) -> Signature:
+        return self.violation.signature
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """The worst sorts first, and one that was not weighed comes before all."""
+        return self.impact.rank if self.impact else ()
+
+    def fails(self, strict: bool) -> bool:
+        return strict or self.violation.severity == "error"
+
+
+@dataclass
+class Result:
+    """What a search or a replay ran on, reached and found."""
+
+    vllm: str
+    backend: str
+    model: str
+    findings: list[Finding] = field(default_factory=list)
+    transitions: int = 0
+    seconds: float = 0.0
+    reached: dict[str, int] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)  # invariant: why it was not checked
+    notes: list[str] = field(default_factory=list)
+    refused: dict[str, int] = field(default_factory=dict)  # vLLM's reason: how many engines
+    triage_seconds: float = 0.0
+    baseline: str | None = None  # its version
+    fixed: list[str] = field(default_factory=list)  # they show on the baseline, and not here
+
+    @property
+    def theirs(self) -> list[Finding]:
+        return [finding for finding in self.findings if not finding.is_ours]
+
+    @property
+    def ours(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.is_ours]
+
+
+class Status(StrEnum):
+    PASSED = "Passed"
+    FAILED = "Failed"
+    INCONCLUSIVE = "Inconclusive"
+    INCOMPLETE = "Incomplete"
+
+
+BY_NEEDS_ALONE = "Known by its needs alone"  # opens the evidence where no fix could be tried
+STARTED_WITH = "engines with "  # and then a feature, in `reached`
+# A search that has not met every one of these cannot pass. Each has what would help to reach it.
+_SEARCH_LONGER = "search for longer"
+_SMALL_POOL = "pin no large num_gpu_blocks_override, nor max_num_seqs = 1, or search for longer"
+CORE_SITUATIONS = {
+    "abort: waiting": _SEARCH_LONGER,
+    "abort: mid-prefill": "pin no setting that keeps prompts whole, or search for longer",
+    "abort: decoding": _SEARCH_LONGER,
+    "abort: preempted": _SMALL_POOL,
+    "abort: ended": _SEARCH_LONGER,
+    "abort: unknown": _SEARCH_LONGER,
+    "ended: length": _SEARCH_LONGER,
+    "ended: stop": _SEARCH_LONGER,
+    "idle step": _SEARCH_LONGER,
+    "preemption": _SMALL_POOL,
+}
+
+
+class KnownEntry(NamedTuple):
+    """One entry of a user's known-findings file."""
+
+    signature: Signature
+    reason: str
+    vllm: tuple[str, ...] = ()  # the releases that it is for; with none, all
+
+
+@dataclass
+class Outcome:
+    """One run of a campaign, as every report shows it."""
+
+    result: Result
+    seed: int
+    started: str  # UTC, as 2026-01-31T22:00:00Z
+    replay_flags: tuple[str, ...] = ()  # they end the command that replays a finding
+    strict: bool = False
+    workers: int = 1
+    problem: str | None = None  # why the run did not go to its end
+    quiet_entries: list[KnownEntry] = field(default_factory=list)  # none of them fired
+    gone: list[Finding] = field(default_factory=list)  # earlier runs' that did not show again
+
+    @property
+    def new(self) -> list[Finding]:
+        return [finding for finding in self.result.findings if finding.is_new]
+
+    @property
+    def pre_existing(self) -> list[Finding]:
+        return [f for f in self.result.theirs if not (f.is_new or f.known_as)]
+
+    @property
+    def known(self) -> list[Finding]:
+        known = (finding for finding in self.result.findings if finding.known_as)
+        return sorted(known, key=lambda finding: (finding.rank, -finding.count))
+
+    @property
+    def fails(self) -> bool:
+        return any(finding.fails(self.strict) for finding in self.new)
+
+    @property
+    def unreached(self) -> list[str]:
+        return [each for each in CORE_SITUATIONS if self.result.reached.get(each) == 0]
+
+    @property
+    def status(self) -> Status:
+        if self.problem is not None:
+            return Status.INCOMPLETE
+        if self.fails:
+            return Status.FAILED
+        if self.result.ours or not self.result.transitions:
+            return Status.INCOMPLETE
+        return Status.INCONCLUSIVE if self.unreached else Status.PASSED
+
+
+class Aftermath(NamedTuple):
+    """What a user would suffer if a leaking trace were repeated."""
+
+    pool: str
+    capacity: int
+    held: tuple[int, ...]  # after each round
+    ending: str | None  # None if time ran out first
+
+
+@dataclass
+class Replay:
+    trace: Trace
+    result: Result
+    timeline: tuple[Row, ...]
+    altered: Mapping[str, str]  # the trace's settings that the engine lacks or changed
+    aftermath: Aftermath | None = None
+    path: Path | None = None
+    disagreement: str | None = None  # with the same trace on the sync front
+
+    @property
+    def reproduces(self) -> bool:
+        """Whether the expected signature appeared. It has no part in what counts as a finding."""
+        expect = self.trace.expect
+        return bool(expect and any(f.signature.matches(expect) for f in self.result.findings))
+
+    def fails(self, strict: bool) -> bool:
+        """A known bug fails a replay too, unless the baseline has it."""
+        counted = (f for f in self.result.theirs if f.status != "pre-existing")
+        return bool(self.disagreement) or any(finding.fails(strict) for finding in counted)
+
+
+def summed(results: Sequence[Result]) -> Result:
+    def distinct(values: list[str]) -> str:
+        return ", ".join(dict.fromkeys(name for value in values for name in value.split(", ")))
+
+    total = Result(
+        distinct([result.vllm for result in results]),
+        distinct([result.backend for result in results]),
+        distinct([result.model for result in results]),
+    )
+    for result in results:
+        total.findings += result.findings
+        total.transitions += result.transitions
+        total.seconds += result.seconds
+        total.skipped |= result.skipped
+        total.notes += [note for note in result.notes if note not in total.notes]
+        total.triage_seconds += result.triage_seconds
+        total.baseline = total.baseline or result.baseline
+        total.fixed = sorted({*total.fixed, *result.fixed})
+        for sums, counts in ((total.reached, result.reached), (total.refused, result.refused)):
+            for what, times in counts.items():
+                sums[what] = sums.get(what, 0) + times
+    return total
+
+
+def now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,0 +1,1 @@
+"""What should be true, worked out from events alone. Nothing here reads an engine."""

@@ -1,0 +1,52 @@
+"""Which situations a run got into, so that a pass with nothing exercised shows."""
+
+from collections import Counter
+
+from conformance.model.ledger import Ledger
+from conformance.model.requests import Phase
+from conformance.trace.ops import Abort, Add, Op, Step
+
+ILLEGAL = "illegal input"
+
+
+def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
+    if isinstance(op, Abort):
+        call = ledger.latest_call.get(op.id)
+        for phase in {request.phase for request in call.requests} if call else {"unknown"}:
+            reached[f"abort: {phase}"] += 1
+        if call and call.is_open:
+            if any(request.is_loading for request in call.requests):
+                reached["abort: loading"] += 1
+            if op.hang_up:
+                reached["hang-up" if call.reads else "hang-up: never read"] += 1
+            if all(request.phase is Phase.ENDED for request in call.requests) and call.reads:
+                reached["abort: ended, its output on the way"] += 1
+    elif isinstance(op, Add):
+        if op.id in ledger.latest_call:
+            reached["add: ID used again"] += 1
+        if op.n > 1:
+            reached["add: n above 1"] += 1
+
+
+def count_after(ledger: Ledger, reached: Counter[str]) -> None:
+    last = ledger.last
+    if not last.legal:
+        reached[ILLEGAL] += 1
+    elif (sort := last.sort) not in ("add", "abort", "step") and not last.failure:
+        reached[sort] += 1
+    for request in last.ended:
+        if request.ended_by != "abort":
+            reached[f"ended: {request.ended_by}"] += 1
+    if last.preempted and isinstance(last.op, Step):
+        for request in last.preempted:
+            reached["preemption"] += 1
+            if request.furthest < request.call.context:
+                reached["preemption: mid-prefill"] += 1
+    for moved in last.moved:
+        reached["offloading: store" if moved.stores else "offloading: load"] += 1
+    for work in last.work:
+        if work.tokens is not None and work.start:
+            resumed = ledger.latest_request[work.name].call.answered
+            reached["session resumed" if resumed else "prefix cache hit"] += 1
+        if work.drafts:
+            reached["drafts verified"] += 1

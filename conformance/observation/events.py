@@ -1,0 +1,177 @@
+"""What an engine shows: events and a snapshot, as frozen data.
+
+A `name` is the engine's own ID for a request, which may differ from the client's. These are
+named tuples because one set of them crosses a process boundary after every transition.
+"""
+
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import Literal, NamedTuple
+
+from conformance.observation.snapshot import Snapshot, Units
+from conformance.observation.tokens import Tokens
+
+
+class Admitted(NamedTuple):
+    """The scheduler was given a request. An add with n above 1 may make several."""
+
+    name: str
+
+
+class Ended(NamedTuple):
+    """The scheduler marked a request as ended."""
+
+    name: str
+    reason: str  # length, stop, abort, or ignored: dropped because it can never fit
+
+
+class Preempted(NamedTuple):
+    name: str
+
+
+class Deciding(NamedTuple):
+    """The scheduler starts on a decision."""
+
+
+class IdsTaken(NamedTuple):
+    """Finished IDs were taken out of the scheduler's pending table."""
+
+    by: str
+
+
+class Work(NamedTuple):
+    """What the worker was told to compute for one sequence."""
+
+    name: str
+    start: int
+    length: int
+    # New blocks for each cache group; the whole table where `tokens` is given.
+    blocks: tuple[Units, ...] = ()
+    # Every token so far, where the worker is sent the sequence afresh.
+    tokens: Tokens | None = None
+    drafts: int = 0
+    sequence: int = 0
+
+
+class Executed(NamedTuple):
+    """The worker's model runner received a batch, which may be empty."""
+
+    finished: tuple[str, ...]
+    work: tuple[Work, ...]
+    zeroed: Units = ()
+    copies: tuple[tuple[int, int], ...] = ()
+    # With several workers: what each was told had finished. `finished` is all of that together.
+    told_to_ranks: tuple[tuple[str, ...], ...] = ()
+
+
+class Sampled(NamedTuple):
+    """The oldest outstanding execution returned these tokens."""
+
+    tokens: Mapping[str, Tokens]
+
+
+class Acquired(NamedTuple):
+    pool: str
+    units: Units
+
+
+class Released(NamedTuple):
+    pool: str
+    units: Units
+    by: str
+
+
+class Published(NamedTuple):
+    """A request's blocks entered the prefix cache."""
+
+    name: str
+    units: Units
+    by: str
+
+
+class FreeCalled(NamedTuple):
+    """The scheduler asked its cache manager to free a sequence that has ended."""
+
+    name: str
+    sequence: int
+    held_blocks: bool
+    by: str
+
+
+class Loading(NamedTuple):
+    """A request was given blocks, and waits for an offloaded prefix to be loaded into them."""
+
+    name: str
+
+
+class Loaded(NamedTuple):
+    """The scheduler was told that such a load is over."""
+
+    name: str
+
+
+class Moment(IntEnum):
+    """When, in the latest execution."""
+
+    FIRST = 0
+    AFTER_ZEROING = 1  # and after its block copies
+    AFTER_STATE_COPY = 2  # Mamba states have been copied into the blocks that they move to
+    AFTER_MODEL = 3
+
+
+class Moved(NamedTuple):
+    """The worker stored blocks in host memory, or loaded them from there."""
+
+    stores: bool
+    pairs: tuple[tuple[int, int], ...]  # a block, and its place on the host
+    moment: Moment
+    age: int  # executions since the one that it was ordered with
+
+
+class Output(NamedTuple):
+    """What the client was given for one child of a request."""
+
+    id: str
+    child: int
+    tokens: Tokens  # all so far
+    reason: str | None
+    finished: bool  # of the whole request
+    # For each token, the logprobs of the likeliest ones. Given once `reason` is.
+    logprobs: tuple[Mapping[int, float], ...] = ()
+    prompt: Tokens | None = None  # as the output echoes it. Given once `reason` is
+
+
+class Failed(NamedTuple):
+    """The operation did not return."""
+
+    how: Literal["exception", "hang", "exit", "memory"]
+    error: str  # the exception's type, or the exit status
+    where: str  # the innermost vLLM function
+    message: str
+    stack: str
+    rank: int | None = None  # of the worker, where there are several
+
+
+Event = (
+    Admitted
+    | Ended
+    | Preempted
+    | Deciding
+    | IdsTaken
+    | Executed
+    | Sampled
+    | Acquired
+    | Released
+    | Published
+    | FreeCalled
+    | Loading
+    | Loaded
+    | Moved
+    | Output
+    | Failed
+)
+
+
+class Observation(NamedTuple):
+    events: tuple[Event, ...]
+    snapshot: Snapshot | None  # None after a failure that may have left the engine half-way

@@ -1,0 +1,101 @@
+"""What a vLLM offers, what an engine is started with, and what it makes of that."""
+
+from enum import StrEnum
+from typing import Literal, NamedTuple
+
+from conformance.trace.model import Settings
+
+
+class Checkpoints(NamedTuple):
+    """Where, inside one prefill, a Mamba layer can save its state."""
+
+    grid: int  # a checkpoint is a multiple of this
+    start_grid: int  # so must the prefill's start be, and at least this far before it
+    stride: int  # and the distance between the two
+
+
+class Group(NamedTuple):
+    """A cache group: layers that share a block table.
+
+    A Mamba state stays in one block, or, so that it can be cached, moves from block to block
+    as its sequence grows.
+    """
+
+    kind: Literal["attention", "fixed state", "moving state"]
+    block_size: int
+    checkpoints: Checkpoints | None = None
+
+
+class Feature(StrEnum):
+    """What not every engine can do. Each value completes "this engine lacks ..."."""
+
+    PRIORITY = "request priorities"
+    LATE_STOP = "a way to force a stop token after the first position"
+    RESUMABLE = "resumable requests"
+    CACHE_RESET = "a prefix cache to reset"
+    PAUSE = "pausing"
+    STREAMS = "streams, which only V1's async front has"
+    LOGPROBS = "a model that computes logprobs"
+    STEADY_LOGPROBS = "steady logprobs: rounding picks among its experts, unless dtype is float32"
+    PROVENANCE = "a cache layout that the shadow memory models"
+
+
+class Profile(NamedTuple):
+    """What an engine resolved its settings to."""
+
+    block_size: int
+    max_model_len: int
+    max_num_seqs: int
+    token_budget: int
+    chunk: int  # the most prompt tokens that a request gets in one step
+    blocks: int
+    slots: int  # Mamba slots or worker rows
+    groups: tuple[Group, ...]
+    features: frozenset[Feature]
+    pending_table: str  # what vLLM calls its table of finished IDs
+    lookahead: int = 0  # tokens that a step may reserve beyond the ones it computes
+    chunks_prompts: bool = False
+    steps_per_decision: int = 1
+    reserves_prompt: bool = False  # a whole prompt's blocks are taken before its first chunk
+    in_flight: int = 1  # decisions that may be outstanding at once
+    matches_inside_blocks: bool = False  # a prefix hit may end within a block
+    # A client that reads gets sampled tokens once it is owed this many. 0 where we see no samples.
+    stream_interval: int = 0
+    tolerance: float = 0.0  # for logprobs, at the model's precision
+    # Requested settings that the engine lacks or changed, each with what became of it.
+    altered: tuple[tuple[str, str], ...] = ()
+    offloads: bool = False
+    makes_up_tokens: bool = False  # by `made_up_token`
+
+    def admits(self, prompt: int) -> bool:
+        return 0 < prompt < self.max_model_len
+
+
+class Build(NamedTuple):
+    """The vLLM under test."""
+
+    version: str
+    backend: str
+    fronts: tuple[str, ...]
+    presets: tuple[str, ...]
+    settings: frozenset[str]
+    tunable: frozenset[str]  # those worth drawing on this engine
+    slow_batches: bool  # a step's cost grows steeply with the batch
+    has_core_process: bool = False  # behind its async front
+    most_workers: int = 1
+
+
+class Devices(NamedTuple):
+    """The accelerators that a vLLM could use."""
+
+    number: int
+    what: str = ""
+    problem: str | None = None  # why there is none
+
+
+class Setup(NamedTuple):
+    """What one engine is started with."""
+
+    model: str
+    front: str
+    settings: Settings

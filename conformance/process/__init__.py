@@ -1,0 +1,1 @@
+"""The process boundary. `supervisor/` is our side, and `engine_side/` is vLLM's."""

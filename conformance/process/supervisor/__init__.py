@@ -1,0 +1,1 @@
+"""Start, call and watch the processes in which vLLM runs."""

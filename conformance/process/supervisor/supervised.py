@@ -1,0 +1,322 @@
+"""An engine in a child process, so that its hang or crash is an observation like any other."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from conformance.engines import EngineError, EngineLost, SettingsRefused
+from conformance.engines.edits import Edit
+from conformance.engines.observable import refuse_unfit
+from conformance.engines.renames import Rename
+from conformance.engines.settings import explained
+from conformance.engines.topology import needs_own_process
+from conformance.extensions import ADDED
+from conformance.observation.events import Observation
+from conformance.observation.profile import Build, Devices, Profile, Setup
+from conformance.observation.snapshot import Snapshot
+from conformance.observation.tokens import Tokens
+from conformance.process.supervisor.child import Child, ChildLost
+from conformance.process.wire import unpacked
+from conformance.trace.model import PRESETS
+from conformance.trace.ops import STEP, Op
+
+PATCH_VARIABLE = "VLLM_CONFORMANCE_PATCH"
+# A GPU compiles kernels on first use, and may have a large model to download and load.
+_HANG_SECONDS = {"gpu": 300.0, "cpu": 30.0, "sim": 10.0}
+_START_SECONDS, _TINY_START_SECONDS = 3600.0, 120.0
+# vLLM keeps a little of every engine that a process has started.
+_ENGINES_PER_SERVER = 100
+
+
+@dataclass(frozen=True)
+class Target:
+    """Which vLLM to run, and on what."""
+
+    backend: str
+    python: Path | None = None  # None for our own interpreter
+    hang_seconds: float | None = None
+    patch: str | None = None  # FILE or FILE::ARGUMENT, run in the child once vLLM is imported
+    tree: Path | None = None  # it holds vllm/, which runs in place of the interpreter's
+    tree_version: str | None = None
+    renames: tuple[Rename, ...] = ()
+
+
+def patch_from_environment() -> str | None:
+    return os.environ.get(PATCH_VARIABLE) or None
+
+
+def device_report(target: Target, pulse: Callable[[], None] = lambda: None) -> Devices:
+    """The accelerators that this vLLM has, without loading it for a backend."""
+    engine = SupervisedEngine(replace(target, backend="gpu"), pulse)
+    try:
+        return engine.devices()
+    finally:
+        engine.stop()
+
+
+class SupervisedEngine:
+    def __init__(self, target: Target, pulse: Callable[[], None] = lambda: None) -> None:
+        """`pulse` is called before each call to the engine, and while an answer is awaited."""
+        self.target = target
+        self.startup_seconds = 0.0
+        self.found_devices = Devices(0)
+        self._pulse = pulse
+        self._child: Child | None = None
+        self._setup: Setup | None = None
+        self._profile: Profile | None = None
+        self._needs_start = True
+        self._has_server = False
+        self._server_starts = 0
+        self._fix: tuple[Edit, ...] = ()
+        self._was_fixed = False
+        self._copies_at_once = False
+        self._sim: SupervisedEngine | None = None
+        self._has_tried_sim = False
+
+    def __enter__(self) -> Self:
+        try:
+            self._backend = self.target.backend
+            if self._backend == "auto":
+                self.found_devices = self.devices()
+                self._backend = "gpu" if self.found_devices.number else "cpu"
+                self.stop()
+            self._new_server()
+        except BaseException:
+            self.stop()
+            raise
+        self.hang_seconds = self.target.hang_seconds or _HANG_SECONDS[self._backend]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        if self._sim:
+            self._sim.stop()
+
+    @property
+    def setup(self) -> Setup:
+        assert self._setup, "no engine has been started"
+        return self._setup
+
+    @property
+    def profile(self) -> Profile:
+        assert self._profile, "no engine has been started"
+        return self._profile
+
+    def start(self, setup: Setup) -> None:
+        """Make this the engine that runs, unless it already is."""
+        if setup == self._setup and not self._needs_start:
+            return
+        refuse_unfit(setup, self.build)
+        began, is_recovery = time.monotonic(), setup == self._setup
+        is_alone = needs_own_process(setup, self.build)
+        self._setup, self._needs_start = setup, True
+        try:
+            if not self._has_server or self._server_starts >= (
+                1 if is_alone else _ENGINES_PER_SERVER
+            ):
+                self._new_server()
+            is_used_device = self._backend == "gpu" and self._server_starts > 0
+            try:
+                self._start_in_server(is_alone)
+            except EngineError as error:
+                if isinstance(error, SettingsRefused) or not is_used_device:
+                    raise
+                # Only the end of a process surely clears a device's errors.
+                self._new_server()
+                self._start_in_server(is_alone)
+        except SettingsRefused as refusal:
+            raise SettingsRefused(explained(setup, str(refusal)), refusal.reason) from None
+        except EngineError:
+            # It may have left anything half made.
+            self.discard()
+            raise
+        finally:
+            self.startup_seconds += 0 if is_recovery else time.monotonic() - began
+        self._needs_start = False
+
+    def _start_in_server(self, is_alone: bool) -> None:
+        self._server_starts += _ENGINES_PER_SERVER if is_alone else 1
+        self._profile = self._call("start", self.setup, ADDED.worker_probe, self._copies_at_once)
+
+    def rehearsal(self) -> "SupervisedEngine | None":
+        """Beside a device, the same vLLM on `sim`, if it loads there. It spares the device."""
+        if self._backend == "gpu" and self.build.has_core_process and not self._has_tried_sim:
+            self._has_tried_sim = True
+            with suppress(EngineError):
+                sim = SupervisedEngine(replace(self.target, backend="sim"), self._pulse)
+                self._sim = sim.__enter__()
+        return self._sim
+
+    def patch(self, spelled: str) -> None:
+        """Run another patch in this engine server, and in any that takes its place."""
+        self.target, self._needs_start = replace(self.target, patch=spelled), True
+        if self._has_server:
+            self._call("patch", spelled)
+        if self._sim:
+            self._sim.patch(spelled)
+
+    def fix(self, edits: tuple[Edit, ...]) -> str | None:
+        """From the next start on, in place of the fix before. Gives the reason if it cannot be.
+
+        Call it only inside `throwaway`.
+        """
+        if edits == self._fix:
+            return None
+        if not self._has_server:
+            self._fix = ()
+            self._new_server()
+        self._was_fixed = self._needs_start = True
+        reason: str | None = self._call("fix", edits)
+        self._fix = () if reason else edits
+        return reason
+
+    @contextmanager
+    def throwaway(self) -> Iterator[None]:
+        """No process in which vLLM was fixed outlasts this block."""
+        try:
+            yield
+        finally:
+            if self._was_fixed and not isinstance(sys.exception(), KeyboardInterrupt):
+                self.discard()
+            self._fix, self._was_fixed = (), False
+
+    @contextmanager
+    def copying_at_once(self) -> Iterator[None]:
+        """With no device, offloading's copies otherwise take some steps."""
+        self._copies_at_once = self._needs_start = True
+        try:
+            yield
+        finally:
+            self._copies_at_once, self._needs_start = False, True
+
+    def discard(self) -> None:
+        """End the engine's processes. The next `start` makes new ones."""
+        if self._child:
+            self._child.end_server()
+        self._has_server, self._needs_start = False, True
+
+    def run_script(self, path: str, output: str, model: str | None) -> int:
+        """Its exit status. It gets an engine server in which no engine has run, and uses it up."""
+        if not self._has_server or self._server_starts:
+            self._new_server()
+        status: int = self._call("run_script", path, output, model)
+        self.discard()
+        return status
+
+    @property
+    def notes(self) -> list[str]:
+        patch = self.target.patch
+        notes = [f"vLLM is the source in {self.target.tree}"] if self.target.tree else []
+        return notes + ([f"vLLM was changed in memory by {patch}"] if patch else [])
+
+    def reset(self) -> Snapshot:
+        self.start(self.setup)
+        try:
+            return self._emptied()
+        except EngineLost:
+            raise
+        except EngineError:
+            # An example that stopped at an error may have left state, or a failed step in flight.
+            self._needs_start = True
+            self.start(self.setup)
+            return self._emptied()
+
+    def _emptied(self) -> Snapshot:
+        snapshot: Snapshot = self._call("reset")
+        if not _is_empty(snapshot):
+            raise EngineError(f"a new engine does not start out empty: {snapshot}")
+        self._snapshot = snapshot
+        return snapshot
+
+    def apply(self, op: Op, tokens: Tokens) -> Observation:
+        assert self._child
+        try:
+            call = () if op is STEP else (op, tokens)
+            reply = self._child.call("apply", *call, patience=self.hang_seconds)
+        except ChildLost as lost:
+            self.discard()
+            return Observation((lost.failure,), None)
+        except EngineError:
+            self._needs_start = True
+            raise
+        seen = unpacked(reply, self._snapshot)
+        if seen.snapshot is None:
+            self._needs_start = True
+        else:
+            self._snapshot = seen.snapshot
+        return seen
+
+    def tables_holding(self, names: Collection[str]) -> dict[str, tuple[str, ...]]:
+        tables: dict[str, tuple[str, ...]] = self._call("tables_holding", names)
+        return tables
+
+    def devices(self) -> Devices:
+        with self._outside_a_transition("start-up"):
+            self._spawn().new_server()
+        found: Devices = self._call("devices")
+        return found
+
+    def stop(self) -> None:
+        """End the child. The next `start` makes a new one."""
+        if self._child:
+            self._child.stop()
+        self._child, self._has_server, self._needs_start = None, False, True
+
+    def _spawn(self) -> Child:
+        self.stop()
+        python = self.target.python
+        interpreter = python or Path(sys.executable)
+        self._child = Child(interpreter, python is not None, self.target.tree, self._pulse)
+        return self._child
+
+    def _new_server(self) -> None:
+        with self._outside_a_transition("start-up"):
+            child = self._child
+            if child is None or not child.is_alive:
+                child = self._spawn()
+                # A process that has touched a GPU's driver cannot be forked.
+                if self._backend != "gpu":
+                    child.preload(self._backend)
+            child.new_server()
+        self.build: Build = self._call("load", self._backend)
+        target = self.target
+        self.build = self.build._replace(version=target.tree_version or self.build.version)
+        if target.renames:
+            self._call("rename", target.renames)
+        if target.patch:
+            self._call("patch", target.patch)
+        if self._fix:
+            self._call("fix", self._fix)
+        self._has_server, self._server_starts = True, 0
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        assert self._child
+        self._child.trim_log()
+        is_brief = method in ("reset", "tables_holding")
+        with self._outside_a_transition(method if is_brief else "start-up"):
+            patience = 10 * self.hang_seconds if is_brief else _START_SECONDS
+            if method == "start" and self._backend != "gpu" and self.setup.model in PRESETS:
+                patience = _TINY_START_SECONDS
+            return self._child.call(method, *arguments, patience=patience)
+
+    @contextmanager
+    def _outside_a_transition(self, during: str) -> Iterator[None]:
+        try:
+            yield
+        except ChildLost as lost:
+            self.discard()
+            raise EngineLost(during, lost.failure) from None
+
+
+def _is_empty(snapshot: Snapshot) -> bool:
+    return not snapshot.pending_finished and all(
+        not any(pool.holders)
+        and not pool.ref_counts
+        and (pool.free is None or len(pool.free) + len(pool.reserved) == pool.capacity)
+        for pool in snapshot.pools
+    )

@@ -1,0 +1,1 @@
+"""Apply operations to an engine and check it: `Run`, replay, and comparing fronts."""

@@ -1,0 +1,189 @@
+"""Which engine serves the next example."""
+
+from collections import Counter
+from collections.abc import Callable
+from random import Random
+from typing import NamedTuple
+
+from conformance.engines import SettingsRefused, StartCrashed
+from conformance.engines.observable import NEED_OWN_WORKER
+from conformance.engines.topology import EXTENSIBLE_CACHE, is_small, needs_own_process
+from conformance.observation.profile import Profile, Setup
+from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.run import Run
+from conformance.search.settings import as_deployed, draw_settings, first_settings
+from conformance.trace.model import Settings, Trace
+from conformance.triage.needs import traits
+
+
+class _Pace(NamedTuple):
+    steps: int  # that an engine serves: enough for its start to be a small share of the time
+    ramp: int  # the first engines serve fewer, each this many more, so a short search meets many
+    # One engine in so many has a core process, and one in so many has several workers. They are
+    # slow to start and to step, and get about a quarter of the time together.
+    core_every: int
+    workers_every: int
+    # On a device those take turns with engines that have CUDA graphs, as each costs a process.
+    costly_every: int = 0
+    costly_steps: int = 0
+
+
+_PACES = {
+    "sim": _Pace(900, 50, 20, 40),
+    "cpu": _Pace(250, 250, 6, 0),
+    "gpu": _Pace(400, 100, 0, 1, costly_every=24, costly_steps=3000),
+}
+# Where every engine takes a process and loads its model again.
+_LARGE_ON_DEVICE = _Pace(4000, 4000, 0, 1, costly_every=3, costly_steps=4000)
+_SPLITS = ("tensor_parallel_size", "pipeline_parallel_size")
+_DRAWS, _DRAWS_IF_SPREAD = 40, 6
+
+
+class _Shape(NamedTuple):
+    front: str
+    split: str | None = None
+    is_as_deployed: bool = False
+
+    def __str__(self) -> str:
+        if self.is_as_deployed:
+            return "CUDA graphs and vLLM's default cache mode"
+        return f"{self.split} = 2" if self.split else f"the {self.front} front"
+
+
+class EngineRota:
+    def __init__(
+        self,
+        engine: SupervisedEngine,
+        models: tuple[str, ...],
+        front: str | None,
+        pinned: Settings,
+        random: Random,
+        seed: int,
+        on_crash: Callable[[StartCrashed], None],
+    ) -> None:
+        """Searches with consecutive seeds begin with different costly engines."""
+        self._seed = seed
+        self.started = 1
+        self.refused: Counter[str] = Counter()  # by vLLM's reason
+        # For each feature that was drawn, the engines that started with it.
+        self.started_with: Counter[str] = Counter()
+        self.wants_tight = False
+        self._on_crash = on_crash
+        self.firsts: dict[str, Profile] = {}
+        self.notes: list[str] = []
+        self._unfit: set[tuple[str, _Shape]] = set()
+        self._engine, self._pinned, self._random = engine, pinned, random
+        build = engine.build
+        is_large = build.backend == "gpu" and not all(is_small(each, build) for each in models)
+        self._pace = _LARGE_ON_DEVICE if is_large else _PACES[build.backend]
+        self._fronts = (front,) if front else build.fronts
+        # Fronts that cost alike, and share the time evenly.
+        self._usual_fronts = self._fronts[:1] if build.has_core_process else self._fronts
+        can_split = build.most_workers > 1 and not pinned.keys() & {*_SPLITS, *NEED_OWN_WORKER}
+        self._splits = list(_SPLITS) if can_split and self._pace.workers_every else []
+        random.shuffle(self._splits)
+        self._phase = random.randrange(120)
+        self._first_setups: dict[str, Setup] = {}
+        for model in reversed(models):
+            try:
+                self._current = self._first_setups[model] = self._start_first(model)
+            except StartCrashed as crash:
+                on_crash(crash)
+                self.notes.append(f"{model} was not searched, as its first engine crashed")
+        self.models = tuple(model for model in models if model in self._first_setups)
+        # The first engine is roomy, and there to be measured. One example is its share.
+        self._steps_left = 1
+
+    def spend(self, run: Run) -> None:
+        # With no model to run, an add costs as much as a step.
+        steps = run.transitions if self._engine.build.backend == "sim" else run.steps
+        self._steps_left -= max(steps, 1)
+
+    def move_on(self) -> None:
+        self._steps_left = 0
+
+    def start_next(self) -> None:
+        if self._steps_left <= 0:
+            self._current, pace = self._drawn(), self._pace
+            most, ramp = pace.steps, pace.ramp
+            if needs_own_process(self._current, self._engine.build):
+                most, ramp = (pace.costly_steps, 2 * ramp) if pace.costly_every else (most, most)
+            self._steps_left = min(most, self.started * ramp)
+            self.started += 1
+        self._engine.start(self._current)
+
+    def _start_first(self, model: str) -> Setup:
+        engine, (front, *others), pinned = self._engine, self._usual_fronts, self._pinned
+        try:
+            engine.start(Setup(model, front, {**first_settings(engine.build), **pinned}))
+        except SettingsRefused:
+            engine.start(Setup(model, front, pinned))
+        # A front that cannot start at all must be an error, and not pass for an unlucky draw.
+        for other in others:
+            engine.start(engine.setup._replace(front=other))
+        self.firsts[model] = engine.profile
+        return engine.setup
+
+    def _next_shape(self) -> _Shape:
+        turn, pace = self.started + self._phase, self._pace
+        if pace.costly_every:
+            return self._next_on_device()
+        if self._splits and turn % pace.workers_every == 1:
+            self._splits.reverse()
+            shape = _Shape(self._random.choice(self._fronts), self._splits[0])
+        elif turn % pace.core_every == 0 and self._fronts != self._usual_fronts:
+            shape = _Shape("async")
+        else:
+            shape = _Shape(self._random.choice(self._usual_fronts))
+        return shape
+
+    def _next_on_device(self) -> _Shape:
+        """The second that is drawn is costly, so that a short search meets one."""
+        usual = _Shape(self._random.choice(self._usual_fronts))
+        costly = [_Shape(self._random.choice(self._fronts), split) for split in self._splits]
+        costly += [_Shape("async")] * (self._fronts != self._usual_fronts)
+        if self._pinned.get("enforce_eager") is not True:
+            costly.append(usual._replace(is_as_deployed=True))
+        turn, place = divmod(self.started, self._pace.costly_every)
+        return costly[(turn + self._seed) % len(costly)] if costly and place == 2 else usual
+
+    def _drawn(self) -> Setup:
+        model, shape = self._random.choice(self.models), self._next_shape()
+        if (model, shape) in self._unfit:
+            shape = _Shape(self._usual_fronts[0])
+        build, first = self._engine.build, self._first_setups[model]
+        split: Settings = {shape.split: 2} if shape.split else {}
+        plainest = Setup(model, shape.front, {**first.settings, **split})
+        if shape.is_as_deployed:
+            split = as_deployed(build) | self._pinned
+            if "num_gpu_blocks_override" in split:
+                split.pop(EXTENSIBLE_CACHE, None)
+            plainest = plainest._replace(settings=split)
+        # Not every time, since pinned settings may put what is wanted out of reach.
+        is_tight = self.wants_tight and self.started % 2 == 1
+        draws = _DRAWS_IF_SPREAD if needs_own_process(plainest, build) else _DRAWS
+        for _ in range(0 if shape.is_as_deployed else draws):
+            pinned = self._pinned | split
+            settings = draw_settings(self._random, build, self.firsts[model], pinned, is_tight)
+            if not self._why_not(drawn := Setup(model, shape.front, settings)):
+                return drawn
+        if reason := self._why_not(plainest):
+            self._unfit.add((model, shape))
+            self.notes.append(f"{model} was not searched with {shape}, as {reason}")
+            return first
+        return plainest
+
+    def _why_not(self, setup: Setup) -> str | None:
+        """Start it, or say why it did not."""
+        features = traits(Trace((), setup.settings, front=setup.front)).keys()
+        self.started_with.update(dict.fromkeys(features, 0))
+        try:
+            self._engine.start(setup)
+        except SettingsRefused as refusal:
+            self.refused[refusal.reason] += 1
+            return str(refusal)
+        except StartCrashed as crash:
+            self._on_crash(crash)
+            return str(crash)
+        self.started_with.update(features)
+        return None

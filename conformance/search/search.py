@@ -1,0 +1,239 @@
+"""Run the machine for a time, past each finding, and report every distinct one."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from math import inf
+from random import Random
+
+from hypothesis.stateful import RuleBasedStateMachine
+
+from conformance import invariants
+from conformance.engines import EngineLost, StandInFault, StartCrashed
+from conformance.engines.topology import devices_for
+from conformance.extensions import ADDED
+from conformance.findings.results import CORE_SITUATIONS, STARTED_WITH, Finding, Result
+from conformance.findings.violations import Signature, Violation
+from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.replay import CANNOT_RUN, CRASHES, sighting_of, start_for
+from conformance.run.run import Run
+from conformance.search.engines import EngineRota
+from conformance.search.examples import GeneratedRun, generate, warm_up
+from conformance.search.machine import Lifecycle
+from conformance.search.steering import NEED_TIGHT_ENGINE, steer
+from conformance.trace.model import Settings, Trace
+from conformance.trace.ops import Op
+from conformance.triage.baseline import Baseline
+from conformance.triage.docket import Docket
+from conformance.triage.fixtures import compare_fixtures
+from conformance.triage.known import Known
+
+# Running requests again alone takes as long as the example, so only some examples do it.
+_COMPARE_OUTPUTS_EVERY = 3
+# Starting engines comes on top of the search time, up to this. A night has to end.
+_FREE_START_SECONDS, _FREE_START_SHARE = 300.0, 0.1
+_MOST_LOSSES_IN_A_ROW = 3
+# After so many examples, what is still missing may be out of reach, and gets fewer of them.
+_EAGER_EXAMPLES, _STEER_EVERY = 40, 8
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    seconds: float
+    seed: int
+    pinned: Settings = field(default_factory=dict)
+    front: str | None = None
+    known: Known = field(default_factory=Known)
+    shrink_seconds: float = 60.0
+    more_models: tuple[str, ...] = ()
+    earlier: tuple[Trace, ...] = ()  # replayed before anything is generated
+    transitions: float = inf
+    fixtures: tuple[str, ...] = ()  # to compare with a baseline, once the search is over
+
+
+class Search:
+    machine: Callable[[Run], RuleBasedStateMachine] = Lifecycle
+
+    def __init__(
+        self,
+        engine: SupervisedEngine,
+        plan: Plan,
+        on_progress: Callable[["Search"], None] = lambda _: None,
+        journal: Callable[[Trace | Op], None] | None = None,
+        baseline: Baseline | None = None,
+    ) -> None:
+        """`journal` is given each example's empty trace, and each operation before it runs."""
+        self.plan = plan
+        models = ", ".join(sorted((plan.model, *plan.more_models)))
+        self.result = Result(engine.build.version, engine.build.backend, models)
+        self.result.reached = self._reached = Counter(dict.fromkeys(CORE_SITUATIONS, 0))
+        self.activity = "starting"
+        self.examples = 0
+        self.replayed = 0
+        self.unplayable: tuple[int, ...] = ()
+        self.is_over = False
+        self._engine, self._baseline = engine, baseline
+        self._on_progress, self._journal = on_progress, journal
+        self._docket = Docket(
+            engine,
+            self.result,
+            plan.known,
+            plan.pinned,
+            plan.shrink_seconds,
+            baseline,
+            self._report,
+        )
+        self._random = Random(plan.seed)
+        self._run: GeneratedRun | None = None
+        self._losses = 0
+        self._last_trace: Trace | None = None
+
+    def run(self) -> Result:
+        plan, engine = self.plan, self._engine
+        models = (plan.model, *plan.more_models)
+        for_settings, self._for_steering = (Random(self._random.getrandbits(64)) for _ in range(2))
+        self.result.notes += engine.notes
+        self._free_seconds = max(_FREE_START_SECONDS, _FREE_START_SHARE * plan.seconds)
+        self._restart_clock()
+        self._rota = EngineRota(
+            engine, models, plan.front, plan.pinned, for_settings, plan.seed, self._note_start_crash
+        )
+        for first in self._rota.firsts.values():
+            self.result.skipped |= invariants.skipped(first)
+            self._add_notes([note for name, note in first.altered if name in plan.pinned])
+        self._add_notes(self._rota.notes)
+        self._replay_earlier()
+        if self._rota.models:
+            warm_up()
+            self.result.seconds = 0.0
+            self._restart_clock()
+            generate(ADDED.machine or type(self).machine, self._next_run, self._random)
+        if self._baseline:
+            self._report("replaying the fixtures on both builds")
+            compare_fixtures(engine, self._baseline, plan.fixtures, self.result, self._docket)
+        self._docket.sit(is_last=True)
+        return self.result
+
+    def _replay_earlier(self) -> None:
+        for trace in self.plan.earlier:
+            self._report("replaying what earlier runs found")
+            try:
+                start_for(self._engine, trace)
+                run = self._new_run()
+                for op in trace.ops:
+                    run.apply(op)
+                run.drain()
+                self._note_sightings(run, is_urgent=True)
+            except CRASHES as crash:
+                self._docket.note(sighting_of(crash), self._trace_of(trace.ops))
+            except CANNOT_RUN as error:
+                why = str(error).partition("\n")[0]
+                self.result.notes.append(f"an earlier trace could not be replayed: {why}")
+                self.unplayable += (self.replayed,)
+            self.replayed += 1
+
+    def _next_run(self) -> GeneratedRun | None:
+        plan, result = self.plan, self.result
+        while True:
+            try:
+                if self._run:
+                    self._conclude(self._run)
+                    self._losses, self._run = 0, None
+                is_spent = result.seconds >= plan.seconds or result.transitions >= plan.transitions
+                if self.is_over or is_spent:
+                    return None
+                missing = [each for each in CORE_SITUATIONS if not self._reached[each]]
+                self._rota.wants_tight = not NEED_TIGHT_ENGINE.isdisjoint(missing)
+                self._rota.start_next()
+                self._run = self._new_run()
+                if self.examples < _EAGER_EXAMPLES or self.examples % _STEER_EVERY == 0:
+                    steer(self._run, missing, self._for_steering)
+                return self._run
+            except (*CRASHES, StandInFault) as lost:
+                run, self._run = self._run, None
+                self._note_loss(lost, run)
+
+    def _new_run(self) -> GeneratedRun:
+        if self._journal:
+            self._journal(self._trace_of(()))
+        return GeneratedRun(self._engine, journal=self._journal)
+
+    def _conclude(self, run: GeneratedRun) -> None:
+        self.examples += 1
+        if run.fault:
+            raise run.fault
+        run.drain(compare_outputs=self.examples % _COMPARE_OUTPUTS_EVERY == 0)
+        self._last_trace = self._trace_of(tuple(run.ops))
+        self._rota.spend(run)
+        self._count(run)
+        self._read_clock()
+        self._note_sightings(run)
+        self._docket.sit()
+        self._report("searching")
+        self._restart_clock()
+
+    def _count(self, run: Run) -> None:
+        reached, rota, setup = self._reached, self._rota, self._engine.setup
+        reached.update(run.reached)
+        reached["engines started"] = rota.started
+        for feature, engines in rota.started_with.items():
+            reached[f"{STARTED_WITH}{feature}"] = engines
+        if rota.refused:
+            reached["settings that vLLM refused"] = rota.refused.total()
+            self.result.refused = dict(rota.refused)
+        if setup.front == "async":
+            reached["transitions on the async front"] += run.transitions
+        if devices_for(setup.settings) > 1:
+            reached["transitions with several workers"] += run.transitions
+        self._add_notes(rota.notes)
+        self.result.transitions += run.transitions
+
+    def _add_notes(self, notes: list[str]) -> None:
+        self.result.notes += [note for note in notes if note not in self.result.notes]
+
+    def _note_sightings(self, run: Run, is_urgent: bool = False) -> None:
+        # Triage starts other engines, so every trace is made before any is noted.
+        roots = [sighting for sighting in run.sightings.values() if not sighting.follows]
+        for sighting, trace in [(each, self._trace_of(each.ops)) for each in roots]:
+            self._docket.note(sighting, trace, is_urgent)
+
+    def _note_start_crash(self, crash: StartCrashed) -> None:
+        self._read_clock()
+        self._docket.note(sighting_of(crash), self._trace_of(()))
+        self._restart_clock()
+
+    def _note_loss(self, lost: EngineLost | StartCrashed | StandInFault, run: Run | None) -> None:
+        """Engines have run here, so one loss is no reason to give up the search."""
+        self._rota.move_on()
+        self._read_clock()
+        trace = self._trace_of(tuple(run.ops) if run else ())
+        if isinstance(lost, StandInFault):
+            message, _, stack = str(lost).partition("\n")
+            signature = Signature("no-crash", "stand-in", message.partition(":")[0])
+            self._docket.note_ours(Finding(Violation(signature, message, detail=stack), trace))
+        else:
+            # An engine that is lost as it is emptied was left so by the example before.
+            before = self._last_trace if lost.during == "reset" and not run else None
+            self._docket.note(sighting_of(lost), before or trace)
+        self._restart_clock()
+        self._losses += 1
+        if self._losses >= _MOST_LOSSES_IN_A_ROW:
+            raise lost
+
+    def _trace_of(self, ops: tuple[Op, ...]) -> Trace:
+        setup = self._engine.setup
+        return Trace(ops, setup.settings, setup.model, setup.front)
+
+    def _read_clock(self) -> None:
+        free = min(self._engine.startup_seconds - self._startup_before, self._free_seconds)
+        self._free_seconds -= free
+        self.result.seconds += time.monotonic() - self._since - free
+
+    def _restart_clock(self) -> None:
+        self._since, self._startup_before = time.monotonic(), self._engine.startup_seconds
+
+    def _report(self, activity: str) -> None:
+        self.activity = activity
+        self._on_progress(self)

@@ -1,0 +1,144 @@
+"""Engine settings, drawn once for each engine.
+
+They are small, so that limits are met within a few operations, and are sized from what a first
+engine resolved, since vLLM may raise the block size to fit a Mamba state.
+"""
+
+from random import Random
+
+from conformance.engines.topology import EXTENSIBLE_CACHE, has_worker_processes
+from conformance.observation.profile import Build, Profile
+from conformance.trace.model import Settings
+
+_WIDE = 256  # vLLM's long-standing default batch
+_OFFLOADING_GIB = (2**-14, 2**-12, 2**-10)  # from a few of a preset's blocks to all of them
+
+
+def first_settings(build: Build) -> Settings:
+    """For the engine that shows which block size and cache groups this model gets."""
+    settings: Settings = {"max_model_len": 64, "max_num_seqs": 4, "enable_prefix_caching": True}
+    if build.backend == "gpu":
+        settings |= {"max_model_len": 2048, "num_gpu_blocks_override": 256, "block_size": 16}
+        settings["enforce_eager"] = True
+    else:
+        settings["block_size"] = 4
+    return {name: value for name, value in settings.items() if name in build.tunable}
+
+
+def as_deployed(build: Build) -> Settings:
+    """CUDA graphs, and vLLM's own cache mode. One shape serves all, so it is compiled once."""
+    settings: Settings = {"enforce_eager": False, EXTENSIBLE_CACHE: True}
+    settings |= {"max_model_len": 1024, "max_num_seqs": 8, "max_num_batched_tokens": 256}
+    settings |= {"enable_chunked_prefill": True, "enable_prefix_caching": True}
+    return {name: value for name, value in settings.items() if name in build.tunable}
+
+
+def draw_settings(
+    random: Random, build: Build, first: Profile, pinned: Settings, is_tight: bool = False
+) -> Settings:
+    """A tight engine chunks its prompts, and has a pool that two requests can outgrow."""
+    settings: Settings = {}
+
+    def draw(name: str, *options: object) -> object:
+        """None leaves a setting to vLLM. Later draws go by the pinned value, if there is one."""
+        value = pinned.get(name, random.choice(options) if name in build.tunable else None)
+        if value is not None:
+            settings[name] = value
+        return value
+
+    def seldom(name: str, *options: object) -> object:
+        return draw(name, *options, *[None] * 7 * len(options))
+
+    def size(name: str, *options: int) -> int:
+        value = draw(name, *options)
+        return value if isinstance(value, int) else options[0]
+
+    block = first.block_size
+    if build.backend == "gpu":
+        draw("enforce_eager", True)
+        block = size("block_size", block, block, 2 * block, 4 * block)
+    else:
+        block = size("block_size", block, block, 2 * block, max(block, 16))
+    length = size(
+        "max_model_len", block * random.choice((3, 4, 6, 8, 12, 20)) + random.randint(-1, 1)
+    )
+    is_wide = not build.slow_batches and random.random() < (0.3 if first.slots > _WIDE else 0.05)
+    is_wide &= not is_tight
+    batches = (_WIDE,) if is_wide else (3, 4) if is_tight else (1, 2, 2, 3, 4, 4, 4, 8)
+    batch = size("max_num_seqs", *batches)
+    policy = draw("scheduling_policy", None, "priority")
+    if draw("async_scheduling", True, False):
+        seldom("async_scheduling_depth", 3)
+    draw("disable_async_output_proc", None, True)
+    draw("preemption_mode", None, None, "swap")
+    draw("num_scheduler_steps", None, None, None, 2, 4, 8)
+    draw("scheduler_reserve_full_isl", None, False)
+    seldom("watermark", 0.2)
+    seldom("prefill_schedule_interval", 2, 3)
+    seldom("max_num_active_seqs", max(1, batch - 1))
+    seldom("stream_interval", 2, 3)
+    speculation = draw("speculative_config", None, None, _ngram(random.randint(1, 3)))
+    drafts = speculation.get("num_speculative_tokens", 0) if isinstance(speculation, dict) else 0
+
+    # Where vLLM chunks by default, so do most engines.
+    chunking = (True,) if is_tight else (True, False, first.chunks_prompts, first.chunks_prompts)
+    if draw("enable_chunked_prefill", *chunking):
+        small = (block, block + 1, 2 * block)
+        budgets = small if is_tight else (*small, 3 * block - 1, 4 * block, length)
+        size("max_num_batched_tokens", *(max(budget, batch * (1 + drafts)) for budget in budgets))
+        if draw("long_prefill_token_threshold", None, None, block, block, block + 1, 2 * block):
+            seldom("long_prefill_token_threshold_adaptive", True)
+    else:
+        size("max_num_batched_tokens", max(length, batch), max(2 * length, 2 * batch))
+
+    caching = draw("enable_prefix_caching", True, True, True, False)
+    if caching:
+        draw("prefix_match_unit", None, None, None, block // 2)
+        draw("prefix_cache_retention_interval", None, block, 2 * block)
+        draw("enable_mamba_shared_prefix_checkpoint", None, True)
+        if not policy and draw("cache_aware_admission_window", None, None, 2, 4):
+            draw("cache_aware_admission_threshold", None, 0.0, 0.0)
+    else:
+        draw("mamba_cache_mode", None, None, "align")
+
+    # A device's copies take their own time, so what it finds with them may not replay.
+    may_offload = caching and build.backend != "gpu" and not has_worker_processes(pinned)
+    if may_offload and "kv_transfer_config" not in pinned:
+        gibibytes = draw("kv_offloading_size", None, None, random.choice(_OFFLOADING_GIB))
+        if gibibytes:
+            draw("kv_transfer_config", None, *[_offloading_options(random)] * 3)
+
+    if first.blocks and not pinned.get(EXTENSIBLE_CACHE):
+        one = _blocks_for_one(first, -(-length // block), bool(caching), drafts)
+        # One block too few probes where vLLM draws the line.
+        few = (1, 2, one // 2)
+        spare = few if is_tight else (-1, 0, *few, one // 2, one, one, 2 * one, batch * one)
+        draw(
+            "num_gpu_blocks_override",
+            *((one + 2 * batch,) if is_wide else (one + s for s in spare)),
+        )
+    return {**settings, **pinned}
+
+
+def _offloading_options(random: Random) -> dict[str, object]:
+    options = {
+        "blocks_per_chunk": 2,
+        "eviction_policy": "arc",
+        "offload_prompt_only": False,
+        "store_threshold": 2,
+        "sync_load_budget_bytes": 1 << 30,
+    }
+    names = random.sample(sorted(options), random.randint(1, 2))
+    return {"kv_connector_extra_config": {name: options[name] for name in names}}
+
+
+def _ngram(drafts: int) -> dict[str, object]:
+    return {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 2}
+
+
+def _blocks_for_one(first: Profile, attention: int, caching: bool, drafts: int) -> int:
+    """About the smallest pool that vLLM accepts: one request of the greatest length."""
+    states = [group for group in first.groups if group.kind != "attention"]
+    for_states = sum((2 + bool(group.checkpoints) if caching else 1) + drafts for group in states)
+    null_block = bool(states)
+    return null_block + for_states + attention * (len(first.groups) - len(states))
