@@ -1,8 +1,13 @@
 """The Python interface. docs/api.md describes it, and what it does not describe is private."""
 
-from collections.abc import Callable, Iterable
+import unittest
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from os import PathLike
-from typing import Any, NamedTuple, TypeVar
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import hypothesis
 
 from conformance.engines import EngineError
 from conformance.extensions import ADDED
@@ -13,15 +18,20 @@ from conformance.process.supervisor.supervised import (
     patch_from_environment,
 )
 from conformance.releases import choice
+from conformance.releases.catalog import Release
 from conformance.run import replay as _replay
-from conformance.search import own_invariants
+from conformance.run.model_choice import choose_model
+from conformance.search import moves, native, own_invariants
+from conformance.search.client import Client
+from conformance.search.examples import RULES_IN_AN_EXAMPLE
 from conformance.search.machine import Lifecycle
 from conformance.trace import values
 from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import find_trace
-from conformance.trace.model import BACKENDS
+from conformance.trace.model import BACKENDS, Settings
 from conformance.trace.read import read_op, read_trace
-from conformance.triage.known import known_for
+from conformance.trace.settings import parse_settings
+from conformance.triage.known import known_for, read_known
 from conformance.triage.replays import judge
 
 __all__ = [
@@ -29,6 +39,7 @@ __all__ = [
     "EngineError",
     "Finding",
     "Machine",
+    "TestCase",
     "Transition",
     "invariant",
     "replay",
@@ -57,14 +68,12 @@ def replay(
     backend: str = "auto",
 ) -> list[Finding]:
     """Every invariant that a trace file, or the shipped fixture of that name, violates."""
-    backend = values.choice(backend, "backend", ("auto", *BACKENDS))
+    backend = _backend(backend)
     model = None if model is None else values.model(model)
     asked = None if vllm is None else choice.named(vllm)
     read = read_trace(find_trace(str(trace)), choice.extra_settings(asked))
     release = choice.choose_for_trace(asked, model, read)
-    backend = choice.backend_for(release, backend, lambda _: None)
-    target = Target(backend, patch=patch_from_environment())
-    with SupervisedEngine(choice.target_for(release, target, lambda _: None)) as engine:
+    with _engine(release, backend) as engine:
         done = _replay.replay(engine, read, model=model)
         judge(engine, done, known_for(engine.build.version), done.result.findings)
     return [
@@ -97,21 +106,82 @@ class Machine(Lifecycle):
         return self._profile.max_model_len
 
     def new_id(self) -> str:
-        return self._client.fresh_id()
+        return self._run.new_id()
 
     def live_ids(self) -> list[str]:
-        return [call.add.id for call in self._client.calls()]
+        return self._run.call(partial(moves.play, Client.live_ids, ())) or []
 
     def do(self, op: str, **fields: object) -> None:
         """One operation of the trace format. One that the engine lacks is left out."""
-        self._client.do(read_op({"op": op, **fields}))
+        self._run.queue(partial(moves.play, Client.do, (read_op({"op": op, **fields}),)))
 
     def check_invariants(self, *args: Any, **kwargs: Any) -> None:
         """Hypothesis calls this after each rule."""
         try:
             super().check_invariants(*args, **kwargs)  # type: ignore[no-untyped-call, unused-ignore]
         except own_invariants.FAILURES as failure:
-            self._client.run.fail(own_invariants.violation_of(type(self), failure))
+            self._run.fail(own_invariants.violation_of(type(self), failure))
+
+
+class TestCase(unittest.TestCase):
+    """Subclass this to run the machine as a Hypothesis test, and set what differs."""
+
+    __test__ = False
+
+    vllm: str | None = None
+    model: str | None = None
+    backend = "auto"
+    engine: ClassVar[Mapping[str, object]] = {}
+    engines = 3
+    known: str | PathLike[str] | None = None
+    machine: type[Machine] | None = None
+    seed: int | None = None
+    settings = hypothesis.settings(
+        max_examples=30,
+        stateful_step_count=RULES_IN_AN_EXAMPLE,
+        report_multiple_bugs=False,
+    )
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.__test__ = vars(cls).get("__test__", True)
+
+    def runTest(self) -> None:
+        if type(self) is TestCase:
+            self.skipTest("only a subclass says which vLLM to test")
+        if self.engines < 1:
+            raise BadInput(f"engines: must be at least 1, got {self.engines}")
+        model = None if self.model is None else values.model(self.model)
+        asked = None if self.vllm is None else choice.named(self.vllm)
+        pinned = parse_settings(dict(self.engine), choice.extra_settings(asked))
+        entries = read_known(Path(self.known)) if self.known else ()
+        release = choice.choose_for_all(asked, (model,) if model else ())
+        with _engine(release, self.backend) as engine:
+            excuses = native.Excuses(engine, known_for(engine.build.version, entries), None)
+            self._run_on(engine, model, pinned, excuses)
+
+    def _run_on(
+        self, engine: SupervisedEngine, model: str | None, pinned: Settings, excuses: native.Excuses
+    ) -> None:
+        machine = self.machine or ADDED.machine or Machine
+        chosen, _ = choose_model(engine.build, model)
+        # An engine may take its time, whatever the settings say.
+        settings = hypothesis.settings(
+            self.settings, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+        )
+        for place, setup in enumerate(native.setups(engine, chosen, pinned, self.engines), 1):
+            name = f"{type(self).__name__}_on_engine_{place}"
+            native.run_natively(machine, name, engine, setup, excuses, settings, self.seed)
+
+
+def _engine(release: Release | None, backend: str) -> SupervisedEngine:
+    backend = choice.backend_for(release, _backend(backend), lambda _: None)
+    target = Target(backend, patch=patch_from_environment())
+    return SupervisedEngine(choice.target_for(release, target, lambda _: None))
+
+
+def _backend(given: str) -> str:
+    return values.choice(given, "backend", ("auto", *BACKENDS))
 
 
 def use_machine(machine: _Machine) -> _Machine:

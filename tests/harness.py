@@ -10,6 +10,7 @@ from conformance.releases import catalog, environments
 from conformance.search.search import Plan, Search
 from conformance.triage.known import known_for
 from conformance.triage.shrink import shrink
+from tests import beside
 
 COMMAND = [sys.executable, "-m", "conformance"]
 
@@ -26,6 +27,18 @@ def engine_on(version, backend, **target):
 
 
 known_on = known_for
+
+
+def let_import_tests(engine):
+    """So that its engine server can run what `tests.beside` has."""
+    engine._call("patch", beside.__file__)
+
+
+def visit(engine, function, *arguments):
+    """Run one of those functions on the emptied engine."""
+    engine.reset()
+    let_import_tests(engine)
+    return engine.visit(lambda _: None, None, function, *arguments)
 
 
 def hunt(engine, model, seed, seconds, quarry, *, shrinks=True, search_class=Search, **plan):
@@ -59,6 +72,7 @@ class Counted(Search):
         )
 
     def _conclude(self, run):
+        run.call()
         self.operations.append((self._engine.setup, tuple(run.ops)))
         super()._conclude(run)
 

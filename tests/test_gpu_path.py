@@ -36,7 +36,7 @@ cpu_v0.install()
 accelerator.why_none = lambda: None
 defaults = on_device.defaults
 on_device.defaults = lambda *given: {{**cpu_v0.ENGINE_ARGS, **defaults(*given)}}
-serve(*map(int, sys.argv[-2:]))
+serve(*map(int, sys.argv[-3:]))
 """
 
 

@@ -10,8 +10,8 @@ from conformance.engines.edits import Edit
 from conformance.findings.results import BY_NEEDS_ALONE, KnownEntry, Result
 from conformance.findings.violations import Signature
 from conformance.process.supervisor.supervised import PATCH_VARIABLE
+from conformance.run.record import Sighting
 from conformance.run.replay import replay
-from conformance.run.run import Sighting
 from conformance.search.search import Plan, Search
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace

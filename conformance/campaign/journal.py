@@ -2,29 +2,30 @@
 
 import faulthandler
 import os
-import pickle
 import shutil
 import signal
 import tempfile
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Self
 
+from conformance.process.log import Reader
+from conformance.process.wire import Doing
+from conformance.run.record import Record
 from conformance.trace.model import Trace
-from conformance.trace.ops import Op
 
 
 class Journal:
     def __init__(self, name: str) -> None:
         self.folder = Path(tempfile.gettempdir(), f"vllm-conformance-{name}")
+        self.log = self.folder / "log"  # the engine server writes it
         self.last_example: Trace | None = None
 
     def __enter__(self) -> Self:
         self.legacy = self._read() if self.folder.exists() else None
         self.folder.mkdir(mode=0o700, exist_ok=True)
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-        self._operations = os.open(self.folder / "operations", flags)
+        self.log.unlink(missing_ok=True)
         self._stacks = os.open(self.folder / "stacks", flags)
         faulthandler.enable(self._stacks)
         faulthandler.register(signal.SIGUSR1, self._stacks)
@@ -33,7 +34,6 @@ class Journal:
     def __exit__(self, *_: object) -> None:
         faulthandler.disable()
         faulthandler.unregister(signal.SIGUSR1)
-        os.close(self._operations)
         os.close(self._stacks)
         self.last_example = self._read()[0]
         self.remove()
@@ -50,18 +50,18 @@ class Journal:
     def is_asked_to_stop(self) -> bool:
         return (self.folder / "stop").exists()
 
-    def write(self, entry: Trace | Op) -> None:
-        """A trace begins a new example. A full disk costs the journal, and not the search."""
-        with suppress(OSError):
-            if isinstance(entry, Trace):
-                os.ftruncate(self._operations, 0)
-            os.write(self._operations, pickle.dumps(entry))
-
     def _read(self) -> tuple[Trace | None, str]:
-        entries, stacks = [], ""
-        with suppress(OSError, EOFError, pickle.UnpicklingError):
+        """The run that was under way, and the stacks of this process."""
+        try:
             stacks = (self.folder / "stacks").read_text(errors="replace")
-            with (self.folder / "operations").open("rb") as file:
-                while True:
-                    entries.append(pickle.load(file))
-        return (replace(entries[0], ops=tuple(entries[1:])) if entries else None), stacks
+            with closing(Reader(self.log)) as log:
+                entries = list(log.new_entries())
+        except OSError:
+            return None, ""
+        if not entries:
+            return None, stacks
+        (model, front, settings), record = entries[0], Record()
+        for entry in entries[1:]:
+            if not isinstance(entry, Doing):
+                record.take(entry)
+        return Trace(tuple(record.ops), settings, model, front), stacks

@@ -91,7 +91,7 @@ class _Share:
         target = choice.target_for(release, like, self._say)
         self._news.activity = "loading vLLM"
         with ExitStack() as stack:
-            engine = stack.enter_context(SupervisedEngine(target, self._pulse))
+            engine = stack.enter_context(SupervisedEngine(target, self._pulse, journal.log))
             baseline = None
             if order.baseline:
                 base = choice.baseline_for(order.baseline, engine, self._say)
@@ -112,7 +112,7 @@ class _Share:
                 order.fixtures,
             )
             progressed = partial(self._progressed, journal)
-            search = Search(engine, plan, progressed, journal.write, baseline)
+            search = Search(engine, plan, progressed, baseline)
             self._news.result = search.result
             self._tell()
             search.run()

@@ -83,7 +83,13 @@ def _replays(
 ) -> Iterator[Replay]:
     first = None
     for each in FRONTS if front == "both" else (front or trace.front,):
-        done = replay(engine, replace(trace, front=each), model=flags.model, show_aftermath=True)
+        done = replay(
+            engine,
+            replace(trace, front=each),
+            model=flags.model,
+            show_aftermath=True,
+            every_row=front == "both",
+        )
         triage.judge(engine, done, flags.known(engine), done.result.findings)
         triage.weigh_new(engine, done)
         if baseline:

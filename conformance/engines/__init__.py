@@ -62,8 +62,8 @@ class Engine(Protocol):
     @property
     def profile(self) -> Profile: ...
 
-    def reset(self) -> Snapshot:
-        """Rebuild the scheduler and the caches, and keep the model."""
+    def whole_snapshot(self) -> Snapshot:
+        """With every unit of every pool read."""
 
     def apply(self, op: Op, tokens: Tokens) -> Observation:
         """Make one transition: add one request, take one step, and so on."""

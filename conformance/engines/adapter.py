@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from conformance.engines import failures, tables
-from conformance.observation.events import Event, Failed, Observation, Output
+from conformance.engines import Unsupported, failures, tables
+from conformance.observation.events import Called, Event, Failed, Observation, Output
 from conformance.observation.profile import Feature, Profile
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
-from conformance.trace.ops import STOP_TOKEN, Add, Append, Op
+from conformance.trace.ops import OP_NAMES, STOP_TOKEN, Add, Append, Op
 
 # Two are enough to tell a near tie from a wrong token.
 LOGPROBS = 2
@@ -22,14 +22,15 @@ class Adapter(ABC):
         self.events: list[Event] = []
 
     def apply(self, op: Op, tokens: Tokens) -> Observation:
-        self.events.clear()
+        self.events[:] = [Called(op, tokens)]
         try:
             self._call(op, tokens)
             snapshot = self._snapshot()
         except Exception as error:  # noqa: BLE001 - whatever vLLM raises is the observation
             failure = self._failure(error)
             # An input that was turned down before any probe fired leaves an engine fit to go on.
-            refused = isinstance(op, Add | Append) and not self.events and failure.how != "exit"
+            is_silent = len(self.events) == 1
+            refused = isinstance(op, Add | Append) and is_silent and failure.how != "exit"
             self.events.append(failure)
             return Observation(tuple(self.events), self._snapshot() if refused else None)
         # A worker's exception is reported when the worker is read, and not raised.
@@ -42,18 +43,10 @@ class Adapter(ABC):
     def _note_outputs(self, request_outputs: Iterable[Any]) -> None:
         for output in request_outputs:
             for child in output.outputs:
-                likeliest = child.logprobs if child.finish_reason and child.logprobs else ()
-                self.events.append(
-                    Output(
-                        output.request_id,
-                        child.index,
-                        tuple(child.token_ids),
-                        child.finish_reason,
-                        output.finished and child is output.outputs[-1],
-                        tuple({token: p.logprob for token, p in top.items()} for top in likeliest),
-                        tuple(output.prompt_token_ids) if child.finish_reason else None,
-                    )
-                )
+                tokens, reason = tuple(child.token_ids), child.finish_reason
+                finished = output.finished and child is output.outputs[-1]
+                given = Output(output.request_id, child.index, tokens, reason, finished)
+                self.events.append(_completed(given, output, child) if reason else given)
 
     @abstractmethod
     def reset(self) -> Snapshot: ...
@@ -68,7 +61,19 @@ class Adapter(ABC):
     def _snapshot(self) -> Snapshot: ...
 
     @abstractmethod
+    def whole_snapshot(self) -> Snapshot: ...
+
+    @abstractmethod
     def tables_holding(self, names: Collection[str]) -> tables.Tables: ...
+
+
+def _completed(given: Output, output: Any, child: Any) -> Output:
+    logprobs = ({token: p.logprob for token, p in top.items()} for top in child.logprobs or ())
+    return given._replace(logprobs=tuple(logprobs), prompt=tuple(output.prompt_token_ids))
+
+
+def unhandled(op: Op) -> Unsupported:
+    return Unsupported(f"this engine's adapter has no {OP_NAMES.get(type(op), op)} operation")
 
 
 def sampling_arguments(

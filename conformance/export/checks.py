@@ -71,7 +71,7 @@ def check_for(signature: Signature, profile: Profile) -> Check:
 def _allowances(profile: Profile) -> dict[str, object]:
     """No stricter than `bounded-hold`, so that a script never fails an engine that it passes."""
     moving = [group for group in profile.groups if group.kind == "moving state"]
-    per_decision = 2 if any(group.checkpoints for group in moving) else 1
+    per_decision = 2 if any(group.details for group in moving) else 1
     return {
         "ahead": profile.lookahead + profile.in_flight,
         "state_blocks": profile.lookahead + (2 + profile.in_flight * per_decision if moving else 1),

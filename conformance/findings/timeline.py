@@ -26,3 +26,4 @@ class Row(NamedTuple):
     slot_holders: tuple[str, ...]
     pools: tuple[tuple[str, int, int], ...]  # name, held, capacity
     lanes: tuple[Lane, ...] = ()
+    unlisted: int = 0  # live requests that a long timeline leaves out of `live` and `lanes`

@@ -1,4 +1,4 @@
-"""The invariants, one to a file, and the ledger of what should be true.
+"""The invariants, one to a file.
 
 Each file's docstring is its specification. A check is a pure function of the ledger and what
 the engine showed.
@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 
 from conformance.findings.violations import Violation
 from conformance.invariants import (
-    added,
     bounded_hold,
     finished_id_delivery,
     no_crash,
@@ -40,12 +39,10 @@ ON_SNAPSHOT: tuple[Callable[[Ledger, Snapshot], Iterator[Violation]], ...] = (
     bounded_hold.check,
     progress.check,
     output_isolation.check,
-    added.check,
 )
 AFTER_DRAIN: tuple[Callable[[Ledger, Drained], Iterator[Violation]], ...] = (
     slot_count.check_drained,
     request_records.check_drained,
-    output_isolation.check_drained,
 )
 
 # Where an invariant lacks several, the last is given as the reason.

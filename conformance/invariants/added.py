@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from conformance.extensions import ADDED
+from conformance.findings.timeline import Row
 from conformance.findings.violations import Signature, Violation
-from conformance.model.ledger import Ledger
-from conformance.model.timeline import row_of
-from conformance.observation.snapshot import Snapshot
 
 
 class Request(NamedTuple):
@@ -31,10 +29,8 @@ class Transition(NamedTuple):
     delivered: tuple[str, ...]
 
 
-def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
-    if not ADDED.invariants:
-        return
-    row = row_of(ledger, in_drain=False)
+def check(row: Row) -> Iterator[Violation]:
+    """A plugin is loaded in the supervisor, so that is where this runs."""
     pools = {name: Pool(held, capacity) for name, held, capacity in row.pools}
     requests = tuple(
         Request(lane.label, lane.phase, lane.computed, dict(zip(pools, lane.held, strict=True)))

@@ -12,6 +12,7 @@ from conformance.findings.violations import Signature, Violation
 from conformance.model.ledger import Ledger
 from conformance.model.requests import Phase, Request
 from conformance.observation.snapshot import Snapshot
+from conformance.triage import causes
 
 _ENDINGS = {
     "abort": "was aborted",
@@ -23,11 +24,11 @@ _ENDINGS = {
 
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     last, table = ledger.last, ledger.profile.pending_table
-    for request in ledger.unsettled:
-        if request.phase is not Phase.ENDED or not request.on_worker or request.deliveries:
+    for request in last.in_question:
+        if not request.on_worker or request.deliveries:
             continue
         if request.name not in seen.pending_finished:
-            yield _violation("lost", _where_lost(ledger, request), request, "was never told")
+            yield _violation("lost", causes.of_lost_id(ledger, request), request, "was never told")
         elif ledger.executed_decision > request.ended_after:
             yield _violation("late", f"step: left in {table}", request, "ran on without being told")
     for name, rank in last.untold_ranks:
@@ -49,23 +50,8 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
                 (delivered.label,),
             )
         elif delivered.deliveries > 1:
-            cause = f"{_sort_of_ending(delivered)}: repeated from {table}"
+            cause = f"{causes.of_ending(delivered)}: repeated from {table}"
             yield _violation("duplicate", cause, delivered, "was told more than once")
-
-
-def _where_lost(ledger: Ledger, request: Request) -> str:
-    last, table = ledger.last, ledger.profile.pending_table
-    # An ID that joins the table and is taken within one step was never seen pending.
-    taken_at_once = last.ids_taken_by and last.sort != "step" and request.ended_by != "ignored"
-    if request.was_pending or taken_at_once:
-        return f"{last.sort}: dropped by {last.ids_taken_by or f'whatever empties {table}'}"
-    return f"{_sort_of_ending(request)}: never put in {table}"
-
-
-def _sort_of_ending(request: Request) -> str:
-    if request.ended_by in ("abort", "ignored"):
-        return request.ended_by
-    return "finish after preemption" if request.ended_while is Phase.PREEMPTED else "finish"
 
 
 def _violation(kind: str, cause: str, request: Request, worker: str) -> Violation:

@@ -13,25 +13,30 @@ from conformance.findings.violations import Signature, Violation
 from conformance.model.ledger import Ledger
 from conformance.observation.events import Failed
 from conformance.observation.snapshot import Snapshot
-from conformance.trace.ops import OP_NAMES, ResetPrefixCache
+from conformance.trace.ops import OP_NAMES, Abort, Op
+from conformance.triage import causes
 
 
 def check(ledger: Ledger) -> Iterator[Violation]:
     last = ledger.last
-    failure = last.failure
     yield from _impossible_work(ledger)
-    if failure is None or (not last.legal and failure.how == "exception" and last.is_silent):
-        return
+    if failure := last.failure:
+        is_refusal = not last.legal and failure.how == "exception" and last.is_silent
+        if not is_refusal:
+            yield in_transition(last.op, failure, *causes.of_crash(ledger))
+
+
+def in_transition(
+    op: Op, failure: Failed, circumstance: str, culprits: tuple[str, ...]
+) -> Violation:
     # What fails in a step fails in the step, whatever arrives meanwhile.
-    op = "step" if last.sort == "abort in step" else OP_NAMES[type(last.op)]
-    circumstance, culprits = _circumstance(ledger)
-    if isinstance(last.op, ResetPrefixCache) and ledger.profile.offloads:
-        circumstance = _held_for_offloading(ledger)
-    cause = f"{op}{circumstance}: {failure.error} in {failure.where}"
-    yield Violation(
-        Signature("no-crash", failure.how, cause),
-        f"{op} {_what_it_did(failure)}",
-        culprits or _overlong_on_worker(ledger),
+    name = "step" if isinstance(op, Abort) and op.mid_step else OP_NAMES[type(op)]
+    return Violation(
+        Signature(
+            "no-crash", failure.how, f"{name}{circumstance}: {failure.error} in {failure.where}"
+        ),
+        f"{name} {_what_it_did(failure)}",
+        culprits,
         detail=failure.stack,
     )
 
@@ -67,7 +72,7 @@ def _what_it_did(failure: Failed) -> str:
 
 def check_refusal(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     last = ledger.last
-    if last.failure and not last.legal and seen != last.before:
+    if last.failure and not last.legal and not seen.is_as(last.before):
         op = OP_NAMES[type(last.op)]
         yield Violation(
             Signature("no-crash", "refusal-changed-state", f"{op}: {last.failure.where}"),
@@ -95,45 +100,3 @@ def _impossible_work(ledger: Ledger) -> Iterator[Violation]:
                 f"{work.drafts} of them drafts",
                 (request.label,),
             )
-
-
-def _overlong_on_worker(ledger: Ledger) -> tuple[str, ...]:
-    """A crash follows from such a request having been let in."""
-    limit = ledger.profile.max_model_len
-    return tuple(
-        r.label
-        for r in ledger.live()
-        if r.on_worker and r.call.context + r.call.add.resumable > limit
-    )
-
-
-def _held_for_offloading(ledger: Ledger) -> str:
-    """What else holds blocks, with a connector, once the running requests are preempted."""
-    live = ledger.live()
-    if any(r.call.answered and not r.is_running and not r.has_load for r in live):
-        return ""
-    requests = ledger.latest_request.values()
-    if any(r.has_load for r in live) or any(r.is_loading for r in requests):
-        return " with blocks held for a load"
-    return " with frees deferred" if ledger.profile.in_flight > 1 else ""
-
-
-def _circumstance(ledger: Ledger) -> tuple[str, tuple[str, ...]]:
-    """Several faults end in the same exception when slots run out. Who holds them tells which."""
-    last = ledger.last
-    pool = last.before.slots
-    (holders,) = pool.holders
-    wanted = len({(work.name, work.sequence) for work in last.work if work.name not in holders})
-    spare = pool.capacity - pool.held
-    # Where the model keeps a slot for padding, the last one is not to be had.
-    if not wanted or wanted < spare + (pool.free is not None):
-        return "", ()
-    releasing = {name for name, _ in last.delivered}
-    returned = sum(len(holders.get(name, ())) for name in releasing)
-    if wanted < spare + returned + (pool.free is not None):
-        return " with slots awaiting release" if pool.keeps_preempted else "", ()
-    requests = [ledger.holder(pool, name) for name in holders if name not in releasing]
-    if leakers := [r.label for r in requests if r and r.ended_by and r not in ledger.unsettled]:
-        return " with slots leaked", tuple(leakers)
-    preempted = any(request and request.preemptions for request in requests)
-    return f" with slots held by {'preempted' if preempted else 'running'} requests", ()

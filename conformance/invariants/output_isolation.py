@@ -11,16 +11,45 @@ Nothing is compared on a model that picks among experts in half precision.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 from conformance.findings.violations import Signature, Violation
 from conformance.model.ledger import Ledger
-from conformance.model.requests import Call, Request
-from conformance.model.transition import Drained
+from conformance.model.requests import Call
 from conformance.observation.events import Output
 from conformance.observation.snapshot import Snapshot
+from conformance.observation.tokens import Tokens
+from conformance.trace.ops import Add
+from conformance.triage import causes
+
+_MOST_RUN_ALONE = 8
 
 
-def is_comparable(call: Call) -> bool:
+class Comparable(NamedTuple):
+    """A request to run again alone. It needs no ledger, which the next run does away with."""
+
+    add: Add
+    prompt: Tokens
+    output: Output
+    label: str
+    cause: str
+
+
+def comparable(ledger: Ledger, most: int = _MOST_RUN_ALONE) -> list[Comparable]:
+    return [
+        Comparable(
+            replace(call.add, prefix=None, reads=True, priority=0),
+            call.prompt,
+            call.outputs[0],
+            call.label,
+            causes.of_difference(ledger, call.requests[0]),
+        )
+        for call in list(filter(_is_comparable, ledger.calls))[-most:]
+    ]
+
+
+def _is_comparable(call: Call) -> bool:
     add = call.add
     is_greedy = add.n == 1 and not add.resumable and add.stop_after is None
     output = call.outputs.get(0)
@@ -29,7 +58,11 @@ def is_comparable(call: Call) -> bool:
 
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     for answer in ledger.last.answers:
-        if answer.call.add.n == 1 and not _has_own_logprobs(answer.output):
+        if (
+            answer.output.logprobs
+            and answer.call.add.n == 1
+            and not _has_own_logprobs(answer.output)
+        ):
             (request,) = answer.call.requests
             sort = "multi-step" if ledger.profile.steps_per_decision > 1 else "step"
             yield Violation(
@@ -43,24 +76,10 @@ def _has_own_logprobs(output: Output) -> bool:
     return all(token in top for token, top in zip(output.tokens, output.logprobs, strict=False))
 
 
-def check_drained(ledger: Ledger, end: Drained) -> Iterator[Violation]:
-    for call, alone in end.alone.items():
-        if difference := first_difference(call.outputs[0], alone, ledger.profile.tolerance):
-            (request,) = call.requests
-            yield Violation(
-                Signature("output-isolation", "differs", _history(ledger, request)),
-                f'"{call.label}" {difference}',
-                (request.label,),
-            )
-
-
-def _history(ledger: Ledger, request: Request) -> str:
-    """No probe sees which function spoiled a state, so the cause is what the request met."""
-    if request.preemptions:
-        met = "preemption"
-    else:
-        met = "chunked prefill" if ledger.profile.chunks_prompts else "a shared batch"
-    return f"multi-step, {met}" if ledger.profile.steps_per_decision > 1 else met
+def compare(request: Comparable, alone: Output, tolerance: float) -> Iterator[Violation]:
+    if difference := first_difference(request.output, alone, tolerance):
+        signature = Signature("output-isolation", "differs", request.cause)
+        yield Violation(signature, f'"{request.label}" {difference}', (request.label,))
 
 
 def greatest_shift(together: Output, alone: Output) -> float:

@@ -12,14 +12,14 @@ from collections.abc import Iterator
 
 from conformance.findings.violations import Signature, Violation
 from conformance.model.ledger import Ledger
-from conformance.model.requests import Call, Phase
+from conformance.model.requests import Phase
 from conformance.observation.snapshot import Snapshot
+from conformance.triage import causes
 
 # More than any pipeline of outstanding decisions, or one multi-step decision, takes to empty.
 _IDLE_STEPS = 8
 # A device copies in its own time, while empty steps follow one another quickly.
 TRANSFER_STEPS = 500
-_PREEMPTED, _SHARING = "a preempted request", "a waiting request that shares a prefix"
 
 
 def is_stuck(ledger: Ledger) -> bool:
@@ -45,23 +45,8 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         return
     if not live:
         return
-    sessions = [request.call for request in live if request.call.answered]
-    if any(request.has_load for request in live):
-        who = "a request that holds a loaded prefix"
-    elif sessions:
-        who = "a resumed session" if len(sessions) == 1 else "each of several resumed sessions"
-    elif any(request.is_running for request in live):
-        who = "a running request"
-    elif any(request.phase is Phase.PREEMPTED for request in live):
-        who = _PREEMPTED
-    elif any(_shares_prefix(ledger, request.call) for request in live):
-        who = _SHARING
-    else:
-        who = "a waiting request"
     if ledger.steps_without_work > _IDLE_STEPS:
-        kind, cause, steps = "stalled", f"{who} is never scheduled", ledger.steps_without_work
-        if who in (_PREEMPTED, _SHARING) and ledger.profile.matches_inside_blocks:
-            cause += ", with hits inside a block"
+        kind, cause, steps = "stalled", causes.of_stall(ledger, live), ledger.steps_without_work
     else:
         kind, cause = "livelock", "the same tokens are computed again and again"
         steps = ledger.steps_without_advance
@@ -69,12 +54,4 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         Signature("progress", kind, cause),
         f"{', '.join(labels[:8])} made no progress in {steps} steps: {cause}",
         labels,
-    )
-
-
-def _shares_prefix(ledger: Ledger, call: Call) -> bool:
-    """With a request that has run, whose blocks may be cached."""
-    return any(
-        other.prompt[:1] == call.prompt[:1] and any(request.furthest for request in other.requests)
-        for other in ledger.calls
     )

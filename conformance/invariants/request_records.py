@@ -21,7 +21,6 @@ from conformance.model.requests import Call, Phase
 from conformance.model.transition import Answer, Drained
 from conformance.observation.profile import Feature
 from conformance.observation.snapshot import Snapshot
-from conformance.observation.tokens import made_up_token
 from conformance.trace.ops import STOP_TOKEN, Abort
 
 
@@ -54,12 +53,16 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
         return
     if output.tokens[: len(answer.earlier)] != answer.earlier:
         yield _violation("rewritten", "earlier tokens changed", call, "had its output changed")
-    if any(request.ended_by == "ignored" for request in call.requests):
-        return
+    for request in call.requests:
+        if request.ended_by == "ignored":
+            return
     yield from _check_content(ledger, answer)
     length, add = len(output.tokens) - answer.answered_tokens, answer.asked
     room = ledger.profile.max_model_len - answer.context
     wanted = add.stops_at or add.max_tokens
+    if output.reason is None and not output.finished and length < wanted and length <= room:
+        yield from _check_tokens(ledger, answer)
+        return
     endings = {(wanted, "stop" if add.stops_at else "length")} if wanted <= room + 1 else set()
     endings |= {(max(limit, 0), "length") for limit in (room, room + 1) if limit < wanted}
     if output.reason is None:
@@ -82,19 +85,16 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
 
 def _check_tokens(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
     call, output, asked = answer.call, answer.output, answer.asked
-    if not ledger.profile.makes_up_tokens:
-        return
-    given = output.tokens[answer.answered_tokens :]
-    for place in range(max(0, len(answer.earlier) - answer.answered_tokens), len(given)):
-        # vLLM gives each child the request's seed, which is 0, plus its number.
-        due = made_up_token(output.child, answer.before_answer + given[:place])
-        if place + 1 == asked.stops_at and Feature.LATE_STOP in ledger.profile.features:
-            due = STOP_TOKEN
-        if given[place] != due:
-            who = "session" if answer.answered_tokens else "plain request"
-            is_again = given[place] in given[max(0, place - 1) : place]
+    start = answer.answered_tokens
+    for place, due in enumerate(answer.made_up, max(len(answer.earlier), start)):
+        number, given = place - start + 1, output.tokens[place]
+        if number == asked.stop_after and asked.stops_at:
+            due = STOP_TOKEN if Feature.LATE_STOP in ledger.profile.features else due
+        if given != due:
+            who = "session" if start else "plain request"
+            is_again = number > 1 and given == output.tokens[place - 1]
             how = "the one before, again" if is_again else "not the one that follows"
-            what = f"got {given[place]} as token {place + 1} of its answer, where {due} follows"
+            what = f"got {given} as token {number} of its answer, where {due} follows"
             yield _violation("wrong-token", f"{who}: {how}", call, what)
             return
 
@@ -102,12 +102,12 @@ def _check_tokens(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
 def _check_content(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
     call, output, profile = answer.call, answer.output, ledger.profile
     if profile.stream_interval:
-        new = output.tokens[len(answer.earlier) :]
+        new = len(output.tokens) - len(answer.earlier)
         if not answer.was_sampled:
             what = "was given a token that the worker did not sample for it"
             yield _violation("foreign-token", "not among those sampled", call, what)
-        if len(new) > profile.stream_interval + profile.lookahead and not call.has_lagged:
-            what = f"got no output until {len(new)} tokens had been sampled"
+        if new > profile.stream_interval + profile.lookahead and not call.has_lagged:
+            what = f"got no output until {new} tokens had been sampled"
             yield _violation("withheld", "tokens came later than their step", call, what)
     if output.prompt is not None:
         # A session's output may already echo the input that is next in line.

@@ -34,8 +34,13 @@ def check(ledger: Ledger) -> Iterator[Violation]:
 
 def check_free_lists(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     """The worker's pools have no release call to watch, but a second one shows in the free list."""
-    for pool in seen.pools:
-        if pool.on_worker and pool.free and len(set(pool.free)) < len(pool.free):
+    for pool, earlier in zip(seen.pools, ledger.last.before.pools, strict=False):
+        if (
+            pool is not earlier
+            and pool.on_worker
+            and pool.free
+            and len(set(pool.free)) < len(pool.free)
+        ):
             ((unit, times),) = Counter(pool.free).most_common(1)
             yield Violation(
                 Signature("single-free", "double-release", f"{pool.name}, twice in the free list"),

@@ -7,6 +7,9 @@ load that is under way. Reference counts equal holders. Each running request has
 two write to the same one. After the drain, only the drain's own request may hold anything, and
 a pending copy or a deferred free only what that request took, with its last steps still in flight.
 
+Of a large pool, the units that a transition touched are checked after it, and all the others at
+intervals and after the drain.
+
 Not checked: two requests writing to one block where there is no shadow memory (V0). There, only
 the sequences of one request share blocks.
 """
@@ -23,13 +26,15 @@ from conformance.observation.snapshot import Pool, Snapshot
 
 
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
-    running = [request.name for request in ledger.unsettled if request.is_running]
-    for pool, earlier in zip(seen.pools, (*ledger.last.before.pools, None), strict=False):
-        # The arithmetic depends on the pool alone, and most steps leave a pool as it was.
-        if pool != earlier:
+    last, before = ledger.last, ledger.last.before
+    is_pending_alike = seen[1:] == before[1:]
+    for pool, earlier in zip(seen.pools, (*before.pools, None), strict=False):
+        # Most steps leave a pool as it was, and a probe then shows the same object.
+        if pool is not earlier:
             yield from _arithmetic(ledger, pool)
-        yield from _holders(ledger, seen, pool, running)
-    for block, names in ledger.shadow.clashes if ledger.shadow else ():
+        if pool is not earlier or last.changed_rights or (pool.on_worker and not is_pending_alike):
+            yield from _holders(ledger, seen, pool)
+    for block, names in last.clashes:
         first, second = labels = tuple(map(ledger.label, names))
         yield Violation(
             Signature("slot-count", "shared", "step: two requests write to one block"),
@@ -41,7 +46,9 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
 def check_drained(ledger: Ledger, end: Drained) -> Iterator[Violation]:
     allowed = {request.name for request in end.fresh.requests}
     fresh_after = min((r.admitted_after for r in end.fresh.requests), default=ledger.decisions)
-    for pool in end.snapshot.pools:
+    for pool, last_read in zip(end.snapshot.pools, ledger.snapshot.pools, strict=True):
+        if pool is not last_read:
+            yield from _arithmetic(ledger, pool)
         for name in sorted({*chain(*pool.holders)} - allowed):
             yield _leak(ledger, pool, name)
         overdue = tuple(
@@ -57,11 +64,15 @@ def check_drained(ledger: Ledger, end: Drained) -> Iterator[Violation]:
 
 
 def _arithmetic(ledger: Ledger, pool: Pool) -> Iterator[Violation]:
-    held = Counter(pool.deferred)
-    for table in pool.holders:
-        held.update(chain.from_iterable(table.values()))
-    taken = {*held, *pool.reserved}
-    free = set(range(pool.capacity)) - taken if pool.free is None else set(pool.free)
+    units = range(pool.capacity) if pool.looked_at is None else pool.looked_at
+    holdings, reserved = chain(pool.deferred, pool.holdings()), pool.reserved
+    if pool.looked_at is None:
+        held = Counter(holdings)
+    else:
+        held = Counter(filter(pool.looked_at.__contains__, holdings))
+        reserved = tuple(pool.looked_at.intersection(reserved))
+    taken = {*held, *reserved}
+    free = set(units) - taken if pool.free is None else set(pool.free)
 
     def labels(units: set[int]) -> tuple[str, ...]:
         names = {name for t in pool.holders for name, has in t.items() if not units.isdisjoint(has)}
@@ -70,18 +81,19 @@ def _arithmetic(ledger: Ledger, pool: Pool) -> Iterator[Violation]:
     if both := free & taken:
         message = f"{sorted(both)} are both free and held"
         yield _violation("free-and-held", pool, f"kept in {pool.table}", message, labels(both))
-    elif len(free) + len(taken) != pool.capacity:
+    elif len(free) + len(taken) != len(units):
         message = (
-            f"{len(free)} free, {len(held)} held and {len(pool.reserved)} reserved "
-            f"do not add up to {pool.capacity}"
+            f"{len(free)} free, {len(held)} held and {len(reserved)} reserved "
+            f"do not add up to {len(units)}{'' if pool.looked_at is None else ' that were touched'}"
         )
         yield _violation("unaccounted", pool, f"neither free nor in {pool.table}", message)
-    elif pool.ref_counts is not None and pool.ref_counts != held:
+    elif pool.ref_counts is not None and pool.ref_counts != dict(held):
         counts = pool.ref_counts
         unit = min(u for u in {*counts, *held} if counts.get(u, 0) != held[u])
         message = f"{unit} has a reference count of {counts.get(unit, 0)} and {held[unit]} holders"
         yield _violation("ref-count", pool, f"differs from {pool.table}", message, labels({unit}))
-    if pool.free is not None and pool.free_count not in (None, len(pool.free)):
+    is_whole = pool.looked_at is None
+    if is_whole and pool.free is not None and pool.free_count not in (None, len(pool.free)):
         message = f"vLLM counts {pool.free_count} free, but its free list has {len(pool.free)}"
         yield _violation("free-count", pool, "differs from the free list", message)
     if not pool.shared and held.total() > len(held):
@@ -90,18 +102,20 @@ def _arithmetic(ledger: Ledger, pool: Pool) -> Iterator[Violation]:
         yield _violation("shared", pool, f"twice in {pool.table}", message, labels(shared))
 
 
-def _holders(ledger: Ledger, seen: Snapshot, pool: Pool, running: list[str]) -> Iterator[Violation]:
+def _holders(ledger: Ledger, seen: Snapshot, pool: Pool) -> Iterator[Violation]:
+    running = {request.name for request in ledger.running()}
     for name in sorted({*chain(*pool.holders)}.difference(running)):
         if not _may_hold(ledger, seen, pool, name):
             yield _leak(ledger, pool, name)
     # The worker releases later, so even a request that has ended in this step still has its slot.
-    just_ran = [work.name for work in ledger.last.work] if pool.on_worker else []
-    for name in dict.fromkeys(running + just_ran) if pool.for_running else ():
-        if not all(table.get(name) for table in pool.holders):
-            label = ledger.label(name)
-            reused = any(name == delivered for delivered, _ in ledger.last.delivered)
-            cause = f"{'reused ID' if reused else 'running'}: not in {pool.table}"
-            yield _violation("missing", pool, cause, f'"{label}" is running with none', (label,))
+    if pool.on_worker:
+        running.update([work.name for work in ledger.last.work])
+    tables = pool.holders if pool.for_running else ()
+    for name in sorted({name for table in tables for name in running if not table.get(name)}):
+        label = ledger.label(name)
+        reused = any(name == delivered for delivered, _ in ledger.last.delivered)
+        cause = f"{'reused ID' if reused else 'running'}: not in {pool.table}"
+        yield _violation("missing", pool, cause, f'"{label}" is running with none', (label,))
 
 
 def _may_hold(ledger: Ledger, seen: Snapshot, pool: Pool, name: str) -> bool:
@@ -112,7 +126,7 @@ def _may_hold(ledger: Ledger, seen: Snapshot, pool: Pool, name: str) -> bool:
     if (request := ledger.holder(pool, name)) is None:
         return False
     if request.phase is Phase.ENDED:
-        return request.is_loading and not pool.on_worker
+        return ledger.transfers.holds_blocks_of(request) and not pool.on_worker
     return request.phase is not Phase.PREEMPTED or pool.keeps_preempted
 
 

@@ -1,18 +1,22 @@
-"""What should be true, worked out from our operations and the observed events alone.
+"""What should be true, worked out from events alone: the client's calls, and what the probes saw.
 
-Nothing here is copied from a counter or table that an invariant checks.
+Nothing here is copied from a counter or table that an invariant checks. A transition costs time in
+proportion to its events, however many requests there are.
 """
 
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from conformance.model.caches import caches_of
 from conformance.model.requests import Call, Phase, Request
-from conformance.model.shadow import Shadow
+from conformance.model.shadow import Awaiting, Shadow
+from conformance.model.transfers import transfers_of
 from conformance.model.transition import Answer, Transition
 from conformance.observation.events import (
     Acquired,
     Admitted,
+    Called,
     Deciding,
     Ended,
     Executed,
@@ -25,26 +29,31 @@ from conformance.observation.events import (
     Observation,
     Output,
     Preempted,
+    Published,
     Released,
     Sampled,
 )
 from conformance.observation.profile import Feature, Profile
 from conformance.observation.snapshot import Pool, Snapshot
-from conformance.observation.tokens import Tokens
-from conformance.trace.ops import Abort, Add, Append, Op, Pause, Read, Resume, Step
+from conformance.trace.ops import Abort, Add, Append, Pause, Read, Resume, Step
 
 
 class Ledger:
     def __init__(self, profile: Profile, empty: Snapshot) -> None:
         self.profile = profile
+        self.caches = caches_of(profile)
+        self.transfers = transfers_of(profile)
         self.snapshot = empty
         self.last = Transition(Step(), empty)
         self.calls: list[Call] = []
         self.latest_call: dict[str, Call] = {}
         self.latest_request: dict[str, Request] = {}
         self._latest_on_worker: dict[str, Request] = {}
-        # Live requests, and ended ones whose ID is pending. Checks look at no others.
-        self.unsettled: list[Request] = []
+        # Live requests, and ended ones whose ID is pending, in order of arrival.
+        self.unsettled: dict[Request, None] = {}
+        self.in_phase: dict[Phase, dict[Request, None]] = {phase: {} for phase in Phase}
+        self._unsettled_uses: dict[str, list[Request]] = {}
+        self.runnable = 0
         self.paused = False
         self.holds_outputs = False
         self.decisions = 0
@@ -52,7 +61,8 @@ class Ledger:
         self.steps_without_work = 0
         self.steps_without_advance = 0
         self.steps_transferring = 0
-        self.shadow = Shadow(profile) if Feature.PROVENANCE in profile.features else None
+        is_shadowed = Feature.PROVENANCE in profile.features
+        self._shadow = Shadow(profile, self.transfers) if is_shadowed else None
         # For each pool and unit, the decisions begun when it was last taken.
         self.acquired_after: dict[tuple[str, int], int] = {}
         self._uses: Counter[str] = Counter()
@@ -63,6 +73,9 @@ class Ledger:
     def live(self) -> list[Request]:
         return [request for request in self.unsettled if request.phase is not Phase.ENDED]
 
+    def running(self) -> list[Request]:
+        return [*self.in_phase[Phase.DECODE], *self.in_phase[Phase.PREFILL]]
+
     def label(self, name: str) -> str:
         return self.latest_request[name].label if name in self.latest_request else name
 
@@ -71,74 +84,84 @@ class Ledger:
         on_worker = self._latest_on_worker.get(name) if pool.on_worker else None
         return on_worker or self.latest_request.get(name)
 
-    def record(self, op: Op, tokens: Tokens, seen: Observation) -> None:
-        self._settle()
-        self.last = Transition(op, self.snapshot, len(seen.events) <= 1)
-        self._begin(op, tokens)
+    def record(self, seen: Observation) -> None:
+        """Its first event is the client's call."""
+        if self.last.in_question:
+            self._settle()
         for event in seen.events:
-            if handler := _HANDLERS.get(type(event)):
-                handler(self, event)
-        if self.shadow:
-            self.shadow.record(seen.events)
-        if not self.last.failure:
-            self._complete(op, tokens)
+            _HANDLERS[type(event)](self, event)
+        last = self.last
+        last.is_silent = len(seen.events) <= 2
+        if not last.failure:
+            self._complete()
         if seen.snapshot:
             self.snapshot = seen.snapshot
+        if ended := self.in_phase[Phase.ENDED]:
+            was, now = last.before.pending_finished, self.snapshot.pending_finished
+            is_calm = not last.executed and frozenset(now).issuperset(was)
+            last.in_question = last.ended if is_calm else list(ended)
 
     def _settle(self) -> None:
         pending = self.snapshot.pending_finished
-        kept = []
-        for request in self.unsettled:
-            if request.phase is Phase.ENDED:
-                if request.deliveries or request.name not in pending:
-                    continue
+        for request in self.last.in_question:
+            if request.deliveries or request.name not in pending:
+                del self.unsettled[request], self.in_phase[Phase.ENDED][request]
+                uses = self._unsettled_uses[request.name]
+                uses.remove(request)
+                if not uses:
+                    del self._unsettled_uses[request.name]
+            else:
                 request.was_pending = True
-            kept.append(request)
-        self.unsettled = kept
 
-    def _begin(self, op: Op, tokens: Tokens) -> None:
-        last = self.last
-        if isinstance(op, Add):
-            uses = self._uses[op.id]
-            label = f"{op.id}#{uses + 1}" if uses else op.id
-            last.call = Call(op, label, tokens, inputs=[op.prompt], asked=[op])
-            last.call.reads, last.call.has_lagged = op.reads, not op.reads
-            last.legal = self.profile.admits(op.prompt)
-        elif isinstance(op, Append):
-            last.call = self.latest_call[op.id]
-            last.legal = self.profile.admits(op.prompt)
-        elif isinstance(op, Read):
-            self.latest_call[op.id].reads = True
-        elif isinstance(op, Abort):
-            self.holds_outputs &= not op.mid_step
-            if call := self.latest_call.get(op.id):
-                last.call, call.aborted = call, call.aborted or call.is_open
-        elif isinstance(op, Step):
+    def _move(self, request: Request, phase: Phase) -> None:
+        if phase is not request.phase:
+            del self.in_phase[request.phase][request]
+            self.runnable -= request.is_runnable
+            request.phase = phase
+            self.in_phase[phase][request] = None
+            self.runnable += request.is_runnable
+            self.last.changed_rights = True
+
+    def _called(self, event: Called) -> None:
+        op, tokens = event
+        last = self.last = Transition(op, self.snapshot, tokens)
+        if type(op) is Step:
             self.holds_outputs = op.hold
             for request in self.unsettled if op.hold else ():
                 request.call.has_lagged = True
+        elif type(op) is Add:
+            uses = self._uses[op.id]
+            last.call = Call(op, f"{op.id}#{uses + 1}" if uses else op.id, tokens)
+            last.legal = self.profile.admits(op.prompt)
+        elif type(op) is Append:
+            last.call = self.latest_call[op.id]
+            last.legal = self.profile.admits(op.prompt)
+        elif type(op) is Read:
+            self.latest_call[op.id].reads = True
+        elif type(op) is Abort:
+            self.holds_outputs &= not op.mid_step
+            if call := self.latest_call.get(op.id):
+                last.call, call.aborted = call, call.aborted or call.is_open
 
-    def _complete(self, op: Op, tokens: Tokens) -> None:
-        """The part of an operation's meaning that holds only once it has returned."""
-        call = self.last.call
-        if self.last.ended or isinstance(op, Append):
+    def _complete(self) -> None:
+        """The part of a call's meaning that holds only once it has returned."""
+        op, call = self.last.op, self.last.call
+        if self.last.ended or type(op) is Append:
             # What was in the way may be gone, or new work may have come.
             self.steps_without_work = self.steps_without_advance = self.steps_transferring = 0
-        if isinstance(op, Step):
+        if type(op) is Step:
             self._count_step()
-        elif isinstance(op, Pause | Resume):
-            self.paused = isinstance(op, Pause)
-        elif call and isinstance(op, Add):
+        elif call and type(op) is Add:
             self._uses[op.id] += 1
             self.calls.append(call)
             self.latest_call[op.id] = call
-        elif call and isinstance(op, Append):
-            call.inputs.append(len(tokens))
-            call.asked.append(op.continuing(call.add))
-            call.appended += tokens
+        elif call and type(op) is Append:
+            call.append(op, self.last.tokens)
             for request in call.requests:
                 if request.phase is Phase.AWAITING:
-                    request.phase = Phase.WAITING
+                    self._move(request, Phase.WAITING)
+        elif isinstance(op, Pause | Resume):
+            self.paused = isinstance(op, Pause)
 
     def _count_step(self) -> None:
         last = self.last
@@ -149,11 +172,11 @@ class Ledger:
             self.steps_transferring += 1
             self.steps_without_work = 0
             return
-        if self.paused or not any(request.is_runnable for request in self.unsettled):
+        if moved or self.paused or not self.runnable:
             self.steps_without_work = self.steps_without_advance = 0
             return
-        self.steps_without_work = 0 if moved or last.ran else self.steps_without_work + 1
-        self.steps_without_advance = 0 if moved else self.steps_without_advance + 1
+        self.steps_without_work = 0 if last.ran else self.steps_without_work + 1
+        self.steps_without_advance += 1
 
     def _admitted(self, event: Admitted) -> None:
         call = self.last.call
@@ -161,13 +184,16 @@ class Ledger:
         label = f"{call.label}/{len(call.requests)}" if call.add.n > 1 else call.label
         request = self.latest_request[event.name] = Request(event.name, label, call, self.decisions)
         call.requests.append(request)
-        self.unsettled.append(request)
+        self.unsettled[request] = self.in_phase[request.phase][request] = None
+        self._unsettled_uses.setdefault(event.name, []).append(request)
+        self.runnable += 1
 
     def _ended(self, event: Ended) -> None:
-        for request in self.unsettled:
-            if request.name == event.name and request.phase is not Phase.ENDED:
-                request.ended_while, request.phase = request.phase, Phase.ENDED
+        for request in self._unsettled_uses.get(event.name, ()):
+            if request.phase is not Phase.ENDED:
+                request.ended_while = request.phase
                 request.ended_by, request.ended_after = event.reason, self.decisions
+                self._move(request, Phase.ENDED)
                 self.last.ended.append(request)
                 return
 
@@ -176,17 +202,24 @@ class Ledger:
         request.reached = 0
         request.preemptions += 1
         if request.phase is not Phase.ENDED:
-            request.phase = Phase.PREEMPTED
+            self._move(request, Phase.PREEMPTED)
         self.last.preempted.append(request)
+        self._for_shadow(event)
 
-    def _deciding(self, _: Deciding) -> None:
+    def _deciding(self, event: Deciding) -> None:
         self.decisions += 1
         self.last.decided = True
+        self._for_shadow(event)
+
+    def _for_shadow(self, event: Awaiting) -> None:
+        if self._shadow:
+            self._shadow.note(event)
 
     def _ids_taken(self, event: IdsTaken) -> None:
         self.last.ids_taken_by = event.by
 
     def _executed(self, event: Executed) -> None:
+        last = self.last
         # One decision is one delivery, however many executions it feeds.
         carried = self._decision_carried if self.executed_decision == self.decisions else ()
         self.executed_decision, self._decision_carried = self.decisions, event.finished
@@ -194,31 +227,37 @@ class Ledger:
             if name not in carried:
                 self._deliver(name)
         for rank, told in enumerate(event.told_to_ranks):
-            self.last.untold_ranks += [(n, rank) for n in event.finished if n not in told]
-        self.last.ran |= bool(event.work)
+            last.untold_ranks += [(name, rank) for name in event.finished if name not in told]
+        last.executed = True
+        last.ran |= bool(event.work)
         for work in event.work:
             request = self.latest_request[work.name]
-            if request.admitted_after == self.decisions:
-                # A decision that lasts several steps is still running an earlier use of the name.
-                continue
-            self.last.work.append(work)
-            request.on_worker, request.has_load = True, False
-            self._latest_on_worker[work.name] = request
-            end = work.start + work.length
-            request.reached = max(request.reached, end)
-            if end > request.furthest:
-                request.furthest, self.last.advanced = end, True
+            # Otherwise a decision that lasts several steps still runs an earlier use of the name.
+            if request.admitted_after != self.decisions:
+                last.work.append(work)
+                self._ran(request, work.start + work.length)
+        self._for_shadow(event)
+
+    def _ran(self, request: Request, end: int) -> None:
+        if end > request.reached:
+            request.reached = end
+        if end > request.furthest:
+            request.furthest, self.last.advanced = end, True
+        phase = Phase.DECODE if end >= len(request.call.before_answer) else Phase.PREFILL
+        if phase is not request.phase:
+            request.on_worker = self.last.changed_rights = True
+            self._latest_on_worker[request.name] = request
+            self.transfers.unused_loads.discard(request)
             if request.is_runnable:
-                request.phase = Phase.DECODE if end >= request.call.context else Phase.PREFILL
+                self._move(request, phase)
 
     def _deliver(self, name: str) -> None:
         # Where an engine reuses names, a delivery is for the oldest use that is owed one.
-        owed = (
-            request
-            for request in self.unsettled
-            if request.name == name and request.phase is Phase.ENDED and not request.deliveries
-        )
-        request = next(owed, None) or self.latest_request.get(name)
+        request = self.latest_request.get(name)
+        for use in self._unsettled_uses.get(name, ()):
+            if use.phase is Phase.ENDED and not use.deliveries:
+                request = use
+                break
         if request:
             request.deliveries += 1
         self.last.delivered.append((name, request))
@@ -226,6 +265,11 @@ class Ledger:
     def _sampled(self, event: Sampled) -> None:
         for name, tokens in event.tokens.items():
             self.latest_request[name].sampled += tokens
+        if self._shadow:
+            bad_reads, clashes = self._shadow.play(event.tokens)
+            if bad_reads or clashes:
+                self.last.bad_reads = [*self.last.bad_reads, *bad_reads]
+                self.last.clashes = [*self.last.clashes, *clashes]
 
     def _acquired(self, event: Acquired) -> None:
         counts = self._acquisitions.setdefault(event.pool, {})
@@ -249,40 +293,58 @@ class Ledger:
 
     def _loading(self, event: Loading) -> None:
         request = self.latest_request[event.name]
-        request.is_loading, request.has_load, request.phase = True, True, Phase.WAITING
+        self.transfers.begin_load(request)
+        if request.phase is not Phase.ENDED:
+            self._move(request, Phase.WAITING)
 
     def _loaded(self, event: Loaded) -> None:
-        self.latest_request[event.name].is_loading = False
+        self.transfers.end_load(self.latest_request[event.name])
+        self.last.changed_rights = True
 
     def _moved(self, event: Moved) -> None:
         self.last.moved.append(event)
+        self._for_shadow(event)
 
     def _output(self, event: Output) -> None:
+        last, child = self.last, event.child
         if not (call := self.latest_call.get(event.id)):
-            self.last.strays.append(event)
+            last.strays.append(event)
             return
-        earlier = call.outputs[event.child].tokens if event.child in call.outputs else ()
-        was_sampled = False
-        if call.is_open and event.child < len(call.requests):
-            was_sampled = call.requests[event.child].take_sampled(event.tokens[len(earlier) :])
-        was_open, answered = call.is_open, call.answered_tokens
-        stood = (call.now_asked, call.context, answered, was_sampled, call.before_answer)
-        self.last.answers.append(Answer(call, event, was_open, earlier, *stood))
-        self.last.advanced |= len(event.tokens) > len(earlier)
-        call.outputs[event.child] = event
-        call.endings += event.finished
-        if call.add.resumable and event.reason and not event.finished:
+        earlier = call.outputs[child].tokens if child in call.outputs else ()
+        new, was_open = event.tokens[len(earlier) :], call.is_open
+        has_request = was_open and child < len(call.requests)
+        last.answers.append(
+            Answer(
+                call,
+                event,
+                was_open,
+                earlier,
+                call.now_asked,
+                len(call.before_answer),
+                call.answered_tokens,
+                has_request and call.requests[child].take_sampled(new),
+                call.made_up(event, len(earlier)) if self.profile.makes_up_tokens else (),
+            )
+        )
+        if new:
+            last.advanced = True
+        call.outputs[child] = event
+        if event.finished:
+            call.endings += 1
+        elif event.reason and call.add.resumable:
             call.close_answer(event.tokens)
             phase = Phase.AWAITING if call.answered >= len(call.inputs) else Phase.WAITING
             for request in call.requests:
                 if request.phase is not Phase.ENDED:
-                    request.phase = phase
+                    self._move(request, phase)
 
     def _failed(self, event: Failed) -> None:
         self.last.failure = event
 
 
 _HANDLERS: dict[type, Callable[[Ledger, Any], None]] = {
+    Called: Ledger._called,
+    Published: Ledger._for_shadow,
     Admitted: Ledger._admitted,
     Ended: Ledger._ended,
     Preempted: Ledger._preempted,

@@ -15,7 +15,7 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
         for phase in {request.phase for request in call.requests} if call else {"unknown"}:
             reached[f"abort: {phase}"] += 1
         if call and call.is_open:
-            if any(request.is_loading for request in call.requests):
+            if not ledger.transfers.loading.isdisjoint(call.requests):
                 reached["abort: loading"] += 1
             if op.hang_up:
                 reached["hang-up" if call.reads else "hang-up: never read"] += 1

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from conformance.observation.events import Output
-from conformance.observation.tokens import Tokens
-from conformance.trace.ops import Add
+from conformance.observation.tokens import MadeUpTokens, Tokens
+from conformance.trace.ops import Add, Append
 
 
 class Phase(StrEnum):
@@ -17,7 +17,7 @@ class Phase(StrEnum):
     ENDED = "ended"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Call:
     """One use of a client's ID."""
 
@@ -38,6 +38,13 @@ class Call:
     answered_tokens: int = 0
     # What a session goes on from: not an answer's last token, nor an input that did not fit.
     kept: Tokens = ()
+    before_answer: Tokens = ()  # the tokens that come before the answer now due
+    # On `sim`, for each child: what follows from those, and from its answer so far.
+    _made_up: dict[int, MadeUpTokens] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.inputs, self.asked, self.before_answer = [len(self.prompt)], [self.add], self.prompt
+        self.reads, self.has_lagged = self.add.reads, not self.add.reads
 
     @property
     def is_open(self) -> bool:
@@ -50,28 +57,48 @@ class Call:
 
     @property
     def context(self) -> int:
-        """How many tokens come before the answer now due."""
-        return len(self.kept) + sum(self.inputs[self.answered : self.answered + 1])
-
-    @property
-    def before_answer(self) -> Tokens:
-        if not self.answered:
-            return self.prompt
-        start = sum(self.inputs[1 : self.answered])
-        return self.kept + self.appended[start : start + self.context - len(self.kept)]
+        return len(self.before_answer)
 
     @property
     def now_asked(self) -> Add:
-        return self.asked[min(self.answered, len(self.asked) - 1)]
+        return self.asked[min(self.answered, len(self.asked) - 1)] if self.answered else self.add
+
+    def append(self, append: Append, tokens: Tokens) -> None:
+        self.inputs.append(len(tokens))
+        self.asked.append(append.continuing(self.add))
+        self.appended += tokens
+        if self.answered == len(self.inputs) - 1:
+            self._take_next_input()
 
     def close_answer(self, tokens_so_far: Tokens) -> None:
         if answer := tokens_so_far[self.answered_tokens :]:
             self.kept = self.before_answer + answer[:-1]
         self.answered += 1
         self.answered_tokens = len(tokens_so_far)
+        self._take_next_input()
+
+    def made_up(self, output: Output, first: int) -> list[int]:
+        """For each token of an output from `first` on, the one that `sim` makes up there."""
+        source, start = self._made_up.get(output.child), self.answered_tokens
+        first = max(first, start)
+        if source is None or source.length != 1 + len(self.before_answer) + first - start:
+            # vLLM gives each child the request's seed, which is 0, plus its number.
+            before = self.before_answer + output.tokens[start:first]
+            source = self._made_up[output.child] = MadeUpTokens(output.child, before)
+        due = []
+        for token in output.tokens[first:]:
+            due.append(source.following())
+            source.add(token)
+        return due
+
+    def _take_next_input(self) -> None:
+        start = sum(self.inputs[1 : self.answered])
+        length = sum(self.inputs[self.answered : self.answered + 1])
+        self.before_answer = self.kept + self.appended[start : start + length]
+        self._made_up = {}
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Request:
     """What the scheduler knows as one request: a call, or one child of it."""
 
@@ -81,8 +108,6 @@ class Request:
     admitted_after: int  # decisions begun before it was added
     phase: Phase = Phase.WAITING
     on_worker: bool = False  # the worker has ever seen it
-    is_loading: bool = False  # an offloaded prefix is on its way into its blocks
-    has_load: bool = False  # on its way or there, and it has not run since
     preemptions: int = 0
     reached: int = 0  # the furthest token computed since it was last admitted
     furthest: int = 0  # and ever
@@ -103,6 +128,9 @@ class Request:
 
     def take_sampled(self, tokens: Tokens) -> bool:
         """Whether all were sampled. The scheduler drops some, past an ending or a forced reset."""
+        if self.sampled == list(tokens):
+            self.sampled = []
+            return True
         rest = iter(self.sampled)
         found = all(token in rest for token in tokens)
         self.sampled = list(rest)

@@ -1,33 +1,63 @@
-"""The ledger after a transition, as one row of a finding's timeline."""
+"""The ledger after a transition, as one row of a finding's timeline.
+
+A row has a lane for each request, so a run builds only those rows that may be shown. It is given
+one of the last three functions here, and builds no more once that has returned None.
+"""
 
 from collections import Counter
+from collections.abc import Callable, Collection, Iterable
 
 from conformance.findings.timeline import Lane, Row
 from conformance.model.ledger import Ledger
+from conformance.model.requests import Phase, Request
+
+Rows = Callable[[Ledger, int, bool], Row | None]  # of the transition's index, and `in_drain`
+
+_FIRST_ROWS, _FIRST_LANES = 300, 32
+_LAST_ROWS = _MOST_LANES = 600
 
 
-def row_of(ledger: Ledger, in_drain: bool) -> Row:
+def row_of(ledger: Ledger, in_drain: bool, only: Collection[str] | None = None) -> Row:
+    """With `only`, the live requests with other labels are counted and not listed."""
     last, seen = ledger.last, ledger.snapshot
+    listed: Iterable[Request] = ledger.unsettled
+    if only is not None:
+        calls = (ledger.latest_call.get(_client_id(label, ledger)) for label in only)
+        theirs = (request for call in calls if call for request in call.requests)
+        listed = dict.fromkeys(request for request in theirs if request in ledger.unsettled)
+    live = tuple([request.label for request in listed if request.phase is not Phase.ENDED])
     return Row(
         last.op,
         last.sort,
         in_drain,
-        live=tuple(request.label for request in ledger.live()),
-        pending=tuple(map(ledger.label, seen.pending_finished)),
+        live=live,
+        pending=tuple(sorted(map(ledger.label, seen.pending_finished))),
         delivered=tuple(r.label if r else name for name, r in last.delivered),
         slot_holders=tuple(sorted(map(ledger.label, seen.slots.holders[0]))),
         pools=tuple((pool.title, pool.held, pool.capacity) for pool in seen.pools),
-        lanes=_lanes(ledger),
+        lanes=_lanes(ledger, listed, only),
+        unlisted=len(ledger.unsettled) - len(ledger.in_phase[Phase.ENDED]) - len(live),
     )
 
 
-def _lanes(ledger: Ledger) -> tuple[Lane, ...]:
+def _client_id(label: str, ledger: Ledger) -> str:
+    """A label may end in which use of the ID it is, and which child."""
+    for mark in "/#":
+        if label not in ledger.latest_call and label.rpartition(mark)[2].isdigit():
+            label = label.rpartition(mark)[0] or label
+    return label
+
+
+def _lanes(
+    ledger: Ledger, listed: Iterable[Request], only: Collection[str] | None
+) -> tuple[Lane, ...]:
     pools = ledger.snapshot.pools
-    held = {request: [0] * len(pools) for request in ledger.unsettled}
+    held = {request: [0] * len(pools) for request in listed}
     for index, pool in enumerate(pools):
         for table in pool.holders:
             for name, units in table.items():
-                if request := ledger.holder(pool, name):
+                request = ledger.holder(pool, name)
+                if request and (only is None or request in held or request.label in only):
                     held.setdefault(request, [0] * len(pools))[index] += len(units)
     computed: Counter[str] = Counter()
     for work in ledger.last.work:
@@ -36,3 +66,21 @@ def _lanes(ledger: Ledger) -> tuple[Lane, ...]:
         Lane(request.label, request.phase.value, computed[request.label], tuple(counts))
         for request, counts in held.items()
     )
+
+
+def while_small(ledger: Ledger, index: int, in_drain: bool) -> Row | None:
+    """All that a short trace needs, at next to no cost to a long one."""
+    is_small = index < _FIRST_ROWS and len(ledger.unsettled) <= _FIRST_LANES
+    return row_of(ledger, in_drain) if is_small else None
+
+
+def to_the_end(ledger: Ledger, index: int, in_drain: bool) -> Row:
+    return while_small(ledger, index, in_drain) or row_of(ledger, in_drain, ())
+
+
+def leading_to(
+    last: int, subjects: Collection[str], ledger: Ledger, index: int, in_drain: bool
+) -> Row:
+    """For findings that are known to show by the transition `last`, about these requests."""
+    is_whole = abs(last - index) < _LAST_ROWS and len(ledger.unsettled) <= _MOST_LANES
+    return row_of(ledger, in_drain, None if is_whole else subjects)

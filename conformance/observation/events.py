@@ -1,7 +1,6 @@
-"""What an engine shows: events and a snapshot, as frozen data.
+"""What happens in an engine, as frozen data.
 
-A `name` is the engine's own ID for a request, which may differ from the client's. These are
-named tuples because one set of them crosses a process boundary after every transition.
+A `name` is the engine's own ID for a request, which may differ from the client's.
 """
 
 from collections.abc import Mapping
@@ -10,6 +9,14 @@ from typing import Literal, NamedTuple
 
 from conformance.observation.snapshot import Snapshot, Units
 from conformance.observation.tokens import Tokens
+from conformance.trace.ops import Op
+
+
+class Called(NamedTuple):
+    """A client adds, aborts, asks for a step and so on. What that leads to comes after it."""
+
+    op: Op
+    tokens: Tokens = ()  # of the prompt, or of a session's next input
 
 
 class Admitted(NamedTuple):
@@ -153,7 +160,8 @@ class Failed(NamedTuple):
 
 
 Event = (
-    Admitted
+    Called
+    | Admitted
     | Ended
     | Preempted
     | Deciding

@@ -1,7 +1,7 @@
 """What a vLLM offers, what an engine is started with, and what it makes of that."""
 
 from enum import StrEnum
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from conformance.trace.model import Settings
 
@@ -15,15 +15,11 @@ class Checkpoints(NamedTuple):
 
 
 class Group(NamedTuple):
-    """A cache group: layers that share a block table.
+    """A cache group: layers that share a block table."""
 
-    A Mamba state stays in one block, or, so that it can be cached, moves from block to block
-    as its sequence grows.
-    """
-
-    kind: Literal["attention", "fixed state", "moving state"]
+    kind: str  # it names a model in `conformance.model.caches`
     block_size: int
-    checkpoints: Checkpoints | None = None
+    details: Any = None  # what only that model reads
 
 
 class Feature(StrEnum):
@@ -64,8 +60,12 @@ class Profile(NamedTuple):
     tolerance: float = 0.0  # for logprobs, at the model's precision
     # Requested settings that the engine lacks or changed, each with what became of it.
     altered: tuple[tuple[str, str], ...] = ()
-    offloads: bool = False
-    makes_up_tokens: bool = False  # by `made_up_token`
+    connector: str = ""  # it names a model in `conformance.model.transfers`
+    makes_up_tokens: bool = False  # by `MadeUpTokens`
+
+    @property
+    def offloads(self) -> bool:
+        return self.connector == "offloading"
 
     def admits(self, prompt: int) -> bool:
         return 0 < prompt < self.max_model_len

@@ -1,7 +1,8 @@
 """An engine's pools, as they stand after a transition."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from itertools import chain
+from typing import Any, NamedTuple
 
 Units = tuple[int, ...]
 
@@ -24,6 +25,8 @@ class Pool(NamedTuple):
     ref_counts: Mapping[int, int] | None = None  # those that are not zero
     rank: int | None = None  # of its worker, where there are several
     for_transfers: bool = False  # held by a request's stores and loads, which may outlast it
+    # In a large pool, the units that `free` and `ref_counts` speak of. None for all.
+    looked_at: frozenset[int] | None = None
 
     @property
     def title(self) -> str:
@@ -31,12 +34,23 @@ class Pool(NamedTuple):
 
     @property
     def held(self) -> int:
-        return len({unit for table in self.holders for units in table.values() for unit in units})
+        return len(set(self.holdings()))
+
+    def holdings(self) -> Iterator[int]:
+        """Each unit, as often as a request holds it."""
+        return chain.from_iterable([units for table in self.holders for units in table.values()])
+
+    def is_as(self, other: "Pool") -> bool:
+        """As far as both were read."""
+        if self.looked_at is None and other.looked_at is None:
+            return self == other
+        unread: dict[str, Any] = {"free": None, "ref_counts": None, "looked_at": None}
+        return self._replace(**unread) == other._replace(**unread)
 
 
 class Snapshot(NamedTuple):
     pools: tuple[Pool, ...]
-    pending_finished: tuple[str, ...]
+    pending_finished: Collection[str]
     pending_preempted: tuple[str, ...] = ()
     is_transferring: bool = False  # the scheduler awaits the end of a store or a load
 
@@ -44,3 +58,10 @@ class Snapshot(NamedTuple):
     def slots(self) -> Pool:
         """The worker's own pool, which comes first."""
         return self.pools[0]
+
+    def is_as(self, other: "Snapshot") -> bool:
+        return (
+            self[1:] == other[1:]
+            and len(self.pools) == len(other.pools)
+            and all(map(Pool.is_as, self.pools, other.pools))
+        )

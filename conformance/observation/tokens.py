@@ -4,7 +4,39 @@ from collections.abc import Iterable
 
 Tokens = tuple[int, ...]
 
+# The constants of Python's hash of a tuple, which is xxHash's.
+_PRIME_1, _PRIME_2 = 11400714785074694791, 14029467366897019727
+_LENGTH_SALT = 2870177450012600261 ^ 3527539
+_BITS = (1 << 64) - 1
 
-def made_up_token(seed: int, before: Iterable[int]) -> int:
-    """What `sim` samples after these tokens. Stored traces rely on this never changing."""
-    return 8 + hash((seed, *before)) % 248
+
+class GrowingHash:
+    """`hash(tuple(numbers))` of numbers that come one by one, each of which is read once."""
+
+    __slots__ = ("_state", "length")
+
+    def __init__(self, numbers: Iterable[int]) -> None:
+        whole = tuple(numbers)
+        self.length = len(whole)
+        self._state = (hash(whole) - (self.length ^ _LENGTH_SALT)) & _BITS
+
+    def add(self, number: int) -> None:
+        mixed = (self._state + hash(number) * _PRIME_2) & _BITS
+        self._state = (mixed << 31 | mixed >> 33) * _PRIME_1 & _BITS
+        self.length += 1
+
+    def value(self) -> int:
+        unsigned = (self._state + (self.length ^ _LENGTH_SALT)) & _BITS
+        return unsigned - (unsigned >> 63 << 64)
+
+
+class MadeUpTokens(GrowingHash):
+    """What `sim` samples after some tokens. Stored traces rely on this never changing."""
+
+    __slots__ = ()
+
+    def __init__(self, seed: int, before: Iterable[int]) -> None:
+        super().__init__((seed, *before))
+
+    def following(self) -> int:
+        return 8 + self.value() % 248

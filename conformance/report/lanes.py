@@ -131,7 +131,7 @@ def _lines(
             burst.start - above.stop,
             burst_label(rows, burst),
             [_cell(row, before, label) for label in labels],
-            sum(lane.label not in labels for lane in row.lanes),
+            sum(lane.label not in labels for lane in row.lanes) + row.unlisted,
             [_gauge(row, before, pool) for pool in pools],
         )
 

@@ -130,7 +130,7 @@ def _timeline(rows: Sequence[Row], mark: str) -> list[str]:
     for burst in bursts(rows):
         row = rows[burst[-1]]
         held = {name: f"{used}/{capacity}" for name, used, capacity in row.pools}
-        cells = [burst_label(rows, burst), _names(row.live), _names(row.pending)]
+        cells = [burst_label(rows, burst), _names(row.live, row.unlisted), _names(row.pending)]
         table.append([str(burst[0] + 1), *cells, *(held.get(name, "") for name in pools)])
     if len(table) > _MOST_ROWS:
         table[6 : 6 - _MOST_ROWS] = [["...", *[""] * (len(table[0]) - 1)]]
@@ -149,8 +149,7 @@ def _timeline(rows: Sequence[Row], mark: str) -> list[str]:
     return [line.rstrip() for line in lines]
 
 
-def _names(names: Iterable[str]) -> str:
-    listed = list(names)
-    if len(listed) <= _MOST_NAMES:
-        return " ".join(listed)
-    return f"{' '.join(listed[:2])} +{len(listed) - 2}"
+def _names(names: Sequence[str], unlisted: int = 0) -> str:
+    if len(names) <= _MOST_NAMES and not unlisted:
+        return " ".join(names)
+    return " ".join([*names[:2], f"+{len(names[2:]) + unlisted}"])

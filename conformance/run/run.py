@@ -1,26 +1,29 @@
 """Apply an operation, observe, update the ledger and check every invariant.
 
-Fuzzing, replaying and shrinking all go through `Run`, so none can disagree with another.
+Fuzzing, replaying and shrinking all go through `Run`, so none can disagree with another. It runs
+beside the engine, and logs each thing before it does it. `RemoteRun` is the supervisor's handle.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from typing import assert_never
 
 from conformance import invariants
 from conformance.engines import Engine, Unsupported
-from conformance.extensions import ADDED
 from conformance.findings.timeline import Row
 from conformance.findings.violations import Signature, Violation
 from conformance.invariants import output_isolation, progress
 from conformance.model import reach
 from conformance.model.ledger import Ledger
-from conformance.model.requests import Call, Phase
-from conformance.model.timeline import row_of
+from conformance.model.requests import Phase
+from conformance.model.timeline import Rows, row_of
 from conformance.model.transition import Drained
 from conformance.observation.events import Output
-from conformance.observation.profile import Feature, Profile
+from conformance.observation.profile import Feature
+from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
+from conformance.run import record
+from conformance.run.record import AS_APPLIED, ONE_MORE_STEP, ONE_STEP, Attempt, Entry, Found
 from conformance.trace.errors import BadInput
 from conformance.trace.ops import (
     STEP,
@@ -36,20 +39,7 @@ from conformance.trace.ops import (
     Step,
     tokens_of,
 )
-
-_MOST_RUN_ALONE = 8
-
-
-@dataclass
-class Sighting:
-    """Where in a run a signature first showed, and how often it did."""
-
-    violation: Violation
-    transition: int = -1  # -1 where it was in none of this run's
-    ops: tuple[Op, ...] = ()  # those up to then, the drain's own included
-    needs_drain: bool = False  # it shows only in the checks that end the drain
-    follows: Signature | None = None
-    count: int = 1
+from conformance.triage import causes
 
 
 def needs(op: Op) -> Iterable[Feature]:
@@ -77,50 +67,63 @@ class Run:
     def __init__(
         self,
         engine: Engine,
+        empty: Snapshot,
+        log: Callable[[Entry], None],
         *,
         go_on: bool = False,
-        timeline: bool = False,
-        journal: Callable[[Op], None] | None = None,
+        rows: Rows | None = None,
+        own_checks: Callable[[Row], list[Violation]] | None = None,
     ) -> None:
-        self.ledger = Ledger(engine.profile, engine.reset())
-        self.ops: list[Op] = []
-        self.sightings: dict[Signature, Sighting] = {}
-        self.rows: list[Row] = []
+        self.profile = engine.profile
+        self.ledger = Ledger(self.profile, empty)
         self.reached: Counter[str] = Counter()
-        self.transitions = 0
-        self.steps = 0
+        self.operations = 0
         self.stopped = False
-        self._engine, self._journal = engine, journal
-        self._go_on = go_on
-        self._keeps_timeline = timeline
-        self._draining = False
-        self._reported: set[tuple[Signature, tuple[str, ...]]] = set()
-        self._first_error_about: dict[str, Signature] = {}
-
-    @property
-    def profile(self) -> Profile:
-        return self.ledger.profile
+        self._engine, self._log = engine, log
+        self._go_on, self._rows, self._own_checks = go_on, rows, own_checks
+        self._transitions = 0
+        self._applied: Op = STEP
+        self._draining = self._has_failed = False
+        self._reported: dict[Signature, set[tuple[str, ...]]] = {}
 
     def apply(self, op: Op) -> None:
         if self.stopped:
             return
+        self.operations += 1
+        if op is STEP and not self._has_failed:
+            self._log(ONE_STEP)
+            self._observe(op, ())
+            return
         for feature in needs(op):
             if feature not in self.profile.features:
                 raise Unsupported(f"this engine lacks {feature}")
-        self.ops.append(op)
-        if self._journal:
-            self._journal(op)
+        self._log(op)
+        self._applied = op
         self._perform(op)
+
+    def play(self, ops: Iterable[Op], until: Signature | None = None) -> None:
+        for op in ops:
+            self.apply(op)
+            if until in self._reported:
+                return
+
+    def play_alone(self, add: Add, prompt: Tokens) -> Output | None:
+        """Its last output, unless the run fails."""
+        self._log(add)
+        self._transition(add, prompt)
+        self.settle()
+        return None if self.stopped else self.ledger.calls[0].outputs.get(0)
 
     def settle(self) -> None:
         """Let everything that is live come to its end, without an idle step."""
         ledger = self.ledger
         if ledger.paused:
             self.apply(Resume())
-        while not self.stopped and (live := ledger.live()):
-            if awaiting := [r for r in live if r.phase is Phase.AWAITING and r.call.is_open]:
-                self.apply(Abort(awaiting[0].call.add.id))
-            elif progress.is_stuck(ledger) or not any(request.is_runnable for request in live):
+        awaiting = ledger.in_phase[Phase.AWAITING]
+        while not self.stopped and (ledger.runnable or awaiting):
+            if session := next((r.call for r in awaiting if r.call.is_open), None):
+                self.apply(Abort(session.add.id))
+            elif progress.is_stuck(ledger) or not ledger.runnable:
                 self.stopped = True
             else:
                 self.apply(STEP)
@@ -130,14 +133,15 @@ class Run:
         if ledger.holds_outputs:
             self.apply(STEP)
         for call in ledger.latest_call.values():
-            if call.is_open and not call.reads:
+            if not call.reads and call.is_open:
                 self.apply(Read(call.add.id))
 
-    def drain(self, compare_outputs: bool = True) -> None:
-        """Finish what is live, pass one fresh request through, and check that nothing is left."""
-        ledger, before_drain = self.ledger, len(self.ops)
-        for violation in ADDED.check_machine(self) if ADDED.check_machine else ():
-            self.fail(violation)
+    def drain(self, compare_outputs: bool = True) -> list[output_isolation.Comparable]:
+        """Finish what is live, pass one fresh request through, and check that nothing is left.
+
+        Gives the requests to run again alone, which takes the engine for other runs.
+        """
+        ledger, before_drain = self.ledger, self.operations
         self._draining = True
         self.settle()
         ended = {*ledger.latest_request, *ledger.latest_call}
@@ -147,14 +151,14 @@ class Run:
             self._pass_fresh_request()
             tables = {} if self.stopped else self._engine.tables_holding(ended)
         if self.stopped:
-            return
-        end = Drained(
-            ledger.snapshot, ledger.calls[-1], tables, self._run_alone() if compare_outputs else {}
-        )
-        del self.ops[before_drain:]
-        violations = [v for check in invariants.AFTER_DRAIN for v in check(ledger, end)]
-        self._note(violations, needs_drain=True)
+            return []
+        snapshot = self._engine.whole_snapshot()
+        self._log(record.Drained(before_drain))
+        end = Drained(snapshot, ledger.calls[-1], tables)
+        self._note([v for check in invariants.AFTER_DRAIN for v in check(ledger, end)], True)
         self.stopped = True
+        can_compare = compare_outputs and Feature.STEADY_LOGPROBS in self.profile.features
+        return output_isolation.comparable(ledger) if can_compare else []
 
     def fail(self, violation: Violation) -> None:
         """For a check that a plugin makes between operations."""
@@ -188,8 +192,10 @@ class Run:
                 self._finish(op)
             case Append():
                 self._append(op)
-            case _:
+            case ResetPrefixCache() | Pause() | Resume():
                 self._transition(op)
+            case _:
+                assert_never(op)
 
     def _add(self, add: Add) -> None:
         calls = self.ledger.latest_call
@@ -232,68 +238,49 @@ class Run:
     def _transition(self, op: Op, tokens: Tokens = ()) -> None:
         if self.stopped:
             return
+        # Before a first error, nothing that is live can be to blame for a crash.
+        if self._has_failed or type(op) is ResetPrefixCache:
+            self._log(Attempt(op, *causes.before_crash(self.ledger, op)))
+        else:
+            self._log(
+                ONE_MORE_STEP if op is STEP else AS_APPLIED if op is self._applied else Attempt(op)
+            )
+        reach.count_before(self.ledger, op, self.reached)
+        self._observe(op, tokens)
+
+    def _observe(self, op: Op, tokens: Tokens) -> None:
         ledger = self.ledger
-        reach.count_before(ledger, op, self.reached)
         seen = self._engine.apply(op, tokens)
-        ledger.record(op, tokens, seen)
-        self.transitions += 1
-        self.steps += type(op) is Step
+        ledger.record(seen)
         reach.count_after(ledger, self.reached)
-        if self._keeps_timeline:
-            self.rows.append(row_of(ledger, self._draining))
+        if self._rows:
+            if row := self._rows(ledger, self._transitions, self._draining):
+                self._log(row)
+            else:
+                self._rows = None
+        self._transitions += 1
         violations: list[Violation] = []
         for on_events in invariants.ON_EVENTS:
             violations += on_events(ledger)
         if snapshot := seen.snapshot:
             for on_snapshot in invariants.ON_SNAPSHOT:
                 violations += on_snapshot(ledger, snapshot)
+            if self._own_checks:
+                violations += self._own_checks(row_of(ledger, in_drain=False))
         else:
             self.stopped = True
         if violations:
             self._note(violations)
 
     def _note(self, violations: Iterable[Violation], needs_drain: bool = False) -> None:
+        new = []
         for violation in violations:
-            signature, about = violation.signature, violation.requests
             # A leak stays wrong at every later transition, and is one leak still.
-            if (signature, about) in self._reported:
-                continue
-            self._reported.add((signature, about))
-            earlier = [self._first_error_about.get(label, signature) for label in about]
-            follows = earlier[0] if about and signature not in earlier else None
-            if violation.severity == "error":
-                self.stopped |= not self._go_on
-                for label in about:
-                    self._first_error_about.setdefault(label, signature)
-            if sighting := self.sightings.get(signature):
-                sighting.count += 1
-                sighting.follows = follows and sighting.follows
-            else:
-                self.sightings[signature] = Sighting(
-                    violation, self.transitions - 1, tuple(self.ops), needs_drain, follows
-                )
-
-    def _run_alone(self) -> dict[Call, Output]:
-        alone: dict[Call, Output] = {}
-        if Feature.STEADY_LOGPROBS not in self.profile.features:
-            return alone
-        comparable = filter(output_isolation.is_comparable, self.ledger.calls)
-        for call in list(comparable)[-_MOST_RUN_ALONE:]:
-            output, lone = run_alone(self._engine, call)
-            for signature, sighting in lone.sightings.items():
-                self.sightings.setdefault(signature, replace(sighting, transition=-1))
-            if output is None:
-                self.reached["outputs not compared: the lone run failed"] += 1
-            else:
-                self.reached["outputs compared"] += 1
-                alone[call] = output
-        return alone
-
-
-def run_alone(engine: Engine, call: Call) -> tuple[Output | None, Run]:
-    """The same request on the emptied engine. It has no output if that run fails."""
-    lone = Run(engine)
-    lone.ops.append(add := replace(call.add, prefix=None, reads=True, priority=0))
-    lone._transition(add, call.prompt)
-    lone.settle()
-    return None if lone.stopped else lone.ledger.calls[0].outputs.get(0), lone
+            reported = self._reported.setdefault(violation.signature, set())
+            if violation.requests not in reported:
+                reported.add(violation.requests)
+                new.append(violation)
+                self._has_failed |= violation.severity == "error"
+        if new:
+            self._log(Found(new, needs_drain))
+            self.stopped |= self._has_failed and not self._go_on

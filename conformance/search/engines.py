@@ -10,7 +10,7 @@ from conformance.engines.observable import NEED_OWN_WORKER
 from conformance.engines.topology import EXTENSIBLE_CACHE, is_small, needs_own_process
 from conformance.observation.profile import Profile, Setup
 from conformance.process.supervisor.supervised import SupervisedEngine
-from conformance.run.run import Run
+from conformance.run.remote import RemoteRun
 from conformance.search.settings import as_deployed, draw_settings, first_settings
 from conformance.trace.model import Settings, Trace
 from conformance.triage.needs import traits
@@ -94,7 +94,7 @@ class EngineRota:
         # The first engine is roomy, and there to be measured. One example is its share.
         self._steps_left = 1
 
-    def spend(self, run: Run) -> None:
+    def spend(self, run: RemoteRun) -> None:
         # With no model to run, an add costs as much as a step.
         steps = run.transitions if self._engine.build.backend == "sim" else run.steps
         self._steps_left -= max(steps, 1)

@@ -1,25 +1,30 @@
 """Have Hypothesis drive one machine after another, for as long as there are any."""
 
 from collections.abc import Callable
+from functools import partial
 from random import Random
+from typing import Any, Concatenate, ParamSpec
 
 import hypothesis
-import hypothesis.strategies
-from hypothesis.errors import FlakyStrategyDefinition
 from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
 
-from conformance.engines import StandInFault
-from conformance.findings.violations import Violation
-from conformance.run.run import Run
-from conformance.trace.ops import Op
+from conformance.engines import EngineLost, StandInFault
+from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.beside import Action
+from conformance.run.remote import RemoteRun
+from conformance.search import moves, seeded
+from conformance.search.client import Client
+from conformance.trace.ops import fresh_ids
 
+_P = ParamSpec("_P")
+RULES_IN_AN_EXAMPLE = 10
 _SETTINGS = hypothesis.settings(
-    # After ten examples Hypothesis spends most of its time on near copies of earlier ones, which
-    # find less than new ones. So runs are that short, and follow one another.
-    max_examples=9,
-    stateful_step_count=10,
+    # Hypothesis remembers every example of a run, so runs are short, and follow one another.
+    max_examples=100,
+    stateful_step_count=RULES_IN_AN_EXAMPLE,
     # No example fails in its eyes: findings are data, and are shrunk as traces.
     phases=[hypothesis.Phase.generate],
+    backend=seeded.BACKEND,
     database=None,
     derandomize=False,
     deadline=None,
@@ -32,31 +37,40 @@ class _Leave(BaseException):
     """Gets out of Hypothesis, which would take an `Exception` for a failure to reproduce."""
 
 
-class GeneratedRun(Run):
-    """A run whose errors are ours or the engine's, and not for Hypothesis to shrink."""
+class GeneratedRun(RemoteRun):
+    """A run for a machine to drive."""
 
     is_generating = is_held_back = False
-    fault: StandInFault | None = None  # it ends this example, and not the search
+    fault: StandInFault | EngineLost | None = None  # it ends this example, and not the search
 
-    def fail(self, violation: Violation) -> None:
+    def __init__(self, engine: SupervisedEngine) -> None:
+        super().__init__(engine)
+        self.new_id = fresh_ids().__next__
+
+    def move(
+        self, move: Callable[Concatenate[Client, _P], object], *arguments: _P.args, **_: _P.kwargs
+    ) -> None:
+        self.queue(partial(moves.play, move, arguments))
+
+    def queue(self, action: Action) -> None:
         if not self.is_held_back:
-            super().fail(violation)
+            super().queue(action)
 
-    def apply(self, op: Op) -> None:
+    def call(self, action: Action | None = None) -> Any:
+        """While a search generates, errors are ours or the engine's, and not for Hypothesis."""
         try:
-            if not self.is_held_back:
-                super().apply(op)
+            return None if self.is_held_back or self.fault else super().call(action)
         except Exception as error:
-            if self.is_generating and isinstance(error, StandInFault):
-                self.fault, self.stopped = error, True
-                return
-            if self.is_generating:
+            if not self.is_generating:
+                raise
+            if not isinstance(error, StandInFault | EngineLost):
                 raise _Leave from error
-            raise
+            self.fault = error
+            return None
 
 
 def generate(
-    machine: Callable[[Run], RuleBasedStateMachine],
+    machine: Callable[[GeneratedRun], RuleBasedStateMachine],
     next_run: Callable[[], GeneratedRun | None],
     random: Random,
 ) -> None:
@@ -81,34 +95,10 @@ def generate(
             raise _Leave from error
 
     try:
-        while True:
-            is_opening = True
-            _run_hypothesis(next_machine, random.getrandbits(64))
+        with seeded.drawing_from(random):
+            while True:
+                is_opening = True
+                run_state_machine_as_test(next_machine, settings=_SETTINGS)  # type: ignore[arg-type]
     except _Leave as leave:
         if leave.__cause__:
             raise leave.__cause__ from None
-
-
-def _run_hypothesis(next_machine: Callable[[], RuleBasedStateMachine], seed: int) -> None:
-    @hypothesis.seed(seed)
-    def factory() -> RuleBasedStateMachine:
-        return next_machine()
-
-    try:
-        run_state_machine_as_test(factory, settings=_SETTINGS)  # type: ignore[arg-type]
-    except FlakyStrategyDefinition as flaky:
-        # An example that we cut short drew less than its twin did before.
-        cut_short = flaky.__context__
-        if isinstance(cut_short, _Leave | KeyboardInterrupt):
-            raise cut_short from cut_short.__cause__
-        raise
-
-
-def warm_up() -> None:
-    """Hypothesis reads every loaded module for constants when it first draws. That is start-up."""
-
-    @hypothesis.settings(_SETTINGS, max_examples=5)
-    @hypothesis.given(hypothesis.strategies.binary(), hypothesis.strategies.integers())
-    def draw(drawn: bytes, number: int) -> None: ...
-
-    draw()

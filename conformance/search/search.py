@@ -16,10 +16,10 @@ from conformance.extensions import ADDED
 from conformance.findings.results import CORE_SITUATIONS, STARTED_WITH, Finding, Result
 from conformance.findings.violations import Signature, Violation
 from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.remote import RemoteRun
 from conformance.run.replay import CANNOT_RUN, CRASHES, sighting_of, start_for
-from conformance.run.run import Run
 from conformance.search.engines import EngineRota
-from conformance.search.examples import GeneratedRun, generate, warm_up
+from conformance.search.examples import GeneratedRun, generate
 from conformance.search.machine import Lifecycle
 from conformance.search.steering import NEED_TIGHT_ENGINE, steer
 from conformance.trace.model import Settings, Trace
@@ -54,17 +54,15 @@ class Plan:
 
 
 class Search:
-    machine: Callable[[Run], RuleBasedStateMachine] = Lifecycle
+    machine: Callable[[GeneratedRun], RuleBasedStateMachine] = Lifecycle
 
     def __init__(
         self,
         engine: SupervisedEngine,
         plan: Plan,
         on_progress: Callable[["Search"], None] = lambda _: None,
-        journal: Callable[[Trace | Op], None] | None = None,
         baseline: Baseline | None = None,
     ) -> None:
-        """`journal` is given each example's empty trace, and each operation before it runs."""
         self.plan = plan
         models = ", ".join(sorted((plan.model, *plan.more_models)))
         self.result = Result(engine.build.version, engine.build.backend, models)
@@ -75,7 +73,7 @@ class Search:
         self.unplayable: tuple[int, ...] = ()
         self.is_over = False
         self._engine, self._baseline = engine, baseline
-        self._on_progress, self._journal = on_progress, journal
+        self._on_progress = on_progress
         self._docket = Docket(
             engine,
             self.result,
@@ -106,7 +104,6 @@ class Search:
         self._add_notes(self._rota.notes)
         self._replay_earlier()
         if self._rota.models:
-            warm_up()
             self.result.seconds = 0.0
             self._restart_clock()
             generate(ADDED.machine or type(self).machine, self._next_run, self._random)
@@ -122,8 +119,7 @@ class Search:
             try:
                 start_for(self._engine, trace)
                 run = self._new_run()
-                for op in trace.ops:
-                    run.apply(op)
+                run.play(trace.ops)
                 run.drain()
                 self._note_sightings(run, is_urgent=True)
             except CRASHES as crash:
@@ -156,9 +152,7 @@ class Search:
                 self._note_loss(lost, run)
 
     def _new_run(self) -> GeneratedRun:
-        if self._journal:
-            self._journal(self._trace_of(()))
-        return GeneratedRun(self._engine, journal=self._journal)
+        return GeneratedRun(self._engine)
 
     def _conclude(self, run: GeneratedRun) -> None:
         self.examples += 1
@@ -174,7 +168,7 @@ class Search:
         self._report("searching")
         self._restart_clock()
 
-    def _count(self, run: Run) -> None:
+    def _count(self, run: RemoteRun) -> None:
         reached, rota, setup = self._reached, self._rota, self._engine.setup
         reached.update(run.reached)
         reached["engines started"] = rota.started
@@ -193,7 +187,7 @@ class Search:
     def _add_notes(self, notes: list[str]) -> None:
         self.result.notes += [note for note in notes if note not in self.result.notes]
 
-    def _note_sightings(self, run: Run, is_urgent: bool = False) -> None:
+    def _note_sightings(self, run: RemoteRun, is_urgent: bool = False) -> None:
         # Triage starts other engines, so every trace is made before any is noted.
         roots = [sighting for sighting in run.sightings.values() if not sighting.follows]
         for sighting, trace in [(each, self._trace_of(each.ops)) for each in roots]:
@@ -204,7 +198,9 @@ class Search:
         self._docket.note(sighting_of(crash), self._trace_of(()))
         self._restart_clock()
 
-    def _note_loss(self, lost: EngineLost | StartCrashed | StandInFault, run: Run | None) -> None:
+    def _note_loss(
+        self, lost: EngineLost | StartCrashed | StandInFault, run: RemoteRun | None
+    ) -> None:
         """Engines have run here, so one loss is no reason to give up the search."""
         self._rota.move_on()
         self._read_clock()

@@ -7,6 +7,7 @@ engine resolved, since vLLM may raise the block size to fit a Mamba state.
 from random import Random
 
 from conformance.engines.topology import EXTENSIBLE_CACHE, has_worker_processes
+from conformance.model.caches import caches_of
 from conformance.observation.profile import Build, Profile
 from conformance.trace.model import Settings
 
@@ -136,9 +137,8 @@ def _ngram(drafts: int) -> dict[str, object]:
     return {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 2}
 
 
-def _blocks_for_one(first: Profile, attention: int, caching: bool, drafts: int) -> int:
-    """About the smallest pool that vLLM accepts: one request of the greatest length."""
-    states = [group for group in first.groups if group.kind != "attention"]
-    for_states = sum((2 + bool(group.checkpoints) if caching else 1) + drafts for group in states)
-    null_block = bool(states)
-    return null_block + for_states + attention * (len(first.groups) - len(states))
+def _blocks_for_one(first: Profile, length: int, caching: bool, drafts: int) -> int:
+    """About the smallest pool that vLLM accepts: one request of the greatest length, in blocks."""
+    caches = caches_of(first)
+    null_block = not all(cache.grows for cache in caches)
+    return null_block + sum(cache.blocks_to_start(length, caching, drafts) for cache in caches)

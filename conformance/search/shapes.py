@@ -1,47 +1,61 @@
-"""The shape of a request, drawn without knowing the engine and then fitted to it.
+"""The shape of a request, which is drawn without knowing the engine and then fitted to it.
 
-Hypothesis replays and mutates its draws, so they must not depend on what the engine did. A draw
-is therefore a `pick`: a number that chooses among whatever is there when it is used.
+Hypothesis replays and shrinks its draws, so they must not depend on what the engine did. A `pick`
+is a number that chooses among whatever is there when it is used.
 """
 
 from collections.abc import Sequence
 from functools import lru_cache
-from random import Random
-from typing import NamedTuple, TypeVar
-
-from hypothesis import strategies as st
+from typing import Literal, NamedTuple, TypeVar
 
 from conformance.observation.profile import Profile
 
 _T = TypeVar("_T")
-_PICKS = 120  # has many divisors, so that short lists are chosen from evenly
+PICKS = 120  # has many divisors, so that short lists are chosen from evenly
 # Longer than this costs steps and reaches nothing new, unless the blocks are that large.
 _LONGEST_IN_BLOCKS = 24
 
-picks = st.sampled_from(range(_PICKS))
+
+class Begins(NamedTuple):
+    """As an earlier request did."""
+
+    recency: int  # 0 for the latest
+    sharing: Literal["its prompt", "all of mine", "half its prompt", "its prompt and answer"]
+    at_least_one_more: bool
+
+
+class Stops(NamedTuple):
+    position: int  # a pick
+
+
+class Children(NamedTuple):
+    n: int
+
+
+class ReusesId(NamedTuple):
+    which: int  # a pick among the ended requests
+
+
+class NeverReads(NamedTuple):
+    pass
+
+
+Trait = Begins | Stops | Children | ReusesId | NeverReads | None
 
 
 class Shape(NamedTuple):
-    prompt: int
-    output: int
-    trait: str
-    detail: int
+    prompt: int  # a pick
+    output: int  # a pick
+    priority: int = 0
+    trait: Trait = None
+    id: str = ""
 
 
-_TRAITS = ("plain",) * 6 + ("prefix",) * 4 + ("stop",) * 2 + ("children", "reused ID", "deaf")
+class Manner(NamedTuple):
+    """How a client gives up, on an engine that has streams."""
 
-
-def _shape_of(drawn: bytes) -> Shape:
-    prompt, output, trait, detail = (byte % _PICKS for byte in drawn)
-    return Shape(prompt, output, chosen(_TRAITS, trait), detail)
-
-
-# One draw for the four, since a draw costs Hypothesis as much as a step costs vLLM.
-shapes = st.binary(min_size=4, max_size=4).map(_shape_of)
-
-
-def random_shape(random: Random) -> Shape:
-    return _shape_of(random.randbytes(4))
+    hang_up: bool = False
+    mid_step: bool = False
 
 
 def chosen(options: Sequence[_T], pick: int) -> _T:
@@ -63,9 +77,9 @@ def _edges(profile: Profile) -> list[int]:
 
 def length_for(profile: Profile, pick: int) -> int:
     """Half of all lengths sit on an edge, and the rest are spread over all that fit."""
-    if pick < _PICKS // 2:
+    if pick < PICKS // 2:
         return chosen(_edges(profile), pick)
-    return 1 + (pick - _PICKS // 2) * 2 * longest_prompt(profile) // _PICKS
+    return 1 + (pick - PICKS // 2) * 2 * longest_prompt(profile) // PICKS
 
 
 def max_tokens_for(profile: Profile, prompt: int, pick: int) -> int:

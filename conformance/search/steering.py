@@ -3,33 +3,31 @@
 from collections.abc import Collection
 from random import Random
 
-from conformance.model.requests import Phase
-from conformance.run.run import Run
+from conformance.search import moves
 from conformance.search.client import Client
-from conformance.search.machine import Lifecycle
-from conformance.search.shapes import Shape, random_shape
-from conformance.trace.ops import STEP, Abort, Finish
+from conformance.search.examples import GeneratedRun
+from conformance.search.machine import PHASES
+from conformance.search.shapes import PICKS, Manner, Shape, Stops
+from conformance.trace.ops import STEP
 
 # These take an engine with a small pool, or one that chunks prompts.
 NEED_TIGHT_ENGINE = {"preemption", "abort: preempted", "abort: mid-prefill"}
-_ABORTS_WHEN_PREEMPTED = 1
 
 
-def steer(run: Run, missing: Collection[str], random: Random) -> None:
-    machine = Lifecycle(run)
-    client: Client = machine._client
-
-    def shape(trait: str = "plain") -> Shape:
-        return random_shape(random)._replace(trait=trait)
+def steer(run: GeneratedRun, missing: Collection[str], random: Random) -> None:
+    def shape() -> Shape:
+        return Shape(random.randrange(PICKS), random.randrange(PICKS), id=run.new_id())
 
     if "idle step" in missing:
-        client.do(STEP)
+        run.move(Client.do, STEP)
     if "abort: unknown" in missing:
-        client.do(Abort(client.fresh_id()))
+        run.move(Client.abort, run.new_id(), Manner())
     if "preemption" in missing or "abort: preempted" in missing:
-        machine.crowd([shape(), shape()], stagger=1, then=_ABORTS_WHEN_PREEMPTED)
-    for phase in (Phase.WAITING, Phase.PREFILL, Phase.DECODE, Phase.ENDED):
+        run.move(moves.crowd, [shape(), shape()], 1)
+        run.move(moves.abort_victim, "preempted", 0, Manner())
+        run.move(Client.step, 1)
+    for phase in PHASES:
         if f"abort: {phase}" in missing:
-            machine.abort_in_phase(phase, shape(), steps=0)
+            run.move(moves.abort_in_phase, phase, shape(), 0, Manner())
     if "ended: stop" in missing:
-        client.do(Finish(client.add(shape("stop"), prompt=1).id))
+        run.move(moves.serve, shape()._replace(trait=Stops(random.randrange(PICKS))), 1)

@@ -86,7 +86,7 @@ def engine(
     build = loaded_engine.build
     request.node.user_properties.append((TESTED, f"vLLM {build.version}, {build.backend} backend"))
     # A fixture runs on its own preset.
-    model = options.model if "shard" in request.fixturenames else None
+    model = options.model if "shard" in request.fixturenames or request.cls else None
     is_large = not is_small(choose_model(build, model)[0], build)
     if build.backend == "gpu" and is_large and "PYTEST_XDIST_WORKER" in os.environ:
         with device_turn(loaded_engine):

@@ -17,8 +17,8 @@ from conformance.findings.results import Finding, Result
 from conformance.findings.violations import Signature
 from conformance.observation.profile import Setup
 from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.record import Sighting
 from conformance.run.replay import CANNOT_RUN, finding_from
-from conformance.run.run import Sighting
 from conformance.trace.model import Settings, Trace
 from conformance.triage.baseline import Baseline
 from conformance.triage.evidence import Judge, Ruling, needs_of_fixture

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from conformance.findings.results import Result
 from conformance.findings.violations import Signature
 from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.record import Sighting
 from conformance.run.replay import CANNOT_RUN, replay
-from conformance.run.run import Sighting
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.triage.baseline import Baseline
 from conformance.triage.docket import Docket

@@ -14,8 +14,9 @@ from conformance.findings.violations import Signature
 from conformance.invariants import output_isolation
 from conformance.observation.profile import Feature
 from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run import beside
+from conformance.run.remote import RemoteRun, run_alone
 from conformance.run.replay import CANNOT_RUN, start_for
-from conformance.run.run import Run, run_alone
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Finish, Op, ResetPrefixCache, Step
 from conformance.triage.lift import Lifter, NotTried
@@ -118,19 +119,19 @@ def logprob_shift(engine: SupervisedEngine, trace: Trace) -> float | None:
         start_for(engine, trace)
         if Feature.LOGPROBS not in engine.profile.features:
             return None
-        run = Run(engine, go_on=True)
-        for op in trace.ops:
-            run.apply(op)
+        run = RemoteRun(engine, go_on=True)
+        run.play(trace.ops)
         run.settle()
+        requests = run.call(beside.comparable) or ()
         sizes = {
             name: trace.engine[name] for name in trace.engine.keys() & {*SIZES, "hf_overrides"}
         }
         plain = {**sizes, "enable_prefix_caching": False}
         start_for(engine, replace(trace, front="sync", engine=plain))
         shifts = [
-            output_isolation.greatest_shift(call.outputs[0], alone)
-            for call in filter(output_isolation.is_comparable, run.ledger.calls)
-            if (alone := run_alone(engine, call)[0])
+            output_isolation.greatest_shift(request.output, alone)
+            for request in requests
+            if (alone := run_alone(engine, request)[0])
         ]
         return round(max(shifts), 4) if shifts else None
     return None

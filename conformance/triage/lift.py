@@ -3,6 +3,7 @@
 import time
 
 from conformance.findings.violations import Signature
+from conformance.model.caches import caches_of
 from conformance.observation.profile import Profile
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.replay import CANNOT_RUN, start_for
@@ -24,7 +25,7 @@ class NotTried(Exception):
 
 
 def suits_cuda(profile: Profile) -> bool:
-    return all(g.block_size % CUDA_BLOCK == 0 for g in profile.groups if g.kind == "attention")
+    return all(cache.block_size % cache.cuda_block == 0 for cache in caches_of(profile))
 
 
 class Lifter:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from conformance.findings.results import Finding
 from conformance.process.supervisor.supervised import SupervisedEngine
-from conformance.run.run import Sighting
+from conformance.run.record import Sighting
 from conformance.trace.model import Settings, Trace
 from conformance.triage.evidence import edits_of
 from conformance.triage.impact import weigh

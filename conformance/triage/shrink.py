@@ -8,9 +8,18 @@ from itertools import islice
 
 from conformance.findings.results import Finding
 from conformance.invariants import no_crash
+from conformance.model import timeline
 from conformance.process.supervisor.supervised import SupervisedEngine
-from conformance.run.replay import CANNOT_RUN, CRASHES, sighting_of, start_for
-from conformance.run.run import Run, Sighting
+from conformance.run.record import Sighting
+from conformance.run.remote import RemoteRun
+from conformance.run.replay import (
+    CANNOT_RUN,
+    CRASHES,
+    add_timelines,
+    finding_from,
+    sighting_of,
+    start_for,
+)
 from conformance.trace.model import Settings, Trace
 from conformance.triage import simpler
 from conformance.triage.needs import SIZES, without_setting
@@ -39,6 +48,8 @@ def shrink(
             shrinker.shrink_ops()
             while shrinker.shrink_settings(pinned) and shrinker.shrink_ops():
                 pass
+        if shrinker.shows_at >= 0 and not finding.timeline:
+            add_timelines(engine, finding.trace, [finding], shrinker.shows_at)
     return [] if no_crash.is_loss(finding.signature) else shrinker.losses
 
 
@@ -46,6 +57,7 @@ class _Shrinker:
     def __init__(self, engine: SupervisedEngine, finding: Finding, deadline: float) -> None:
         self._engine, self._finding, self._deadline = engine, finding, deadline
         self._tried: set[str] = set()
+        self.shows_at = -1  # the transition, in the finding's trace
         self.losses: list[tuple[Sighting, Trace]] = []
 
     def shrink_ops(self) -> bool:
@@ -98,15 +110,13 @@ class _Shrinker:
         self._tried.add(repr(trace))
         try:
             start_for(self._engine, trace)
-            run = Run(self._engine, timeline=True)
-            for op in trace.ops:
-                run.apply(op)
-                if finding.signature in run.sightings:
-                    break
-            else:
-                # Where the operations showed it by themselves, they must go on doing so.
-                if finding.needs_drain:
-                    run.drain(compare_outputs=finding.signature.invariant == "output-isolation")
+            # One more replay of a crash, for its rows alone, would cost a new engine.
+            is_crash = finding.signature.invariant == "no-crash"
+            run = RemoteRun(self._engine, rows=timeline.while_small if is_crash else None)
+            run.play(trace.ops, until=finding.signature)
+            # Where the operations showed it by themselves, they must go on doing so.
+            if finding.needs_drain and finding.signature not in run.sightings:
+                run.drain(compare_outputs=finding.signature.invariant == "output-isolation")
         except CRASHES as crash:
             seen = sighting_of(crash)
             if is_it := seen.violation.signature == finding.signature:
@@ -125,6 +135,7 @@ class _Shrinker:
         finding.trace = replace(trace, ops=simpler.merged(sighting.ops))
         finding.violation = sighting.violation
         finding.needs_drain = sighting.needs_drain
-        finding.timeline = tuple(run.rows[: sighting.transition + 1])
+        finding.timeline = finding_from(sighting, trace, run.rows).timeline
+        self.shows_at = sighting.transition
         self._tried.add(repr(finding.trace))
         return True

@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from conformance.run.run import Sighting
+from conformance.run.record import Sighting
 from conformance.trace.model import Trace
 from conformance.triage.needs import traits
 

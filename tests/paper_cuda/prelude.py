@@ -54,4 +54,4 @@ def fork_loaded(self):
 loader._install, fork_server._ForkServer.fork = install_paper, fork_loaded
 accelerator.why_none = lambda: None
 os.environ["PAPER_CUDA_LOG"] = sys.argv[1]
-fork_server.serve(*map(int, sys.argv[-2:]))
+fork_server.serve(*map(int, sys.argv[-3:]))

@@ -4,7 +4,7 @@ A token is a hash of those before it, so equal prefixes continue alike, as under
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any
 
 from vllm.v1.outputs import (
@@ -16,23 +16,34 @@ from vllm.v1.outputs import (
 
 from conformance.backends.contract import breach
 from conformance.backends.cpu_v1 import block_copies
-from conformance.observation.tokens import made_up_token
+from conformance.observation.tokens import GrowingHash, MadeUpTokens
 
 _INDEXES_ITS_OUTPUT = "req_id_to_index" in {field.name for field in fields(ModelRunnerOutput)}
 
 
-@dataclass
 class _Sequence:
-    tokens: list[int]
-    prompt_length: int
-    prefill_length: int
-    params: Any
+    def __init__(self, new: Any, has_drafts: bool) -> None:
+        tokens, params = new.prefill_token_ids, new.sampling_params
+        self.prefill_length = len(tokens)
+        self._generated = len(tokens) - len(new.prompt_token_ids)
+        self._bias, self._min_tokens = params.logit_bias, params.min_tokens
+        self._tokens = MadeUpTokens(params.seed or 0, tokens)
+        self._for_drafts = GrowingHash(tokens) if has_drafts else None
 
-    def next_token(self) -> int:
-        params = self.params
-        if params.logit_bias and len(self.tokens) - self.prompt_length >= params.min_tokens:
-            return int(max(params.logit_bias, key=params.logit_bias.get))
-        return made_up_token(params.seed or 0, self.tokens)
+    def accepted(self, drafts: int) -> int:
+        """It follows from the tokens, so a trace replays alike."""
+        return self._for_drafts.value() % (drafts + 1) if self._for_drafts else 0
+
+    def sample(self) -> int:
+        if self._bias and self._generated >= self._min_tokens:
+            token = int(max(self._bias, key=self._bias.get))
+        else:
+            token = self._tokens.following()
+        self._generated += 1
+        self._tokens.add(token)
+        if self._for_drafts:
+            self._for_drafts.add(token)
+        return token
 
 
 class _Rows:
@@ -131,10 +142,7 @@ class SimRunner:
             )
         row = rows.req_id_to_index[new.req_id] = rows.free_indices.pop()
         rows.index_to_req_id[row] = new.req_id
-        tokens = list(new.prefill_token_ids)
-        self._sequences[row] = _Sequence(
-            tokens, len(new.prompt_token_ids), len(tokens), new.sampling_params
-        )
+        self._sequences[row] = _Sequence(new, bool(self._draft_length))
 
     def _remove_request(self, name: str) -> None:
         rows = self.req_states
@@ -146,9 +154,6 @@ class SimRunner:
         sequence = self._sequences[self.req_states.req_id_to_index[name]]
         if end < sequence.prefill_length:
             return []
-        # How many drafts are accepted follows from the tokens, so a trace replays alike.
-        accepted = hash(tuple(sequence.tokens)) % (drafts + 1) if drafts else 0
-        before = len(sequence.tokens)
-        for _ in range(accepted + 1):
-            sequence.tokens.append(sequence.next_token())
-        return sequence.tokens[before:]
+        if not drafts:
+            return [sequence.sample()]
+        return [sequence.sample() for _ in range(sequence.accepted(drafts) + 1)]

@@ -1,27 +1,37 @@
-"""The process that holds one engine, and answers the supervisor's calls one at a time."""
+"""The process that holds one engine, and answers the supervisor's calls one at a time.
+
+One call may make many transitions: the supervisor sends a function to run beside the engine.
+"""
 
 import gc
 import runpy
 import traceback
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from conformance.engines import EngineError, failures, loader
 from conformance.engines.adapter import Adapter
+from conformance.observation.events import Observation
 from conformance.observation.profile import Build, Profile, Setup
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
+from conformance.process import log
 from conformance.process.engine_side import inherited, script_runner
-from conformance.process.wire import Wire, packed
+from conformance.process.wire import Doing, HarnessFault, Question, Wire
 from conformance.trace.errors import BadInput
-from conformance.trace.ops import STEP, Op
+from conformance.trace.ops import Op
 
 
 class EngineServer:
     _loader: loader.Loader
     _engine: Adapter
     _has_started = False
+    wire: Wire
+    log_descriptor: int
+    empty: Snapshot  # as the last reset left it
+    kept: Any = None  # for visitors, from one call to the next
+    is_spoilt = False
 
     devices = staticmethod(loader.devices)
 
@@ -41,6 +51,7 @@ class EngineServer:
         return script_runner.run_script(path, output, self._loader.script_args(model))
 
     def start(self, setup: Setup, probe: str | None, copies_at_once: bool) -> Profile:
+        self.kept = None
         if hasattr(self, "_engine"):
             self._engine.close()
             del self._engine
@@ -56,17 +67,66 @@ class EngineServer:
             gc.freeze()
         return self._engine.profile
 
-    def reset(self) -> Snapshot:
-        self._sent = self._engine.reset()
-        return self._sent
+    @property
+    def profile(self) -> Profile:
+        return self._engine.profile
 
-    def apply(self, op: Op = STEP, tokens: Tokens = ()) -> tuple[Any, ...]:
-        seen, before = self._engine.apply(op, tokens), self._sent
-        self._sent = seen.snapshot or before
-        return packed(seen, before)
+    def reset(self) -> None:
+        self.kept, self.is_spoilt = None, False
+        self.empty = self._engine.reset()
+        if not _is_empty(self.empty):
+            raise EngineError(f"a new engine does not start out empty: {self.empty}")
+
+    def visit(self, function: Callable[..., object], *arguments: object) -> tuple[object, bool]:
+        """What the function returns or raises, and whether the engine is left unfit to go on."""
+        try:
+            outcome = function(self, *arguments)
+        except (BadInput, EngineError) as error:
+            outcome = error
+        except Exception:  # noqa: BLE001 - raised again in the supervisor
+            outcome = HarnessFault(traceback.format_exc())
+        return outcome, self.is_spoilt
+
+    def log(self, entry: object) -> None:
+        log.append(self.log_descriptor, entry)
+
+    def ask(self, about: object) -> Any:
+        self.wire.send(Question(about))
+        return self.wire.receive()
+
+    def apply(self, op: Op, tokens: Tokens) -> Observation:
+        self.is_spoilt = True
+        try:
+            seen = self._engine.apply(op, tokens)
+        except Exception as error:
+            raise _for_supervisor(error) from error
+        self.is_spoilt = seen.snapshot is None
+        return seen
+
+    def whole_snapshot(self) -> Snapshot:
+        with self._reading("whole_snapshot"):
+            return self._engine.whole_snapshot()
 
     def tables_holding(self, names: Collection[str]) -> dict[str, tuple[str, ...]]:
-        return self._engine.tables_holding(names)
+        with self._reading("tables_holding"):
+            return self._engine.tables_holding(names)
+
+    @contextmanager
+    def _reading(self, what: str) -> Iterator[None]:
+        self.log(Doing(what))
+        try:
+            yield
+        except Exception as error:
+            raise _for_supervisor(error) from error
+
+
+def _is_empty(snapshot: Snapshot) -> bool:
+    return not snapshot.pending_finished and all(
+        not any(pool.holders)
+        and not pool.ref_counts
+        and (pool.free is None or len(pool.free) + len(pool.reserved) == pool.capacity)
+        for pool in snapshot.pools
+    )
 
 
 def answer(wire: Wire, owner: object) -> None:

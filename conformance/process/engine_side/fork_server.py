@@ -33,8 +33,9 @@ def _prctl(option: int, value: int) -> None:
 
 
 class _ForkServer:
-    def __init__(self, wire: Wire) -> None:
+    def __init__(self, wire: Wire, log: int) -> None:
         self._wire, self._server = wire, EngineServer()
+        self._server.log_descriptor = log
         self._pid: int | None = None
 
     def preload(self, backend: str) -> None:
@@ -65,7 +66,7 @@ class _ForkServer:
                 if not os.waitpid(-1, os.WNOHANG)[0]:
                     time.sleep(0.002)
         for path in Path(os.environ[SCRATCH_VARIABLE]).iterdir():
-            if path.name not in ("log", "stacks") and not path.is_dir():
+            if path.name not in ("log", "output", "stacks") and not path.is_dir():
                 path.unlink(missing_ok=True)
         return status
 
@@ -90,6 +91,7 @@ class _ForkServer:
             # Short of memory, the kernel should take the engine, and leave us to report that.
             with suppress(OSError):
                 Path("/proc/self/oom_score_adj").write_text("1000")
+            self._server.wire = wire
             answer(wire, self._server)
         except SystemExit as leaving:
             os._exit(leaving.code if isinstance(leaving.code, int) else 1)
@@ -98,10 +100,11 @@ class _ForkServer:
         os._exit(1)
 
 
-def serve(connection: int, stacks: int) -> None:
-    os.set_inheritable(connection, False)
+def serve(connection: int, stacks: int, log: int) -> None:
+    for descriptor in (connection, log):
+        os.set_inheritable(descriptor, False)
     wire = Wire(socket.socket(fileno=connection))
-    fork_server = _ForkServer(wire)
+    fork_server = _ForkServer(wire, log)
     signal.signal(signal.SIGTERM, fork_server.leave)
     _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
     hang_up = select.poll()

@@ -10,19 +10,20 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import psutil
 
 from conformance.engines import EngineError, failures
 from conformance.observation.events import Failed
+from conformance.process.log import Reader
 from conformance.process.supervisor.environment import for_vllm
 from conformance.process.supervisor.watchdog import POLL_SECONDS, Watchdog, family
-from conformance.process.wire import SCRATCH_VARIABLE, TREE_VARIABLE, Wire
+from conformance.process.wire import SCRATCH_VARIABLE, TREE_VARIABLE, Question, Wire
 from conformance.trace.errors import BadInput
 
 _LAUNCH = Path(__file__).parents[1] / "engine_side" / "launch.py"
-_LOG_LIMIT = 8 << 20
+_OUTPUT_LIMIT = 8 << 20
 _FRAME = re.compile(r'File "[^"]*/vllm/[^"]*", line \d+ in (\w+)')
 _FORK_SERVER_SECONDS = 3600.0
 
@@ -32,9 +33,25 @@ class ChildLost(Exception):
         self.failure = failure
 
 
+class Listener(Protocol):
+    """Follows a call that may make many transitions."""
+
+    patience: float  # for what the engine was last known to be doing
+
+    def catch_up(self) -> bool:
+        """Whether the call has come any further."""
+
+    def answer(self, about: Any) -> object: ...
+
+
 class Child:
     def __init__(
-        self, python: Path, isolated: bool, tree: Path | None, pulse: Callable[[], None]
+        self,
+        python: Path,
+        isolated: bool,
+        tree: Path | None,
+        pulse: Callable[[], None],
+        log: Path | None,
     ) -> None:
         environment = {**for_vllm(os.environ), TREE_VARIABLE: str(tree or "")}
         if isolated:
@@ -46,16 +63,17 @@ class Child:
         environment["VLLM_RPC_BASE_PATH"] = self._scratch.name
         # V0 dumps a failed step's input to a temporary file, and we make steps fail.
         environment["TMPDIR"] = environment[SCRATCH_VARIABLE] = self._scratch.name
-        self._log = (Path(self._scratch.name) / "log").open("a+b")
+        self._output = (Path(self._scratch.name) / "output").open("a+b")
         self._stacks = (Path(self._scratch.name) / "stacks").open("a+b")
+        self.log = Reader(log or Path(self._scratch.name) / "log")
         ours, theirs = socket.socketpair()
         with theirs:
-            handed = (theirs.fileno(), self._stacks.fileno())
+            handed = (theirs.fileno(), self._stacks.fileno(), self.log.descriptor)
             self._process = subprocess.Popen(
                 [python, "-P", _LAUNCH, *map(str, handed)],
                 stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
+                stdout=self._output,
+                stderr=self._output,
                 pass_fds=handed,
                 env=environment,
                 process_group=0,
@@ -84,15 +102,20 @@ class Child:
                 self._fork_server, self._process.pid, _FORK_SERVER_SECONDS
             )
 
-    def call(self, method: str, *arguments: object, patience: float) -> Any:
+    def call(
+        self, method: str, *arguments: object, patience: float, listener: Listener | None = None
+    ) -> Any:
         assert self._server, "there is no engine server"
-        self._pulse()
-        # A process that has gone is noticed by the silence that follows.
-        try:  # noqa: SIM105 - `suppress` is slow, and this runs for every transition
-            self._server.send((method, arguments))
-        except ConnectionError:
-            pass
-        return self._reply(self._server, self.server_pid, patience)
+        message: object = (method, arguments)
+        while True:
+            self._pulse()
+            # A process that has gone is noticed by the silence that follows.
+            with suppress(ConnectionError):
+                self._server.send(message)
+            reply = self._reply(self._server, self.server_pid, patience, listener)
+            if not (listener and isinstance(reply, Question)):
+                return reply
+            message = listener.answer(reply.about)
 
     def end_server(self) -> int:
         server, pid, self._server, self.server_pid = self._server, self.server_pid, None, 0
@@ -109,9 +132,9 @@ class Child:
         finally:
             server.socket.close()
 
-    def trim_log(self) -> None:
-        if os.fstat(self._log.fileno()).st_size > _LOG_LIMIT:
-            self._log.truncate(0)
+    def trim_output(self) -> None:
+        if os.fstat(self._output.fileno()).st_size > _OUTPUT_LIMIT:
+            self._output.truncate(0)
 
     def stop(self) -> None:
         """An interrupt may have come in the middle of a call, so nothing more is asked."""
@@ -123,7 +146,7 @@ class Child:
         self._process.wait()
         if self._server:
             self._server.socket.close()
-        for resource in (self._fork_server.socket, self._log, self._stacks):
+        for resource in (self._fork_server.socket, self._output, self._stacks, self.log):
             resource.close()
         self._scratch.cleanup()
 
@@ -132,7 +155,9 @@ class Child:
             self._fork_server.send((method, arguments))
         return self._reply(self._fork_server, self._process.pid, _FORK_SERVER_SECONDS)
 
-    def _reply(self, wire: Wire, pid: int, patience: float) -> Any:
+    def _reply(
+        self, wire: Wire, pid: int, patience: float, listener: Listener | None = None
+    ) -> Any:
         watchdog = None
         while True:
             try:
@@ -142,6 +167,8 @@ class Child:
                 raise ChildLost(self._died(wire)) from None
             except BlockingIOError:
                 self._pulse()
+            if listener and listener.catch_up():
+                watchdog, patience = None, listener.patience
             watchdog = watchdog or Watchdog(pid, patience)
             match watchdog.verdict():
                 case "exit":
@@ -180,7 +207,7 @@ class Child:
         stacks = _tail(self._stacks)
         frames = _FRAME.findall(stacks)
         where = frames[0] if frames else "unknown"
-        detail = stacks or _tail(self._log, 4000)
+        detail = stacks or _tail(self._output, 4000)
         return failures.exited(status, where, detail)
 
 

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,14 +16,10 @@ from conformance.engines.renames import Rename
 from conformance.engines.settings import explained
 from conformance.engines.topology import needs_own_process
 from conformance.extensions import ADDED
-from conformance.observation.events import Observation
 from conformance.observation.profile import Build, Devices, Profile, Setup
-from conformance.observation.snapshot import Snapshot
-from conformance.observation.tokens import Tokens
 from conformance.process.supervisor.child import Child, ChildLost
-from conformance.process.wire import unpacked
+from conformance.process.supervisor.visit import BRIEF_CALL_HANGS, Visit
 from conformance.trace.model import PRESETS
-from conformance.trace.ops import STEP, Op
 
 PATCH_VARIABLE = "VLLM_CONFORMANCE_PATCH"
 # A GPU compiles kernels on first use, and may have a large model to download and load.
@@ -60,8 +56,14 @@ def device_report(target: Target, pulse: Callable[[], None] = lambda: None) -> D
 
 
 class SupervisedEngine:
-    def __init__(self, target: Target, pulse: Callable[[], None] = lambda: None) -> None:
-        """`pulse` is called before each call to the engine, and while an answer is awaited."""
+    def __init__(
+        self, target: Target, pulse: Callable[[], None] = lambda: None, log: Path | None = None
+    ) -> None:
+        """`pulse` is called before each call to the engine, and while an answer is awaited.
+
+        `log` is where to keep the log of the current run, if it is to outlive this process.
+        """
+        self._log = log
         self.target = target
         self.startup_seconds = 0.0
         self.found_devices = Devices(0)
@@ -214,46 +216,52 @@ class SupervisedEngine:
         notes = [f"vLLM is the source in {self.target.tree}"] if self.target.tree else []
         return notes + ([f"vLLM was changed in memory by {patch}"] if patch else [])
 
-    def reset(self) -> Snapshot:
+    def reset(self) -> None:
+        """Rebuild the scheduler and the caches, and keep the model."""
         self.start(self.setup)
         try:
-            return self._emptied()
+            self._call("reset")
         except EngineLost:
             raise
         except EngineError:
             # An example that stopped at an error may have left state, or a failed step in flight.
             self._needs_start = True
             self.start(self.setup)
-            return self._emptied()
-
-    def _emptied(self) -> Snapshot:
-        snapshot: Snapshot = self._call("reset")
-        if not _is_empty(snapshot):
-            raise EngineError(f"a new engine does not start out empty: {snapshot}")
-        self._snapshot = snapshot
-        return snapshot
-
-    def apply(self, op: Op, tokens: Tokens) -> Observation:
+            self._call("reset")
         assert self._child
+        self._child.log.begin_anew(self.setup)
+
+    def visit(
+        self,
+        take: Callable[[Any], None],
+        answer: Callable[[Any], object],
+        function: Callable[..., Any],
+        *arguments: object,
+    ) -> Any:
+        """Run `function(server, *arguments)` beside the engine.
+
+        `take` is given each entry that it logs, and `answer` each question that it asks. Raises
+        `EngineLost` if the process hangs or ends, once `take` has had all that was logged.
+        """
+        assert self._child
+        visit = Visit(self._child.log, take, answer, self.hang_seconds)
         try:
-            call = () if op is STEP else (op, tokens)
-            reply = self._child.call("apply", *call, patience=self.hang_seconds)
+            outcome, is_spoilt = self._child.call(
+                "visit", function, *arguments, patience=self.hang_seconds, listener=visit
+            )
         except ChildLost as lost:
             self.discard()
-            return Observation((lost.failure,), None)
-        except EngineError:
-            self._needs_start = True
+            visit.catch_up()
+            raise EngineLost(visit.during, lost.failure) from None
+        except Exception:
+            # It may still be at work, or waiting for an answer.
+            self.discard()
             raise
-        seen = unpacked(reply, self._snapshot)
-        if seen.snapshot is None:
-            self._needs_start = True
-        else:
-            self._snapshot = seen.snapshot
-        return seen
-
-    def tables_holding(self, names: Collection[str]) -> dict[str, tuple[str, ...]]:
-        tables: dict[str, tuple[str, ...]] = self._call("tables_holding", names)
-        return tables
+        self._needs_start |= is_spoilt
+        visit.catch_up()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     def devices(self) -> Devices:
         with self._outside_a_transition("start-up"):
@@ -271,7 +279,9 @@ class SupervisedEngine:
         self.stop()
         python = self.target.python
         interpreter = python or Path(sys.executable)
-        self._child = Child(interpreter, python is not None, self.target.tree, self._pulse)
+        self._child = Child(
+            interpreter, python is not None, self.target.tree, self._pulse, self._log
+        )
         return self._child
 
     def _new_server(self) -> None:
@@ -296,10 +306,10 @@ class SupervisedEngine:
 
     def _call(self, method: str, *arguments: object) -> Any:
         assert self._child
-        self._child.trim_log()
-        is_brief = method in ("reset", "tables_holding")
+        self._child.trim_output()
+        is_brief = method == "reset"
         with self._outside_a_transition(method if is_brief else "start-up"):
-            patience = 10 * self.hang_seconds if is_brief else _START_SECONDS
+            patience = BRIEF_CALL_HANGS * self.hang_seconds if is_brief else _START_SECONDS
             if method == "start" and self._backend != "gpu" and self.setup.model in PRESETS:
                 patience = _TINY_START_SECONDS
             return self._child.call(method, *arguments, patience=patience)
@@ -311,12 +321,3 @@ class SupervisedEngine:
         except ChildLost as lost:
             self.discard()
             raise EngineLost(during, lost.failure) from None
-
-
-def _is_empty(snapshot: Snapshot) -> bool:
-    return not snapshot.pending_finished and all(
-        not any(pool.holders)
-        and not pool.ref_counts
-        and (pool.free is None or len(pool.free) + len(pool.reserved) == pool.capacity)
-        for pool in snapshot.pools
-    )

@@ -15,7 +15,7 @@ from vllm.model_executor.models import ModelRegistry
 from conformance.backends import models
 from conformance.backends.weights import redraw_weights
 from conformance.engines import EngineError, settings, tables
-from conformance.engines.adapter import Adapter, sampling_arguments
+from conformance.engines.adapter import Adapter, sampling_arguments, unhandled
 from conformance.engines.probing import recipes_of
 from conformance.engines.v0.probes.profile import profile_of
 from conformance.engines.v0.probes.scheduler import SchedulerProbe, WorkerProbe
@@ -77,7 +77,8 @@ class V0Adapter(Adapter):
             redraw_weights(runner.model)
         self._slots = MambaSlots(runner.model)
         WorkerProbe(worker, runner, self.events.append)
-        blocks = sum(pool.capacity for pool in self.reset().pools if not pool.on_worker)
+        self._probe = SchedulerProbe(self._engine.scheduler[0], self.events.append)
+        blocks = sum(pool.capacity for pool in self._probe.block_pools())
         self.profile = profile_of(
             self._engine, self._slots.capacity, blocks, setup.settings, _AVAILABLE
         )
@@ -116,6 +117,8 @@ class V0Adapter(Adapter):
                     engine.add_request(*request, **priority)
             case Abort():
                 engine.abort_request(op.id)
+            case _:
+                raise unhandled(op)
         self._probe.note_endings()
 
     def _params(self, add: Add) -> Any:
@@ -125,6 +128,8 @@ class V0Adapter(Adapter):
     def _snapshot(self) -> Snapshot:
         pools = (self._slots.pool(), *self._probe.block_pools())
         return Snapshot(pools, tuple(self._engine.scheduler[0]._finished_requests_ids))
+
+    whole_snapshot = _snapshot
 
     def tables_holding(self, names: Collection[str]) -> tables.Tables:
         return tables.tables_holding((self._engine,), names)

@@ -16,7 +16,7 @@ from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 from vllm.v1.engine.output_processor import OutputProcessor
 
 from conformance.engines import failures, tables
-from conformance.engines.adapter import Adapter
+from conformance.engines.adapter import Adapter, unhandled
 from conformance.engines.probing import first_of, recipes_of, watch
 from conformance.engines.v1.driver import front, last_words, step_control
 from conformance.engines.v1.driver.streams import Stream
@@ -153,6 +153,8 @@ class AsyncAdapter(Adapter):
                 self._background.append(asyncio.ensure_future(pausing))
             case Resume():
                 await self._while_alive(self._engine.resume_generation())
+            case _:
+                raise unhandled(op)
 
     def _note_output(self, output: Any) -> None:
         self._note_outputs((output,))
@@ -171,6 +173,10 @@ class AsyncAdapter(Adapter):
             raise (error.__cause__ or error) if isinstance(error, EngineGenerateError) else error
 
     def _snapshot(self) -> Snapshot:
+        return self._seen
+
+    def whole_snapshot(self) -> Snapshot:
+        self._take(self._run(self._ask("observe", True)))
         return self._seen
 
     def _failure(self, error: Exception) -> Failed:

@@ -11,7 +11,7 @@ from conformance.engines.v1.driver import last_words
 from conformance.engines.v1.driver.async_front import AsyncAdapter
 from conformance.engines.v1.driver.front import AVAILABLE
 from conformance.engines.v1.driver.sync_front import SyncAdapter
-from conformance.engines.v1.probes import offloading
+from conformance.engines.v1.probes.connectors import offloading
 from conformance.engines.v1.probes.worker import WorkerOptions
 from conformance.observation.events import Failed
 from conformance.observation.profile import Build, Setup

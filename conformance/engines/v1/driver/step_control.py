@@ -19,6 +19,7 @@ from conformance.engines import EngineError, failures
 from conformance.engines.probing import first_of, recipes_of, watch
 from conformance.engines.tables import Tables
 from conformance.engines.v1.driver import last_words
+from conformance.engines.v1.driver.emptying import Emptier
 from conformance.engines.v1.probes.core import CoreProbe
 from conformance.engines.v1.probes.profile import profile_of
 from conformance.engines.v1.probes.worker import WorkerOptions
@@ -62,18 +63,19 @@ class _StepControl:
             self._leave_word_from(method)
 
     def attach(self, options: WorkerOptions, *for_profile: Any) -> Profile:
-        self._probe = CoreProbe(self._core, self._new_scheduler, options, self._events)
+        self._probe = CoreProbe(self._core, options, self._events)
+        self._emptier = Emptier(self._core, self._new_scheduler, self._probe)
         return profile_of(self._core, *for_profile)
 
     def reset(self) -> tuple[list[Event], Snapshot]:
-        assert self._probe
-        self._probe.reset()
+        self._emptier.empty()
+        self._events.clear()
         return self.observe()
 
-    def observe(self) -> tuple[list[Event], Snapshot]:
+    def observe(self, whole: bool = False) -> tuple[list[Event], Snapshot]:
         assert self._probe
         self._probe.scheduler.note_endings()
-        snapshot = self._probe.snapshot()
+        snapshot = self._probe.snapshot(whole)
         events = self._events.copy()
         self._events.clear()
         return events, snapshot

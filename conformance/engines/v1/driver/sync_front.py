@@ -8,9 +8,10 @@ from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.engine.output_processor import OutputProcessor
 
 from conformance.engines import tables
-from conformance.engines.adapter import Adapter
+from conformance.engines.adapter import Adapter, unhandled
 from conformance.engines.probing import recipes_of
 from conformance.engines.v1.driver import front
+from conformance.engines.v1.driver.emptying import Emptier
 from conformance.engines.v1.probes.core import CoreProbe
 from conformance.engines.v1.probes.profile import profile_of
 from conformance.engines.v1.probes.worker import WorkerOptions
@@ -28,13 +29,14 @@ class SyncAdapter(Adapter):
             arguments = EngineArgs(**front.engine_arguments(setup, base))
             self._engine = LLMEngine.from_engine_args(arguments)
         self._core = self._engine.engine_core.engine_core
-        self._probe = CoreProbe(self._core, self._recipes[Scheduler], options, self.events)
+        self._probe = CoreProbe(self._core, options, self.events)
+        self._emptier = Emptier(self._core, self._recipes[Scheduler], self._probe)
         takes_bias = front.takes_logit_bias(self._engine)
         self.profile = profile_of(self._core, setup, front.AVAILABLE, options.computes, takes_bias)
         self._sessions: dict[str, tuple[str, Add]] = {}
 
     def reset(self) -> Snapshot:
-        self._probe.reset()
+        self._emptier.empty()
         self._engine.output_processor = self._recipes[OutputProcessor]()
         front.restart_suffixes()
         self._sessions.clear()
@@ -69,6 +71,8 @@ class SyncAdapter(Adapter):
                 self._core.pause_scheduler(mode="keep", clear_cache=False)
             case Resume():
                 self._core.resume_scheduler()
+            case _:
+                raise unhandled(op)
         self._probe.scheduler.note_endings()
 
     def _send_input(self, add: Add, tokens: Tokens, name: str | None) -> None:
@@ -93,6 +97,9 @@ class SyncAdapter(Adapter):
 
     def _snapshot(self) -> Snapshot:
         return self._probe.snapshot()
+
+    def whole_snapshot(self) -> Snapshot:
+        return self._probe.snapshot(whole=True)
 
     def _failure(self, error: Exception) -> Failed:
         return self._probe.workers.failure() or super()._failure(error)

@@ -1,47 +1,51 @@
 """Watch V1's core and its workers, in whichever process the core runs."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from conformance.engines import tables
-from conformance.engines.v1.probes.blocks import snapshot
-from conformance.engines.v1.probes.offloading import ChunkProbe
+from conformance.engines.v1.probes.blocks import BlockProbe
+from conformance.engines.v1.probes.connectors import SchedulerSide, probes_for
+from conformance.engines.v1.probes.pace import Pace
 from conformance.engines.v1.probes.scheduler import SchedulerProbe
 from conformance.engines.v1.probes.worker import WorkerOptions
 from conformance.engines.v1.probes.workers import OwnWorker, WorkerProcesses
 from conformance.observation.events import Event
 from conformance.observation.snapshot import Snapshot
 
+# A pool up to this size is read whole after every transition. Beside a model's step, that is cheap.
+_SMALL_POOL, _SMALL_POOL_BESIDE_A_MODEL = 256, 2048
+
 
 class CoreProbe:
-    def __init__(
-        self,
-        core: Any,
-        new_scheduler: Callable[[], Any],
-        options: WorkerOptions,
-        events: list[Event],
-    ) -> None:
-        self._core, self._new_scheduler, self._events = core, new_scheduler, events
+    def __init__(self, core: Any, options: WorkerOptions, events: list[Event]) -> None:
+        """The core must be empty. It keeps its own scheduler, and all else."""
+        self._core, self._events = core, events
+        self._small_pool = _SMALL_POOL_BESIDE_A_MODEL if options.computes else _SMALL_POOL
         executor = core.model_executor
         kind = WorkerProcesses if hasattr(executor, "workers") else OwnWorker
         self.workers = kind(executor, options, events)
+        self.watch_scheduler()
 
-    def reset(self) -> None:
-        core = self._core
-        while core.batch_queue:
-            core.batch_queue.pop()[0].result()
-        core.aborts_queue.queue.clear()
-        core.num_executed_steps = 0
-        core.scheduler.shutdown()
-        core.scheduler = self._new_scheduler()
-        self.workers.reset()
-        self.scheduler = SchedulerProbe(core.scheduler, self._events.append)
-        has_connector = core.scheduler.connector is not None
-        self._chunks = ChunkProbe(core.scheduler, self._events.append) if has_connector else None
-        self._events.clear()
+    def watch_scheduler(self) -> None:
+        """Again, whenever the core has been given another."""
+        scheduler, emit = self._core.scheduler, self._events.append
+        self._paces = for_blocks, for_connector = Pace(self._small_pool), Pace(self._small_pool)
+        self._blocks = BlockProbe(scheduler, emit, for_blocks)
+        self.scheduler = SchedulerProbe(scheduler, emit, self._blocks.holds)
+        self._connector: SchedulerSide | None = None
+        if scheduler.connector:
+            probes = probes_for(scheduler.connector)
+            self._connector = probes.SchedulerSide(scheduler, emit, for_connector)
 
-    def snapshot(self) -> Snapshot:
-        return snapshot(self._core.scheduler, self.workers.pools(), self._chunks)
+    def snapshot(self, whole: bool = False) -> Snapshot:
+        for pace in self._paces if whole else ():
+            pace.hasten()
+        pools = (*self.workers.pools(), self._blocks.pool())
+        if connector := self._connector:
+            pools += connector.pools()
+            return Snapshot(pools, *self.scheduler.pending(), connector.is_transferring)
+        return Snapshot(pools, *self.scheduler.pending())
 
     def tables_holding(self, names: Collection[str]) -> tables.Tables:
         own = tables.tables_holding((self._core,), names)

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
-
-from conformance.engines import EngineError, settings
+from conformance.engines import settings
 from conformance.engines.precision import is_steady, tolerance_for
-from conformance.observation.profile import Checkpoints, Feature, Group, Profile, Setup
+from conformance.engines.v1.probes.blocks import managers_of
+from conformance.engines.v1.probes.caches import group_of
+from conformance.engines.v1.probes.connectors import probes_for
+from conformance.observation.profile import Feature, Profile, Setup
 
 
 def profile_of(
@@ -14,8 +15,7 @@ def profile_of(
 ) -> Profile:
     config, scheduler = core.vllm_config, core.scheduler
     cache, limits = scheduler.kv_cache_manager, config.scheduler_config
-    managers = cache.coordinator.single_type_managers
-    groups = tuple(map(_group, managers))
+    groups = tuple(map(group_of, managers_of(scheduler)))
     features = set(Feature)
     if setup.front != "async":
         features.remove(Feature.STREAMS)
@@ -53,32 +53,6 @@ def profile_of(
             (limits, config.cache_config, config.model_config),
             {"scheduling_policy": limits.policy},
         ),
-        offloads=scheduler.connector is not None,
+        connector=probes_for(scheduler.connector).KIND if scheduler.connector else "",
         makes_up_tokens=not computes,
-    )
-
-
-def _group(manager: Any) -> Group:
-    if isinstance(manager, MambaManager):
-        if hasattr(manager, "mamba_cache_mode"):
-            moves = manager.mamba_cache_mode != "none"
-            declared = manager.kv_cache_spec
-        else:
-            moves, declared = manager.prefix_caching, manager
-        checkpoints = None
-        if (
-            hasattr(declared, "prefill_checkpoint_alignment")
-            and manager.has_prefill_checkpoint_blocks
-        ):
-            checkpoints = Checkpoints(
-                manager.cache_hit_alignment_tokens,
-                manager.block_pool.hash_block_size,
-                declared.prefill_checkpoint_alignment,
-            )
-        return Group("moving state" if moves else "fixed state", manager.block_size, checkpoints)
-    if isinstance(manager, FullAttentionManager):
-        return Group("attention", manager.block_size)
-    raise EngineError(
-        f"cannot observe a model with a {type(manager).__name__}: "
-        "only full attention and Mamba layers are modelled"
     )

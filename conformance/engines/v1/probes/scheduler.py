@@ -1,148 +1,134 @@
-"""Turn what V1's scheduler, block pool and model runner do into events."""
+"""Turn what V1's scheduler does, and each decision that it sends, into events."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.request import RequestStatus
 
 from conformance.engines.probing import caller, watch
+from conformance.engines.v1.probes.pace import Pace
 from conformance.observation.events import (
-    Acquired,
     Admitted,
     Deciding,
     Ended,
     Event,
     Executed,
     FreeCalled,
+    Loaded,
+    Loading,
     Preempted,
-    Published,
-    Released,
     Sampled,
     Work,
 )
-from conformance.observation.snapshot import Units
 
-BLOCKS = "cache blocks"
-_CACHING = ("cache_", "_cache_")
-
-
-def block_ids(blocks: Iterable[Any]) -> Units:
-    return tuple([block.block_id for block in blocks if not block.is_null])
+# With no more live requests than this, each one's status is read every time.
+_FEW_REQUESTS = 32
+_FINISHED = frozenset(filter(RequestStatus.is_finished, RequestStatus))
+_DECIDING = Deciding()
 
 
 class SchedulerProbe:
-    def __init__(self, scheduler: Any, emit: Callable[[Event], None]) -> None:
-        self._emit = emit
-        self._live: dict[int, Any] = {}
-        self._known = scheduler.requests
+    def __init__(
+        self, scheduler: Any, emit: Callable[[Event], None], holds_blocks: Callable[[str], bool]
+    ) -> None:
+        self._scheduler, self._emit, self._holds_blocks = scheduler, emit, holds_blocks
+        self._live: dict[str, list[Any]] = {}  # where names are used again, several may be
+        self._may_have_ended: dict[str, object] = {}
+        self._pace = Pace(_FEW_REQUESTS, items_per_turn=8)
+        self._pending: frozenset[str] = frozenset()
         cache = scheduler.kv_cache_manager
-        self._groups = cache.coordinator.single_type_managers
         watch(scheduler, "add_request", before=self._adding)
         watch(scheduler, "schedule", before=self._deciding)
         watch(scheduler, "_preempt_request", after=self._preempted)
-        watch(scheduler, "update_from_output", before=self._sampled)
+        watch(scheduler, "update_from_output", before=self._told)
+        watch(scheduler, "finish_requests", before=self._finishing)
         watch(cache, "free", before=self._freeing)
         watch(cache, "pop_blocks_for_free", before=self._freeing)
-        self._watch_pool(cache.block_pool)
+        if scheduler.connector:
+            watch(cache, "allocate_slots", after=self._allocated)
+
+    def pending(self) -> tuple[frozenset[str], tuple[str, ...]]:
+        """The finished IDs, and those of a forced reset, that no decision has yet taken."""
+        if (finished := self._scheduler.finished_req_ids) != self._pending:
+            self._pending = frozenset(finished)
+        return self._pending, tuple(self._scheduler.reset_preempted_req_ids)
 
     def note_endings(self) -> None:
         """Read from each request's status, which owes nothing to the finished IDs."""
-        for key, request in list(self._live.items()):
-            if RequestStatus.is_finished(request.status):
-                del self._live[key]
-                self._emit(Ended(request.request_id, str(request.get_finished_reason())))
+        live = self._live
+        if self._pace.is_due(len(live)):
+            names = list(live)
+        else:
+            names = [*self._may_have_ended, *sorted(self.pending()[0] & live.keys())]
+        self._may_have_ended = {}
+        for name in names:
+            for request in live.get(name, ()):
+                if request.status in _FINISHED:
+                    self._emit(Ended(name, str(request.get_finished_reason())))
+                    live[name] = [other for other in live[name] if other is not request]
+                    if not live[name]:
+                        del live[name]
 
     def _adding(self, request: Any) -> None:
-        if not (request.resumable and request.request_id in self._known):
-            self._live[id(request)] = request
-            self._emit(Admitted(request.request_id))
+        name = request.request_id
+        if request.resumable and name in self._scheduler.requests:
+            self._may_have_ended[name] = None
+        else:
+            self._live.setdefault(name, []).append(request)
+            self._emit(Admitted(name))
 
     def _deciding(self, *_: object, **__: object) -> None:
         self.note_endings()
-        self._emit(Deciding())
+        self._emit(_DECIDING)
+
+    def _finishing(self, request_ids: object, *_: object, **__: object) -> None:
+        if request_ids != []:
+            self._pace.hasten()
 
     def _preempted(self, _: object, request: Any, *__: object, **___: object) -> None:
         self._emit(Preempted(request.request_id))
 
-    def _sampled(self, _: object, output: Any) -> None:
+    def _allocated(self, blocks: object, request: Any, *_: object, **options: object) -> None:
+        if blocks is not None and options.get("delay_cache_blocks"):
+            self._emit(Loading(request.request_id))
+
+    def _told(self, decision: Any, output: Any) -> None:
+        self._may_have_ended.update(decision.num_scheduled_tokens)
+        if (transfers := output.kv_connector_output) and transfers.finished_recving:
+            for name in sorted(transfers.finished_recving):
+                self._emit(Loaded(name))
         tokens = map(tuple, output.sampled_token_ids)
         self._emit(Sampled(dict(zip(output.req_ids, tokens, strict=False))))
 
     def _freeing(self, request: Any, *_: object, **__: object) -> None:
-        if request.is_finished():
+        if request.status in _FINISHED:
             name = request.request_id
-            held = any(group.req_to_blocks.get(name) for group in self._groups)
-            self._emit(FreeCalled(name, 0, held, caller(("_free_request_blocks",))))
-
-    def _watch_pool(self, pool: Any) -> None:
-        def acquired(blocks: Iterable[Any]) -> None:
-            if units := block_ids(blocks):
-                self._emit(Acquired(BLOCKS, units))
-
-        def cached_full(
-            _: object,
-            request: Any,
-            blocks: Any,
-            num_cached_blocks: int,
-            num_full_blocks: int,
-            **__: Any,
-        ) -> None:
-            cached_partial(None, request, *blocks[num_cached_blocks:num_full_blocks])
-
-        def cached_partial(
-            _: object, request: Any, *blocks: Any, block: Any = None, **__: Any
-        ) -> None:
-            if units := block_ids([block] if block else blocks):
-                self._emit(Published(request.request_id, units, caller(_CACHING)))
-
-        free_blocks = pool.free_blocks
-
-        def freeing(ordered_blocks: Iterable[Any], *args: object, **kwargs: object) -> object:
-            # Callers pass iterators, which can be read only once.
-            blocks = list(ordered_blocks)
-            if units := block_ids(blocks):
-                self._emit(Released(BLOCKS, units, caller(("free",))))
-            return free_blocks(blocks, *args, **kwargs)
-
-        pool.free_blocks = freeing
-        watch(pool, "get_new_blocks", after=lambda blocks, *_, **__: acquired(blocks))
-        watch(pool, "touch", before=acquired)
-        watch(pool, "cache_full_blocks", after=cached_full)
-        watch(pool, "cache_partial_block", after=cached_partial)
-        # A pending copy takes one more reference to the block that its request goes on using.
-        watch(pool, "move_block_hashes", before=lambda source, _: acquired([source]))
-        for group in self._groups:
-            watch(group, "_apply_cow", before=lambda _, __, ___, copy: acquired([copy]))
+            self._may_have_ended[name] = None
+            by = caller(("_free_request_blocks",))
+            self._emit(FreeCalled(name, 0, self._holds_blocks(name), by))
 
 
 def execution(decision: Any) -> Executed:
-    copies = decision.kv_cache_block_copies or ()
-    return Executed(
-        tuple(sorted(decision.finished_req_ids)),
-        _work(decision),
-        tuple(decision.new_block_ids_to_zero or ()),
-        tuple([(copy.src_block_id, copy.dst_block_id) for copy in copies]),
-    )
-
-
-def _work(decision: Any) -> tuple[Work, ...]:
-    cached = decision.scheduled_cached_reqs
-    sent = [
-        (new.req_id, new.num_computed_tokens, new.block_ids, tuple(new.prefill_token_ids))
+    lengths, drafts = decision.num_scheduled_tokens, decision.scheduled_spec_decode_tokens
+    cached, copies = decision.scheduled_cached_reqs, decision.kv_cache_block_copies
+    work = [
+        Work(
+            new.req_id,
+            new.num_computed_tokens,
+            lengths.get(new.req_id, 0),
+            tuple(map(tuple, new.block_ids or ())),
+            tuple(new.prefill_token_ids),
+            len(drafts.get(new.req_id, ())),
+        )
         for new in decision.scheduled_new_reqs
     ]
-    continuing = zip(cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True)
-    lengths, drafts = decision.num_scheduled_tokens, decision.scheduled_spec_decode_tokens
-    return tuple(
-        [
-            Work(
-                name,
-                start,
-                lengths.get(name, 0),
-                tuple(map(tuple, blocks)) if blocks else (),
-                tokens,
-                len(drafts.get(name, ())),
-            )
-            for name, start, blocks, tokens in [*sent, *[(*old, None) for old in continuing]]
-        ]
+    going_on = zip(cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True)
+    for name, start, blocks in going_on:
+        added = tuple(map(tuple, blocks)) if blocks else ()
+        work.append(Work(name, start, lengths.get(name, 0), added, None, len(drafts.get(name, ()))))
+    return Executed(
+        tuple(sorted(decision.finished_req_ids)),
+        tuple(work),
+        tuple(decision.new_block_ids_to_zero or ()),
+        tuple([(copy.src_block_id, copy.dst_block_id) for copy in copies]) if copies else (),
     )

@@ -11,7 +11,7 @@ from vllm import EngineArgs
 from conformance.backends.weights import redraw_weights
 from conformance.engines import EngineError, failures, tables
 from conformance.engines.probing import watch
-from conformance.engines.v1.probes.offloading import TransferProbe
+from conformance.engines.v1.probes.connectors import WorkerSide, probes_for
 from conformance.engines.v1.probes.scheduler import execution
 from conformance.observation.events import Event, Executed, Failed
 from conformance.observation.snapshot import Pool
@@ -30,29 +30,37 @@ class _RunnerRows:
 
     def __init__(self, worker: Any) -> None:
         self._runner = worker.model_runner
-        self._config = worker.vllm_config
+        self._rows, self._config = self._runner.req_states, worker.vllm_config
+        self._copy: object = None
+
+    def is_as_it_was(self) -> bool:
+        return self._tables() == self._copy
 
     def slots(self) -> tuple[int, dict[str, tuple[int, ...]], list[int]]:
-        rows = self._runner.req_states
-        holders: dict[str, tuple[int, ...]]
-        holders = {name: (row,) for name, row in rows.req_id_to_index.items()}
+        row_of, name_in, free = self._tables()
+        self._copy = dict(row_of), dict(name_in), list(free)
+        holders: dict[str, tuple[int, ...]] = {name: (row,) for name, row in row_of.items()}
         # A row that only the reverse table gives to a request is held all the same.
-        for row, name in rows.index_to_req_id.items():
+        for row, name in name_in.items():
             if row not in holders.get(name, ()):
                 holders[name] = (*holders.get(name, ()), row)
-        return rows.max_num_reqs, holders, rows.free_indices
+        return self._rows.max_num_reqs, holders, free
 
     def reset(self) -> None:
-        rows = self._runner.req_states
-        for name in list(rows.req_id_to_index):
+        row_of, _, free = self._tables()
+        for name in list(row_of):
             self._runner._remove_request(name)
         # Rows and memory as a new engine has them, so that a replay meets what the search met.
-        rows.free_indices.sort()
+        free.sort()
         # An extensible cache's tensors span addresses that have no memory behind them.
         if not (_MAY_BE_EXTENSIBLE and self._config.cache_config.enable_extensible_kv_cache):
             with torch.inference_mode():
                 for cache in self._runner.kv_caches:
                     cache.zero_()
+
+    def _tables(self) -> tuple[dict[str, int], dict[int, str], list[int]]:
+        rows = self._rows
+        return rows.req_id_to_index, rows.index_to_req_id, rows.free_indices
 
 
 class _PluginRows:
@@ -66,6 +74,9 @@ class _PluginRows:
         except (AttributeError, ImportError, KeyError, OSError, ValueError) as error:
             raise EngineError(f"cannot load the worker probe {name}: {error!r}") from error
         self._probe = kind(worker)
+
+    def is_as_it_was(self) -> bool:
+        return False
 
     def slots(self) -> Any:
         return self._call("slots")
@@ -101,9 +112,11 @@ class WorkerProbe:
                 emit(execution(given[0] if given else named["scheduler_output"]))
 
         watch(self._receiver, "execute_model", before=executing)
-        self._transfers = None
+        self._last: Pool | None = None
+        self._transfers: WorkerSide | None = None
         if worker.vllm_config.kv_transfer_config:
-            self._transfers = TransferProbe(worker.model_runner, options.computes, emit)
+            probes = probes_for(worker.model_runner.kv_connector.kv_connector)
+            self._transfers = probes.WorkerSide(worker.model_runner, options.computes, emit)
 
     def reset(self) -> None:
         if self._transfers:
@@ -111,8 +124,10 @@ class WorkerProbe:
         self._slots.reset()
 
     def pool(self) -> Pool:
+        if self._last and self._slots.is_as_it_was():
+            return self._last
         capacity, holders, free = self._slots.slots()
-        return Pool(
+        self._last = Pool(
             "worker rows",
             self._table,
             capacity,
@@ -121,6 +136,7 @@ class WorkerProbe:
             on_worker=True,
             rank=self._rank,
         )
+        return self._last
 
     def tables_holding(self, names: Collection[str]) -> dict[str, tuple[str, ...]]:
         return tables.tables_holding((self._receiver,), names)

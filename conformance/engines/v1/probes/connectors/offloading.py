@@ -1,14 +1,16 @@
 """Watch vLLM's offloading to host memory: the scheduler's side of it, and a worker's."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from importlib.util import find_spec
 from typing import Any
 
-from conformance.engines import Unsupported
 from conformance.engines.probing import first_of, watch
-from conformance.observation.events import Event, Loaded, Loading, Moment, Moved
+from conformance.engines.v1.probes.pace import Pace
+from conformance.observation.events import Event, Moment, Moved
 from conformance.observation.snapshot import Pool, Units
+
+CONNECTOR, KIND = "OffloadingConnector", "offloading"
 
 
 def is_observable() -> bool:
@@ -16,35 +18,18 @@ def is_observable() -> bool:
     return bool(find_spec("vllm.v1.kv_offload.pointer_utils"))
 
 
-def _checked(connector: Any) -> Any:
-    if (name := type(connector).__name__) != "OffloadingConnector":
-        raise Unsupported(f"cannot observe {name}: of the connectors, only OffloadingConnector")
-    return connector
-
-
-class ChunkProbe:
-    """On the scheduler's side."""
-
-    def __init__(self, scheduler: Any, emit: Callable[[Event], None]) -> None:
-        self._connector = _checked(scheduler.connector).connector_scheduler
+class SchedulerSide:
+    def __init__(self, scheduler: Any, emit: Callable[[Event], None], pace: Pace) -> None:
+        self._connector, self._pace = scheduler.connector.connector_scheduler, pace
+        self._counted: dict[int, int] = {}
+        self._last: Pool | None = None
         self._table = first_of(self._connector, "_job_statuses", "_jobs")
         self._chunks: dict[int, Any] = {}
-
-        def allocated(blocks: object, request: Any, *_: object, **options: object) -> None:
-            if blocks is not None and options.get("delay_cache_blocks"):
-                emit(Loading(request.request_id))
-
-        def told(_: object, output: Any) -> None:
-            transfers = output.kv_connector_output
-            for name in sorted((transfers and transfers.finished_recving) or ()):
-                emit(Loaded(name))
 
         def made(chunks: list[Any], _: object) -> None:
             self._chunks.update((chunk.chunk_id, chunk) for chunk in chunks)
 
         manager = self._connector.manager
-        watch(scheduler.kv_cache_manager, "allocate_slots", after=allocated)
-        watch(scheduler, "update_from_output", before=told)
         watch(manager, "_allocate_chunks", after=made)
         watch(manager, "_free_chunk", before=lambda chunk: self._chunks.pop(chunk.chunk_id, None))
         watch(manager, "reset_cache", before=self._chunks.clear)
@@ -53,35 +38,49 @@ class ChunkProbe:
     def is_transferring(self) -> bool:
         return bool(self._connector.has_pending_push_work())
 
-    def pool(self) -> Pool:
+    def pools(self) -> tuple[Pool, ...]:
         """Only a transfer holds a chunk. One that is merely cached is free."""
         manager = self._connector.manager
         holders: dict[str, Units] = defaultdict(tuple)
         for job in getattr(self._connector, self._table).values():
             chunks = (manager._policy.get(key) for key in job.keys)
             holders[job.req_id] += tuple(chunk.chunk_id for chunk in chunks if chunk)
-        # A chunk that is being written counts -1.
-        counts = {unit: abs(chunk.ref_cnt) for unit, chunk in self._chunks.items() if chunk.ref_cnt}
-        return Pool(
+        capacity = manager._num_chunks
+        free_count = manager._get_num_free_chunks() + manager._num_evictable_cache_chunks
+        touched = frozenset(self._counted).union(*holders.values())
+        counts = self._counts(touched)
+        # If vLLM's own count disagrees, something else has changed too.
+        if is_whole := self._pace.is_due(capacity) or free_count != capacity - len(counts):
+            counts = self._counts(self._chunks)
+        self._counted = counts
+        pool = Pool(
             "offloaded chunks",
             "the table of jobs",
-            manager._num_chunks,
-            tuple([unit for unit in range(manager._num_chunks) if unit not in counts]),
+            capacity,
+            tuple([u for u in (range(capacity) if is_whole else touched) if u not in counts]),
             (dict(holders),),
             for_running=False,
             shared=True,
-            free_count=manager._get_num_free_chunks() + manager._num_evictable_cache_chunks,
+            free_count=free_count,
             ref_counts=counts,
             for_transfers=True,
+            looked_at=None if is_whole else touched,
         )
+        self._last = self._last if pool == self._last else pool
+        return (self._last or pool,)
+
+    def _counts(self, units: Iterable[int]) -> dict[int, int]:
+        """A chunk that is being written counts -1."""
+        chunks = filter(None, map(self._chunks.get, units))
+        return {chunk.chunk_id: abs(chunk.ref_cnt) for chunk in chunks if chunk.ref_cnt}
 
 
-class TransferProbe:
-    """On a worker's side. A transfer has moved its blocks once vLLM knows that it is over."""
+class WorkerSide:
+    """A transfer has moved its blocks once vLLM knows that it is over."""
 
     def __init__(self, runner: Any, computes: bool, emit: Callable[[Event], None]) -> None:
         self._emit, self._runner_side = emit, runner.kv_connector
-        self._connector = _checked(runner.kv_connector.kv_connector).connector_worker
+        self._connector = runner.kv_connector.kv_connector.connector_worker
         self._ordered: dict[int, tuple[Any, int]] = {}
         # Each queue runs its transfers in order.
         self._queues: dict[str, list[int]] = {"store": [], "load": [], "expedited load": []}
@@ -107,7 +106,6 @@ class TransferProbe:
         watch(copier, "get_finished", after=seen_over)
 
     def reset(self) -> None:
-        """End every transfer, and drop what the next scheduler would be told of them."""
         connector = self._connector
         connector._unsubmitted_store_jobs.clear()
         connector.worker.wait(set(self._ordered))

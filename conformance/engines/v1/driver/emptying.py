@@ -1,0 +1,27 @@
+"""Empty V1's core between two examples, and keep its model."""
+
+from collections.abc import Callable
+from typing import Any
+
+from conformance.engines.v1.probes.core import CoreProbe
+
+
+class Emptier:
+    """The first example has the scheduler that vLLM made. Each later one has one made alike."""
+
+    def __init__(self, core: Any, new_scheduler: Callable[[], Any], probe: CoreProbe) -> None:
+        self._core, self._new_scheduler, self._probe = core, new_scheduler, probe
+        self._is_used = False
+
+    def empty(self) -> None:
+        core = self._core
+        if self._is_used:
+            while core.batch_queue:
+                core.batch_queue.pop()[0].result()
+            core.aborts_queue.queue.clear()
+            core.num_executed_steps = 0
+            core.scheduler.shutdown()
+            core.scheduler = self._new_scheduler()
+            self._probe.watch_scheduler()
+        self._probe.workers.reset()
+        self._is_used = True

@@ -1,0 +1,78 @@
+"""What the checks and the search need to know of a kind of cache."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import ClassVar, NamedTuple
+
+from conformance.model.memory import Memory, Sequence
+from conformance.model.requests import Request
+from conformance.observation.profile import Profile
+
+
+class Need(NamedTuple):
+    """The block in this column of a sequence's table must hold these positions."""
+
+    column: int
+    start: int
+    end: int
+
+
+class Task(NamedTuple):
+    """One sequence's part in a step. The sequence already has the tokens that the step sampled."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    drafts: int = 0  # the last so many positions
+    is_admission: bool = False
+
+
+Misses = list[tuple[Task, Need]]
+
+
+class Cache(ABC):
+    """It keeps no state of its own: that is in the memory and in each sequence's table."""
+
+    KINDS: ClassVar[dict[str, type["Cache"]]] = {}
+    kind: ClassVar[str]  # as the probe names it in a `Group`
+    layer: ClassVar[str]  # for a cause
+    holds: ClassVar[str]  # for a message
+    grows: ClassVar[bool]  # a longer sequence needs more blocks
+    cuda_block: ClassVar[int] = 1  # CUDA's kernels take block sizes that are multiples of this
+
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            Cache.KINDS[cls.kind] = cls
+
+    def __init__(self, profile: Profile, index: int) -> None:
+        self.profile, self.index = profile, index
+        _, self.block_size, self.details = profile.groups[index]
+
+    @abstractmethod
+    def most_blocks(self, request: Request) -> int:
+        """What a running request may hold."""
+
+    @abstractmethod
+    def blocks_to_start(self, length_in_blocks: int, is_caching: bool, drafts: int) -> int:
+        """About what vLLM asks for one request of the greatest length, or it will not start."""
+
+    @abstractmethod
+    def hit_needs(self, length: int) -> Iterable[Need]:
+        """What must be there for a sequence to go on after so many tokens."""
+
+    def admit(self, sequence: Sequence) -> None:  # noqa: B027
+        """The worker has been sent this sequence afresh."""
+
+    def prepare(self, memory: Memory, tasks: list[Task]) -> None:  # noqa: B027
+        """Copies that the worker makes just before the model. Only a transfer can come between."""
+
+    def read_first(self, memory: Memory, tasks: list[Task]) -> Misses:
+        """What the model reads before it writes anything."""
+        return []
+
+    @abstractmethod
+    def write(self, memory: Memory, tasks: list[Task]) -> None: ...
+
+    def read_last(self, memory: Memory, tasks: list[Task]) -> Misses:
+        """What the model reads once it has written everything."""
+        return []

@@ -1,0 +1,116 @@
+"""The supervisor's handle on a `Run`. A hang or a crash of the engine is a sighting like any other.
+
+What is queued goes to the engine server with the next call, so an example takes one round trip.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from conformance.engines import EngineLost
+from conformance.extensions import ADDED
+from conformance.findings.timeline import Row
+from conformance.findings.violations import Signature, Violation
+from conformance.invariants import added, no_crash, output_isolation
+from conformance.invariants.output_isolation import Comparable
+from conformance.model.timeline import Rows
+from conformance.model.transition import sort_of
+from conformance.observation.events import Failed, Output
+from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.process.supervisor.visit import IN_THE_RUN
+from conformance.run import beside
+from conformance.run.beside import Action, Opening
+from conformance.run.record import Attempt, Record
+from conformance.run.run import Run
+from conformance.trace.ops import Op
+
+
+class RemoteRun(Record):
+    """It empties the engine, and is of no more use once anything else has used that."""
+
+    def __init__(
+        self, engine: SupervisedEngine, *, go_on: bool = False, rows: Rows | None = None
+    ) -> None:
+        super().__init__()
+        engine.reset()
+        self.profile = engine.profile
+        self.stopped = False
+        self.reached: Counter[str] = Counter()
+        self._engine = engine
+        self._opening: Opening | None = Opening(go_on, rows, bool(ADDED.invariants))
+        self._has_rows = rows is not None
+        self._queued: list[Action] = []
+        self._is_gone = False
+
+    def queue(self, action: Action) -> None:
+        self._queued.append(action)
+
+    def call(self, action: Action | None = None) -> Any:
+        """Do what is queued, and then this. Gives its answer, or None if the engine was lost."""
+        actions, self._queued = [*self._queued, *filter(None, [action])], []
+        if self._is_gone or not actions:
+            return None
+        opening, self._opening, self.attempt = self._opening, None, None
+        try:
+            answer, self.stopped, self.reached = self._engine.visit(
+                self.take, _own_checks, beside.act, opening, actions
+            )
+        except EngineLost as lost:
+            self._is_gone = self.stopped = True
+            if lost.during != IN_THE_RUN or not self.attempt:
+                raise
+            self._note_loss(self.attempt, lost.failure)
+            return None
+        return answer
+
+    def play(self, ops: Iterable[Op], until: Signature | None = None) -> None:
+        """With `until`, only as far as the operation that shows it."""
+        self.call(partial(Run.play, ops=tuple(ops), until=until))
+
+    def apply(self, op: Op) -> None:
+        self.play([op])
+
+    def settle(self) -> None:
+        self.call(Run.settle)
+
+    def fail(self, violation: Violation) -> None:
+        self.call(partial(Run.fail, violation=violation))
+
+    def drain(self, compare_outputs: bool = True) -> None:
+        for violation in ADDED.check_machine(self) if ADDED.check_machine else ():
+            self.fail(violation)
+        comparable = self.call(partial(Run.drain, compare_outputs=compare_outputs))
+        self._is_gone = True
+        for request in comparable or ():
+            alone, lone = run_alone(self._engine, request)
+            for signature, sighting in lone.sightings.items():
+                self.sightings.setdefault(signature, replace(sighting, transition=-1))
+            if alone is None:
+                self.reached["outputs not compared: the lone run failed"] += 1
+            else:
+                self.reached["outputs compared"] += 1
+                self.note(output_isolation.compare(request, alone, self.profile.tolerance), True)
+
+    def _note_loss(self, attempt: Attempt, failure: Failed) -> None:
+        op, circumstance, culprits = attempt
+        if self._has_rows and len(self.rows) == self.transitions - 1:
+            self.rows.append(_unfinished(op, self.rows[-1] if self.rows else None))
+        self.note([no_crash.in_transition(op, failure, circumstance, culprits)])
+
+
+def _own_checks(row: Row) -> list[Violation]:
+    return list(added.check(row))
+
+
+def _unfinished(op: Op, before: Row | None) -> Row:
+    row = before or Row(op, "", False, (), (), (), (), ())
+    lanes = tuple(lane._replace(computed=0) for lane in row.lanes)
+    return row._replace(op=op, sort=sort_of(op), delivered=(), lanes=lanes)
+
+
+def run_alone(engine: SupervisedEngine, request: Comparable) -> tuple[Output | None, RemoteRun]:
+    """The same request on the emptied engine. It has no output if that run fails."""
+    lone = RemoteRun(engine)
+    return lone.call(partial(Run.play_alone, add=request.add, prompt=request.prompt)), lone

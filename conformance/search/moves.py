@@ -1,0 +1,131 @@
+"""Beside the engine: what the machine's rules do, where that depends on the engine's state."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from conformance.model.requests import Phase
+from conformance.run.run import Run
+from conformance.search.client import Client
+from conformance.search.shapes import Manner, Shape, chosen, length_for, longest_prompt
+from conformance.trace.ops import STEP, Add, Append, Finish, Pause, ResetPrefixCache, Resume, Step
+
+Victim = Literal["nobody", "preempted", "running", "anyone"]
+
+
+def play(move: Callable[..., Any], arguments: tuple[Any, ...], run: Run) -> Any:
+    return move(Client(run), *arguments)
+
+
+def serve(client: Client, shape: Shape, prompt: int | None = None) -> Add:
+    client.do(Finish((add := client.add(shape, prompt=prompt)).id))
+    return add
+
+
+def add_again(client: Client, shape: Shape) -> None:
+    if not client.is_open(shape.id):
+        client.add(shape)
+
+
+def abort_in_phase(client: Client, phase: Phase, shape: Shape, which: int, manner: Manner) -> None:
+    if not client.calls(phase):
+        is_chunked = phase is Phase.PREFILL
+        client.add(
+            shape, prompt=client.profile.chunk + 1 + shape.prompt % 8 if is_chunked else None
+        )
+        client.step_until(lambda: client.calls(phase))
+    client.abort_one(phase, which, manner)
+
+
+def retry(
+    client: Client, first: Shape, again: Shape, steps: int, which: int, manner: Manner
+) -> None:
+    if not client.calls(Phase.DECODE):
+        client.add(first)
+        client.step(steps)
+    if name := client.abort_one(None, which, manner):
+        add_again(client, again._replace(id=name))
+        client.step(steps)
+
+
+def give_up_late(
+    client: Client, shape: Shape, max_tokens: int, manner: Manner, adds_again: bool
+) -> None:
+    name = client.add(shape, max_tokens=max_tokens).id
+    held = Step(hold=client.can(Step(hold=True)))
+    client.step_until(lambda: name not in client.live_ids(), held)
+    client.abort(name, manner)
+    if adds_again:
+        add_again(client, shape._replace(trait=None, id=name))
+
+
+def crowd(client: Client, shapes: Sequence[Shape], stagger: int) -> None:
+    block = client.profile.block_size
+    share = max(block, client.tokens_in(client.profile.blocks // len(shapes), 2))
+    for place, shape in enumerate(shapes):
+        prompt = share + chosen((-1, 0, -2, 1, -block, block + 1), shape.prompt)
+        growth = min(2 + shape.output % (2 * block), 16)
+        client.add(shape._replace(priority=len(shapes) - place), prompt=prompt, max_tokens=growth)
+        client.step(stagger)
+    client.step_until(lambda: client.calls(Phase.PREEMPTED))
+
+
+def overcommit(
+    client: Client, rivals: Sequence[Shape], first_is_urgent: bool, stagger: int
+) -> None:
+    block = client.profile.block_size
+    for place, shape in enumerate(rivals):
+        room = min(client.free_tokens(), longest_prompt(client.profile))
+        prompt = room - chosen((0, 1, block, block + 1, 2 * block, room // 2), shape.prompt)
+        client.add(shape._replace(priority=place if first_is_urgent else 2 - place), prompt=prompt)
+        client.step(stagger)
+    client.step_until(lambda: client.calls(Phase.PREEMPTED))
+
+
+def abort_victim(client: Client, victim: Victim, which: int, manner: Manner) -> None:
+    running = Phase.PREFILL if client.calls(Phase.PREFILL) else Phase.DECODE
+    phases = {"preempted": Phase.PREEMPTED, "running": running, "anyone": None}
+    if victim != "nobody":
+        client.abort_one(phases[victim], which, manner)
+
+
+def come_back(
+    client: Client, first: Shape, evicted_by: Shape | int, returning: Sequence[Shape]
+) -> None:
+    """`evicted_by` is a request that fills the pool, or the idle steps before a reset."""
+    name = serve(client, first).id
+    if isinstance(evicted_by, Shape):
+        serve(client, evicted_by, client.free_tokens())
+    else:
+        client.do(Step(evicted_by), ResetPrefixCache())
+    for shape in returning:
+        client.add(shape, like=name)
+
+
+def burst(client: Client, name: str, capacity: str, excess: int, max_tokens: int) -> None:
+    batch, slots = client.profile.max_num_seqs, client.profile.slots
+    size = {"batch": batch, "slots": slots, "half the slots": slots // 2 + 1}[capacity]
+    count = max(1, min(size, 2 * batch) + excess)
+    client.do(Add(name, 1, max_tokens, count=count), Finish(f"{name}0"))
+
+
+def open_session(client: Client, shape: Shape, max_tokens: int, steps: int, anyway: bool) -> None:
+    if anyway or not any(call.add.resumable for call in client.calls()):
+        prompt = (length_for(client.profile, shape.prompt) + 1) // 2
+        client.do(client.with_trait(Add(shape.id, prompt, max_tokens, resumable=True), shape.trait))
+        client.step(steps)
+
+
+def append_to_sessions(client: Client, length: int, limit: int | None, may_overflow: bool) -> None:
+    tokens = (length_for(client.profile, length) + 1) // 2
+    for call in [call for call in client.calls() if call.add.resumable][:2]:
+        answers = sum(asked.max_tokens for asked in call.asked) + (limit or call.add.max_tokens)
+        room = longest_prompt(client.profile) - sum(call.inputs) - answers
+        if (fitted := tokens if may_overflow else min(room, tokens)) > 0:
+            client.do(Append(call.add.id, fitted, limit))
+
+
+def while_paused(client: Client, move: Callable[..., object], *arguments: object) -> None:
+    if client.can(Pause()):
+        client.do(Pause(), STEP)
+        move(client, *arguments)
+        client.do(STEP, Resume())

@@ -1,0 +1,57 @@
+"""Strategies for the arguments of the machine's rules. Each shrinks toward the plainest."""
+
+from itertools import product
+from typing import TypeVar
+
+from hypothesis import strategies as st
+
+from conformance.search.shapes import (
+    PICKS,
+    Begins,
+    Children,
+    Manner,
+    NeverReads,
+    ReusesId,
+    Shape,
+    Stops,
+    Trait,
+)
+
+_T = TypeVar("_T")
+
+
+def among(*options: _T) -> st.SearchStrategy[_T]:
+    """An option that is given twice is twice as likely."""
+    return st.sampled_from(options)
+
+
+def once_in(times: int) -> st.SearchStrategy[bool]:
+    return among(*[False] * (times - 1), True)
+
+
+_SHARINGS = ("its prompt", "all of mine", "half its prompt", "its prompt and answer")
+_BEGINNINGS = [Begins(*each) for each in product(range(3), _SHARINGS, (False, True))]  # type: ignore[arg-type]
+_TRAITS: list[Trait] = [
+    *[None] * 144,
+    *_BEGINNINGS * 4,
+    *map(Stops, range(48)),
+    *[Children(2), Children(3)] * 12,
+    *map(ReusesId, range(24)),
+    *[NeverReads()] * 24,
+]
+
+picks = st.integers(0, PICKS - 1)
+few_steps = st.integers(0, 3)
+beginnings = among(*_BEGINNINGS)
+manners = among(*(Manner(*each) for each in product((False, True), (False, False, True))))
+
+
+@st.composite
+def _shapes(draw: st.DrawFn, traits: st.SearchStrategy[Trait]) -> Shape:
+    return Shape(draw(picks), draw(picks), draw(_priorities), draw(traits))
+
+
+_priorities = st.integers(0, 2)
+shapes = _shapes(among(*_TRAITS))
+plain_shapes = _shapes(st.none())
+shapes_that_share = _shapes(beginnings)
