@@ -86,3 +86,7 @@ def _strip_probes(adapter):
 
 def die_in_the_next_transition(run):
     run._engine.apply = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+
+
+def answers_of_the_first_call(run):
+    return run.ledger.calls[0].answered, run.ledger.calls[0].answered_tokens

@@ -58,12 +58,12 @@ class Running:
                     alive.append(process)
         return alive
 
-    def workers(self):
+    def shards(self):
         return psutil.Process(self.process.pid).children()
 
-    def hosts(self):
-        keepers = (keeper for worker in self.workers() for keeper in worker.children())
-        return [host for keeper in keepers for host in keeper.children()]
+    def engine_servers(self):
+        fork_servers = (child for shard in self.shards() for child in shard.children())
+        return [child for fork_server in fork_servers for child in fork_server.children()]
 
 
 @contextmanager

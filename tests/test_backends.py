@@ -7,11 +7,10 @@ from pathlib import Path
 import pytest
 import uv
 
-from conformance.observation.events import Executed
-from conformance.run.run import Run
 from conformance.search.search import Plan
 from conformance.trace.ops import Add
-from tests.harness import IN_PROCESS, Counted, known_on, python_of
+from tests.beside import executions
+from tests.harness import IN_PROCESS, Counted, known_on, python_of, visit
 
 ROOT = Path(__file__).parents[1]
 
@@ -51,23 +50,13 @@ def test_stand_ins_match_their_references(pytest_folder, version, generation):
     assert done.returncode == 0, done.stdout[-6000:]
 
 
-class Recorded:
-    def __init__(self, engine):
-        self._engine, self.decisions = engine, []
-
-    def __getattr__(self, name):
-        return getattr(self._engine, name)
-
-    def apply(self, op, tokens):
-        seen = self._engine.apply(op, tokens)
-        for event in seen.events:
-            if isinstance(event, Executed):
-                # The tokens themselves are the model's, and differ.
-                work = [
-                    each._replace(tokens=each.tokens and len(each.tokens)) for each in event.work
-                ]
-                self.decisions.append(event._replace(work=work))
-        return seen
+def decisions(engine, setup, ops):
+    engine.start(setup)
+    # The tokens themselves are the model's, and differ.
+    return [
+        event._replace(work=[w._replace(tokens=w.tokens and len(w.tokens)) for w in event.work])
+        for event in visit(engine, executions, ops)
+    ]
 
 
 def test_sim_gets_the_same_decisions_as_the_real_runner(engine_for):
@@ -79,12 +68,7 @@ def test_sim_gets_the_same_decisions_as_the_real_runner(engine_for):
         # Sampled children agree or part by chance, and so share cached blocks or do not.
         if any(isinstance(op, Add) and op.n > 1 for op in ops):
             continue
-        both = [Recorded(cpu), Recorded(sim)]
-        for engine in both:
-            engine.start(setup)
-            run = Run(engine)
-            for op in ops:
-                run.apply(op)
-        assert both[0].decisions == both[1].decisions, (setup, ops)
-        compared += len(both[0].decisions)
+        real = decisions(cpu, setup, ops)
+        assert real == decisions(sim, setup, ops), (setup, ops)
+        compared += len(real)
     assert compared > 200

@@ -78,13 +78,13 @@ def test_findings_of_two_gateways_merge(tmp_path):
     )
 
 
-def test_a_host_that_is_down_does_not_cost_the_others_their_night(tmp_path):
+def test_a_machine_that_is_down_does_not_cost_the_others_their_night(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         down = f"--tx=socket=127.0.0.1:{closed.getsockname()[1]}"
         status, result = command_json("fuzz", *OLD, "--time=1s", "--workers=1", down, cwd=tmp_path)
     assert status == 3
-    assert "worker 2" in result["problem"] and "cannot be reached" in result["problem"]
+    assert "shard 2" in result["problem"] and "cannot be reached" in result["problem"]
     assert result["transitions"] > 0
 
 
@@ -107,13 +107,13 @@ def ours_in(folder):
     return " ".join(each["cause"] for each in latest_in(folder)["findings"] if each["is_ours"])
 
 
-def test_a_killed_engine_and_a_killed_worker_are_ours_and_are_replaced(tmp_path):
+def test_a_killed_engine_and_a_killed_shard_are_ours_and_are_replaced(tmp_path):
     words = ("fuzz", *OLD, "--time=1h", "--workers=1", "--seed=1", f"--out={tmp_path}")
     with running(*words, log=tmp_path / "log") as fuzz:
         wait_for(lambda: fuzz.said("Searching") and transitions_in(tmp_path))
-        wait_for(fuzz.hosts)[0].kill()
+        wait_for(fuzz.engine_servers)[0].kill()
         wait_for(lambda: "Killed in unknown" in ours_in(tmp_path))
-        fuzz.workers()[0].send_signal(signal.SIGSEGV)
+        fuzz.shards()[0].send_signal(signal.SIGSEGV)
         wait_for(lambda: "a campaign's worker" in ours_in(tmp_path))
         before = transitions_in(tmp_path)
         wait_for(lambda: transitions_in(tmp_path) > before)
@@ -122,18 +122,18 @@ def test_a_killed_engine_and_a_killed_worker_are_ours_and_are_replaced(tmp_path)
     status, result = command_json("report", tmp_path)
     assert (status, [f for f in result["findings"] if not f["known"]]) == (3, [])
     lost = the(result["harness_faults"], cause="a campaign's worker")
-    assert "Segmentation fault" in lost["detail"] and "worker.py" in lost["detail"]
+    assert "Segmentation fault" in lost["detail"] and "shard_process.py" in lost["detail"]
     assert "[engine]" in (tmp_path / lost["trace"]).read_text()
 
 
-def test_a_frozen_worker_is_ended(tmp_path, monkeypatch):
+def test_a_frozen_shard_is_ended(tmp_path, monkeypatch):
     monkeypatch.setattr(cluster, "SILENT_SECONDS", 5)
     order = Order(6, 1, release_for("0.5.2"), "cpu", front="sync")
     campaign, frozen = Campaign(order, tmp_path, strict=False), []
 
     def freeze(outcome, _):
         if outcome.result.transitions and not frozen:
-            frozen.append(campaign._posts[0].news.pid)
+            frozen.append(campaign._shards[0].news.pid)
             os.kill(frozen[0], signal.SIGSTOP)
 
     outcome = campaign.run([("popen", "cpu")], print, freeze)
@@ -143,7 +143,7 @@ def test_a_frozen_worker_is_ended(tmp_path, monkeypatch):
     assert (outcome.new, exit_status(outcome)) == ([], 3)
 
 
-def test_transitions_are_a_budget_for_all_workers_in_a_folder_of_any_name(tmp_path):
+def test_transitions_are_a_budget_for_all_shards_in_a_folder_of_any_name(tmp_path):
     (here := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
     flags = ("--transitions=1500", "--workers=2", "--seed=1", f"--out={here}")
     # The installed command does not have its folder on `sys.path` either.

@@ -4,6 +4,7 @@ import pytest
 
 from conformance.observation.events import (
     Admitted,
+    Called,
     Deciding,
     Ended,
     Executed,
@@ -17,6 +18,7 @@ from conformance.observation.events import (
 )
 from conformance.observation.profile import Profile
 from conformance.observation.snapshot import Pool, Snapshot
+from conformance.run.record import Record
 from conformance.run.run import Run
 from conformance.trace.errors import BadInput
 from conformance.trace.ops import Abort, Add, Step
@@ -47,18 +49,15 @@ class Script:
     def __init__(self, observations):
         self._observations = iter(observations)
 
-    def reset(self):
-        return seen().snapshot
-
     def apply(self, op, tokens):
-        return next(self._observations)
+        events, snapshot = next(self._observations)
+        return Observation((Called(op, tokens), *events), snapshot)
 
 
 def play(*script):
-    run = Run(Script(observation for _, observation in script), go_on=True)
-    for op, _ in script:
-        run.apply(op)
-    return run
+    record, engine = Record(), Script(observation for _, observation in script)
+    Run(engine, seen().snapshot, record.take, go_on=True).play(op for op, _ in script)
+    return record
 
 
 def roots(*script):

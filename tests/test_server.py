@@ -11,14 +11,15 @@ import pytest
 from conformance.engines import Unsupported
 from conformance.observation.profile import Setup
 from conformance.run.fronts import fronts_differ
+from conformance.run.remote import RemoteRun
 from conformance.run.replay import replay
-from conformance.run.run import Run
 from conformance.search.search import Plan
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Append, Finish, Read, Step
 from conformance.trace.write import dumps
+from tests import beside
 from tests.faults.catalog import SERVER_FAULTS
-from tests.harness import Counted, hunt, known_on
+from tests.harness import Counted, hunt, known_on, let_import_tests
 from tests.processes import running, wait_for
 
 VERSION, MODEL = "0.35.0", "nemotron-h"
@@ -147,7 +148,7 @@ def test_a_stream_left_by_an_earlier_example_aborts_nothing_when_collected(engin
     reuse = on_async(Add("a", 1, 1, reads=False), Step(), Add("a", 1, 1))
     assert replay(engine, reuse).result.findings == []
 
-    run = Run(engine)
+    run = RemoteRun(engine)
     run.apply(Add("a", 1, 2))
     (tmp_path / "collect.py").write_text("import gc; gc.collect()")
     engine._call("patch", str(tmp_path / "collect.py"))
@@ -161,8 +162,9 @@ def test_a_session_goes_on_after_an_input_that_does_not_fit(engine_for, front):
     ops = (*opening, Append("a", 31), Append("a", 1), Finish("a"), Append("a", 2, 3), Finish("a"))
     engine = engine_for(VERSION, "sim")
     engine.start(Setup(MODEL, front, SMALL))
-    run = Run(engine)
+    run = RemoteRun(engine)
     for op in ops:
         run.apply(op)
     assert run.sightings == {}
-    assert (run.ledger.calls[0].answered, run.ledger.calls[0].answered_tokens) == (3, 2 + 0 + 3)
+    let_import_tests(engine)
+    assert run.call(beside.answers_of_the_first_call) == (3, 2 + 0 + 3)

@@ -1,7 +1,5 @@
 """A hang or a hard crash is a finding with a trace. An engine that we cannot read is an error."""
 
-import os
-import signal
 from contextlib import nullcontext
 from unittest.mock import Mock
 
@@ -11,13 +9,15 @@ import pytest
 from conformance.engines import EngineError, SettingsRefused, Unsupported, failures
 from conformance.observation.profile import Setup
 from conformance.process.supervisor import watchdog
+from conformance.run import beside
+from conformance.run.remote import RemoteRun
 from conformance.run.replay import replay
-from conformance.run.run import Run
 from conformance.search.search import Plan, Search
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Step
+from tests.beside import die_in_the_next_transition
 from tests.faults.catalog import patch_for
-from tests.harness import command, engine_on
+from tests.harness import command, engine_on, let_import_tests
 
 ABORT = Trace((Add("a", 3, 4), Step(), Abort("a")), {"max_model_len": 32, "max_num_seqs": 2})
 
@@ -57,11 +57,11 @@ def test_waiting_for_a_core_is_no_hang(monkeypatch):
 def test_a_failed_step_left_in_flight_does_not_fail_the_next_example(engine_for, front):
     engine = engine_for("0.35.0", "sim", "sampling-raises")
     engine.start(Setup("nemotron-h", front, {"max_model_len": 32, "async_scheduling": True}))
-    run = Run(engine)
+    run = RemoteRun(engine)
     run.apply(Add("a", 3, 4))
     run.apply(Step())
     assert not run.stopped
-    assert Run(engine).ledger.snapshot.slots.held == 0
+    assert {held for _, held, _ in RemoteRun(engine).call(beside.held)} == {0}
 
 
 def test_what_a_stand_in_lacks_is_no_crash_of_vllm():
@@ -82,15 +82,16 @@ def test_prefix_caching_on_v0_is_refused_by_name(engine_for):
 
 
 def kill_before_an_operation(engine, monkeypatch, when):
-    apply = engine.apply
+    visit = engine.visit
 
-    def killing(op, tokens):
+    def killing(take, answer, function, opening, actions):
         if when():
-            monkeypatch.setattr(engine, "apply", apply)
-            os.kill(engine._child.server_pid, signal.SIGKILL)
-        return apply(op, tokens)
+            monkeypatch.setattr(engine, "visit", visit)
+            let_import_tests(engine)
+            actions = [die_in_the_next_transition, *actions]
+        return visit(take, answer, function, opening, actions)
 
-    monkeypatch.setattr(engine, "apply", killing)
+    monkeypatch.setattr(engine, "visit", killing)
 
 
 def test_an_engine_lost_while_a_request_runs_again_alone_is_a_finding(engine_for, monkeypatch):

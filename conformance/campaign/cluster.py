@@ -1,158 +1,172 @@
-"""Run the workers on pytest-xdist, which starts them, carries their news and replaces them."""
+"""Give each shard a process through execnet, hear its news, and replace one that is lost."""
 
 import os
 import pickle
 import signal
 import sys
 import threading
-from collections import Counter
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
-from unittest.mock import patch
+from queue import Empty, SimpleQueue
 
-import pytest
+import execnet
 
-from conformance.campaign.order import FOLDER_VARIABLE, KEY, News
-from conformance.campaign.shards import Post
+from conformance.campaign.order import News, Order
+from conformance.campaign.shards import Shard
 from conformance.engines import EngineError
 
-_POST_VARIABLE = "VLLM_CONFORMANCE_POST"
-# A worker reports every second, also while it waits for its engine. One that installs does not.
+# A shard reports every second, also while it waits for its engine. One that installs does not.
 SILENT_SECONDS = 180
-_MOST_SESSIONS_FOR_EACH_POST = 5
-# The user's pytest settings and plugins are for the user's tests.
-_ENVIRONMENT = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
-_STEP_ASIDE = "import os; os.environ[channel.receive()] = os.getcwd(); os.chdir(os.sep)"
-_ARGUMENTS = (
-    *("--pyargs", "conformance.campaign.worker", "--noconftest", f"--config-file={os.devnull}"),
-    *(
-        f"-pno:{name}"
-        for name in ("cacheprovider", "faulthandler", "logging", "terminal", "tmpdir")
-    ),
-    *("-pxdist.plugin", "--dist=load", "--maxschedchunk=1", "--max-worker-restart=1000000"),
-    *("--assert=plain", "--capture=no", "-Wignore"),
-)
+_CONNECT_SECONDS = 600
+_LEAVE_SECONDS = 20.0
+# Where pytest-xdist puts a process on another machine, so that a spec means the same to both.
+_REMOTE_FOLDER = "pyexecnetcache"
+_START = """
+import os, pickle, sys
+sys.path[:] = pickle.loads(channel.receive()) or [os.getcwd(), *sys.path]
+from conformance.campaign.shard_process import serve
+serve(channel)
+"""
+
+_Heard = News | EngineError | None  # None once the process, or the link to it, has ended
 
 
-def run_posts(posts: Sequence[Post], on_news: Callable[[Post], None]) -> None:
-    """xdist ends its session if a host cannot be reached. The other posts go on in a new one."""
-    for _ in range(_MOST_SESSIONS_FOR_EACH_POST * len(posts)):
-        if not (waiting := [post for post in posts if not post.is_done]):
-            return
-        _Session(waiting, on_news).run()
-    for post in posts:
-        if not post.is_done:
-            post.give_up(EngineError("pytest-xdist keeps ending before its worker has"))
+class _Link:
+    """One process of a shard. It has a thread, so a machine that is slow holds up no other."""
 
+    def __init__(
+        self, shard: Shard, specs: Sequence[str], inbox: "SimpleQueue[tuple[_Link, _Heard]]"
+    ) -> None:
+        self.shard, self.silent_seconds = shard, 0
+        self._specs, self._inbox = specs, inbox
+        self._group = execnet.Group(execmodel="main_thread_only")
+        self._channel: execnet.Channel | None = None
+        threading.Thread(target=self._listen, args=(shard.next_order(),), daemon=True).start()
 
-class _Session:
-    def __init__(self, posts: list[Post], on_news: Callable[[Post], None]) -> None:
-        self._posts = {str(post.number): post for post in posts}
-        self._on_news = on_news
-        self._nodes: dict[Post, Any] = {}
-        self._silence: Counter[Post] = Counter()
-        self._unreached = list(posts)
-        self._interrupted = False
-        self._error: BaseException | None = None
-        self._our_error: BaseException | None = None
-        self._over = threading.Event()
+    def ask_to_stop(self) -> None:
+        if self._channel:
+            with suppress(OSError):
+                self._channel.send("stop")
 
-    def run(self) -> None:
-        settings = "".join(f"//env:{name}={value}" for name, value in _ENVIRONMENT.items())
-        specs = [
-            f"--tx={post.spec}{settings}//env:{_POST_VARIABLE}={number}"
-            for number, post in self._posts.items()
-        ]
-        threading.Thread(target=self._watch, daemon=True).start()
-        try:
-            # xdist sends our arguments to each worker, and cannot if one is not UTF-8.
-            with patch.dict(os.environ, _ENVIRONMENT), patch.object(sys, "argv", [KEY]):
-                pytest.main([*_ARGUMENTS, *specs], plugins=[self])
-        finally:
-            self._over.set()
-        if self._interrupted:
-            raise KeyboardInterrupt
-        if self._our_error:
-            raise self._our_error
-        if self._unreached:
-            reason = f"{type(self._error).__name__}: {self._error}"
-            self._unreached[0].give_up(EngineError(f"it cannot be reached: {reason}"))
-        for post in self._nodes:
-            if not post.is_done and not self._unreached:
-                post.lose_worker(None)
+    def hang_up(self) -> None:
+        if self._channel:
+            with suppress(OSError):
+                self._channel.close()
 
-    def _post_of(self, node: Any) -> Post:
-        return self._posts[node.gateway.spec.env[_POST_VARIABLE]]
+    def close(self, patience: float) -> None:
+        self._group.terminate(patience)
 
-    def pytest_xdist_newgateway(self, gateway: Any) -> None:
-        """xdist asks a new worker for its folder, and cannot carry one that is not UTF-8."""
-        if not os.getcwd().isprintable():
-            channel = gateway.remote_exec(_STEP_ASIDE)
-            channel.send(FOLDER_VARIABLE)
-            channel.waitclose()
-
-    def pytest_configure_node(self, node: Any) -> None:
-        post = self._post_of(node)
-        self._nodes[post] = node
-        if post in self._unreached:
-            self._unreached.remove(post)
-        node.workerinput[KEY] = pickle.dumps(post.next_order())
-
-    def pytest_runtest_logreport(self, report: Any) -> None:
-        if carried := dict(report.user_properties).get(KEY):
-            post = self._post_of(report.node)
-            news: News = pickle.loads(carried)
-            self._silence[post] = 0
-            try:
-                post.hear(news)
-                self._on_news(post)
-            except Exception as error:
-                self._our_error = error
-                raise
-
-    def pytest_collectreport(self, report: Any) -> None:
-        if report.failed:
-            self._our_error = EngineError(f"a worker cannot load its search:\n{report.longrepr}")
-
-    def pytest_testnodedown(self, node: Any, error: object) -> None:
-        post = self._post_of(node)
-        del self._nodes[post]
-        silent = self._silence.pop(post, 0)
-        if usage := getattr(node, "workeroutput", {}).get("usage_error"):
-            post.give_up(EngineError(f"is vllm-conformance installed there? {' '.join(usage)}"))
-        elif error and error != "keyboard-interrupt":
-            if not post.is_done:
-                post.lose_worker("hang" if silent >= SILENT_SECONDS else "exit", silent)
-            elif not self._nodes:
-                pytest.exit("no worker is left")
-
-    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-        self._interrupted = isinstance(excinfo.value, KeyboardInterrupt)
-
-    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> bool:
-        self._error = excinfo.value
-        return True
-
-    def _watch(self) -> None:
-        """Seconds are counted as they are lived, so a suspended campaign blames no worker."""
-        while not self._over.wait(1):
-            for post, node in list(self._nodes.items()):
-                news = post.news
-                if news is None or news.activity == "starting" or news.is_last:
-                    continue
-                self._silence[post] += 1
-                if self._silence[post] == SILENT_SECONDS:
-                    self._end(node, news.pid)
-
-    def _end(self, node: Any, pid: int) -> None:
-        spec, link = node.gateway.spec, node.gateway._io
-        with suppress(OSError):
-            if spec.popen and not spec.via:
+    def end_silent(self, pid: int) -> None:
+        spec = execnet.XSpec(self.shard.spec)
+        if spec.popen and not spec.via:
+            with suppress(OSError):
                 # It writes its stacks to its journal.
                 os.kill(pid, signal.SIGUSR1)
-                self._over.wait(1)
-            link.kill()
-            link.close_write()
-            if spec.socket:
-                link.close_read()
+                time.sleep(1)
+                os.kill(pid, signal.SIGKILL)
+
+    def _listen(self, order: Order) -> None:
+        failure, has_spoken = None, False
+        try:
+            channel = self._start(order)
+        except Exception as error:  # noqa: BLE001 - execnet passes on whatever the system raised
+            failure = EngineError(f"it cannot be reached: {type(error).__name__}: {error}")
+        else:
+            try:
+                for message in channel:
+                    has_spoken = True
+                    self._inbox.put((self, pickle.loads(message)))
+            except execnet.RemoteError as error:
+                if not has_spoken:
+                    failure = EngineError(f"is vllm-conformance installed there?\n{error}")
+            except Exception as error:  # noqa: BLE001 - unpickling can raise anything
+                failure = EngineError(f"is the same vllm-conformance installed there? {error!r}")
+        self._inbox.put((self, failure))
+
+    def _start(self, order: Order) -> execnet.Channel:
+        gateway = self._gateway(execnet.XSpec(self.shard.spec))
+        channel = gateway.remote_exec(_START)
+        # A process that has ended by now is lost, and not out of reach.
+        with suppress(OSError):
+            is_here = gateway.spec.popen and not gateway.spec.via
+            channel.send(pickle.dumps(sys.path if is_here else None))
+            channel.send(pickle.dumps(order))
+        self._channel = channel
+        return channel
+
+    def _gateway(self, spec: execnet.XSpec) -> execnet.Gateway:
+        others = map(execnet.XSpec, self._specs)
+        for proxy in (o for o in others if o.id and o.id in (spec.via, spec.installvia)):
+            self._gateway(proxy)
+        if not (spec.popen or spec.chdir):
+            spec.chdir = _REMOTE_FOLDER
+        return self._group.makegateway(spec)
+
+
+class Cluster:
+    def __init__(self, shards: Sequence[Shard], on_news: Callable[[Shard], None]) -> None:
+        self._shards, self._on_news = shards, on_news
+        self._inbox: SimpleQueue[tuple[_Link, _Heard]] = SimpleQueue()
+        self._links: list[_Link] = []
+
+    def run(self) -> None:
+        try:
+            for shard in self._shards:
+                self._connect(shard)
+            next_second = time.monotonic() + 1
+            while self._links:
+                with suppress(Empty):
+                    self._hear(*self._inbox.get(timeout=1))
+                # Time spent suspended counts as one second, so it makes no shard look silent.
+                if time.monotonic() >= next_second:
+                    self._count_a_second()
+                    next_second = time.monotonic() + 1
+        finally:
+            for link in self._links:
+                link.hang_up()
+            for link in self._links:
+                link.close(_LEAVE_SECONDS)
+
+    def ask_to_stop(self) -> None:
+        for link in self._links:
+            link.ask_to_stop()
+
+    def _connect(self, shard: Shard) -> None:
+        self._links.append(_Link(shard, [each.spec for each in self._shards], self._inbox))
+
+    def _hear(self, link: _Link, heard: _Heard) -> None:
+        shard = link.shard
+        if link not in self._links:
+            return
+        if isinstance(heard, News):
+            link.silent_seconds = 0
+            shard.hear(heard)
+            self._on_news(shard)
+            return
+        if heard:
+            shard.give_up(heard)
+        elif not shard.is_done:
+            shard.lose_process("exit", link.silent_seconds)
+        self._replace(link)
+
+    def _count_a_second(self) -> None:
+        for link in list(self._links):
+            shard, news = link.shard, link.shard.news
+            if news and news.activity == "starting":
+                continue
+            link.silent_seconds += 1
+            if news and link.silent_seconds >= SILENT_SECONDS:
+                link.end_silent(news.pid)
+                if not shard.is_done:
+                    shard.lose_process("hang", link.silent_seconds)
+                self._replace(link)
+            elif link.silent_seconds >= _CONNECT_SECONDS:
+                shard.give_up(EngineError(f"it cannot be reached within {_CONNECT_SECONDS} s"))
+                self._replace(link)
+
+    def _replace(self, link: _Link) -> None:
+        self._links.remove(link)
+        link.close(patience=2)
+        if not link.shard.is_done:
+            self._connect(link.shard)

@@ -7,7 +7,6 @@ is taken in, which is also how a folder of traces alone becomes a campaign's.
 
 import json
 import os
-import zlib
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -106,12 +105,8 @@ class Folder:
             self._saver.save(findings)
             for finding in findings:
                 index[finding.signature] = self._entry(finding, outcome, index, replayed)
-            document = {
-                "format": FORMAT,
-                "findings": [{**s._asdict(), **entry._asdict()} for s, entry in index.items()],
-                "latest": stored.plain_outcome(outcome),
-            }
-            files.write(self.path / _INDEX, json.dumps(document, default=str))
+            entries = [stored.Entry(*s, **entry._asdict()) for s, entry in index.items()]
+            files.write(self.path / _INDEX, stored.dumps(FORMAT, entries, outcome))
             (self.path / _SUPERSEDED).unlink(missing_ok=True)
             self._saver.remove_longer(but_for={self.path / entry.file for entry in index.values()})
 
@@ -167,16 +162,14 @@ class Folder:
                     f"{path}: format {document['format']} is newer than this release reads "
                     f"({FORMAT}); upgrade vllm-conformance"
                 )
-            index = {
-                stored.signature_from(each): _Entry(*(each[name] for name in _Entry._fields))
-                for each in document["findings"]
-            }
-            return index, stored.outcome_from(document["latest"], self.path)
+            entries, outcome = stored.read(document, self.path)
+            index = {e.signature: _Entry(e.file, e.ops, e.since, e.was_known) for e in entries}
+            return index, outcome
         except (FileNotFoundError, NotADirectoryError):
             return {}, None
         except OSError as error:
             raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
-        except (ValueError, KeyError, TypeError, RecursionError, zlib.error) as error:
+        except stored.DAMAGE as error:
             raise BadInput(
                 f"{path} is not a campaign's index ({type(error).__name__}: {error}). "
                 "Move it away, and the next run makes a new one from the traces"

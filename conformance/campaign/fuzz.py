@@ -1,15 +1,15 @@
-"""One run of a campaign: share the search out, merge the workers' news, and keep it on disk."""
+"""One run of a campaign: share the search out, merge the shards' news, and keep it on disk."""
 
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from conformance.campaign.cluster import run_posts
+from conformance.campaign.cluster import Cluster
 from conformance.campaign.folder import Folder
 from conformance.campaign.merge import merged
 from conformance.campaign.order import Order
-from conformance.campaign.shards import Post
+from conformance.campaign.shards import Shard
 from conformance.engines import EngineError
 from conformance.findings.results import Outcome, Result, now
 from conformance.report import formats
@@ -30,7 +30,7 @@ class Campaign:
         self._order, self._strict = order, strict
         self._folder = Folder(folder)
         self._started = now()
-        self._posts: list[Post] = []
+        self._shards: list[Shard] = []
         self._releases: set[str | None] = set()
         self._saved: object = None
         self._save_due = 0.0
@@ -55,7 +55,7 @@ class Campaign:
         say: Callable[[str], None],
         on_progress: Callable[[Outcome, str], None],
     ) -> Outcome:
-        """`specs` has xdist's name and the backend of each worker.
+        """`specs` has execnet's spec and the backend of each shard.
 
         If this raises, `outcome` still has all that was found, and the folder has it too.
         """
@@ -69,11 +69,12 @@ class Campaign:
                 transitions=self._order.transitions / len(specs),
                 fixtures=self._order.fixtures[number :: len(specs)],
             )
-            self._posts.append(Post(number, spec, order))
+            self._shards.append(Shard(number, spec, order))
+        self._cluster = Cluster(self._shards, self._heard)
         problem: str | None = "it was interrupted"
         try:
-            run_posts(self._posts, self._heard)
-            self._raise_if_a_post_failed()
+            self._cluster.run()
+            self._raise_if_a_shard_failed()
             problem = None
         except Exception as error:
             problem = str(error)
@@ -85,46 +86,45 @@ class Campaign:
                 self._save(outcome, is_last=True)
             elif problem:
                 self._folder.begin(replace(self._unfinished, problem=problem))
-            # A worker that was ended has left its own.
-            for post in self._posts:
-                post.journal.remove()
+            # A process that was ended has left its own.
+            for shard in self._shards:
+                shard.journal.remove()
         assert outcome
         return outcome
 
-    def _raise_if_a_post_failed(self) -> None:
-        for post in self._posts:
-            if error := post.error:
-                if all(str(other.error) == str(error) for other in self._posts):
+    def _raise_if_a_shard_failed(self) -> None:
+        for shard in self._shards:
+            if error := shard.error:
+                if all(str(other.error) == str(error) for other in self._shards):
                     raise error
                 kind = BadInput if isinstance(error, BadInput) else EngineError
-                raise kind(f"worker {post.number + 1} ({post.spec}): {error}")
+                raise kind(f"shard {shard.number + 1} ({shard.spec}): {error}")
 
-    def _heard(self, post: Post) -> None:
-        assert post.news
-        if post.news.result:
-            self._releases.add(post.news.release)
-        for line in post.news.lines:
+    def _heard(self, shard: Shard) -> None:
+        assert shard.news
+        if shard.news.result:
+            self._releases.add(shard.news.release)
+        for line in shard.news.lines:
             self._say(line)
-        if post.news.error and len(self._posts) > 1 and not all(p.is_done for p in self._posts):
-            first_line = str(post.news.error).partition("\n")[0]
-            self._say(f"Worker {post.number + 1} has stopped: {first_line}")
+        if shard.news.error and len(self._shards) > 1 and not all(p.is_done for p in self._shards):
+            first_line = str(shard.news.error).partition("\n")[0]
+            self._say(f"Shard {shard.number + 1} has stopped: {first_line}")
         if outcome := self._merge(_UNFINISHED):
             state = [(f.signature, f.trace, f.confirmation) for f in outcome.new]
             if state != self._saved or time.monotonic() >= self._save_due:
                 self._save(outcome, is_last=False)
                 self._saved, self._save_due = state, time.monotonic() + _SAVE_SECONDS
-            self._on_progress(outcome, post.news.activity)
+            self._on_progress(outcome, shard.news.activity)
             introduced = (f for f in outcome.new if f.status and f.fails(self._strict))
             if self._order.ends_at_first_failure and any(introduced):
-                for each in self._posts:
-                    each.journal.ask_to_stop()
+                self._cluster.ask_to_stop()
 
     def _merge(self, problem: str | None) -> Outcome | None:
-        if not (results := [result for post in self._posts for result in post.results]):
+        if not (results := [result for shard in self._shards for result in shard.results]):
             return None
         result, order = merged(results), self._order
-        result.seconds = max(post.seconds for post in self._posts)
-        result.triage_seconds /= len(self._posts)
+        result.seconds = max(shard.seconds for shard in self._shards)
+        result.triage_seconds /= len(self._shards)
         result.notes += self.notes
         release = next(iter(self._releases)) if len(self._releases) == 1 else None
         version = order.assumed_version or results[0].vllm
@@ -143,7 +143,7 @@ class Campaign:
                 order.baseline and order.baseline.as_flag,
             ),
             self._strict,
-            len(self._posts),
+            len(self._shards),
             problem,
             [] if problem else quiet_entries(version, order.known, result),
         )
@@ -152,7 +152,7 @@ class Campaign:
     def _save(self, outcome: Outcome, is_last: bool) -> None:
         folder = self._folder
         try:
-            folder.keep(outcome, {path for post in self._posts for path in post.replayed})
+            folder.keep(outcome, {path for shard in self._shards for path in shard.replayed})
             if is_last or self._saved is None or outcome.new:
                 formats.write_all(outcome, folder.path)
         except OSError as error:

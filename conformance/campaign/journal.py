@@ -1,11 +1,11 @@
-"""What a worker leaves on its own machine, for the worker that takes its place if it is lost."""
+"""What a shard's process leaves on its own machine, for the one that takes its place."""
 
 import faulthandler
 import os
 import shutil
 import signal
 import tempfile
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Self
 
@@ -40,15 +40,6 @@ class Journal:
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
-
-    def ask_to_stop(self) -> None:
-        """xdist carries nothing to a worker that is busy."""
-        with suppress(OSError):
-            (self.folder / "stop").touch()
-
-    @property
-    def is_asked_to_stop(self) -> bool:
-        return (self.folder / "stop").exists()
 
     def _read(self) -> tuple[Trace | None, str]:
         """The run that was under way, and the stacks of this process."""

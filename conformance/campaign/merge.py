@@ -1,4 +1,4 @@
-"""Make one result of several workers' results, with one finding for each signature."""
+"""Make one result of several shards' results, with one finding for each signature."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ from conformance.triage.shrink import NOT_AGAIN
 
 
 def length(operations: int) -> float:
-    """A lost worker may have left no operations, which is no short way to show anything."""
+    """A lost process may have left no operations, which is no short way to show anything."""
     return operations or float("inf")
 
 
@@ -23,7 +23,7 @@ def merged(results: Sequence[Result]) -> Result:
 
 
 def _best(findings: list[Finding]) -> Finding:
-    """Hosts may run different releases, and what is new on one of them is new."""
+    """Machines may run different releases, and what is new on one of them is new."""
 
     def rank(f: Finding) -> tuple[float, ...]:
         standing = not f.is_new, not f.is_ours, bool(f.known_as), f.confirmation == NOT_AGAIN

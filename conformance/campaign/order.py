@@ -1,4 +1,4 @@
-"""What the campaign tells a worker, and what a worker tells it back."""
+"""What the campaign tells a shard, and what a shard tells it back."""
 
 from dataclasses import dataclass, field
 from math import inf
@@ -8,11 +8,6 @@ from conformance.engines.renames import Rename
 from conformance.findings.results import KnownEntry, Result
 from conformance.releases.catalog import Release
 from conformance.trace.model import Settings, Trace
-
-# Both travel pickled under this key: in xdist's worker input, and in a test report's properties.
-KEY = "vllm-conformance"
-# The folder that a worker goes back to, if it had to start in another.
-FOLDER_VARIABLE = "VLLM_CONFORMANCE_FOLDER"
 
 
 @dataclass(frozen=True)
@@ -35,15 +30,15 @@ class Order:
     transitions: float = inf
     renames: tuple[Rename, ...] = ()
     baseline: Release | None = None
-    fixtures: tuple[str, ...] = ()  # this worker's share of those to compare with the baseline
+    fixtures: tuple[str, ...] = ()  # this shard's share of those to compare with the baseline
     ends_at_first_failure: bool = False
-    # The same for a worker and for each that takes its place, and for no other.
+    # The same for each process of one shard, and for no other.
     name: str = ""
 
 
 @dataclass
 class News:
-    """All that one worker has to say so far. Each replaces the one before."""
+    """All that one process has to say so far. Each replaces the one before."""
 
     pid: int
     activity: str = "starting"
@@ -52,7 +47,7 @@ class News:
     result: Result | None = None
     replayed: int = 0  # of the order's earlier traces
     unplayable: tuple[int, ...] = ()  # the places of those that could not run
-    # The operations and stacks that the worker before this one left.
+    # The operations and stacks that the process before this one left.
     legacy: tuple[Trace | None, str] | None = None
     error: Exception | None = None
     is_last: bool = False

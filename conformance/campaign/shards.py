@@ -1,4 +1,4 @@
-"""A post is one place in a campaign. A worker fills it, and another if that one is lost."""
+"""A shard is one share of a campaign's search. One process does it, or the next if that is lost."""
 
 import secrets
 from dataclasses import replace
@@ -14,12 +14,12 @@ from conformance.trace.model import Trace
 
 _MOST_FAILED_STARTS = 3
 _LOSSES = {
-    "exit": "a worker's process ended, or the link to it did",
-    "hang": "a worker stopped answering, and was ended",
+    "exit": "a shard's process ended, or the link to it did",
+    "hang": "a shard's process stopped answering, and was ended",
 }
 
 
-class Post:
+class Shard:
     def __init__(self, number: int, spec: str, order: Order) -> None:
         self.number, self.spec = number, spec
         self.news: News | None = None
@@ -27,9 +27,9 @@ class Post:
         self.is_done = False
         self.replayed: list[Path] = []
         self._order = replace(order, name=secrets.token_hex(16))
-        self._results: list[Result] = []  # of the workers that were lost
+        self._results: list[Result] = []  # of the processes that were lost
         self._seconds_spent = 0.0
-        self._workers = self._failed_starts = 0
+        self._processes = self._failed_starts = 0
         self._loss: Finding | None = None
 
     @property
@@ -44,15 +44,15 @@ class Post:
 
     @property
     def journal(self) -> Journal:
-        """Of use only if its worker is on this machine."""
+        """Of use only if it runs on this machine."""
         return Journal(self._order.name)
 
     def next_order(self) -> Order:
-        order, place = self._order, (self.number, self._workers)
-        self._workers += 1
+        order, place = self._order, (self.number, self._processes)
+        self._processes += 1
         return replace(
             order,
-            seconds=0 if self.is_done else order.seconds - self._seconds_spent,
+            seconds=order.seconds - self._seconds_spent,
             transitions=order.transitions - sum(result.transitions for result in self._results),
             seed=Random(f"{order.seed} {place}").getrandbits(64) if any(place) else order.seed,
         )
@@ -73,24 +73,23 @@ class Post:
     def give_up(self, error: Exception) -> None:
         self.is_done, self.error = True, self.error or error
 
-    def lose_worker(self, how: str | None, silent_seconds: float = 0.0) -> None:
-        """With no `how`, the worker was not at fault."""
+    def lose_process(self, how: str, silent_seconds: float) -> None:
         news, self._seconds_spent = self.news, self.seconds + silent_seconds
         self.news = None
         if news and news.result:
             self._results.append(result := news.result)
             self._order = replace(self._order, earlier=self._order.earlier[news.replayed :])
-            if how:
-                self._loss = self._finding(how)
-                result.findings.append(self._loss)
+            self._loss = self._finding(how)
+            result.findings.append(self._loss)
         if news and news.result and news.result.transitions:
             self._failed_starts = 0
         elif (failed := self._failed_starts + 1) < _MOST_FAILED_STARTS:
             self._failed_starts = failed
         else:
-            self.give_up(EngineError(f"its worker was lost {failed} times before it had searched"))
+            self.give_up(EngineError(f"its process was lost {failed} times before it had searched"))
 
     def _finding(self, how: str) -> Finding:
+        # Users' files hold this cause, so it keeps the word that `--workers` has.
         signature = Signature("no-crash", how, "a campaign's worker")
         finding = Finding(Violation(signature, _LOSSES[how]), Trace(()), first_seen_s=self.seconds)
         reasons = (entry.reason for entry in self._order.known if entry.signature == signature)

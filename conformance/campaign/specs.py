@@ -1,4 +1,4 @@
-"""Where a campaign's workers run, in xdist's words."""
+"""Where a campaign's shards run, as pytest-xdist's `--tx` spells it."""
 
 import os
 import re
@@ -13,7 +13,7 @@ _BYTES_FOR_EACH_WORKER = 2 << 30
 
 
 def local_specs(workers: int | None, devices: int, devices_each: int) -> list[str]:
-    """xdist's name for each worker on this machine. With no devices, they share the cores."""
+    """The spec of each shard on this machine. With no devices, they share the cores."""
     if not devices:
         fitting = psutil.virtual_memory().available // _BYTES_FOR_EACH_WORKER
         cores = len(os.sched_getaffinity(0))
@@ -21,7 +21,7 @@ def local_specs(workers: int | None, devices: int, devices_each: int) -> list[st
     workers = max(1, devices // devices_each) if workers is None else workers
     if workers * devices_each > devices:
         raise BadInput(
-            f"{workers} workers need {workers * devices_each} GPUs, and there are {devices}"
+            f"{workers} shards need {workers * devices_each} GPUs, and there are {devices}"
         )
     if workers <= 1:
         return ["popen"] * workers

@@ -1,4 +1,7 @@
-"""A run as the plain data in a campaign's folder. Every later release must read it."""
+"""The shape of a campaign folder's index. Every later release must read it.
+
+A field with a default is one that the first folders lack.
+"""
 
 import json
 import zlib
@@ -6,86 +9,166 @@ from base64 import b64decode, b64encode
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
+
+import msgspec
 
 from conformance.findings.impact import Impact
 from conformance.findings.results import Finding, KnownEntry, Outcome, Result
 from conformance.findings.timeline import Lane, Row
 from conformance.findings.violations import Signature, Violation
-from conformance.trace.model import Trace
-from conformance.trace.ops import OP_NAMES, OPS, Op, Prefix
+from conformance.trace.model import Settings, Trace
+from conformance.trace.ops import OP_NAMES, OPS, Op
 
-Plain = dict[str, Any]
-
-_OF_OUTCOME = ("seed", "started", "strict", "workers", "problem")
-_OF_RESULT = ("vllm", "backend", "model", "transitions", "seconds", "reached", "skipped", "notes")
-_OF_FINDING = ("needs_drain", "count", "known_as", "first_seen_s", "confirmation", "since")
-# The first folders lack these.
-_LATER_OF_RESULT = ("refused", "triage_seconds", "baseline", "fixed")
-_LATER_OF_FINDING = ("evidence", "checked", "status", "is_ours")
-_OF_VIOLATION = ("message", "severity", "detail")
-_OF_TRACE = ("engine", "model", "front")
-_NAMES_IN_ROW = ("live", "pending", "delivered", "slot_holders")
+_Plain = dict[str, Any]
+_T = TypeVar("_T")
+# What reading a damaged index may raise.
+DAMAGE = (ValueError, KeyError, TypeError, RecursionError, zlib.error, msgspec.ValidationError)
 
 
-def _take(owner: object, names: tuple[str, ...]) -> Plain:
-    return {name: getattr(owner, name) for name in names}
+class _Signed(msgspec.Struct):
+    invariant: str
+    kind: str
+    cause: str
+
+    @property
+    def signature(self) -> Signature:
+        return Signature(self.invariant, self.kind, self.cause)
 
 
-def _give(plain: Plain, names: tuple[str, ...]) -> Plain:
-    return {name: plain[name] for name in names}
+class Entry(_Signed):
+    file: str
+    ops: int
+    since: str
+    was_known: bool
 
 
-def _give_if_there(plain: Plain, names: tuple[str, ...]) -> Plain:
-    return {name: plain[name] for name in names if name in plain}
+class _Known(_Signed):
+    reason: str
+    vllm: tuple[str, ...]
 
 
-def plain_outcome(outcome: Outcome) -> Plain:
-    return {
-        **_take(outcome, _OF_OUTCOME),
-        **_take(outcome.result, _OF_RESULT + _LATER_OF_RESULT),
-        "replay_flags": outcome.replay_flags,
-        "quiet_entries": [
-            {**entry.signature._asdict(), "reason": entry.reason, "vllm": entry.vllm}
-            for entry in outcome.quiet_entries
-        ],
-        "findings": list(map(_plain_finding, outcome.result.findings)),
-        "gone": list(map(_plain_finding, outcome.gone)),
-    }
+class _Row(msgspec.Struct):
+    op: _Plain
+    sort: str
+    in_drain: bool
+    live: tuple[str, ...]
+    pending: tuple[str, ...]
+    delivered: tuple[str, ...]
+    slot_holders: tuple[str, ...]
+    pools: tuple[tuple[str, int, int], ...]
+    lanes: tuple[Lane, ...]
+    unlisted: int = 0
 
 
-def outcome_from(plain: Plain, folder: Path) -> Outcome:
-    findings = [_finding_from(each, folder) for each in plain["findings"]]
-    later = _give_if_there(plain, _LATER_OF_RESULT)
-    return Outcome(
-        Result(findings=findings, **_give(plain, _OF_RESULT), **later),
-        replay_flags=tuple(plain["replay_flags"]),
-        quiet_entries=[
-            KnownEntry(signature_from(each), each["reason"], tuple(each["vllm"]))
-            for each in plain["quiet_entries"]
-        ],
-        gone=[_finding_from(each, folder) for each in plain["gone"]],
-        **_give(plain, _OF_OUTCOME),
+class _Finding(_Signed):
+    message: str
+    severity: Literal["error", "warning"]
+    detail: str
+    requests: tuple[str, ...]
+    needs_drain: bool
+    count: int
+    known_as: str | None
+    first_seen_s: float
+    confirmation: str | None
+    since: str | None
+    engine: Settings
+    model: str | None
+    front: str
+    file: str | None
+    ops: list[_Plain]
+    timeline: str
+    evidence: str | None = None
+    checked: int = 0
+    status: Literal["introduced", "pre-existing"] | None = None
+    is_ours: bool = False
+    needs: tuple[str, ...] | None = None
+    impact: _Plain | None = None
+
+
+class _Run(msgspec.Struct):
+    seed: int
+    started: str
+    strict: bool
+    workers: int
+    problem: str | None
+    replay_flags: tuple[str, ...]
+    quiet_entries: list[_Known]
+    vllm: str
+    backend: str
+    model: str
+    transitions: int
+    seconds: float
+    reached: dict[str, int]
+    skipped: dict[str, str]
+    notes: list[str]
+    findings: list[_Finding]
+    gone: list[_Finding]
+    refused: dict[str, int] = {}
+    triage_seconds: float = 0.0
+    baseline: str | None = None
+    fixed: list[str] = []
+
+
+class _Index(msgspec.Struct):
+    format: int
+    findings: list[Entry]
+    latest: _Run
+
+
+def dumps(version: int, entries: list[Entry], outcome: Outcome) -> str:
+    run = _made_of(
+        _Run,
+        vars(outcome) | vars(outcome.result),
+        quiet_entries=[_Known(*e.signature, e.reason, e.vllm) for e in outcome.quiet_entries],
+        findings=list(map(_stored_finding, outcome.result.findings)),
+        gone=list(map(_stored_finding, outcome.gone)),
+    )
+    # msgspec's own JSON has no way to write a file name that is not UTF-8.
+    return json.dumps(msgspec.to_builtins(_Index(version, entries, run), enc_hook=str))
+
+
+def read(document: object, folder: Path) -> tuple[list[Entry], Outcome]:
+    """May raise one of `DAMAGE`."""
+    index = msgspec.convert(document, _Index)
+    run, fields = index.latest, msgspec.structs.asdict(index.latest)
+    return index.findings, _made_of(
+        Outcome,
+        fields,
+        result=_made_of(Result, fields, findings=[_finding(f, folder) for f in run.findings]),
+        quiet_entries=[KnownEntry(e.signature, e.reason, e.vllm) for e in run.quiet_entries],
+        gone=[_finding(each, folder) for each in run.gone],
     )
 
 
-def signature_from(plain: Plain) -> Signature:
-    return Signature(**_give(plain, Signature._fields))
+def _made_of(kind: type[_T], fields: _Plain, **rather: object) -> _T:
+    """From those of the fields that it has too."""
+    names = kind.__match_args__  # type: ignore[attr-defined]
+    return kind(**{name: value for name, value in (fields | rather).items() if name in names})
 
 
-def _plain_finding(finding: Finding) -> Plain:
-    return {
-        **finding.signature._asdict(),
-        **_take(finding.violation, _OF_VIOLATION),
-        **_take(finding, _OF_FINDING + _LATER_OF_FINDING),
-        "needs": finding.needs,
-        "impact": finding.impact and finding.impact._asdict(),
-        **_take(finding.trace, _OF_TRACE),
-        "requests": finding.violation.requests,
-        "file": finding.path.name if finding.path else None,
-        "ops": list(map(_plain_op, finding.trace.ops)),
-        "timeline": _packed(finding.timeline),
-    }
+def _stored_finding(finding: Finding) -> _Finding:
+    return _made_of(
+        _Finding,
+        vars(finding) | vars(finding.violation) | vars(finding.trace) | finding.signature._asdict(),
+        impact=finding.impact and finding.impact._asdict(),
+        file=finding.path and finding.path.name,
+        ops=list(map(_plain_op, finding.trace.ops)),
+        timeline=_packed(finding.timeline),
+    )
+
+
+def _finding(stored: _Finding, folder: Path) -> Finding:
+    fields = msgspec.structs.asdict(stored)
+    return _made_of(
+        Finding,
+        fields,
+        violation=_made_of(Violation, fields, signature=stored.signature),
+        trace=_made_of(Trace, fields, ops=tuple(map(_op, stored.ops))),
+        timeline=_unpacked(stored.timeline),
+        path=folder / Path(stored.file).name if stored.file else None,
+        impact=msgspec.convert(Impact(**stored.impact), Impact) if stored.impact else None,
+    )
 
 
 def _packed(rows: Sequence[Row]) -> str:
@@ -95,41 +178,14 @@ def _packed(rows: Sequence[Row]) -> str:
 
 
 def _unpacked(packed: str) -> tuple[Row, ...]:
-    return tuple(map(_row_from, json.loads(zlib.decompress(b64decode(packed)))))
+    rows = msgspec.convert(json.loads(zlib.decompress(b64decode(packed))), list[_Row])
+    return tuple(_made_of(Row, msgspec.structs.asdict(row), op=_op(row.op)) for row in rows)
 
 
-def _finding_from(plain: Plain, folder: Path) -> Finding:
-    requests = tuple(plain["requests"])
-    return Finding(
-        Violation(signature_from(plain), requests=requests, **_give(plain, _OF_VIOLATION)),
-        Trace(tuple(map(_op_from, plain["ops"])), **_give(plain, _OF_TRACE)),
-        timeline=_unpacked(plain["timeline"]),
-        path=folder / Path(plain["file"]).name if plain["file"] else None,
-        needs=None if plain.get("needs") is None else tuple(plain["needs"]),
-        impact=Impact(**plain["impact"]) if plain.get("impact") else None,
-        **_give(plain, _OF_FINDING),
-        **_give_if_there(plain, _LATER_OF_FINDING),
-    )
-
-
-def _row_from(plain: Plain) -> Row:
-    names: Plain = {name: tuple(plain[name]) for name in _NAMES_IN_ROW}
-    return Row(
-        _op_from(plain["op"]),
-        plain["sort"],
-        plain["in_drain"],
-        pools=tuple(map(tuple, plain["pools"])),
-        lanes=tuple(Lane(label, phase, n, tuple(held)) for label, phase, n, held in plain["lanes"]),
-        **names,
-    )
-
-
-def _plain_op(op: Op) -> Plain:
+def _plain_op(op: Op) -> _Plain:
     return {"op": OP_NAMES[type(op)], **asdict(op)}
 
 
-def _op_from(plain: Plain) -> Op:
-    fields = {name: value for name, value in plain.items() if name != "op"}
-    if fields.get("prefix"):
-        fields["prefix"] = Prefix(**fields["prefix"])
-    return OPS[plain["op"]](**fields)
+def _op(plain: _Plain) -> Op:
+    op: Op = msgspec.convert(plain, OPS[plain["op"]])
+    return op

@@ -1,20 +1,18 @@
-"""One worker's share of a campaign, as the pytest module that xdist runs."""
+"""The process that does one shard's search. Its order and its news pass through a channel."""
 
 import os
 import pickle
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
+from contextlib import ExitStack, suppress
 
-import pytest
+import execnet
 from hypothesis.configuration import set_hypothesis_home_dir
 
 from conformance import extensions
 from conformance.campaign.confirm import confirm
 from conformance.campaign.journal import Journal
-from conformance.campaign.order import FOLDER_VARIABLE, KEY, News, Order
+from conformance.campaign.order import News, Order
 from conformance.engines import EngineError
 from conformance.process.supervisor.supervised import SupervisedEngine, Target
 from conformance.releases import choice
@@ -26,41 +24,23 @@ from conformance.triage.baseline import Baseline
 from conformance.triage.known import known_for
 
 _PULSE_SECONDS = 1.0
-# xdist hands each worker two tests at first. The rest are for those that replace lost ones.
-_SPARE_TURNS = 200
 
 
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    workers = metafunc.config.workerinput["workercount"]  # type: ignore[attr-defined]
-    metafunc.parametrize("turn", range(2 * workers + _SPARE_TURNS))
+def serve(channel: execnet.Channel) -> None:
+    with suppress(KeyboardInterrupt):
+        _ShardProcess(channel).run(channel.receive())
 
 
-def test_share(request: pytest.FixtureRequest, turn: int) -> None:
-    """A worker does its whole share in the first turn that it gets."""
-    given = request.config.workerinput.pop(KEY, None)  # type: ignore[attr-defined]
-    node = request.node
-    os.chdir(os.environ.pop(FOLDER_VARIABLE, os.curdir))
-
-    def send(news: News) -> None:
-        carried = [(KEY, pickle.dumps(news))]
-        node.ihook.pytest_runtest_logreport(
-            report=pytest.TestReport(
-                node.nodeid, node.location, {}, "passed", None, "call", user_properties=carried
-            )
-        )
-
-    if given:
-        _Share(send).run(given)
-
-
-class _Share:
-    def __init__(self, send: Callable[[News], None]) -> None:
-        self._send = send
+class _ShardProcess:
+    def __init__(self, channel: execnet.Channel) -> None:
+        self._channel = channel
         self._news = News(os.getpid())
         self._due = 0.0
         self._findings = 0
+        self._is_asked_to_stop = False
 
     def run(self, given: bytes) -> None:
+        self._channel.setcallback(self._ask_to_stop)
         journal = None
         try:
             order: Order = pickle.loads(given)
@@ -111,23 +91,25 @@ class _Share:
                 order.transitions,
                 order.fixtures,
             )
-            progressed = partial(self._progressed, journal)
-            search = Search(engine, plan, progressed, baseline)
+            search = Search(engine, plan, self._progressed, baseline)
             self._news.result = search.result
             self._tell()
             search.run()
-            progressed(search)
+            self._progressed(search)
         self._news.activity = "confirming on the cpu backend"
         confirm(search.result, target, self._pulse)
 
-    def _progressed(self, journal: Journal, search: Search) -> None:
+    def _progressed(self, search: Search) -> None:
         news, findings = self._news, len(search.result.findings)
         if (search.activity, findings) != (news.activity, self._findings):
             self._due = 0.0
         news.activity, self._findings = search.activity, findings
         news.replayed, news.unplayable = search.replayed, search.unplayable
         self._pulse()
-        search.is_over = journal.is_asked_to_stop
+        search.is_over = self._is_asked_to_stop
+
+    def _ask_to_stop(self, _: object) -> None:
+        self._is_asked_to_stop = True
 
     def _say(self, line: str) -> None:
         self._news.lines.append(line)
@@ -138,6 +120,10 @@ class _Share:
             self._tell()
 
     def _tell(self) -> None:
-        self._send(self._news)
+        try:
+            self._channel.send(pickle.dumps(self._news))
+        except OSError:
+            # The campaign has been stopped, or is gone.
+            raise KeyboardInterrupt from None
         self._news.lines, self._news.legacy = [], None
         self._due = time.monotonic() + _PULSE_SECONDS
