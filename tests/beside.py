@@ -2,17 +2,24 @@
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
+from conformance.engines import probing
 from conformance.observation.events import Executed
 from conformance.run.run import Run
 
-# As a patch, this file lets the engine server import `tests`.
-if __name__ == "__patch__":
-    import sys
 
+def _nothing(*_, **__):
+    pass
+
+
+# As a patch, this file lets the engine server import `tests`. With "bare", no probe is attached.
+if __name__ == "__patch__":
     sys.path.append(str(Path(__file__).parents[1]))
+    if globals()["ARGUMENT"] == "bare":
+        probing.watch.__code__ = _nothing.__code__
 
 
 class Recording:
@@ -44,44 +51,29 @@ def executions(server, ops):
     return [event for seen in engine.seen for event in seen.events if isinstance(event, Executed)]
 
 
-def keep_calls(server, ops):
-    """For `time_calls`. Gives how many there are, or 0 if the run fails."""
+def calls_of(server, ops):
+    """What the adapter is asked to do for these operations, or None if the run fails."""
     engine, run = _recorded(server, ops, settles=True)
-    server.calls = engine.calls
-    return 0 if run.stopped else len(engine.calls)
+    return None if run.stopped else engine.calls
 
 
-def time_calls(server, is_bare):
-    """CPU seconds for those calls on a sync V1 engine, with its probes or without."""
+def time_calls(server, calls):
+    """CPU seconds for those calls on a sync V1 engine, which may have been started bare."""
     from vllm.exceptions import VLLMValidationError
 
     adapter = server._engine
-    runner = adapter._core.model_executor.driver_worker.worker.model_runner
-    apply, watched = adapter.apply, runner.execute_model
-    if is_bare:
+    apply = adapter.apply
+    if probing.watch.__code__.co_name == _nothing.__name__:
         apply = adapter._call
-        _strip_probes(adapter)
-        del runner.execute_model
+        del adapter._core.scheduler.kv_cache_manager.block_pool.free_blocks
+        adapter._probe.scheduler.note_endings = adapter._note_outputs = _nothing
     began = time.process_time()
-    for call in server.calls:
+    for call in calls:
         try:  # noqa: SIM105 - `suppress` would be timed too
             apply(*call)
         except VLLMValidationError:
             pass
-    seconds = time.process_time() - began
-    runner.execute_model = watched
-    vars(adapter).pop("_note_outputs", None)
-    return seconds
-
-
-def _strip_probes(adapter):
-    """A probe is an instance attribute in front of a method."""
-    scheduler = adapter._core.scheduler
-    cache = scheduler.kv_cache_manager
-    for owner in (scheduler, cache, cache.block_pool, *cache.coordinator.single_type_managers):
-        for name in [name for name in vars(owner) if callable(getattr(type(owner), name, None))]:
-            delattr(owner, name)
-    adapter._probe.scheduler.note_endings = adapter._note_outputs = lambda *_: None
+    return time.process_time() - began
 
 
 def die_in_the_next_transition(run):

@@ -1,5 +1,6 @@
 """The process that does one shard's search. Its order and its news pass through a channel."""
 
+import gc
 import os
 import pickle
 import time
@@ -27,6 +28,9 @@ _PULSE_SECONDS = 1.0
 
 
 def serve(channel: execnet.Channel) -> None:
+    # Hypothesis makes many short-lived objects, and each collection would scan all that is loaded.
+    gc.freeze()
+    gc.set_threshold(20_000)
     with suppress(KeyboardInterrupt):
         _ShardProcess(channel).run(channel.receive())
 

@@ -1,5 +1,6 @@
 """Tools for watching vLLM without changing what it does."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +8,8 @@ from functools import partial
 from typing import Any
 
 from conformance.engines import EngineError, renames
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def watch(
@@ -31,13 +34,16 @@ def watch(
 
 def caller(skipping: tuple[str, ...] = ()) -> str:
     """The nearest vLLM function on the stack whose name starts with none of `skipping`."""
-    frame = sys._getframe(1)
-    while frame.f_back and (
-        frame.f_globals.get("__name__", "").startswith("conformance.")
-        or renames.as_we_know(frame.f_code.co_name).startswith(skipping)
-    ):
+    frame = sys._getframe(2)
+    while True:
+        code = frame.f_code
+        if not code.co_filename.startswith(_OURS):
+            name = renames.as_we_know(code.co_name)
+            if not name.startswith(skipping):
+                return name
+        if not frame.f_back:
+            return code.co_name
         frame = frame.f_back
-    return renames.as_we_know(frame.f_code.co_name)
 
 
 @contextmanager

@@ -1,15 +1,16 @@
 """Find the tables that hold a request by walking the engine's objects, so none need be named."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
-from functools import cache
+from collections.abc import Collection, Iterable, Sequence
 from inspect import isfunction
 from itertools import chain
+from typing import Any
 
 _CONTAINERS = (dict, list, set, frozenset, deque, tuple)
 # Settings, models and pools hold no requests, or are counted by `slot-count`. An object cache
 # is scratch space, overwritten before it is read.
 _NOT_ENTERED = ("Config", "Module", "KVCacheBlock", "BlockPool", "Allocator", "PyObjectCache")
+_CONTAINER, _TEXT, _ENTERED = "container", "text", "entered"
 
 
 Tables = dict[str, tuple[str, ...]]  # a table's name, and the requests that it holds
@@ -31,15 +32,21 @@ def tables_holding(roots: Iterable[object], names: Collection[str]) -> Tables:
     while queue:
         owner = queue.popleft()
         for attribute, value in _attributes(owner):
-            # A lone reference, such as the last batch's, is no table: it does not grow with use.
-            # Nor is a constant, such as the names of the tasks, which an ID may equal by chance.
-            items = list(_members(value)) if isinstance(value, _CONTAINERS) else [value]
-            is_table = isinstance(value, _CONTAINERS) and not _is_constant(value)
-            if is_table and (kept := wanted.intersection(chain(*map(_ids_of, items)))):
-                found.setdefault(_name(type(owner), attribute), set()).update(kept)
+            sort = _SORTS[type(value)]
+            if sort is _ENTERED:
+                # A lone reference, such as the last batch's, is no table: it does not grow.
+                items: Sequence[object] = (value,)
+            elif sort is _CONTAINER and value:
+                items = _members(value)
+                # Nor is a constant, such as the names of the tasks, which an ID may equal.
+                kept = wanted.intersection(chain(*map(_ids_of, items)))
+                if kept and not _is_constant(value):
+                    found.setdefault(_name(type(owner), attribute), set()).update(kept)
+                    continue
+            else:
                 continue
             for item in items:
-                if _is_entered(item) and id(item) not in seen and not _ids_of(item):
+                if id(item) not in seen and not _ids_of(item):
                     seen.add(id(item))
                     queue.append(item)
     return {table: tuple(sorted(held)) for table, held in found.items()}
@@ -57,39 +64,47 @@ def _name(cls: type, attribute: str) -> str:
     return f"{cls.__name__}.{attribute}"
 
 
-def _attributes(owner: object) -> Iterator[tuple[str, object]]:
-    if hasattr(owner, "__dict__"):
-        yield from vars(owner).items()
+def _attributes(owner: object) -> list[tuple[str, Any]]:
+    attributes = list(getattr(owner, "__dict__", {}).items())
     for slot in getattr(type(owner), "__slots__", ()):
         if hasattr(owner, slot):
-            yield slot, getattr(owner, slot)
+            attributes.append((slot, getattr(owner, slot)))
+    return attributes
 
 
-def _members(container: Iterable[object], depth: int = 3) -> Iterator[object]:
-    items = [*container, *container.values()] if isinstance(container, dict) else container
-    for item in items:
-        if not isinstance(item, _CONTAINERS):
-            if not isinstance(item, int):
-                yield item
-        elif depth:
-            yield from _members(item, depth - 1)
+def _members(container: Iterable[Any], depth: int = 3) -> list[object]:
+    """The texts and the objects to enter."""
+    members: list[object] = []
+    for item in [*container, *container.values()] if isinstance(container, dict) else container:
+        if (sort := _SORTS[type(item)]) is _CONTAINER:
+            members += _members(item, depth - 1) if depth and item else ()
+        elif sort:
+            members.append(item)
+    return members
 
 
 def _ids_of(item: object) -> list[str]:
     """An ID itself, or those of a request's record: the engine's, and the client's."""
     if isinstance(item, str):
         return [item]
-    attributes = ("request_id", "external_req_id") if _is_entered(item) else ()
+    attributes = ("request_id", "external_req_id")
     return [str(getattr(item, name)) for name in attributes if hasattr(item, name)]
 
 
-def _is_entered(item: object) -> bool:
-    cls: type = type(item)
-    return _enters_instances(cls)
+class _Sorts(dict[type, str | None]):
+    """What the walk does with the instances of each class."""
+
+    def __missing__(self, cls: type) -> str | None:
+        is_entered = cls.__module__.startswith(("vllm", "conformance.backends")) and not any(
+            base.__name__.endswith(_NOT_ENTERED) for base in cls.__mro__
+        )
+        if issubclass(cls, _CONTAINERS):
+            self[cls] = _CONTAINER
+        elif issubclass(cls, str):
+            self[cls] = _TEXT
+        else:
+            self[cls] = _ENTERED if is_entered and not issubclass(cls, int) else None
+        return self[cls]
 
 
-@cache
-def _enters_instances(cls: type) -> bool:
-    return cls.__module__.startswith(("vllm", "conformance.backends")) and not any(
-        base.__name__.endswith(_NOT_ENTERED) for base in cls.__mro__
-    )
+_SORTS = _Sorts()

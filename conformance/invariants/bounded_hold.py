@@ -12,6 +12,8 @@ from conformance.observation.snapshot import Snapshot
 
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     last = ledger.last
+    if not last.work:
+        return
     for pool, earlier in zip(seen.pools, last.before.pools, strict=False):
         if pool.on_worker or not pool.for_running or (pool is earlier and not last.changed_rights):
             continue

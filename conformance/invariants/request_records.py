@@ -59,7 +59,7 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
     yield from _check_content(ledger, answer)
     length, add = len(output.tokens) - answer.answered_tokens, answer.asked
     room = ledger.profile.max_model_len - answer.context
-    wanted = add.stops_at or add.max_tokens
+    wanted = min(add.stop_after or add.max_tokens, add.max_tokens)
     if output.reason is None and not output.finished and length < wanted and length <= room:
         yield from _check_tokens(ledger, answer)
         return

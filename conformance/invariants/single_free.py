@@ -36,8 +36,8 @@ def check_free_lists(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     """The worker's pools have no release call to watch, but a second one shows in the free list."""
     for pool, earlier in zip(seen.pools, ledger.last.before.pools, strict=False):
         if (
-            pool is not earlier
-            and pool.on_worker
+            pool.on_worker
+            and pool is not earlier
             and pool.free
             and len(set(pool.free)) < len(pool.free)
         ):

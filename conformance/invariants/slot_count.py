@@ -65,12 +65,13 @@ def check_drained(ledger: Ledger, end: Drained) -> Iterator[Violation]:
 
 def _arithmetic(ledger: Ledger, pool: Pool) -> Iterator[Violation]:
     units = range(pool.capacity) if pool.looked_at is None else pool.looked_at
-    holdings, reserved = chain(pool.deferred, pool.holdings()), pool.reserved
-    if pool.looked_at is None:
-        held = Counter(holdings)
-    else:
-        held = Counter(filter(pool.looked_at.__contains__, holdings))
+    holdings, reserved = [*pool.deferred, *pool.holdings()], pool.reserved
+    if pool.looked_at is not None:
+        holdings = list(filter(pool.looked_at.__contains__, holdings))
         reserved = tuple(pool.looked_at.intersection(reserved))
+    held = dict.fromkeys(holdings, 1)
+    if is_any_shared := len(held) < len(holdings):
+        held = dict(Counter(holdings))
     taken = {*held, *reserved}
     free = set(units) - taken if pool.free is None else set(pool.free)
 
@@ -87,16 +88,17 @@ def _arithmetic(ledger: Ledger, pool: Pool) -> Iterator[Violation]:
             f"do not add up to {len(units)}{'' if pool.looked_at is None else ' that were touched'}"
         )
         yield _violation("unaccounted", pool, f"neither free nor in {pool.table}", message)
-    elif pool.ref_counts is not None and pool.ref_counts != dict(held):
+    elif pool.ref_counts is not None and pool.ref_counts != held:
         counts = pool.ref_counts
-        unit = min(u for u in {*counts, *held} if counts.get(u, 0) != held[u])
-        message = f"{unit} has a reference count of {counts.get(unit, 0)} and {held[unit]} holders"
+        unit = min(u for u in {*counts, *held} if counts.get(u, 0) != held.get(u, 0))
+        holders = held.get(unit, 0)
+        message = f"{unit} has a reference count of {counts.get(unit, 0)} and {holders} holders"
         yield _violation("ref-count", pool, f"differs from {pool.table}", message, labels({unit}))
     is_whole = pool.looked_at is None
     if is_whole and pool.free is not None and pool.free_count not in (None, len(pool.free)):
         message = f"vLLM counts {pool.free_count} free, but its free list has {len(pool.free)}"
         yield _violation("free-count", pool, "differs from the free list", message)
-    if not pool.shared and held.total() > len(held):
+    if is_any_shared and not pool.shared:
         shared = {unit for unit, holders in held.items() if holders > 1}
         message = f"{sorted(shared)} are each held more than once"
         yield _violation("shared", pool, f"twice in {pool.table}", message, labels(shared))

@@ -203,7 +203,7 @@ class Ledger:
         request.preemptions += 1
         if request.phase is not Phase.ENDED:
             self._move(request, Phase.PREEMPTED)
-        self.last.preempted.append(request)
+        self.last.preempted += (request,)
         self._for_shadow(event)
 
     def _deciding(self, event: Deciding) -> None:
@@ -227,7 +227,7 @@ class Ledger:
             if name not in carried:
                 self._deliver(name)
         for rank, told in enumerate(event.told_to_ranks):
-            last.untold_ranks += [(name, rank) for name in event.finished if name not in told]
+            last.untold_ranks += tuple((name, rank) for name in event.finished if name not in told)
         last.executed = True
         last.ran |= bool(event.work)
         for work in event.work:
@@ -268,8 +268,8 @@ class Ledger:
         if self._shadow:
             bad_reads, clashes = self._shadow.play(event.tokens)
             if bad_reads or clashes:
-                self.last.bad_reads = [*self.last.bad_reads, *bad_reads]
-                self.last.clashes = [*self.last.clashes, *clashes]
+                self.last.bad_reads += tuple(bad_reads)
+                self.last.clashes += tuple(clashes)
 
     def _acquired(self, event: Acquired) -> None:
         counts = self._acquisitions.setdefault(event.pool, {})
@@ -283,12 +283,12 @@ class Ledger:
             if counts.get(unit):
                 counts[unit] -= 1
             else:
-                self.last.over_released.append((event, unit))
+                self.last.over_released += ((event, unit),)
 
     def _free_called(self, event: FreeCalled) -> None:
         ending = (self.latest_request.get(event.name), event.sequence)
         if ending in self._freed and not event.held_blocks:
-            self.last.repeated_frees.append(event)
+            self.last.repeated_frees += (event,)
         self._freed.add(ending)
 
     def _loading(self, event: Loading) -> None:
@@ -302,13 +302,13 @@ class Ledger:
         self.last.changed_rights = True
 
     def _moved(self, event: Moved) -> None:
-        self.last.moved.append(event)
+        self.last.moved += (event,)
         self._for_shadow(event)
 
     def _output(self, event: Output) -> None:
         last, child = self.last, event.child
         if not (call := self.latest_call.get(event.id)):
-            last.strays.append(event)
+            last.strays += (event,)
             return
         earlier = call.outputs[child].tokens if child in call.outputs else ()
         new, was_open = event.tokens[len(earlier) :], call.is_open

@@ -1,7 +1,6 @@
 """The ledger's account of one transition, and of the end of the drain."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from conformance.model.memory import Clash
@@ -31,37 +30,36 @@ class Answer(NamedTuple):
     made_up: Sequence[int]  # on `sim`, what its new tokens should be, but for a stop token
 
 
-@dataclass(slots=True)
 class Transition:
-    """What the latest operation did."""
+    """What the latest operation did. What is rare has its default on the class, which is cheap."""
 
-    op: Op
-    before: Snapshot
-    tokens: Tokens = ()
-    is_silent: bool = False  # no probe fired, though the call may have failed
     call: Call | None = None
-    legal: bool = True
+    legal = True
+    is_silent = False  # no probe fired, though the call may have failed
     failure: Failed | None = None
-    decided: bool = False
-    executed: bool = False  # the worker received a batch, which may be empty
-    ran: bool = False  # the model
-    advanced: bool = False
-    changed_rights: bool = False  # what some request may hold, or must, is not as before
+    decided = False
+    executed = False  # the worker received a batch, which may be empty
+    ran = False  # the model
+    advanced = False
+    changed_rights = False  # what some request may hold, or must, is not as before
     ids_taken_by: str | None = None
-    work: list[Work] = field(default_factory=list)
-    ended: list[Request] = field(default_factory=list)
     # Ended requests that may have been delivered or lost. The others are as they were.
     in_question: Sequence[Request] = ()
-    preempted: list[Request] = field(default_factory=list)
-    delivered: list[tuple[str, Request | None]] = field(default_factory=list)
-    bad_reads: Sequence[BadRead] = ()
-    clashes: Sequence[Clash] = ()
-    answers: list[Answer] = field(default_factory=list)
-    moved: list[Moved] = field(default_factory=list)
-    untold_ranks: list[tuple[str, int]] = field(default_factory=list)  # of a name that others got
-    strays: list[Output] = field(default_factory=list)
-    over_released: list[tuple[Released, int]] = field(default_factory=list)
-    repeated_frees: list[FreeCalled] = field(default_factory=list)
+    bad_reads: tuple[BadRead, ...] = ()
+    clashes: tuple[Clash, ...] = ()
+    preempted: tuple[Request, ...] = ()
+    moved: tuple[Moved, ...] = ()
+    untold_ranks: tuple[tuple[str, int], ...] = ()  # of a name that others got
+    strays: tuple[Output, ...] = ()
+    over_released: tuple[tuple[Released, int], ...] = ()
+    repeated_frees: tuple[FreeCalled, ...] = ()
+
+    def __init__(self, op: Op, before: Snapshot, tokens: Tokens = ()) -> None:
+        self.op, self.before, self.tokens = op, before, tokens
+        self.work: list[Work] = []
+        self.answers: list[Answer] = []
+        self.ended: list[Request] = []
+        self.delivered: list[tuple[str, Request | None]] = []
 
     @property
     def sort(self) -> str:

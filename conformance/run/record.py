@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from conformance.findings.timeline import Row
 from conformance.findings.violations import Signature, Violation
-from conformance.trace.ops import STEP, Op, Step
+from conformance.trace.ops import OP_NAMES, OPS, STEP, Op, Step
 
 
 class Attempt(NamedTuple):
@@ -31,7 +31,13 @@ class Drained(NamedTuple):
 # Most entries are steps, so those are numbers: an operation that has just begun, one more
 # transition of an operation, and an operation that is one step.
 AS_APPLIED, ONE_MORE_STEP, ONE_STEP = range(3)
-Entry = Op | Attempt | Found | Drained | Row | int
+Applied = tuple[Any, ...]
+Entry = Applied | Attempt | Found | Drained | Row | int
+
+
+def applied(op: Op) -> Applied:
+    """An operation begins. A plain tuple pickles several times as fast as the operation would."""
+    return OP_NAMES[type(op)], *vars(op).values()
 
 
 @dataclass
@@ -69,7 +75,7 @@ class Record:
         elif isinstance(entry, Drained):
             del self.ops[entry.operations_before :]
         else:
-            self.ops.append(entry)
+            self.ops.append(OPS[entry[0]](*entry[1:]))
 
     def _attempted(self, attempt: Attempt) -> None:
         self.attempt = attempt

@@ -44,6 +44,8 @@ from conformance.triage import causes
 
 def needs(op: Op) -> Iterable[Feature]:
     match op:
+        case Add(priority=0, resumable=False, reads=True, stop_after=None):
+            return []
         case Add():
             wanted = {
                 Feature.PRIORITY: op.priority,
@@ -90,14 +92,14 @@ class Run:
         if self.stopped:
             return
         self.operations += 1
-        if op is STEP and not self._has_failed:
+        if type(op) is Step and op.times == 1 and not (op.hold or self._has_failed):
             self._log(ONE_STEP)
-            self._observe(op, ())
+            self._observe(STEP, ())
             return
         for feature in needs(op):
             if feature not in self.profile.features:
                 raise Unsupported(f"this engine lacks {feature}")
-        self._log(op)
+        self._log(record.applied(op))
         self._applied = op
         self._perform(op)
 
@@ -109,7 +111,7 @@ class Run:
 
     def play_alone(self, add: Add, prompt: Tokens) -> Output | None:
         """Its last output, unless the run fails."""
-        self._log(add)
+        self._log(record.applied(add))
         self._transition(add, prompt)
         self.settle()
         return None if self.stopped else self.ledger.calls[0].outputs.get(0)

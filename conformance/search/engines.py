@@ -25,12 +25,12 @@ class _Pace(NamedTuple):
     workers_every: int
     # On a device those take turns with engines that have CUDA graphs, as each costs a process.
     costly_every: int = 0
-    costly_steps: int = 0
+    costly_steps: int = 0  # that an engine with a process of its own serves
 
 
 _PACES = {
-    "sim": _Pace(900, 50, 20, 40),
-    "cpu": _Pace(250, 250, 6, 0),
+    "sim": _Pace(1500, 100, 20, 40, costly_steps=900),
+    "cpu": _Pace(250, 250, 6, 0, costly_steps=250),
     "gpu": _Pace(400, 100, 0, 1, costly_every=24, costly_steps=3000),
 }
 # Where every engine takes a process and loads its model again.
@@ -107,7 +107,7 @@ class EngineRota:
             self._current, pace = self._drawn(), self._pace
             most, ramp = pace.steps, pace.ramp
             if needs_own_process(self._current, self._engine.build):
-                most, ramp = (pace.costly_steps, 2 * ramp) if pace.costly_every else (most, most)
+                most, ramp = pace.costly_steps, 2 * ramp if pace.costly_every else pace.costly_steps
             self._steps_left = min(most, self.started * ramp)
             self.started += 1
         self._engine.start(self._current)

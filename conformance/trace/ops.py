@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from hashlib import shake_128
 from itertools import count, product
 from string import ascii_lowercase
@@ -9,6 +10,7 @@ from string import ascii_lowercase
 # Prompts stay clear of the special tokens, and inside the presets' vocabulary.
 STOP_TOKEN = 3
 _PROMPT_TOKENS = bytes(8 + byte % 248 for byte in range(256))
+_SHORT = 128
 
 
 @dataclass(frozen=True)
@@ -128,4 +130,14 @@ def renamed(op: Op, name_for: Callable[[str], str]) -> Op:
 
 def tokens_of(request_id: str, length: int) -> tuple[int, ...]:
     """The tokens that follow from an ID. Stored traces rely on these never changing."""
+    return _first_tokens(request_id)[:length] if length <= _SHORT else _tokens(request_id, length)
+
+
+@lru_cache(maxsize=256)
+def _first_tokens(request_id: str) -> tuple[int, ...]:
+    """A search uses the same few IDs in every example."""
+    return _tokens(request_id, _SHORT)
+
+
+def _tokens(request_id: str, length: int) -> tuple[int, ...]:
     return tuple(shake_128(request_id.encode()).digest(length).translate(_PROMPT_TOKENS))

@@ -1,44 +1,47 @@
 """What the harness costs. Times are CPU time, summed over its process and the engine's."""
 
-import json
-import pickle
-import tempfile
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from conformance.observation.profile import Setup
+from conformance.run.remote import RemoteRun
 from conformance.run.run import Run
 from conformance.search.search import Plan, Search
 from conformance.trace.ops import Abort, Add, Finish, Step
-from tests.harness import IN_PROCESS, Counted, engine_on, known_on
+from conformance.trace.read import read_trace
+from tests import beside
+from tests.harness import IN_PROCESS, Counted, engine_on, known_on, visit
 
 VERSION, MODEL = "0.34.0", "jamba"
-INSIDE = Path(__file__).with_name("inside.py")
+# The least of so many tries is taken, since a machine's noise only ever adds.
+TRIES = 3
+SMALL = {"block_size": 4, "max_model_len": 64, "max_num_seqs": 4}
 
 
-def child_of(engine):
+def server_of(engine):
     return psutil.Process(engine._child.server_pid)
 
 
 def cpu_seconds(engine):
     # The clock of another process, which is finer than its entry in /proc.
-    host = time.clock_gettime((~child_of(engine).pid << 3) | 2)
-    earlier_hosts = sum(child_of(engine).parent().cpu_times()[2:4])
-    return time.process_time() + host + earlier_hosts
+    server = time.clock_gettime((~server_of(engine).pid << 3) | 2)
+    earlier_servers = sum(server_of(engine).parent().cpu_times()[2:4])
+    return time.process_time() + server + earlier_servers
 
 
 def megabytes(engine):
-    return (psutil.Process().memory_info().rss + child_of(engine).memory_info().rss) / 1e6
+    return (psutil.Process().memory_info().rss + server_of(engine).memory_info().rss) / 1e6
 
 
 class Metered:
-    """Counts the time that an engine spends starting, and notes the calls made to it."""
+    """Counts the time that an engine spends starting."""
 
     def __init__(self, engine):
-        self._engine, self.starting, self.calls, self.waiting = engine, 0.0, [], 0.0
+        self._engine, self.starting = engine, 0.0
 
     def __getattr__(self, name):
         return getattr(self._engine, name)
@@ -50,64 +53,80 @@ class Metered:
         finally:
             self.starting += cpu_seconds(self._engine) - began
 
-    def apply(self, *call):
-        self.calls.append(call)
-        began = time.process_time()
-        seen = self._engine.apply(*call)
-        self.waiting += time.process_time() - began
-        return seen
-
 
 def overhead(backend, examples):
     """Seconds by stage, for one search and then for its operations again."""
+    with engine_on(VERSION, backend) as engine:
+        plan = Plan(MODEL, 3600, 1, known=known_on(VERSION), **IN_PROCESS)
+        result = (search := Counted(engine, plan, examples)).run()
+    seconds = _stages(backend, search.operations)
+    return {**seconds, "search": result.seconds / result.transitions * seconds["transitions"]}
+
+
+def overhead_of(path):
+    """The same for a trace file, whose model may be a folder beside it."""
+    trace = read_trace(Path(path))
+    folder = Path(path).parent / trace.model
+    model = str(folder) if folder.exists() else trace.model
+    return _stages("sim", [(Setup(model, "sync", trace.engine), trace.ops)])
+
+
+def _stages(backend, examples):
     seconds = Counter()
-    with engine_on(VERSION, backend) as engine, tempfile.TemporaryDirectory() as folder:
-        metered = Metered(engine)
-        search = Counted(
-            metered, Plan(MODEL, 3600, 1, known=known_on(VERSION), **IN_PROCESS), examples
-        )
-        began = cpu_seconds(engine)
-        searched = search.run().transitions
-        each = (cpu_seconds(engine) - began - metered.starting) / searched
-        by_setup = {}
-        for setup, ops in search.operations:
-            by_setup.setdefault(repr(setup), (setup, []))[1].append(ops)
-        for setup, traces in by_setup.values():
-            recorded = [calls for ops in traces if (calls := _checked(engine, setup, ops, seconds))]
+    with engine_on(VERSION, backend) as engine, engine_on(VERSION, backend) as bare:
+        bare.patch(f"{beside.__file__}::bare")
+        for setup, ops in examples:
             engine.start(setup)
-            Path(folder, "operations").write_bytes(pickle.dumps(recorded))
-            engine._call("patch", f"{INSIDE}::time_stages {folder}")
-            seconds.update(json.loads(Path(folder, "seconds").read_text()))
-    return {**seconds, "search": each * seconds["transitions"]}
+            bare.start(setup)
+            if not (calls := visit(engine, beside.calls_of, ops)):
+                continue
+            tries = [
+                {
+                    "bare": visit(bare, beside.time_calls, calls),
+                    "probed": visit(engine, beside.time_calls, calls),
+                    "checked": _checked(engine, ops)[0],
+                }
+                for _ in range(TRIES)
+            ]
+            seconds.update({stage: min(each[stage] for each in tries) for stage in tries[0]})
+            seconds["transitions"] += len(calls)
+    return seconds
 
 
-def _checked(engine, setup, ops, seconds):
-    engine.start(setup)
-    metered = Metered(engine)
-    run = Run(metered)
-    began, ours = cpu_seconds(engine), time.process_time()
-    for op in ops:
-        run.apply(op)
+def _checked(engine, ops):
+    run = RemoteRun(engine, go_on=True)
+    began = cpu_seconds(engine)
+    run.queue(partial(Run.play, ops=ops))
     run.settle()
-    if run.stopped:
-        return None
-    seconds["checks"] += time.process_time() - ours - metered.waiting
-    seconds["checked"] += cpu_seconds(engine) - began
-    seconds["transitions"] += run.transitions
-    return metered.calls
+    return cpu_seconds(engine) - began, run.transitions
 
 
-def by_trace_length(rounds):
-    settings = {"block_size": 4, "max_model_len": 64, "num_gpu_blocks_override": 64}
+def _rounds(rounds):
+    for number in range(rounds):
+        kept, dropped = f"a{number}", f"b{number}"
+        yield from (Add(kept, 9, 6), Add(dropped, 17, 9), Step(2), Abort(dropped), Finish(kept))
+
+
+def growth():
+    """For each thing that grows: a transition's seconds at one size, and at ten times that."""
+    cases = {
+        "requests, one after another (6,000)": [(tuple(_rounds(n)), 64) for n in (300, 3000)],
+        "requests, all at once (2,000)": [((Add("a", 4, 4, count=n),), 64) for n in (200, 2000)],
+        "pool (2,560 blocks)": [(tuple(_rounds(300)), n) for n in (256, 2560)],
+        "pool (50,000 blocks)": [(tuple(_rounds(300)), n) for n in (5000, 50_000)],
+    }
+
+    def each(ops, blocks):
+        engine.start(Setup(MODEL, "sync", {**SMALL, "num_gpu_blocks_override": blocks}))
+        seconds, transitions = _checked(engine, ops)
+        return seconds / transitions
+
+    def least(sizes):
+        tries = [[each(*size) for size in sizes] for _ in range(2 * TRIES)]
+        return list(map(min, zip(*tries, strict=True)))
+
     with engine_on(VERSION, "sim") as engine:
-        engine.start(Setup(MODEL, "sync", {**settings, "max_num_seqs": 4}))
-        run, began = Run(engine, go_on=True, timeline=True), cpu_seconds(engine)
-        for number in range(rounds):
-            kept, dropped = f"a{number}", f"b{number}"
-            for op in (Add(kept, 9, 6), Add(dropped, 17, 9), Step(2), Abort(dropped), Finish(kept)):
-                run.apply(op)
-        assert not run.sightings
-        return run.transitions, (cpu_seconds(engine) - began) / run.transitions, megabytes(engine)
+        return {name: least(sizes) for name, sizes in cases.items()}
 
 
 def by_run_time(seconds):
@@ -115,10 +134,11 @@ def by_run_time(seconds):
     marks, peak = {}, 0.0
     with engine_on(VERSION, "sim") as engine:
         metered = Metered(engine)
-        metered.apply = engine.apply
 
         def note(search):
             nonlocal peak
+            if search.activity != "searching":
+                return
             peak, done = max(peak, megabytes(engine)), search.result
             each = (cpu_seconds(engine) - began - metered.starting) / done.transitions
             marks[done.seconds > seconds / 10] = (done.transitions, each, peak)

@@ -16,11 +16,13 @@ from conformance.observation.events import Observation
 from conformance.observation.profile import Build, Profile, Setup
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
-from conformance.process import log
 from conformance.process.engine_side import inherited, script_runner
 from conformance.process.wire import Doing, HarnessFault, Question, Wire
 from conformance.trace.errors import BadInput
 from conformance.trace.ops import Op
+
+# With Python's 700, the collector takes a twentieth of a search on `sim`.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 class EngineServer:
@@ -28,7 +30,7 @@ class EngineServer:
     _engine: Adapter
     _has_started = False
     wire: Wire
-    log_descriptor: int
+    log: Callable[[object], None]
     empty: Snapshot  # as the last reset left it
     kept: Any = None  # for visitors, from one call to the next
     is_spoilt = False
@@ -65,6 +67,7 @@ class EngineServer:
             self._has_started = True
             # What it imported on the way need not be scanned each time an engine is collected.
             gc.freeze()
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         return self._engine.profile
 
     @property
@@ -86,9 +89,6 @@ class EngineServer:
         except Exception:  # noqa: BLE001 - raised again in the supervisor
             outcome = HarnessFault(traceback.format_exc())
         return outcome, self.is_spoilt
-
-    def log(self, entry: object) -> None:
-        log.append(self.log_descriptor, entry)
 
     def ask(self, about: object) -> Any:
         self.wire.send(Question(about))

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from conformance.process.engine_side.engine_server import EngineServer, answer
+from conformance.process.log import Writer
 from conformance.process.wire import SCRATCH_VARIABLE, Wire
 
 _REAPING_SECONDS = 8.0
@@ -35,7 +36,7 @@ def _prctl(option: int, value: int) -> None:
 class _ForkServer:
     def __init__(self, wire: Wire, log: int) -> None:
         self._wire, self._server = wire, EngineServer()
-        self._server.log_descriptor = log
+        self._server.log = Writer(log).append
         self._pid: int | None = None
 
     def preload(self, backend: str) -> None:

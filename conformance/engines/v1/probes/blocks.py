@@ -76,9 +76,10 @@ class BlockProbe:
 
     def pool(self) -> Pool:
         pool, last, touched = self._pool, self._last, self._touched
-        has_changed = any([group.read(touched) for group in self._groups])  # noqa: C419 - all read
         deferred, free_count = self._deferred(), pool.get_num_free_blocks()
-        has_changed |= deferred != last.deferred or free_count != last.free_count
+        has_changed = deferred != last.deferred or free_count != last.free_count
+        for group in self._groups:
+            has_changed |= group.read(touched)
         found: _Reading | None
         if self._pace.is_due(last.capacity):
             found = self._read_whole(has_changed)

@@ -34,6 +34,7 @@ class SchedulerProbe:
         self._scheduler, self._emit, self._holds_blocks = scheduler, emit, holds_blocks
         self._live: dict[str, list[Any]] = {}  # where names are used again, several may be
         self._may_have_ended: dict[str, object] = {}
+        self._was_asked_to_finish = False
         self._pace = Pace(_FEW_REQUESTS, items_per_turn=8)
         self._pending: frozenset[str] = frozenset()
         cache = scheduler.kv_cache_manager
@@ -57,17 +58,17 @@ class SchedulerProbe:
         """Read from each request's status, which owes nothing to the finished IDs."""
         live = self._live
         if self._pace.is_due(len(live)):
-            names = list(live)
+            requests = [request for uses in live.values() for request in uses]
         else:
-            names = [*self._may_have_ended, *sorted(self.pending()[0] & live.keys())]
-        self._may_have_ended = {}
-        for name in names:
-            for request in live.get(name, ()):
-                if request.status in _FINISHED:
-                    self._emit(Ended(name, str(request.get_finished_reason())))
-                    live[name] = [other for other in live[name] if other is not request]
-                    if not live[name]:
-                        del live[name]
+            names = self._may_have_ended | dict.fromkeys(sorted(self.pending()[0] & live.keys()))
+            requests = [request for name in names for request in live.get(name, ())]
+        self._may_have_ended, self._was_asked_to_finish = {}, False
+        for request in requests:
+            if request.status in _FINISHED:
+                self._emit(Ended(name := request.request_id, str(request.get_finished_reason())))
+                live[name] = [other for other in live[name] if other is not request]
+                if not live[name]:
+                    del live[name]
 
     def _adding(self, request: Any) -> None:
         name = request.request_id
@@ -78,12 +79,14 @@ class SchedulerProbe:
             self._emit(Admitted(name))
 
     def _deciding(self, *_: object, **__: object) -> None:
-        self.note_endings()
+        if self._may_have_ended or self._was_asked_to_finish:
+            self.note_endings()
         self._emit(_DECIDING)
 
     def _finishing(self, request_ids: object, *_: object, **__: object) -> None:
         if request_ids != []:
             self._pace.hasten()
+            self._was_asked_to_finish = True
 
     def _preempted(self, _: object, request: Any, *__: object, **___: object) -> None:
         self._emit(Preempted(request.request_id))
