@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 SCRATCH_VARIABLE, TREE_VARIABLE = "VLLM_CONFORMANCE_SCRATCH", "VLLM_CONFORMANCE_TREE"
 FAILED, CANNOT_TELL = 1, 3  # exit statuses of a script
 
+AHEAD = "visit_ahead"  # the one call that has no answer
 _HEADER = 4
 
 
@@ -28,8 +29,6 @@ class HarnessFault(Exception):
 
 
 class Wire:
-    """One side asks and the other answers, so no read ever holds parts of two messages."""
-
     def __init__(self, connection: socket.socket, poll_seconds: float | None = None) -> None:
         self.socket = connection
         if poll_seconds:
@@ -44,9 +43,9 @@ class Wire:
     def receive(self) -> Any:
         """Raises BlockingIOError once `poll_seconds` have passed, and may then be called again."""
         received = self._received
-        while len(received) < _HEADER + int.from_bytes(received[:_HEADER]):
+        while len(received) < (end := _HEADER + int.from_bytes(received[:_HEADER])):
             if not (chunk := self.socket.recv(1 << 16)):
                 raise EOFError
             received += chunk
-        self._received = bytearray()
-        return pickle.loads(received[_HEADER:])
+        self._received = received[end:]
+        return pickle.loads(received[_HEADER:end])

@@ -1,6 +1,7 @@
 """The supervisor's handle on a `Run`. A hang or a crash of the engine is a sighting like any other.
 
-What is queued goes to the engine server with the next call, so an example takes one round trip.
+What is queued goes to the engine server with the next call, or ahead of it, so an example takes one
+round trip.
 """
 
 from collections import Counter
@@ -26,6 +27,9 @@ from conformance.run.record import Attempt, Record
 from conformance.run.run import Run
 from conformance.trace.ops import Op
 
+# Sending must not block on an engine that hangs.
+_MOST_AHEAD = 16
+
 
 class RemoteRun(Record):
     """It empties the engine, and is of no more use once anything else has used that."""
@@ -42,16 +46,23 @@ class RemoteRun(Record):
         self._opening: Opening | None = Opening(go_on, rows, bool(ADDED.invariants))
         self._has_rows = rows is not None
         self._queued: list[Action] = []
-        self._is_gone = False
+        self._is_gone = self._is_ahead = False
 
     def queue(self, action: Action) -> None:
         self._queued.append(action)
 
+    def send_ahead(self) -> None:
+        """Let the engine begin on what is queued. A plugin's checks could not be answered."""
+        if not (self._is_gone or ADDED.invariants) and len(self._queued) <= _MOST_AHEAD:
+            self._engine.visit_ahead(beside.act, self._opening, self._queued)
+            self._opening, self._queued, self._is_ahead = None, [], True
+
     def call(self, action: Action | None = None) -> Any:
         """Do what is queued, and then this. Gives its answer, or None if the engine was lost."""
         actions, self._queued = [*self._queued, *filter(None, [action])], []
-        if self._is_gone or not actions:
+        if self._is_gone or not (actions or self._is_ahead):
             return None
+        self._is_ahead = False
         opening, self._opening, self.attempt = self._opening, None, None
         try:
             answer, self.stopped, self.reached = self._engine.visit(

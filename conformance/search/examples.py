@@ -18,6 +18,8 @@ from conformance.trace.ops import fresh_ids
 
 _P = ParamSpec("_P")
 RULES_IN_AN_EXAMPLE = 10
+# Making a move takes several times as long as drawing one, so this keeps the engine busy meanwhile.
+_SEND_AFTER_MOVES = (2, 8)
 _SETTINGS = hypothesis.settings(
     # Hypothesis remembers every example of a run, so runs are short, and follow one another.
     max_examples=100,
@@ -45,12 +47,17 @@ class GeneratedRun(RemoteRun):
 
     def __init__(self, engine: SupervisedEngine) -> None:
         super().__init__(engine)
+        self._moves = 0
         self.new_id = fresh_ids().__next__
 
     def move(
         self, move: Callable[Concatenate[Client, _P], object], *arguments: _P.args, **_: _P.kwargs
     ) -> None:
         self.queue(partial(moves.play, move, arguments))
+        if self.is_generating and not (self.is_held_back or self.fault):
+            self._moves += 1
+            if self._moves in _SEND_AFTER_MOVES:
+                self.send_ahead()
 
     def queue(self, action: Action) -> None:
         if not self.is_held_back:

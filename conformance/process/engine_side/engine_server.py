@@ -17,7 +17,7 @@ from conformance.observation.profile import Build, Profile, Setup
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
 from conformance.process.engine_side import inherited, script_runner
-from conformance.process.wire import Doing, HarnessFault, Question, Wire
+from conformance.process.wire import AHEAD, Doing, HarnessFault, Question, Wire
 from conformance.trace.errors import BadInput
 from conformance.trace.ops import Op
 
@@ -34,6 +34,7 @@ class EngineServer:
     empty: Snapshot  # as the last reset left it
     kept: Any = None  # for visitors, from one call to the next
     is_spoilt = False
+    _outcome: object = None
 
     devices = staticmethod(loader.devices)
 
@@ -75,20 +76,27 @@ class EngineServer:
         return self._engine.profile
 
     def reset(self) -> None:
-        self.kept, self.is_spoilt = None, False
+        self.kept, self._outcome, self.is_spoilt = None, None, False
         self.empty = self._engine.reset()
         if not _is_empty(self.empty):
             raise EngineError(f"a new engine does not start out empty: {self.empty}")
 
     def visit(self, function: Callable[..., object], *arguments: object) -> tuple[object, bool]:
         """What the function returns or raises, and whether the engine is left unfit to go on."""
-        try:
-            outcome = function(self, *arguments)
-        except (BadInput, EngineError) as error:
-            outcome = error
-        except Exception:  # noqa: BLE001 - raised again in the supervisor
-            outcome = HarnessFault(traceback.format_exc())
+        self.visit_ahead(function, *arguments)
+        outcome, self._outcome = self._outcome, None
         return outcome, self.is_spoilt
+
+    def visit_ahead(self, function: Callable[..., object], *arguments: object) -> None:
+        """If it raises, the next visit gives that, and does nothing else."""
+        if isinstance(self._outcome, Exception):
+            return
+        try:
+            self._outcome = function(self, *arguments)
+        except (BadInput, EngineError) as error:
+            self._outcome = error
+        except Exception:  # noqa: BLE001 - raised again in the supervisor
+            self._outcome = HarnessFault(traceback.format_exc())
 
     def ask(self, about: object) -> Any:
         self.wire.send(Question(about))
@@ -141,7 +149,8 @@ def answer(wire: Wire, owner: object) -> None:
             except Exception as error:  # noqa: BLE001 - raised again in the supervisor
                 traceback.print_exc()
                 reply = _for_supervisor(error)
-            wire.send(reply)
+            if method != AHEAD:
+                wire.send(reply)
 
 
 def _for_supervisor(error: Exception) -> EngineError:

@@ -19,7 +19,7 @@ from conformance.observation.events import Failed
 from conformance.process.log import Reader
 from conformance.process.supervisor.environment import for_vllm
 from conformance.process.supervisor.watchdog import POLL_SECONDS, Watchdog, family
-from conformance.process.wire import SCRATCH_VARIABLE, TREE_VARIABLE, Question, Wire
+from conformance.process.wire import AHEAD, SCRATCH_VARIABLE, TREE_VARIABLE, Question, Wire
 from conformance.trace.errors import BadInput
 
 _LAUNCH = Path(__file__).parents[1] / "engine_side" / "launch.py"
@@ -116,6 +116,11 @@ class Child:
             if not (listener and isinstance(reply, Question)):
                 return reply
             message = listener.answer(reply.about)
+
+    def send_ahead(self, *arguments: object) -> None:
+        assert self._server, "there is no engine server"
+        with suppress(ConnectionError):
+            self._server.send((AHEAD, arguments))
 
     def end_server(self) -> int:
         server, pid, self._server, self.server_pid = self._server, self.server_pid, None, 0

@@ -263,6 +263,11 @@ class SupervisedEngine:
             raise outcome
         return outcome
 
+    def visit_ahead(self, function: Callable[..., Any], *arguments: object) -> None:
+        """Have it run meanwhile. The next `visit` hears what it logs or raises. It may not ask."""
+        assert self._child
+        self._child.send_ahead(function, *arguments)
+
     def devices(self) -> Devices:
         with self._outside_a_transition("start-up"):
             self._spawn().new_server()
