@@ -82,3 +82,8 @@ def die_in_the_next_transition(run):
 
 def answers_of_the_first_call(run):
     return run.ledger.calls[0].answered, run.ledger.calls[0].answered_tokens
+
+
+def apply_directly(server, op):
+    """Past `Run`, which hands an adapter only what it is meant to take."""
+    return server.apply(op, ())

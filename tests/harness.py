@@ -31,7 +31,9 @@ known_on = known_for
 
 def let_import_tests(engine):
     """So that its engine server can run what `tests.beside` has."""
-    engine._call("patch", beside.__file__)
+    if vars(engine).get("server_with_tests") != engine._child.server_pid:
+        engine._call("patch", beside.__file__)
+        engine.server_with_tests = engine._child.server_pid
 
 
 def visit(engine, function, *arguments):

@@ -1,19 +1,25 @@
 """The Python interface, through the very examples in docs/api.md."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from conformance import api
+from conformance.process.supervisor.supervised import PATCH_VARIABLE
+from tests.faults.catalog import patch_for
 from tests.harness import command, command_json
 
 EXAMPLES = re.findall(
     r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/api.md").read_text(), re.S
 )
-REPLAY, INVARIANT, MACHINE, PROBE = EXAMPLES
+REPLAY, TEST_CASE, INVARIANT, MACHINE, PROBE = EXAMPLES
 
 
+@pytest.mark.vllm
 def test_replay():
     exec(REPLAY, names := {})
     assert [(f.invariant, f.kind, f.known) for f in names["findings"]][:1] == [
@@ -21,6 +27,7 @@ def test_replay():
     ]
 
 
+@pytest.mark.vllm
 def test_an_added_rule_trips_an_added_invariant_and_its_trace_replays(tmp_path):
     # No built-in rule uses such an ID.
     spy = """
@@ -41,6 +48,7 @@ def spy(transition):
     ]
 
 
+@pytest.mark.vllm
 def test_a_failing_invariant_of_a_plugins_machine_is_a_finding_that_replays(tmp_path):
     (tmp_path / "mine.py").write_text("""
 from hypothesis.stateful import invariant
@@ -68,6 +76,7 @@ class Mine(Machine):
     assert again["replays"][0]["reproduces"]
 
 
+@pytest.mark.vllm
 def test_a_plugins_probe_is_what_the_checks_read(tmp_path):
     # vLLM's own runner stands in for a plugin's, with one slot that it never gives back.
     leaky = PROBE.replace("self.runner.slot_of", "self.runner.req_states.req_id_to_index")
@@ -84,6 +93,27 @@ def test_a_plugins_probe_is_what_the_checks_read(tmp_path):
     words = ("free-called-twice", "--vllm=0.35.0", "--backend=sim", "--plugin=mine.py")
     _, result = command_json("replay", *words, cwd=tmp_path)
     assert "worker rows, finish: kept in the worker" in [f["cause"] for f in result["findings"]]
+
+
+@pytest.mark.vllm
+def test_the_test_case_passes_then_raises_shrinks_and_remembers(tmp_path):
+    def run(source, fault=""):
+        (tmp_path / "test_mine.py").write_text(source)
+        environment = {**os.environ, PATCH_VARIABLE: patch_for(fault)}
+        words = [sys.executable, "-m", "pytest", "-q", "--hypothesis-profile=default"]
+        return subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True)
+
+    assert "1 passed" in run(TEST_CASE).stdout
+
+    failed = run(TEST_CASE, "abort-not-reported").stdout
+    assert "AssertionError: finished-id-delivery:" in failed
+    assert 1 <= len(re.findall(r"^E .*state\.(?!teardown)", failed, re.M)) <= 2
+    trace = re.sub(r"^E +", "", failed[failed.rindex("format = 1") :], flags=re.M)
+    assert 'op = "abort"' in trace
+
+    only_reuses = "    settings = hypothesis.settings(api.TestCase.settings, phases=['reuse'])"
+    again = run(f"import hypothesis\n{TEST_CASE}{only_reuses}", "abort-not-reported").stdout
+    assert "AssertionError: finished-id-delivery:" in again
 
 
 def test_mistakes_are_named(tmp_path):

@@ -28,6 +28,7 @@ def pytest_folder(tmp_path_factory):
     ("version", "generation"),
     [("0.5.2", "v0"), ("0.7.3", "v0"), ("0.34.0", "v1"), ("0.35.0", "v1")],
 )
+@pytest.mark.vllm
 def test_stand_ins_match_their_references(pytest_folder, version, generation):
     files = sorted((ROOT / "tests/backends").glob(f"test_cpu_{generation}*.py"))
     assert files

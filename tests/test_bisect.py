@@ -25,6 +25,7 @@ VERSIONS = ("0.5.1", "0.5.2", "0.5.3")
 WHEEL_GB = 0.004
 
 
+@pytest.mark.vllm
 def test_the_range_comes_from_the_operations_and_not_from_the_stated_one(tmp_path):
     trace = replace(shipped_fixtures()["allocate-before-release"], expect=Expect(vllm=("==0.5.3",)))
     (tmp_path / "trace.toml").write_text(dumps(trace))

@@ -91,6 +91,7 @@ def test_a_model_that_the_backend_cannot_compute_is_refused_by_its_layer(engine_
         replay(engine_for(VERSION, "cpu"), Trace(PLAIN, {"load_format": "dummy"}, model))
 
 
+@pytest.mark.vllm
 def test_a_release_that_the_backend_cannot_run_is_no_finding():
     with engine_on("0.28.0", "cpu") as engine, pytest.raises(EngineError, match="backend"):
         replay(engine, Trace(PLAIN, {}, MODEL))
@@ -117,6 +118,7 @@ def test_a_fault_in_a_stand_in_is_ours(engine_for, tmp_path, change, front):
         engine.discard()
 
 
+@pytest.mark.vllm
 def test_a_crash_that_does_not_replay_is_ours_in_a_search_and_in_a_replay(tmp_path):
     flags = (f"--vllm={VERSION}", "--backend=sim", "--transitions=500", "--workers=1", "--seed=1")
     status, result = command_json("fuzz", *flags, cwd=tmp_path, patch=patch_for("crash-once"))
@@ -157,6 +159,7 @@ for span in ((target, target + 1, 64), (source, target, 1)):
 """
 
 
+@pytest.mark.vllm
 def test_a_copy_keeps_its_tensors_alive_and_raises_outside_them():
     root = Path(__file__).parents[1]
     done = subprocess.run(

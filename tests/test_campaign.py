@@ -40,6 +40,7 @@ def transitions_in(folder):
     return latest_in(folder)["transitions"]
 
 
+@pytest.mark.vllm
 def test_a_night_carries_on_from_the_one_before(tmp_path):
     night = ("fuzz", *OLD, "--no-known", "--workers=1", f"--out={tmp_path}")
     status, first = command_json(*night, "--time=3s", "--seed=1", env={"CI": "1"})
@@ -59,6 +60,7 @@ def test_a_night_carries_on_from_the_one_before(tmp_path):
     assert [entry["reason"] for entry in second["quiet_entries"]] == ["old"]
 
 
+@pytest.mark.vllm
 def test_findings_of_two_gateways_merge(tmp_path):
     with ExitStack() as stack:
         specs = []
@@ -78,6 +80,7 @@ def test_findings_of_two_gateways_merge(tmp_path):
     )
 
 
+@pytest.mark.vllm
 def test_a_machine_that_is_down_does_not_cost_the_others_their_night(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -89,6 +92,7 @@ def test_a_machine_that_is_down_does_not_cost_the_others_their_night(tmp_path):
 
 
 @pytest.mark.parametrize(("fault", "kind"), [("endless-loop", "hang"), ("hard-exit", "exit")])
+@pytest.mark.vllm
 def test_a_lost_engine_is_a_finding_and_the_campaign_ends_on_time(tmp_path, fault, kind):
     flags = ("--vllm=0.34.0", "--backend=sim", "--hang-time=1s", "--front=sync")
     search = ("--time=8s", "--shrink-time=2s", "--workers=1", "--engine=tensor_parallel_size=1")
@@ -107,6 +111,7 @@ def ours_in(folder):
     return " ".join(each["cause"] for each in latest_in(folder)["findings"] if each["is_ours"])
 
 
+@pytest.mark.vllm
 def test_a_killed_engine_and_a_killed_shard_are_ours_and_are_replaced(tmp_path):
     words = ("fuzz", *OLD, "--time=1h", "--workers=1", "--seed=1", f"--out={tmp_path}")
     with running(*words, log=tmp_path / "log") as fuzz:
@@ -126,6 +131,7 @@ def test_a_killed_engine_and_a_killed_shard_are_ours_and_are_replaced(tmp_path):
     assert "[engine]" in (tmp_path / lost["trace"]).read_text()
 
 
+@pytest.mark.vllm
 def test_a_frozen_shard_is_ended(tmp_path, monkeypatch):
     monkeypatch.setattr(cluster, "SILENT_SECONDS", 5)
     order = Order(6, 1, release_for("0.5.2"), "cpu", front="sync")
@@ -143,6 +149,7 @@ def test_a_frozen_shard_is_ended(tmp_path, monkeypatch):
     assert (outcome.new, exit_status(outcome)) == ([], 3)
 
 
+@pytest.mark.vllm
 def test_transitions_are_a_budget_for_all_shards_in_a_folder_of_any_name(tmp_path):
     (here := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
     flags = ("--transitions=1500", "--workers=2", "--seed=1", f"--out={here}")
@@ -161,6 +168,7 @@ def test_transitions_are_a_budget_for_all_shards_in_a_folder_of_any_name(tmp_pat
         (os.kill, signal.SIGKILL),
     ],
 )
+@pytest.mark.vllm
 def test_a_stopped_campaign_keeps_its_findings_and_leaves_no_process(tmp_path, send, stop):
     words = ("fuzz", *OLD, "--no-known", "--time=1h", "--workers=1", f"--out={tmp_path}")
     with running(*words, log=tmp_path / "log", TMPDIR=str(tmp_path)) as fuzz:
@@ -177,6 +185,7 @@ def test_a_stopped_campaign_keeps_its_findings_and_leaves_no_process(tmp_path, s
     assert os.path.exists(the(result["findings"], **LOST)["trace"])
 
 
+@pytest.mark.vllm
 def test_several_models_share_the_time(tmp_path):
     flags = ("--vllm=0.7.3", "--backend=cpu", "--workers=1", "--time=0.01s", "--seed=2")
     _, result = command_json("fuzz", *flags, "--model=jamba, mamba", cwd=tmp_path)

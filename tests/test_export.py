@@ -47,6 +47,7 @@ def rendered(engine, name, folder, is_v0):
     return script
 
 
+@pytest.mark.vllm
 def test_pr_6425_fails_before_and_passes_after(tmp_path):
     """On the async front, with no [expect], a hostile ID, and a file named as a module."""
     steps = (ops.Add(HOSTILE, 5, 4), ops.Step(), ops.Abort(HOSTILE))

@@ -166,6 +166,18 @@ def test_an_index_that_we_cannot_read_is_left_as_it_is(tmp_path, index, message)
     assert (tmp_path / "campaign.json").read_text() == index
 
 
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [('"transitions": 9', '"transitions": "9"'), ('"prompt": 5', '"prompt": []')],
+)
+def test_a_value_of_the_wrong_type_in_the_index_is_named(tmp_path, right, wrong):
+    night(tmp_path, finding())
+    index = tmp_path / "campaign.json"
+    index.write_text(index.read_text().replace(right, wrong))
+    with pytest.raises(BadInput, match=right.split('"')[1]):
+        Folder(tmp_path).latest()
+
+
 @pytest.mark.parametrize("writes_that_fit", [0, 1])
 def test_a_full_disk_leaves_the_folder_whole(tmp_path, monkeypatch, writes_that_fit):
     before = night(tmp_path, finding())

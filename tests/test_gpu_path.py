@@ -46,6 +46,7 @@ def newest(tmp_path_factory):
         yield engine
 
 
+@pytest.mark.vllm
 def test_on_v0_the_model_loads_once_for_many_examples(tmp_path):
     prelude = V0_PRELUDE.format(root=str(Path(__file__).parents[1]))
     python = tmp_path / "python"
@@ -66,12 +67,14 @@ def test_on_v0_the_model_loads_once_for_many_examples(tmp_path):
         assert set(psutil.Process().children()) == before
 
 
+@pytest.mark.vllm
 def test_cuda_refuses_small_attention_blocks(newest):
     with pytest.raises(SettingsRefused, match="block_size not supported"):
         newest.start(Setup("nemotron-h", "sync", {"block_size": 4}))
 
 
 @pytest.mark.parametrize("name", OPEN)
+@pytest.mark.vllm
 def test_cuda_accepts_an_open_bugs_fixture(newest, name):
     trace = OPEN[name]
     # There is one device, and stages have no part in the rules for sizes.
@@ -87,6 +90,7 @@ def test_a_fixture_that_needs_a_slow_copy_says_that_it_may_not_show_on_a_gpu(nam
     assert impact_of_fixture(name).instant_copies is not False or OPEN[name].expect.lack_on("gpu")
 
 
+@pytest.mark.vllm
 def test_a_model_of_ones_own_does_not_fill_the_device(newest):
     trace = Trace((Add("a", 5, 2),), {"load_format": "dummy"}, str(PRESET_FOLDER / "nemotron-h"))
     assert replay(newest, trace).result.findings == []
@@ -94,6 +98,7 @@ def test_a_model_of_ones_own_does_not_fill_the_device(newest):
     assert Feature.STEADY_LOGPROBS in newest.profile.features
 
 
+@pytest.mark.vllm
 def test_the_suite_passes_in_few_processes(tmp_path):
     environment = paper_cuda.environment("0.35.0", tmp_path)
     # The fronts are compared off the device.
@@ -105,6 +110,7 @@ def test_the_suite_passes_in_few_processes(tmp_path):
     assert paper_cuda.processes(tmp_path) <= 15
 
 
+@pytest.mark.vllm
 def test_a_finding_is_shrunk_off_the_device_and_shows_on_it(tmp_path):
     with paper_cuda.engine("0.35.0", tmp_path) as engine:
         engine.patch(patch_for("abort-not-reported"))
@@ -122,6 +128,7 @@ def test_a_finding_is_shrunk_off_the_device_and_shows_on_it(tmp_path):
         assert found.signature in [f.signature for f in replay(engine, found.trace).result.findings]
 
 
+@pytest.mark.vllm
 def test_a_wrong_state_is_caught_in_float16(tmp_path):
     (name,) = (name for name, fault in FAULTS.items() if fault.invariant == "output-isolation")
     quarry = {name: lambda finding: finding.signature.invariant == "output-isolation"}
@@ -131,6 +138,7 @@ def test_a_wrong_state_is_caught_in_float16(tmp_path):
         assert name in hunt(engine, "jamba", 1, 600, quarry, **plan)
 
 
+@pytest.mark.vllm
 def test_auto_passes_over_a_device_that_torch_cannot_use(tmp_path):
     """NVML finds a card, as it does under a driver that is too old."""
     (tmp_path / "sitecustomize.py").write_text(
@@ -143,6 +151,7 @@ def test_auto_passes_over_a_device_that_torch_cannot_use(tmp_path):
     assert (found.number, "cannot use the device" in found.problem) == (0, True)
 
 
+@pytest.mark.vllm
 def test_the_doctor_says_why_a_backend_cannot_run():
     python_of("0.5.3")
     done = command("doctor", "--vllm=0.5.3", "--json", env={"CUDA_VISIBLE_DEVICES": ""})
@@ -171,6 +180,7 @@ def test_each_tolerance_is_four_times_what_was_measured():
 
 
 @pytest.mark.parametrize(("dtype", "is_compared"), [("float16", False), ("float32", True)])
+@pytest.mark.vllm
 def test_outputs_are_not_compared_where_rounding_picks_the_experts(tmp_path, dtype, is_compared):
     config = json.loads((PRESET_FOLDER / "jamba" / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_experts_per_tok": 1}))

@@ -5,10 +5,12 @@ from pathlib import Path
 import pytest
 
 from conformance.engines import SettingsRefused
+from conformance.observation.profile import Setup
+from conformance.run.remote import RemoteRun
 from conformance.run.replay import replay
 from conformance.search.search import Plan
 from conformance.trace.model import INVARIANTS, Trace
-from conformance.trace.ops import Add, Append, Step
+from conformance.trace.ops import Abort, Add, Append, Prefix, Step
 from conformance.trace.read import read_trace
 from tests.faults.catalog import FAULTS
 from tests.harness import IN_PROCESS, Counted, hunt, known_on
@@ -71,6 +73,33 @@ def test_a_seed_decides_the_operations(engine_for, version, backend):
     engine_for(version, backend).stop()
     assert operations(5) == first
     assert operations(6) != first
+
+
+def _first_in_a_pool_of(engine, blocks, steps_after):
+    ops = (Add("a", 9, 9), Step(2), Add("b", 10, 9, prefix=Prefix("a", 9)), Step(6), Abort("b"))
+    settings = {"block_size": 4, "max_model_len": 64, "enable_prefix_caching": True}
+    engine.start(Setup(MODEL, "sync", settings | {"num_gpu_blocks_override": blocks}))
+    (run := RemoteRun(engine)).play((*ops, *[Step()] * steps_after))
+    run.drain()
+    return next(((each, seen.transition) for each, seen in run.sightings.items()), None)
+
+
+@pytest.mark.parametrize(
+    "name", ["", "abort-keeps-blocks", "hit-takes-no-reference", "old-state-freed-twice"]
+)
+def test_a_pool_too_large_to_read_whole_shows_a_fault_as_soon(engine_for, name):
+    engine = engine_for(VERSION, "sim", name)
+    small, large = (_first_in_a_pool_of(engine, blocks, 0) for blocks in (64, 5000))
+    assert (large, bool(small)) == (small, bool(name))
+
+
+def test_a_block_that_nothing_touched_is_read_at_intervals_and_after_the_drain(engine_for):
+    engine = engine_for(VERSION, "sim", "idle-block-gains-a-reference")
+    at_once, in_drain, in_time = (
+        _first_in_a_pool_of(engine, *case) for case in ((64, 0), (5000, 0), (5000, 400))
+    )
+    assert at_once[0][:2] == in_drain[0][:2] == in_time[0][:2]
+    assert at_once[1] < in_drain[1] < in_time[1] < 200
 
 
 def test_a_session_may_hold_its_last_answers_draft_blocks_for_a_while(engine_for):

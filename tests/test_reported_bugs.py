@@ -67,6 +67,7 @@ def test_the_fronts_disagree_only_where_one_was_fixed(engine_for):
     assert "(idle step) the sync front has pending nothing, and the async front a" in difference
 
 
+@pytest.mark.vllm
 def test_the_double_free_is_one_warning_with_a_count(tmp_path):
     ops = (Add("r", 5, 4, count=40), *(Finish(f"r{i}") for i in range(40)))
     (path := tmp_path / "forty requests.toml").write_text(dumps(Trace(ops)))
@@ -77,6 +78,7 @@ def test_the_double_free_is_one_warning_with_a_count(tmp_path):
     assert command("replay", path, "--vllm=0.7.3", "--backend=cpu", "--strict").returncode == 1
 
 
+@pytest.mark.vllm
 def test_the_printed_replay_command_works(tmp_path):
     # Here every request that finishes is freed twice, so the first example has a finding.
     flags = [
@@ -102,6 +104,7 @@ def test_the_printed_replay_command_works(tmp_path):
     assert {finding["known"] for finding in result["findings"]} == {True}
 
 
+@pytest.mark.vllm
 def test_a_release_that_cannot_start_costs_the_others_nothing():
     names = ("free-called-twice", "session-resumes-from-wrong-draft")
     status, result = command_json("replay", *names, "--backend=sim")

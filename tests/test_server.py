@@ -121,6 +121,7 @@ def test_a_process_killed_in_a_step_is_a_finding(engine_for, fault, front, where
     assert ("rank 1" in finding.violation.message) == (where == "a worker")
 
 
+@pytest.mark.vllm
 def test_sockets_are_local_and_a_kill_leaves_nothing_behind(tmp_path):
     ops = (Add("a", 3, 4), Step(99_000))
     (trace := tmp_path / "long.toml").write_text(dumps(Trace(ops, TWO, MODEL, "async")))

@@ -35,6 +35,7 @@ def suite(folder, arguments, **environment):
         "--vllm-release=0.7.3 --vllm-backend=cpu",
     ],
 )
+@pytest.mark.vllm
 def test_known_bugs_are_expected_failures(tmp_path, arguments):
     done, outcomes = suite(tmp_path, arguments)
     assert done.returncode == 0, done.stdout
@@ -43,6 +44,7 @@ def test_known_bugs_are_expected_failures(tmp_path, arguments):
     assert "vllm-conformance tested vLLM 0." in done.stdout
 
 
+@pytest.mark.vllm
 def test_a_fault_fails_the_search_with_a_replay_command(tmp_path):
     arguments = "--vllm-release=0.34.0 --vllm-backend=sim --vllm-shards=1 -k test_search"
     done, outcomes = suite(tmp_path, arguments, **{PATCH_VARIABLE: patch_for("abort-not-reported")})
@@ -52,6 +54,7 @@ def test_a_fault_fails_the_search_with_a_replay_command(tmp_path):
     assert "Replay: vllm-conformance replay reports/latest/" in done.stdout
 
 
+@pytest.mark.vllm
 def test_a_fixture_is_strict_in_both_directions(tmp_path):
     arguments = "--vllm-release=0.5.2 --vllm-backend=cpu --vllm-assume-version=0.7.3 "
     done, _ = suite(tmp_path, f"{arguments} -k free-called-twice")
@@ -60,6 +63,7 @@ def test_a_fixture_is_strict_in_both_directions(tmp_path):
     assert "vLLM 0.7.3 was not known to have this bug" in done.stdout
 
 
+@pytest.mark.vllm
 def test_no_accelerator_is_an_error_and_never_a_skip(tmp_path):
     done, outcomes = suite(tmp_path, "--vllm-release=0.5.2", CUDA_VISIBLE_DEVICES="")
     assert (done.returncode, outcomes) == (1, {"error": 1})

@@ -14,10 +14,10 @@ from conformance.run.remote import RemoteRun
 from conformance.run.replay import replay
 from conformance.search.search import Plan, Search
 from conformance.trace.model import Trace
-from conformance.trace.ops import Abort, Add, Step
-from tests.beside import die_in_the_next_transition
+from conformance.trace.ops import Abort, Add, Finish, Step
+from tests.beside import apply_directly, die_in_the_next_transition
 from tests.faults.catalog import patch_for
-from tests.harness import command, engine_on, let_import_tests
+from tests.harness import command, engine_on, let_import_tests, visit
 
 ABORT = Trace((Add("a", 3, 4), Step(), Abort("a")), {"max_model_len": 32, "max_num_seqs": 2})
 
@@ -27,6 +27,7 @@ def test_moved_internals_are_named_and_never_pass(engine_for):
         replay(engine_for("0.34.0", "sim", "moved-internals"), ABORT)
 
 
+@pytest.mark.vllm
 def test_the_gpu_backend_does_not_fall_back():
     hidden = {"CUDA_VISIBLE_DEVICES": ""}
     done = command("replay", "free-called-twice", "--vllm=0.7.3", "--backend=gpu", env=hidden)
@@ -34,6 +35,7 @@ def test_the_gpu_backend_does_not_fall_back():
     assert "the gpu backend needs an accelerator" in done.stderr
 
 
+@pytest.mark.vllm
 def test_an_engine_that_takes_the_machines_memory_is_ended_with_its_stack(monkeypatch):
     with engine_on("0.34.0", "sim", hang_seconds=60, patch=patch_for("memory-hog")) as engine:
         replay(engine, Trace((), ABORT.engine))
@@ -43,6 +45,7 @@ def test_an_engine_that_takes_the_machines_memory_is_ended_with_its_stack(monkey
     assert "finish_requests" in finding.violation.detail
 
 
+@pytest.mark.vllm
 def test_waiting_for_a_core_is_no_hang(monkeypatch):
     starved = Mock(pid=1, status=lambda: psutil.STATUS_RUNNING, cpu_times=lambda: (5.0, 1.0))
     starved.oneshot, starved.memory_info = nullcontext, lambda: Mock(rss=1)
@@ -64,6 +67,7 @@ def test_a_failed_step_left_in_flight_does_not_fail_the_next_example(engine_for,
     assert {held for _, held, _ in RemoteRun(engine).call(beside.held)} == {0}
 
 
+@pytest.mark.vllm
 def test_what_a_stand_in_lacks_is_no_crash_of_vllm():
     with pytest.raises(NotImplementedError) as raised:
         exec("raise NotImplementedError('no such kernel')", {"__name__": "conformance.backends.x"})
@@ -74,6 +78,18 @@ def test_what_a_stand_in_lacks_is_no_crash_of_vllm():
 def test_an_id_that_equals_one_of_vllms_constants_is_no_leak(engine_for):
     trace = Trace((Add("generate", 3, 1), Step(2)), ABORT.engine)
     assert replay(engine_for("0.34.0", "sim"), trace).result.findings == []
+
+
+@pytest.mark.parametrize(
+    ("version", "backend", "front"),
+    [("0.7.3", "cpu", "sync"), ("0.34.0", "sim", "sync"), ("0.34.0", "sim", "async")],
+)
+def test_an_operation_that_an_adapter_does_not_handle_is_an_error(
+    engine_for, version, backend, front
+):
+    (engine := engine_for(version, backend)).start(Setup("jamba", front, {}))
+    with pytest.raises(Unsupported, match="no finish operation"):
+        visit(engine, apply_directly, Finish("a"))
 
 
 def test_prefix_caching_on_v0_is_refused_by_name(engine_for):

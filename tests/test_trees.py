@@ -48,11 +48,13 @@ def empty_tree(folder, version):
         ("0.7.4.dev1+g1a2b3c", "0.7.3"),
     ],
 )
+@pytest.mark.vllm
 def test_a_tree_runs_over_the_nearest_release(tmp_path, version, release):
     chosen = choice.named(empty_tree(tmp_path, version))
     assert (chosen.version, chosen.tree, chosen.tree_version) == (release, tmp_path, version)
 
 
+@pytest.mark.vllm
 def test_a_checkout_goes_by_its_tags(tmp_path):
     empty_tree(tmp_path, "0.7.3")
     trees.git(tmp_path, "init", "-q")
@@ -64,6 +66,7 @@ def test_a_checkout_goes_by_its_tags(tmp_path):
 
 
 @pytest.mark.parametrize("version", ["dev", "0.1.dev1+g1a2b3c"])
+@pytest.mark.vllm
 def test_a_tree_with_no_version_needs_to_be_told(tmp_path, version):
     path = empty_tree(tmp_path, version)
     with pytest.raises(BadInput, match="--assume-version"):
@@ -72,6 +75,7 @@ def test_a_tree_with_no_version_needs_to_be_told(tmp_path, version):
     assert choice.named_pair(path, "0.33.0", None, ("", ""))[0].version == "0.33.0"
 
 
+@pytest.mark.vllm
 def test_a_change_is_judged_against_its_base_and_the_tree_is_left_as_it_was(tree, tmp_path):
     trees.change(tree, *FIXES[RESET].edits, LOOKALIKES[PARENT].edit)
     before = files_in(tree)
@@ -84,6 +88,7 @@ def test_a_change_is_judged_against_its_base_and_the_tree_is_left_as_it_was(tree
     assert files_in(tree) == before
 
 
+@pytest.mark.vllm
 def test_a_wrong_line_that_cuts_fixtures_short_has_fixed_none_of_them(tree, tmp_path):
     trees.change(tree, LOOKALIKES["sync-load-overdraws-pool"].edit)
     flags = (f"--vllm={tree}", f"--baseline={VERSION}", "--workers=1")
@@ -91,6 +96,7 @@ def test_a_wrong_line_that_cuts_fixtures_short_has_fixed_none_of_them(tree, tmp_
     assert (status, result["fixed"]) == (1, [])
 
 
+@pytest.mark.vllm
 def test_what_the_base_has_too_fails_nothing_and_a_bug_that_comes_back_does(tree):
     trees.change(tree, *FIXES[RESET].edits)
     flags = (RESET, PARENT, "--backend=sim")
@@ -105,6 +111,7 @@ def test_what_the_base_has_too_fails_nothing_and_a_bug_that_comes_back_does(tree
     )
 
 
+@pytest.mark.vllm
 def test_git_bisect_finds_the_wrong_line_past_a_commit_that_cannot_be_observed(tree):
     trees.git(tree, "init", "-q")
     good = trees.commit(tree, "good")
@@ -120,6 +127,7 @@ def test_git_bisect_finds_the_wrong_line_past_a_commit_that_cannot_be_observed(t
     assert "git bisect skip" in trees.git(tree, "bisect", "log")
 
 
+@pytest.mark.vllm
 def test_a_renamed_name_is_followed_but_a_rename_left_half_done_still_fails(tree):
     scheduler = "vllm.v1.core.sched.scheduler.Scheduler"
     names = {"deferred_frees": "pending_frees", "_preempt_request": "_evict_request"}

@@ -98,6 +98,7 @@ def test_a_hidden_regression_fails_fuzz_and_shrinks_away_from_the_known_bug(engi
     assert replay(engine_for(VERSION, "sim"), trace).result.findings == []
 
 
+@pytest.mark.vllm
 def test_a_hidden_regression_fails_the_suite(tmp_path):
     arguments = f"--vllm-release={VERSION} --vllm-backend=sim --vllm-shards=1 -k test_search"
     patch = {PATCH_VARIABLE: patch_for("like sync-load-overdraws-pool")}

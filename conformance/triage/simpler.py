@@ -70,7 +70,7 @@ def _with_other_ops(ops: Ops) -> Iterator[Ops]:
 def _smaller(value: int) -> Iterator[int]:
     yield from (small for small in (1, 2) if small < value)
     gap = value // 2
-    while gap:
+    while gap > 0:
         if value - gap > 2:
             yield value - gap
         gap //= 2

@@ -224,6 +224,9 @@ OFFLOADING_FAULTS = {
 
 _ON_ABORT = f"{_SCHEDULER}.finish_requests", "valid_requests.append(request)"
 OTHER_EDITS = {
+    "idle-block-gains-a-reference": Edit(
+        *_ON_ABORT, "self.kv_cache_manager.block_pool.blocks[-1].ref_cnt += 1"
+    ),
     "endless-loop": Edit(*_ON_ABORT, "while True: pass"),
     "hard-exit": Edit(*_ON_ABORT, "__import__('os')._exit(7)"),
     "memory-hog": Edit(*_ON_ABORT, "[bytes(1) * 2**23 for _ in iter(int, 1)]"),

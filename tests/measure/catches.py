@@ -20,14 +20,15 @@ from tests.faults import mutants
 from tests.faults.catalog import FAULTS, patch_for
 from tests.harness import IN_PROCESS, Counted, engine_on, hunt, known_on
 from tests.measure import tables
-from tests.measure.costs import INSIDE, MODEL, VERSION
-from tests.measure.rivals import Guided, Uniform
+from tests.measure.costs import MODEL, VERSION
+from tests.measure.rivals import Uniform
 
 LIMIT = 60
+_COVERING = Path(__file__).with_name("covered.py")
 # Drawn once and kept, so that no later search picks its own. Running this file draws anew.
 _DRAWN = Path(__file__).with_name("mutants.txt")
 MUTANTS = _DRAWN.read_text().splitlines()
-SEARCHES = {"ours": Search, "uniform": Uniform, "guided": Guided}
+SEARCHES = {"ours": Search, "uniform": Uniform}
 
 
 def coverage_of(make_search, backend="sim"):
@@ -36,9 +37,9 @@ def coverage_of(make_search, backend="sim"):
     with engine_on(VERSION, backend) as engine, tempfile.TemporaryDirectory() as folder:
         install = ["pip", "install", "-q", "--python", engine.target.python, "coverage"]
         subprocess.run([uv.find_uv_bin(), *install, "--target", f"{folder}/site"], check=True)
-        engine._call("patch", f"{INSIDE}::start_coverage {folder}")
+        engine._call("patch", f"{_COVERING}::start_coverage {folder}")
         result = make_search(engine).run()
-        engine._call("patch", f"{INSIDE}::stop_coverage {folder}")
+        engine._call("patch", f"{_COVERING}::stop_coverage {folder}")
         return result.transitions, json.loads(Path(folder, "coverage.json").read_text())["files"]
 
 

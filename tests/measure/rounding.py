@@ -14,7 +14,8 @@ from random import Random
 from conformance.engines.precision import tolerance_for
 from conformance.invariants import output_isolation
 from conformance.observation.profile import Setup
-from conformance.run.run import Run, run_alone
+from conformance.run import beside
+from conformance.run.remote import RemoteRun, run_alone
 from conformance.trace.model import PRESETS
 from conformance.trace.ops import Add, Prefix, Step
 from tests import paper_cuda
@@ -47,7 +48,7 @@ def _batch(engine, model, dtype, seed):
     settings |= {"max_num_batched_tokens": random.choice((16, 24, 48, 96))}
     settings |= {"enable_prefix_caching": True, "num_gpu_blocks_override": 64}
     engine.start(Setup(model, "sync", settings))
-    run = Run(engine)
+    run = RemoteRun(engine)
     for number in range(8):
         prompt = random.randint(2, 50)
         prefix = Prefix(f"{seed}:0", random.randint(1, prompt)) if number % 2 else None
@@ -55,7 +56,7 @@ def _batch(engine, model, dtype, seed):
         run.apply(Step(random.randint(1, 3)))
     run.settle()
     assert not run.stopped, list(run.sightings)
-    return run.ledger.calls
+    return run.call(beside.comparable)
 
 
 def _comparable(one, other):
@@ -66,7 +67,7 @@ def _comparable(one, other):
 def errors(engine, model):
     engine.patch(str(Path(__file__).with_name("rounding_weights.py")))
     exact, *rounded = (
-        [call.outputs[0] for seed in range(2) for call in _batch(engine, model, dtype, seed)]
+        [call.output for seed in range(2) for call in _batch(engine, model, dtype, seed)]
         for dtype in ("float32", *_HALVES)
     )
     return {
@@ -90,7 +91,7 @@ def shifts(engine, model, dtype, seeds):
     compared, shift, alarms = 0, 0.0, 0
     for seed in seeds:
         for call in _batch(engine, model, dtype, seed):
-            together, (alone, _) = call.outputs[0], run_alone(engine, call)
+            together, (alone, _) = call.output, run_alone(engine, call)
             compared += _comparable(together, alone)
             shift = max(shift, output_isolation.greatest_shift(together, alone))
             tolerance = engine.profile.tolerance

@@ -17,7 +17,7 @@ from conformance.backends.weights import redraw_weights
 from conformance.engines import EngineError, settings, tables
 from conformance.engines.adapter import Adapter, sampling_arguments, unhandled
 from conformance.engines.probing import recipes_of
-from conformance.engines.v0.probes.profile import profile_of
+from conformance.engines.v0.probes.profile import PENDING_TABLE, profile_of
 from conformance.engines.v0.probes.scheduler import SchedulerProbe, WorkerProbe
 from conformance.engines.v0.probes.slots import MambaSlots
 from conformance.observation.profile import Build, Setup
@@ -127,7 +127,7 @@ class V0Adapter(Adapter):
 
     def _snapshot(self) -> Snapshot:
         pools = (self._slots.pool(), *self._probe.block_pools())
-        return Snapshot(pools, tuple(self._engine.scheduler[0]._finished_requests_ids))
+        return Snapshot(pools, tuple(getattr(self._engine.scheduler[0], PENDING_TABLE)))
 
     whole_snapshot = _snapshot
 

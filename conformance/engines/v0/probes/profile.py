@@ -9,6 +9,8 @@ from conformance.engines.precision import is_steady, tolerance_for
 from conformance.observation.profile import Feature, Group, Profile
 from conformance.trace.model import Settings
 
+PENDING_TABLE = "_finished_requests_ids"
+
 
 def profile_of(
     engine: Any, slots: int, blocks: int, requested: Settings, available: frozenset[str]
@@ -38,7 +40,7 @@ def profile_of(
         slots=slots,
         groups=(Group("attention", cache.block_size),) if blocks else (),
         features=frozenset(features),
-        pending_table="_finished_requests_ids",
+        pending_table=PENDING_TABLE,
         lookahead=steps,
         chunks_prompts=limits.chunked_prefill_enabled,
         steps_per_decision=steps,
