@@ -212,14 +212,14 @@ def test_two_campaigns_share_a_folder(tmp_path):
     assert lengths(tmp_path)["shared"] == 2
 
 
-def test_workers_findings_merge_by_signature():
+def test_shards_findings_merge_by_signature():
     results = [outcome(finding(steps=3), finding("other")), outcome(finding(steps=1))]
     total = merged([each.result for each in results])
     assert [(f.count, len(f.trace.ops)) for f in total.findings] == [(2, 2), (1, 2)]
     assert total.transitions == 18
 
 
-def test_each_worker_gets_its_own_gpus(monkeypatch):
+def test_each_shard_gets_its_own_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     assert [spec[-1] for spec in local_specs(None, 4, 1)] == list("4567")
     assert [spec[-4:] for spec in local_specs(None, 4, 2)] == ["=4,5", "=6,7"]

@@ -1,1 +1,1 @@
-"""A search on many workers and over many nights: sharing it out, and keeping what it finds."""
+"""A search in many shards and over many nights: sharing it out, and keeping what it finds."""

@@ -93,14 +93,12 @@ def run(options: Namespace) -> int:
     specs = [(spec, backend) for spec in local] + [(spec, asked) for spec in given]
     budgets = [f"{seconds:g} s"] * (seconds < inf)
     budgets += [counted(transitions, "transition")] if transitions else []
-    say(
-        f"Searching for {' or '.join(budgets)} with seed {seed}, on {counted(len(specs), 'worker')}"
-    )
+    say(f"Searching for {' or '.join(budgets)} with seed {seed}, on {counted(len(specs), 'shard')}")
     try:
         with progress_display(seconds, order.transitions) as on_progress:
             outcome = campaign.run(specs, say, on_progress)
     except EngineError as error:
-        # A new finding matters more than a worker that failed, as it does to `report`.
+        # A new finding matters more than a shard that failed, as it does to `report`.
         if not (campaign.outcome and campaign.outcome.fails):
             raise
         if flags.baseline and not any(finding.status for finding in campaign.outcome.new):
@@ -123,7 +121,7 @@ def _on_this_machine(
         backend = "gpu" if devices else "cpu"
         say_backend_taken(found)
     elif backend == "gpu" and not devices:
-        # One worker is enough to say what is missing.
+        # One shard is enough to say what is missing.
         workers = 1
     try:
         return local_specs(workers, devices, devices_each), backend

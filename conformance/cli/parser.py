@@ -42,7 +42,7 @@ def build_parser() -> ArgumentParser:
     fuzz.add_argument(
         "--transitions",
         metavar="N",
-        help="stop after about this many, over all workers, however long that takes; "
+        help="stop after about this many, over all shards, however long that takes; "
         "with --time too, at whichever comes first",
     )
     fuzz.add_argument("--seed", metavar="N", help="gives the same operations (default: a new one)")
@@ -57,7 +57,8 @@ def build_parser() -> ArgumentParser:
     fuzz.add_argument(
         "--workers",
         metavar="N",
-        help="searches on this machine (default: one for each core, or for each GPU on gpu; "
+        help="shards on this machine, each a search with its own seed "
+        "(default: one for each core, or for each GPU on gpu; "
         "with --tx, none)",
     )
     fuzz.add_argument(
@@ -65,7 +66,7 @@ def build_parser() -> ArgumentParser:
         action="append",
         default=[],
         metavar="SPEC",
-        help="one more worker, as pytest-xdist spells it, such as ssh=HOST; may be repeated",
+        help="one more shard, as pytest-xdist spells it, such as ssh=HOST; may be repeated",
     )
     fuzz.add_argument(
         "--known", type=Path, metavar="FILE", help="your own known findings, each with a reason"

@@ -85,7 +85,7 @@ def _impossible_work(ledger: Ledger) -> Iterator[Violation]:
         request = ledger.latest_request[work.name]
         is_session = request.call.add.resumable
         # A session needs room for the token that it samples. V0 lets a prompt do without.
-        length = len(work.tokens or ()) + 1 if is_session else len(request.call.prompt)
+        length = len(work.tokens or ()) + 1 if is_session else request.call.inputs[0]
         if length > ledger.profile.max_model_len:
             what = "append: a session" if is_session else "add: a prompt"
             yield Violation(

@@ -243,7 +243,7 @@ class Ledger:
             request.reached = end
         if end > request.furthest:
             request.furthest, self.last.advanced = end, True
-        phase = Phase.DECODE if end >= len(request.call.before_answer) else Phase.PREFILL
+        phase = Phase.DECODE if end >= request.call.context else Phase.PREFILL
         if phase is not request.phase:
             request.on_worker = self.last.changed_rights = True
             self._latest_on_worker[request.name] = request
@@ -320,7 +320,7 @@ class Ledger:
                 was_open,
                 earlier,
                 call.now_asked,
-                len(call.before_answer),
+                call.context,
                 call.answered_tokens,
                 has_request and call.requests[child].take_sampled(new),
                 call.made_up(event, len(earlier)) if self.profile.makes_up_tokens else (),
@@ -328,7 +328,7 @@ class Ledger:
         )
         if new:
             last.advanced = True
-        call.outputs[child] = event
+        call.outputs[child] = event._replace(prompt=None) if event.prompt else event
         if event.finished:
             call.endings += 1
         elif event.reason and call.add.resumable:

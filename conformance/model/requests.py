@@ -1,6 +1,6 @@
 """The ledger's records of requests, as the client and as the engine know them."""
 
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from enum import StrEnum
 
 from conformance.observation.events import Output
@@ -23,7 +23,7 @@ class Call:
 
     add: Add
     label: str
-    prompt: Tokens
+    tokens: InitVar[Tokens]
     requests: list["Request"] = field(default_factory=list)
     outputs: dict[int, Output] = field(default_factory=dict)  # the latest of each child
     aborted: bool = False
@@ -38,13 +38,20 @@ class Call:
     answered_tokens: int = 0
     # What a session goes on from: not an answer's last token, nor an input that did not fit.
     kept: Tokens = ()
-    before_answer: Tokens = ()  # the tokens that come before the answer now due
+    context: int = 0  # how many tokens come before the answer now due
+    _prompt: Tokens | bytes = ()
+    _before_answer: Tokens | bytes = ()
     # On `sim`, for each child: what follows from those, and from its answer so far.
     _made_up: dict[int, MadeUpTokens] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self.inputs, self.asked, self.before_answer = [len(self.prompt)], [self.add], self.prompt
+    def __post_init__(self, tokens: Tokens) -> None:
+        self._prompt = self._before_answer = _compact(tokens)
+        self.inputs, self.asked, self.context = [len(tokens)], [self.add], len(tokens)
         self.reads, self.has_lagged = self.add.reads, not self.add.reads
+
+    @property
+    def prompt(self) -> Tokens:
+        return tuple(self._prompt)
 
     @property
     def is_open(self) -> bool:
@@ -54,10 +61,6 @@ class Call:
     @property
     def is_runnable(self) -> bool:
         return any(request.is_runnable for request in self.requests)
-
-    @property
-    def context(self) -> int:
-        return len(self.before_answer)
 
     @property
     def now_asked(self) -> Add:
@@ -72,7 +75,7 @@ class Call:
 
     def close_answer(self, tokens_so_far: Tokens) -> None:
         if answer := tokens_so_far[self.answered_tokens :]:
-            self.kept = self.before_answer + answer[:-1]
+            self.kept = (*self._before_answer, *answer[:-1])
         self.answered += 1
         self.answered_tokens = len(tokens_so_far)
         self._take_next_input()
@@ -81,9 +84,9 @@ class Call:
         """For each token of an output from `first` on, the one that `sim` makes up there."""
         source, start = self._made_up.get(output.child), self.answered_tokens
         first = max(first, start)
-        if source is None or source.length != 1 + len(self.before_answer) + first - start:
+        if source is None or source.length != 1 + self.context + first - start:
             # vLLM gives each child the request's seed, which is 0, plus its number.
-            before = self.before_answer + output.tokens[start:first]
+            before = (*self._before_answer, *output.tokens[start:first])
             source = self._made_up[output.child] = MadeUpTokens(output.child, before)
         due = []
         for token in output.tokens[first:]:
@@ -94,8 +97,16 @@ class Call:
     def _take_next_input(self) -> None:
         start = sum(self.inputs[1 : self.answered])
         length = sum(self.inputs[self.answered : self.answered + 1])
-        self.before_answer = self.kept + self.appended[start : start + length]
-        self._made_up = {}
+        self._before_answer = self.kept + self.appended[start : start + length]
+        self.context, self._made_up = len(self._before_answer), {}
+
+
+def _compact(tokens: Tokens) -> Tokens | bytes:
+    """Every prompt is kept to the end of the run. Only a model's own tokens can exceed a byte."""
+    try:
+        return bytes(tokens)
+    except ValueError:
+        return tokens
 
 
 @dataclass(eq=False, slots=True)

@@ -180,7 +180,7 @@ def schedule(outcome: Outcome) -> str:
     strict = "; warnings fail too" if outcome.strict else ""
     triage = round(outcome.result.triage_seconds)
     spent = f"; each spent {triage} s on telling known bugs from new ones" if triage else ""
-    return f"Started {outcome.started}, with {counted(outcome.workers, 'worker')}{spent}{strict}"
+    return f"Started {outcome.started}, with {counted(outcome.workers, 'shard')}{spent}{strict}"
 
 
 def never_reached(result: Result) -> list[str]:

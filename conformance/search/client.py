@@ -121,10 +121,10 @@ class Client:
 
     def _beginning_as(self, call: Call, add: Add, how: Begins) -> Add:
         tokens = {
-            "its prompt": len(call.prompt),
+            "its prompt": call.inputs[0],
             "all of mine": add.prompt,
-            "half its prompt": len(call.prompt) // 2 + 1,
-            "its prompt and answer": len(call.prompt) + call.add.max_tokens,
+            "half its prompt": call.inputs[0] // 2 + 1,
+            "its prompt and answer": call.inputs[0] + call.add.max_tokens,
         }[how.sharing]
         prompt = min(max(add.prompt, tokens + how.at_least_one_more), longest_prompt(self.profile))
         return replace(add, prompt=prompt, prefix=Prefix(call.add.id, min(tokens, prompt)))

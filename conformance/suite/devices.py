@@ -1,4 +1,4 @@
-"""With `-n auto` there are more pytest workers than GPUs, and a large engine takes a whole one."""
+"""With `-n auto` there are more pytest processes than GPUs, and a large engine takes a whole one."""
 
 import os
 import tempfile
@@ -14,7 +14,7 @@ from conformance.process.supervisor.supervised import SupervisedEngine
 
 @contextmanager
 def device_turn(engine: SupervisedEngine) -> Iterator[None]:
-    """Workers that see the same devices take turns. Those given their own run side by side."""
+    """Processes that see the same devices take turns. Those given their own run side by side."""
     devices = sha256(os.environ.get("CUDA_VISIBLE_DEVICES", "").encode()).hexdigest()[:16]
     with FileLock(Path(tempfile.gettempdir(), f"vllm-conformance-{os.getuid()}-{devices}.lock")):
         try:

@@ -52,7 +52,7 @@ jobs:
           restore-keys: vllm-conformance-
 
       # Exit codes: 0 nothing new, 1 a new finding, 2 bad input, 3 no verdict.
-      - name: Search, with one worker for each GPU
+      - name: Search, with one shard for each GPU
         id: search
         timeout-minutes: 570 # Start-up and shrinking come on top of --time.
         # For a fork, add --assume-version with the release that it is based on.

@@ -1,8 +1,9 @@
-"""All on vLLM 0.34.0 with `jamba`, unless a row says otherwise. Costs are CPU time, summed over the
-harness's process and the engine's, with engine start-up left out. Times to catch are search time,
-which grows when other work shares the cores, as it did here.
+"""All on vLLM 0.34.0 with `jamba`, unless a row says otherwise. The costs were measured with
+nothing else running. Times to catch are search time, which grows when other work shares the cores,
+as it did here.
 """
 
+import argparse
 import tomllib
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -11,25 +12,27 @@ from statistics import median
 
 from tests.faults.catalog import FAULTS
 from tests.faults.mutants import Mutant
-from tests.measure import catches, costs, shapes, tables, unreached
+from tests.measure import catches, costs, memory, rates, shapes, tables, unreached
 
 # Why a fault survives or a region is not reached: model-written, from reading vLLM's code.
 NOTES = tomllib.loads(Path(__file__).with_name("benchmark_notes.toml").read_text())
 SEEDS = range(1, 6)
 
 
-def measure():
-    faults = [*FAULTS, *catches.MUTANTS]
-    races = catches.race(faults)
+def measure(traffic, crowd):
+    races = catches.race([*FAULTS, *catches.MUTANTS])
     jobs = {
+        "unwritten": (catches.unwritten_state, SEEDS),
+        "coverage": (catches.coverage, 600),
+        "limits": (memory.at_the_limits,),
+        "crowd": (memory.of_replay, crowd),
+        "rates": (rates.measure, 30, range(1, 5)),
         "sim": (costs.overhead, "sim", 200),
         "cpu": (costs.overhead, "cpu", 20),
-        "short": (costs.by_trace_length, 300),
-        "long": (costs.by_trace_length, 3000),
+        "traffic": (costs.overhead_of, traffic),
+        "growth": (costs.growth,),
         "run-time": (costs.by_run_time, 200),
-        "unwritten": (catches.unwritten_state, SEEDS),
         "shapes": (shapes.measure,),
-        "coverage": (catches.coverage, 600),
     }
     # A process for each part, so that none inherits another's memory.
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
@@ -46,13 +49,21 @@ def targets(parts, races):
     medians = {s: median(seconds(race, s) for race in caught) for s in catches.SEARCHES}
     unwritten = [found or (float("inf"), 0) for found in parts["unwritten"]]
     early, late = parts["run-time"]
-    sim, cpu, short, long = (parts[name] for name in ("sim", "cpu", "short", "long"))
+    sim, cpu, traffic = (parts[name] for name in ("sim", "cpu", "traffic"))
     times, share, plain = "{:.2f}x".format, "{:.0%}".format, "{:.0f}".format
     at_most = (
         ("time over a bare engine, `cpu`", cpu["checked"] / cpu["bare"], 1.25, times),
         ("time over a bare engine, `sim`", sim["checked"] / sim["bare"], 2, times),
-        (f"time per transition, {long[0]:,} against {short[0]:,}", long[1] / short[1], 1.2, times),
-        ("memory, the same two traces", long[2] / short[2], 1.2, times),
+        ("the same, for production traffic", traffic["checked"] / traffic["bare"], 2, times),
+        *(
+            (f"time per transition, with ten times the {what}", large / small, 1.2, times)
+            for what, (small, large) in parts["growth"].items()
+        ),
+        ("MB in the command, with 2,000 requests at once", parts["crowd"][0], 100, plain),
+        *(
+            (f"MB in all processes, for {what}", together, 2000, plain)
+            for what, (_, together, _) in parts["limits"].items()
+        ),
         ("time per transition, 200 s of search against 20 s", late[1] / early[1], 1.2, times),
         ("peak memory, the same search", late[2] / early[2], 1.2, times),
         (
@@ -65,6 +76,10 @@ def targets(parts, races):
         ("the same: most operations, shrunk", max(u[1] for u in unwritten), 10, plain),
     )
     at_least = (
+        *(
+            (f"`sim` search rate over {rates.FIRST_RELEASE}'s, {mix}", ours / first, 2, times)
+            for mix, (first, ours) in parts["rates"].items()
+        ),
         ("share of a `sim` search inside vLLM", sim["bare"] / sim["search"], 0.4, share),
         (f"faults caught in 60 s, of {len(races)}", len(caught) / len(races), 0.95, share),
     )
@@ -82,21 +97,29 @@ def targets(parts, races):
 
 
 def profile(parts):
-    def stages(s):
-        return {
-            "vLLM's add, abort and step": s["bare"],
-            "probes and the snapshot": s["probed"] - s["bare"],
-            "serialising the observation": s["serialised"] - s["probed"],
-            "switching between the two processes": s["checked"] - s["serialised"] - s["checks"],
-            "the ledger and the invariants": s["checks"],
-            "Hypothesis, resets and the drain's checks": s["search"] - s["checked"],
-        }
+    stages = {
+        "vLLM's add, abort and step": ("bare", None),
+        "probes and the snapshot": ("probed", "bare"),
+        "the ledger, the invariants and the log": ("checked", "probed"),
+        "Hypothesis, resets and the drain's checks": ("search", "checked"),
+    }
 
-    columns = [
-        (stages(parts[backend]), parts[backend]["transitions"]) for backend in ("sim", "cpu")
+    def cell(seconds, stage, before):
+        if stage not in seconds:
+            return ""
+        return f"{(seconds[stage] - seconds.get(before, 0)) / seconds['transitions'] * 1e6:.0f}"
+
+    rows = [
+        [what, *(cell(parts[column], *ends) for column in ("sim", "cpu", "traffic"))]
+        for what, ends in stages.items()
     ]
-    rows = [[stage, *(f"{c[stage] / n * 1e6:.0f}" for c, n in columns)] for stage in columns[0][0]]
-    return tables.table(["microseconds for each transition", "`sim`", "`cpu`"], rows)
+    header = ["microseconds for each transition", "`sim`", "`cpu`", "production traffic"]
+    return tables.table(header, rows)
+
+
+def rate_table(parts):
+    rows = [[mix, *(f"{rate:.0f}" for rate in both)] for mix, both in parts["rates"].items()]
+    return tables.table(["transitions a second", rates.FIRST_RELEASE, "now"], rows)
 
 
 def title(name):
@@ -174,7 +197,12 @@ def shape_tables(measured):
 
 
 def main():
-    parts, races = measure()
+    parser = argparse.ArgumentParser()
+    parser.add_argument("traffic", help="a trace of production traffic")
+    parser.add_argument("crowd", help="a trace that adds 2,000 requests at once")
+    parser.add_argument("--resume", action="store_true")
+    given = parser.parse_args()
+    parts, races = measure(given.traffic, given.crowd)
     caught, survivors = catch_tables(races)
     tables.write(
         "benchmark",
@@ -184,6 +212,8 @@ def main():
         "## Where the time goes",
         profile(parts),
         NOTES["text"]["profile"].strip(),
+        rate_table(parts),
+        NOTES["text"]["rates"].strip(),
         "## Planted faults",
         NOTES["text"]["faults"].strip(),
         caught,

@@ -20,7 +20,7 @@ class Attention(Cache):
     def most_blocks(self, request: Request) -> int:
         call, tokens = request.call, request.reached
         if self.profile.reserves_prompt:
-            tokens = max(request.furthest + 1, len(call.prompt))
+            tokens = max(request.furthest + 1, call.inputs[0])
         elif call.answered:
             # A session keeps its blocks from one input to the next.
             tokens = request.furthest
