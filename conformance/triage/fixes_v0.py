@@ -56,6 +56,7 @@ def _ignored_is_reported(vllm: str) -> Fix:
 
 
 # As in https://github.com/vllm-project/vllm/pull/15296
+_SWAP_ONLY_STEP_KEEPS_IDS = _ids_stay_queued("0.5.2", "not seq_group_metadata_list")
 _IDLE_STEP_KEEPS_IDS = _ids_stay_queued("0.7.3", "scheduler_outputs.is_empty()")
 
 
@@ -259,7 +260,8 @@ FIXES = {
         "request_ids_to_seq_ids, finished_requests_ids)",
         "request_ids_to_seq_ids, [])",
     ),
-    "swap-only-step-drops-finished-id": _ids_stay_queued("0.5.2", "not seq_group_metadata_list"),
+    "swap-only-step-drops-finished-id": _SWAP_ONLY_STEP_KEEPS_IDS,
+    "swap-only-step-drops-finished-id-async": _SWAP_ONLY_STEP_KEEPS_IDS,
     "swap-only-step-leaves-output-queued": _swap_only_step_processes_output("0.6.2"),
     "swap-only-step-overruns-max-tokens": _SWAP_ONLY_STEP_PROCESSES_OUTPUT,
     "swap-only-step-overruns-stop-token": _SWAP_ONLY_STEP_PROCESSES_OUTPUT,
