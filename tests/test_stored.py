@@ -27,7 +27,9 @@ def test_each_planted_fault_has_a_stored_trace():
 def test_a_planted_fault_keeps_its_signature(engine_for, name):
     trace = read_trace(FAULT_TRACES[name])
     backend = "cpu" if name in FAULTS and FAULTS[name].needs_runner else "sim"
-    found = replay(engine_for("0.34.0" if name in FAULTS else "0.35.0", backend, name), trace).result.findings
+    found = replay(
+        engine_for("0.34.0" if name in FAULTS else "0.35.0", backend, name), trace
+    ).result.findings
     expect = trace.expect
     assert (expect.invariant, expect.kind, expect.cause) in [each.signature for each in found]
 

@@ -1,4 +1,4 @@
-"""With `-n auto` there are more pytest processes than GPUs, and a large engine takes a whole one."""
+"""With `-n auto`, pytest processes outnumber GPUs, and a large engine takes a whole one."""
 
 import os
 import tempfile
