@@ -173,3 +173,14 @@ def test_a_build_may_have_the_bugs_of_the_releases_on_either_side(version, may_h
     names = [name for each in known_for(version).candidates.values() for name in each]
     assert ("partial-hit-caches-stale-state" in names) == may_have_it  # 0.32.0 to 0.34.0
     assert "parallel-sampling-abort-keeps-parent" in names
+
+
+def test_idle_steps_around_a_transfer_end_in_a_stall_and_not_in_a_livelock():
+    idle = seen(Deciding())
+    copying = idle._replace(snapshot=idle.snapshot._replace(is_transferring=True))
+    steps = [(Step(), each) for each in (*[idle] * 4, copying, *[idle] * 11)]
+    assert [found.kind for found in roots(add("a"), *steps)] == ["stalled"]
+
+
+def test_computing_one_token_for_ever_is_a_livelock():
+    assert [found.kind for found in roots(*A_RUNS, *[A_RUNS[1]] * 11)] == ["livelock"]

@@ -25,10 +25,9 @@ TRANSFER_STEPS = 500
 def is_stuck(ledger: Ledger) -> bool:
     if ledger.steps_without_work > _IDLE_STEPS or ledger.steps_transferring > TRANSFER_STEPS:
         return True
-    allowance = _IDLE_STEPS + 2 * ledger.profile.lookahead
-    return ledger.steps_without_advance > allowance and (
-        ledger.steps_without_advance > allowance + 2 * sum(r.furthest for r in ledger.live())
-    )
+    # Idle steps on both sides of a transfer add up too, and a stall must not pass for recomputing.
+    beyond = ledger.steps_without_advance - _IDLE_STEPS - 2 * ledger.profile.lookahead
+    return beyond > 0 and ledger.last.ran and beyond > 2 * sum(r.furthest for r in ledger.live())
 
 
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
