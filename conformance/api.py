@@ -23,7 +23,7 @@ from conformance.run import replay as _replay
 from conformance.run.model_choice import choose_model
 from conformance.search import moves, native, own_invariants
 from conformance.search.client import Client
-from conformance.search.examples import RULES_IN_AN_EXAMPLE
+from conformance.search.examples import RULES_IN_AN_EXAMPLE, GeneratedRun
 from conformance.search.machine import Lifecycle
 from conformance.trace import values
 from conformance.trace.errors import BadInput
@@ -97,13 +97,15 @@ def invariant(name: str) -> Callable[[_Check], _Check]:
 class Machine(Lifecycle):
     """The built-in rules. A subclass adds its own with Hypothesis's `@rule`."""
 
+    _run: GeneratedRun
+
     @property
     def block_size(self) -> int:
-        return self._profile.block_size
+        return self._run.profile.block_size
 
     @property
     def max_model_len(self) -> int:
-        return self._profile.max_model_len
+        return self._run.profile.max_model_len
 
     def new_id(self) -> str:
         return self._run.new_id()

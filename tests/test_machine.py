@@ -9,26 +9,15 @@ from random import Random
 from types import SimpleNamespace
 
 import conformance
-from conformance.search.examples import generate
+from conformance.search.examples import generate_ahead
 from conformance.search.machine import Lifecycle
-from conformance.trace.ops import fresh_ids
 
 
 def moves_for(seed, examples):
-    moves, left = [], iter(range(examples))
-
-    def next_run():
-        return (
-            None
-            if next(left, None) is None
-            else SimpleNamespace(
-                profile=SimpleNamespace(offloads=True, max_model_len=64),
-                new_id=fresh_ids().__next__,
-                move=lambda move, *arguments: moves.append((move.__name__, arguments)),
-            )
-        )
-
-    generate(Lifecycle, next_run, Random(seed))
+    actions = []
+    runs = iter([SimpleNamespace(queue=actions.append, send_ahead=lambda: None)] * examples)
+    generate_ahead(Lifecycle, lambda: next(runs, None), Random(seed))
+    moves = [(action.args[0].__name__, action.args[1]) for action in actions]
     return [(name, [each for each in given if not callable(each)]) for name, given in moves]
 
 

@@ -27,9 +27,6 @@ from conformance.run.record import Attempt, Record
 from conformance.run.run import Run
 from conformance.trace.ops import Op
 
-# Sending must not block on an engine that hangs.
-_MOST_AHEAD = 16
-
 
 class RemoteRun(Record):
     """It empties the engine, and is of no more use once anything else has used that."""
@@ -52,8 +49,11 @@ class RemoteRun(Record):
         self._queued.append(action)
 
     def send_ahead(self) -> None:
-        """Let the engine begin on what is queued. A plugin's checks could not be answered."""
-        if not (self._is_gone or ADDED.invariants) and len(self._queued) <= _MOST_AHEAD:
+        """Let the engine begin on what is queued. A plugin's checks could not be answered.
+
+        Only a run's first message goes ahead: the engine is then reading, so sending cannot block.
+        """
+        if self._opening and not ADDED.invariants:
             self._engine.visit_ahead(beside.act, self._opening, self._queued)
             self._opening, self._queued, self._is_ahead = None, [], True
 

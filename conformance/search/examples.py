@@ -18,8 +18,6 @@ from conformance.trace.ops import fresh_ids
 
 _P = ParamSpec("_P")
 RULES_IN_AN_EXAMPLE = 10
-# Making a move takes several times as long as drawing one, so this keeps the engine busy meanwhile.
-_SEND_AFTER_MOVES = (2, 8)
 _SETTINGS = hypothesis.settings(
     # Hypothesis remembers every example of a run, so runs are short, and follow one another.
     max_examples=100,
@@ -39,25 +37,28 @@ class _Leave(BaseException):
     """Gets out of Hypothesis, which would take an `Exception` for a failure to reproduce."""
 
 
-class GeneratedRun(RemoteRun):
-    """A run for a machine to drive."""
+class Mover:
+    """What a machine's rules talk to. Each move is made beside the engine, by a `Client`."""
 
-    is_generating = is_held_back = False
-    fault: StandInFault | EngineLost | None = None  # it ends this example, and not the search
-
-    def __init__(self, engine: SupervisedEngine) -> None:
-        super().__init__(engine)
-        self._moves = 0
+    def __init__(self, queue: Callable[[Action], None]) -> None:
+        self._queue = queue
         self.new_id = fresh_ids().__next__
 
     def move(
         self, move: Callable[Concatenate[Client, _P], object], *arguments: _P.args, **_: _P.kwargs
     ) -> None:
-        self.queue(partial(moves.play, move, arguments))
-        if self.is_generating and not (self.is_held_back or self.fault):
-            self._moves += 1
-            if self._moves in _SEND_AFTER_MOVES:
-                self.send_ahead()
+        self._queue(partial(moves.play, move, arguments))
+
+
+class GeneratedRun(RemoteRun, Mover):
+    """A run for a machine that may ask about the engine between two moves."""
+
+    is_generating = is_held_back = False
+    fault: StandInFault | EngineLost | None = None  # it ends this example, and not the search
+
+    def __init__(self, engine: SupervisedEngine) -> None:
+        RemoteRun.__init__(self, engine)
+        Mover.__init__(self, self.queue)
 
     def queue(self, action: Action) -> None:
         if not self.is_held_back:
@@ -76,6 +77,28 @@ class GeneratedRun(RemoteRun):
             return None
 
 
+def generate_ahead(
+    machine: Callable[[Mover], RuleBasedStateMachine],
+    next_run: Callable[[], GeneratedRun | None],
+    random: Random,
+) -> None:
+    """For a machine that asks nothing: each example is drawn while the engine runs the last."""
+    drawn: list[Action] | None = None
+
+    def next_machine(is_opening: bool) -> RuleBasedStateMachine:
+        nonlocal drawn
+        if drawn is not None:
+            if (run := next_run()) is None:
+                raise _Leave
+            for action in drawn:
+                run.queue(action)
+            run.send_ahead()
+        drawn = None if is_opening else []
+        return machine(Mover(([] if drawn is None else drawn).append))
+
+    _drive(next_machine, random)
+
+
 def generate(
     machine: Callable[[GeneratedRun], RuleBasedStateMachine],
     next_run: Callable[[], GeneratedRun | None],
@@ -83,21 +106,31 @@ def generate(
 ) -> None:
     """`next_run` deals with the run before, and gives the next one or None."""
     run: GeneratedRun | None = None
-    is_opening = was_skipped = False
+    was_skipped = False
 
-    def next_machine() -> RuleBasedStateMachine:
-        nonlocal run, is_opening, was_skipped
+    def next_machine(is_opening: bool) -> RuleBasedStateMachine:
+        nonlocal run, was_skipped
         if run:
             run.is_generating = run.is_held_back = False
+        if (run := run if was_skipped else next_run()) is None:
+            raise _Leave
+        # A run that is held back ignores this example, and serves the one after.
+        run.is_held_back = was_skipped = is_opening
+        run.is_generating = True
+        return machine(run)
+
+    _drive(next_machine, random)
+
+
+def _drive(next_machine: Callable[[bool], RuleBasedStateMachine], random: Random) -> None:
+    """Each Hypothesis run opens with the same, simplest example, which would teach us nothing."""
+    is_opening = False
+
+    def factory() -> RuleBasedStateMachine:
+        nonlocal is_opening
+        was_opening, is_opening = is_opening, False
         try:
-            run = run if was_skipped else next_run()
-            if run is None:
-                raise _Leave
-            # Each Hypothesis run opens with the same, simplest example, which would teach us
-            # nothing. A run that is held back ignores it, and serves the example after.
-            run.is_held_back = was_skipped = is_opening
-            run.is_generating, is_opening = True, False
-            return machine(run)
+            return next_machine(was_opening)
         except Exception as error:
             raise _Leave from error
 
@@ -105,7 +138,7 @@ def generate(
         with seeded.drawing_from(random):
             while True:
                 is_opening = True
-                run_state_machine_as_test(next_machine, settings=_SETTINGS)  # type: ignore[arg-type]
+                run_state_machine_as_test(factory, settings=_SETTINGS)  # type: ignore[arg-type]
     except _Leave as leave:
         if leave.__cause__:
             raise leave.__cause__ from None

@@ -16,9 +16,9 @@ from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, multipl
 from conformance.model.requests import Phase
 from conformance.search import moves
 from conformance.search.client import Client
-from conformance.search.examples import GeneratedRun
+from conformance.search.examples import Mover
 from conformance.search.moves import Victim
-from conformance.search.shapes import Manner, Shape, chosen
+from conformance.search.shapes import Manner, Shape
 from conformance.search.strategies import (
     among,
     few_steps,
@@ -29,7 +29,7 @@ from conformance.search.strategies import (
     shapes,
     shapes_that_share,
 )
-from conformance.trace.ops import STEP, Add, Finish, ResetPrefixCache, Step
+from conformance.trace.ops import STEP, Finish, Step
 
 PHASES = (Phase.WAITING, Phase.PREFILL, Phase.DECODE, Phase.ENDED)
 
@@ -38,9 +38,9 @@ class Lifecycle(RuleBasedStateMachine):
     # The IDs of requests that a rule has left running. Any may have ended since.
     requests: Bundle[str] = Bundle("added_request")
 
-    def __init__(self, run: GeneratedRun) -> None:
+    def __init__(self, run: Mover) -> None:
         super().__init__()
-        self._run, self._profile = run, run.profile
+        self._run = run
 
     def _named(self, shape: Shape) -> Shape:
         return shape._replace(id=self._run.new_id())
@@ -241,7 +241,7 @@ class Lifecycle(RuleBasedStateMachine):
 
     @rule(force=st.booleans(), offloaded=st.booleans())
     def reset_prefix_cache(self, force: bool, offloaded: bool) -> None:
-        self._run.move(Client.do, ResetPrefixCache(force, offloaded and self._profile.offloads))
+        self._run.move(moves.reset_prefix_cache, force, offloaded)
 
     @rule(
         what=among("unknown abort", "illegal add", "add while paused", "abort while paused"),
@@ -251,11 +251,11 @@ class Lifecycle(RuleBasedStateMachine):
     )
     def interrupt(self, what: str, shape: Shape, which: int, manner: Manner) -> None:
         """The rarer things that a client or an operator does."""
-        shape, limit = self._named(shape), self._profile.max_model_len
+        shape = self._named(shape)
         if what == "unknown abort":
             self._run.move(Client.abort, shape.id, Manner())
         elif what == "illegal add":
-            self._run.move(Client.do, Add(shape.id, chosen((limit + 1, limit, 0), shape.prompt), 1))
+            self._run.move(moves.add_illegal, shape)
         elif what == "add while paused":
             self._run.move(moves.while_paused, Client.add, shape)
         else:

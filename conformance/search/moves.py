@@ -124,6 +124,15 @@ def append_to_sessions(client: Client, length: int, limit: int | None, may_overf
             client.do(Append(call.add.id, fitted, limit))
 
 
+def reset_prefix_cache(client: Client, force: bool, offloaded: bool) -> None:
+    client.do(ResetPrefixCache(force, offloaded and client.profile.offloads))
+
+
+def add_illegal(client: Client, shape: Shape) -> None:
+    limit = client.profile.max_model_len
+    client.do(Add(shape.id, chosen((limit + 1, limit, 0), shape.prompt), 1))
+
+
 def while_paused(client: Client, move: Callable[..., object], *arguments: object) -> None:
     if client.can(Pause()):
         client.do(Pause(), STEP)

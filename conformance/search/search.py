@@ -19,7 +19,7 @@ from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import CANNOT_RUN, CRASHES, sighting_of, start_for
 from conformance.search.engines import EngineRota
-from conformance.search.examples import GeneratedRun, generate
+from conformance.search.examples import GeneratedRun, Mover, generate, generate_ahead
 from conformance.search.machine import Lifecycle
 from conformance.search.steering import NEED_TIGHT_ENGINE, steer
 from conformance.trace.model import Settings, Trace
@@ -54,7 +54,7 @@ class Plan:
 
 
 class Search:
-    machine: Callable[[GeneratedRun], RuleBasedStateMachine] = Lifecycle
+    machine: Callable[[Mover], RuleBasedStateMachine] = Lifecycle
 
     def __init__(
         self,
@@ -106,7 +106,10 @@ class Search:
         if self._rota.models:
             self.result.seconds = 0.0
             self._restart_clock()
-            generate(ADDED.machine or type(self).machine, self._next_run, self._random)
+            if ADDED.machine:
+                generate(ADDED.machine, self._next_run, self._random)
+            else:
+                generate_ahead(type(self).machine, self._next_run, self._random)
         if self._baseline:
             self._report("replaying the fixtures on both builds")
             compare_fixtures(engine, self._baseline, plan.fixtures, self.result, self._docket)

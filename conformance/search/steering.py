@@ -5,23 +5,26 @@ from random import Random
 
 from conformance.search import moves
 from conformance.search.client import Client
-from conformance.search.examples import GeneratedRun
+from conformance.search.examples import Mover
 from conformance.search.machine import PHASES
 from conformance.search.shapes import PICKS, Manner, Shape, Stops
-from conformance.trace.ops import STEP
+from conformance.trace.ops import STEP, fresh_ids
 
 # These take an engine with a small pool, or one that chunks prompts.
 NEED_TIGHT_ENGINE = {"preemption", "abort: preempted", "abort: mid-prefill"}
 
 
-def steer(run: GeneratedRun, missing: Collection[str], random: Random) -> None:
+def steer(run: Mover, missing: Collection[str], random: Random) -> None:
+    # The machine's own IDs are in lower case.
+    new_id = map(str.upper, fresh_ids()).__next__
+
     def shape() -> Shape:
-        return Shape(random.randrange(PICKS), random.randrange(PICKS), id=run.new_id())
+        return Shape(random.randrange(PICKS), random.randrange(PICKS), id=new_id())
 
     if "idle step" in missing:
         run.move(Client.do, STEP)
     if "abort: unknown" in missing:
-        run.move(Client.abort, run.new_id(), Manner())
+        run.move(Client.abort, new_id(), Manner())
     if "preemption" in missing or "abort: preempted" in missing:
         run.move(moves.crowd, [shape(), shape()], 1)
         run.move(moves.abort_victim, "preempted", 0, Manner())
