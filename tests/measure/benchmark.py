@@ -20,12 +20,8 @@ SEEDS = range(1, 6)
 
 
 def measure(traffic, crowd):
-    races = catches.race([*FAULTS, *catches.MUTANTS])
+    # What needs an idle machine comes first.
     jobs = {
-        "unwritten": (catches.unwritten_state, SEEDS),
-        "coverage": (catches.coverage, 600),
-        "limits": (memory.at_the_limits,),
-        "crowd": (memory.of_replay, crowd),
         "rates": (rates.measure, 30, range(1, 5)),
         "sim": (costs.overhead, "sim", 200),
         "cpu": (costs.overhead, "cpu", 20),
@@ -33,11 +29,16 @@ def measure(traffic, crowd):
         "growth": (costs.growth,),
         "run-time": (costs.by_run_time, 200),
         "shapes": (shapes.measure,),
+        "limits": (memory.at_the_limits,),
+        "crowd": (memory.of_replay, crowd),
+        "unwritten": (catches.unwritten_state, SEEDS),
+        "coverage": (catches.coverage, 600),
     }
     # A process for each part, so that none inherits another's memory.
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
         futures = {name: pool.submit(tables.part, name, *job) for name, job in jobs.items()}
-    return {name: future.result() for name, future in futures.items()}, races
+    parts = {name: future.result() for name, future in futures.items()}
+    return parts, catches.race([*FAULTS, *catches.MUTANTS])
 
 
 def seconds(race, search):
