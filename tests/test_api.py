@@ -105,9 +105,10 @@ def test_the_test_case_passes_then_raises_shrinks_and_remembers(tmp_path):
 
     assert "1 passed" in run(TEST_CASE).stdout
 
-    failed = run(TEST_CASE, "abort-not-reported").stdout
+    failed = run(f"{TEST_CASE}    seed = 1", "abort-not-reported").stdout
     assert "AssertionError: finished-id-delivery:" in failed
     assert 1 <= len(re.findall(r"^E .*state\.(?!teardown)", failed, re.M)) <= 2
+    assert set(re.findall(r"which=(\d+)|steps=([2-9])", failed)) <= {("0", "")}
     trace = re.sub(r"^E +", "", failed[failed.rindex("format = 1") :], flags=re.M)
     assert 'op = "abort"' in trace
 

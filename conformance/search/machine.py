@@ -54,6 +54,8 @@ class Lifecycle(RuleBasedStateMachine):
         self._run.move(Client.step, steps)
         return shape.id
 
+    # To drop a rule, Hypothesis first turns it into the one with the fewest arguments. That must be
+    # this one, which needs no request.
     @rule(times=st.integers(1, 4))
     def step(self, times: int) -> None:
         self._run.move(Client.do, Step(times))
@@ -63,9 +65,10 @@ class Lifecycle(RuleBasedStateMachine):
         self._run.move(Client.abort, request, manner)
         self._run.move(Client.step, steps)
 
-    @rule(request=consumes(requests))
-    def finish(self, request: str) -> None:
+    @rule(request=consumes(requests), steps=few_steps)
+    def finish(self, request: str, steps: int) -> None:
         self._run.move(Client.do, Finish(request))
+        self._run.move(Client.step, steps)
 
     @rule(shape=shapes, step_after=st.booleans())
     def serve(self, shape: Shape, step_after: bool) -> None:
