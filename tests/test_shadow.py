@@ -191,3 +191,19 @@ def test_content_goes_to_host_memory_and_back(stored_at, place, suspect):
     load = Moved(False, ((5, place),), Moment.FIRST, 1)
     worker.run(new("b", TEXT[:5], (5, 6), start=4), after=[load])
     assert [bad.suspect for bad in worker.bad] == ([suspect] if suspect else [])
+
+
+@pytest.mark.parametrize(
+    ("kind", "taken", "bad"),
+    [
+        ("sliding window", 1, []),
+        ("sliding window", 2, [("a", 2)]),
+        ("chunked local", 2, []),
+        ("chunked local", 3, [("a", 3)]),
+    ],
+)
+def test_local_attention_misses_only_a_block_that_it_still_reads(kind, taken, bad):
+    worker = Worker(kind, 8)
+    assert worker.run(new("a", TEXT[:12], (1, 2, 3)), sampled={"a": TEXT[12:13]}) == []
+    assert worker.run(new("b", OTHER[:4], (taken,))) == []
+    assert worker.run(more("a", 12, blocks=(4,))) == bad

@@ -24,7 +24,7 @@ from conformance.report.wording import counted
 from conformance.trace import values
 from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import fixture_paths
-from conformance.trace.model import FRONTS
+from conformance.trace.model import ALL_PRESETS, FRONTS
 from conformance.trace.settings import parse_assignments
 from conformance.triage.known import read_known
 
@@ -81,8 +81,9 @@ def run(options: Namespace) -> int:
     for note in campaign.notes:
         say(f"warning: {one_line(note)}")
     if release and not flags.vllm and release.version != VERSIONS[-1]:
+        wanted = "every preset" if ALL_PRESETS in models else ", ".join(models) or "jamba"
         say(
-            f"Taking vLLM {release.version}, the newest with {', '.join(models) or 'jamba'}. "
+            f"Taking vLLM {release.version}, the newest with {wanted}. "
             f"The newest of all is --vllm {VERSIONS[-1]}"
         )
     local: list[str] = []

@@ -10,6 +10,7 @@ from conformance.trace.errors import BadInput
 
 _SLOTS = ("Mamba slots", "worker rows")
 _SEEN_IN_OUTPUTS = ("late-output", "never-ended", "rewritten", "stray-output", "wrong-ending")
+_LOCAL_ATTENTION = ("sliding window", "chunked local")
 _RAISED = re.compile(r": (\w+) in (\w+)$")
 
 
@@ -63,6 +64,8 @@ def check_for(signature: Signature, profile: Profile) -> Check:
             return Check("logprobs", {"tolerances": TOLERANCES})
         case "progress", _:
             return Check("progress", {})
+        case "bounded-hold", _ if cause.startswith(_LOCAL_ATTENTION):
+            raise no_script(signature, "it takes a record of the steps that are in flight")
         case "bounded-hold", _:
             return Check("hold", _allowances(profile))
     raise no_script(signature, "export has no check for this kind")

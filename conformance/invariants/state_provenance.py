@@ -2,7 +2,8 @@
 
 Shadow memory built from what the worker was sent decides this, for attention blocks and Mamba
 states alike. Not checked: whether the worker and its kernels then do as they were told, which
-is `output-isolation`'s part; and V0, whose Mamba state is outside its block tables.
+is `output-isolation`'s part; V0, whose Mamba state is outside its block tables; any drafter but
+n-grams and MTP; and that an MTP head's entry was also computed from the right token after it.
 """
 
 from collections.abc import Iterator

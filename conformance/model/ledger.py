@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from conformance.model.caches import caches_of
+from conformance.model.caches.local import Local
 from conformance.model.requests import Call, Phase, Request
 from conformance.model.shadow import Awaiting, Shadow
 from conformance.model.transfers import transfers_of
@@ -42,6 +43,7 @@ class Ledger:
     def __init__(self, profile: Profile, empty: Snapshot) -> None:
         self.profile = profile
         self.caches = caches_of(profile)
+        self.local_caches = [cache for cache in self.caches if isinstance(cache, Local)]
         self.transfers = transfers_of(profile)
         self.snapshot = empty
         self.last = Transition(Step(), empty)
@@ -235,6 +237,7 @@ class Ledger:
             # Otherwise a decision that lasts several steps still runs an earlier use of the name.
             if request.admitted_after != self.decisions:
                 last.work.append(work)
+                request.starts = (work.start, *request.starts[: self.profile.in_flight - 1])
                 self._ran(request, work.start + work.length)
         self._for_shadow(event)
 

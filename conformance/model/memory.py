@@ -33,7 +33,7 @@ class Table:
     def __init__(self) -> None:
         self.blocks: list[int] = []
         self.column = 0  # where its state is, if the group keeps one state
-        self.sound = 0  # so many blocks were found right, and have not been changed since
+        self.sound = 0  # so many blocks are not read, or were found right and are unchanged since
 
     def block(self, column: int) -> int:
         """0 is the null block, which holds nothing."""

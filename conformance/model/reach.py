@@ -50,3 +50,7 @@ def count_after(ledger: Ledger, reached: Counter[str]) -> None:
             reached["session resumed" if resumed else "prefix cache hit"] += 1
         if work.drafts:
             reached["drafts verified"] += 1
+        for cache in ledger.local_caches:
+            size, end = cache.block_size, work.start + work.length
+            if passed := cache.first_read(end) // size - cache.first_read(work.start) // size:
+                reached["blocks left behind"] += passed

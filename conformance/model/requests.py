@@ -122,6 +122,7 @@ class Request:
     preemptions: int = 0
     reached: int = 0  # the furthest token computed since it was last admitted
     furthest: int = 0  # and ever
+    starts: tuple[int, ...] = ()  # of its last works, as many as can be in flight
     sampled: list[int] = field(default_factory=list)  # by the worker, and in no output yet
     ended_by: str = ""
     ended_while: Phase | None = None

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from conformance.observation.profile import Build
 from conformance.trace.errors import BadInput
-from conformance.trace.model import PRESETS
+from conformance.trace.model import ALL_PRESETS, PRESETS
 
-# For each preset, the others from the nearest on. Jamba's order also picks the default.
+# Which presets may stand in for which, from the nearest on. Jamba's order also picks the default.
 _NEAREST = {
     "jamba": ("nemotron-h", "mamba", "mamba2"),
     "nemotron-h": ("jamba", "mamba2", "mamba"),
@@ -23,14 +23,15 @@ def choose_model(
     if model not in PRESETS or model in build.presets:
         return model, []
     lack = f"vLLM {build.version} has no {model}"
-    nearest = [preset for preset in _NEAREST[model] if preset in build.presets]
+    nearest = [preset for preset in _NEAREST.get(model, ()) if preset in build.presets]
     if asked or not nearest:
-        raise BadInput(f"{lack}; its presets are: {', '.join(nearest) or 'none'}")
+        raise BadInput(f"{lack}; its presets are: {', '.join(build.presets) or 'none'}")
     return nearest[0], [f"{lack}, so {nearest[0]} ran in its place"] if in_trace else []
 
 
 def choose_models(build: Build, asked: Sequence[str], seed: int) -> list[str]:
     """Each worker takes them in turn, from one that its seed picks."""
-    models = [choose_model(build, model)[0] for model in asked or (None,)]
+    named = [m for each in asked for m in (build.presets if each == ALL_PRESETS else [each])]
+    models = [choose_model(build, model)[0] for model in dict.fromkeys(named) or (None,)]
     first = seed % len(models)
     return models[first:] + models[:first]

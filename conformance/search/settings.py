@@ -8,10 +8,12 @@ from random import Random
 
 from conformance.engines.topology import EXTENSIBLE_CACHE, has_worker_processes
 from conformance.model.caches import caches_of
+from conformance.model.caches.base import Sizes
 from conformance.observation.profile import Build, Profile
 from conformance.trace.model import Settings
 
 _WIDE = 256  # vLLM's long-standing default batch
+_BUDGET = "max_num_batched_tokens"
 _OFFLOADING_GIB = (2**-14, 2**-12, 2**-10)  # from a few of a preset's blocks to all of them
 
 
@@ -68,8 +70,9 @@ def draw_settings(
     batches = (_WIDE,) if is_wide else (3, 4) if is_tight else (1, 2, 2, 3, 4, 4, 4, 8)
     batch = size("max_num_seqs", *batches)
     policy = draw("scheduling_policy", None, "priority")
+    depth: object = 1
     if draw("async_scheduling", True, False):
-        seldom("async_scheduling_depth", 3)
+        depth = seldom("async_scheduling_depth", 3) or 2
     draw("disable_async_output_proc", None, True)
     draw("preemption_mode", None, None, "swap")
     draw("num_scheduler_steps", None, None, None, 2, 4, 8)
@@ -86,11 +89,11 @@ def draw_settings(
     if draw("enable_chunked_prefill", *chunking):
         small = (block, block + 1, 2 * block)
         budgets = small if is_tight else (*small, 3 * block - 1, 4 * block, length)
-        size("max_num_batched_tokens", *(max(budget, batch * (1 + drafts)) for budget in budgets))
+        budget = size(_BUDGET, *(max(each, batch * (1 + drafts)) for each in budgets))
         if draw("long_prefill_token_threshold", None, None, block, block, block + 1, 2 * block):
             seldom("long_prefill_token_threshold_adaptive", True)
     else:
-        size("max_num_batched_tokens", max(length, batch), max(2 * length, 2 * batch))
+        budget = size(_BUDGET, max(length, batch), max(2 * length, 2 * batch))
 
     caching = draw("enable_prefix_caching", True, True, True, False)
     if caching:
@@ -110,7 +113,11 @@ def draw_settings(
             draw("kv_transfer_config", None, *[_offloading_options(random)] * 3)
 
     if first.blocks and not pinned.get(EXTENSIBLE_CACHE):
-        one = _blocks_for_one(first, -(-length // block), bool(caching), drafts)
+        in_flight = budget * (depth if isinstance(depth, int) else 1)
+        sizes = Sizes(block, length, in_flight, drafts, bool(caching))
+        # About the smallest pool that vLLM accepts: one request of the greatest length, and on V1
+        # the null block.
+        one = build.has_core_process + sum(c.blocks_to_start(sizes) for c in caches_of(first))
         # One block too few probes where vLLM draws the line.
         few = (1, 2, one // 2)
         spare = few if is_tight else (-1, 0, *few, one // 2, one, one, 2 * one, batch * one)
@@ -135,10 +142,3 @@ def _offloading_options(random: Random) -> dict[str, object]:
 
 def _ngram(drafts: int) -> dict[str, object]:
     return {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 2}
-
-
-def _blocks_for_one(first: Profile, length: int, caching: bool, drafts: int) -> int:
-    """About the smallest pool that vLLM accepts: one request of the greatest length, in blocks."""
-    caches = caches_of(first)
-    null_block = not all(cache.grows for cache in caches)
-    return null_block + sum(cache.blocks_to_start(length, caching, drafts) for cache in caches)

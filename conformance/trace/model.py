@@ -7,7 +7,8 @@ from conformance.trace.ops import Op
 FORMAT = 1
 FRONTS = ("sync", "async")
 BACKENDS = ("gpu", "cpu", "sim")
-PRESETS = ("jamba", "mamba", "mamba2", "nemotron-h")
+PRESETS = ("jamba", "mamba", "mamba2", "nemotron-h", "gemma3", "llama")
+ALL_PRESETS = "all"  # among the models of a search
 INVARIANTS = (
     "slot-count",
     "finished-id-delivery",

@@ -13,6 +13,7 @@ _UNIT = "prefix_match_unit"
 _BUDGETS = ("max_num_batched_tokens", "long_prefill_token_threshold")
 _IN_PROPORTION = (_UNIT, "prefix_cache_retention_interval", "kv_offloading_size")
 _PRESET_POSITIONS = 4096
+PRESET_WINDOWS = {"gemma3": 10}
 
 
 def stretched(
@@ -54,9 +55,12 @@ def _settings(trace: Trace, block: int, length: int, times: int, stretch: _Stret
             settings[name] = max(value, stretch(value))
         elif name in _IN_PROPORTION and isinstance(value, int | float):
             settings[name] = value * times
+    overrides = {}
     if trace.model in PRESETS and stretch(length) > _PRESET_POSITIONS:
-        settings["hf_overrides"] = {"max_position_embeddings": stretch(length)}
-    return settings
+        overrides["max_position_embeddings"] = stretch(length)
+    if trace.model in PRESET_WINDOWS:
+        overrides["sliding_window"] = stretch(PRESET_WINDOWS[trace.model])
+    return {**settings, "hf_overrides": overrides} if overrides else settings
 
 
 def _ops(ops: tuple[Op, ...], stretch: _Stretch, steps_times: int) -> Iterator[Op]:

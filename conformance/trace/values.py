@@ -10,7 +10,7 @@ from pathlib import Path
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from conformance.trace.errors import BadInput, shown, unknown
-from conformance.trace.model import INVARIANTS, PRESETS
+from conformance.trace.model import ALL_PRESETS, INVARIANTS, PRESETS
 
 _WHOLE = re.compile(r"[+-]?[0-9]{1,18}(?:\.0*)?")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -108,7 +108,9 @@ def model(value: object) -> str:
 def models(value: str) -> tuple[str, ...]:
     """One model, or several with commas between."""
     is_folder = existing_folder(value.strip())
-    return tuple(dict.fromkeys(map(model, [value] if is_folder else value.split(","))))
+    names = [value] if is_folder else value.split(",")
+    chosen = (ALL_PRESETS if name.strip().lower() == ALL_PRESETS else model(name) for name in names)
+    return tuple(dict.fromkeys(chosen))
 
 
 def seconds(value: str) -> float:

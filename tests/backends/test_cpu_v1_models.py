@@ -6,8 +6,8 @@ import pytest
 import torch
 from v1_engine import (
     FOLDER,
-    HYBRIDS,
     PRESETS,
+    WITHOUT_ATTENTION,
     add,
     finish,
     generate,
@@ -89,13 +89,13 @@ def test_prefix_cache_hits(reference, async_scheduling):
 @pytest.mark.parametrize("caching", [False, True])
 def test_preemption(preset, reference, caching):
     settings = {"max_model_len": 32, "enable_prefix_caching": caching, "async_scheduling": caching}
-    if preset in HYBRIDS:
+    if preset not in WITHOUT_ATTENTION:
         settings["num_gpu_blocks_override"] = 18
     with running(reference.folder, scheduling_policy="priority", **settings) as engine:
         for index in range(3):
             add(engine, str(index), prompt(6, index), priority=-index, max_tokens=22)
         requests = list(scheduler_of(engine).requests.values())
-        if preset not in HYBRIDS:
+        if preset in WITHOUT_ATTENTION:
             # Mamba state does not grow, so no pool runs out under a running request.
             for _ in range(5):
                 engine.step()

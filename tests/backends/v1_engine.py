@@ -24,6 +24,7 @@ PRESETS = [
     if json.loads(config.read_text())["architectures"][0] in ModelRegistry.get_supported_archs()
 ]
 HYBRIDS = [preset for preset in PRESETS if preset in ("jamba", "nemotron-h")]
+WITHOUT_ATTENTION = ("mamba", "mamba2")
 SETTINGS = {
     "block_size": 4,
     "max_model_len": 64,

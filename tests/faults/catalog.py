@@ -222,6 +222,39 @@ OFFLOADING_FAULTS = {
     ),
 }
 
+_WINDOW = "v1.core.single_type_kv_cache_manager:SlidingWindowManager"
+_CHUNK = "v1.core.single_type_kv_cache_manager:ChunkedLocalAttentionManager"
+# Each name begins with the kind of attention that it takes.
+LOCAL_FAULTS = {
+    "window-freed-a-token-early": _fault(
+        "state-provenance",
+        f"{_WINDOW}.get_num_skipped_tokens",
+        "- self.num_retained_tokens",
+        "- self.num_retained_tokens + 1",
+    ),
+    "window-hit-a-block-short": _fault(
+        "state-provenance",
+        f"{_WINDOW}.find_longest_cache_hit",
+        ">= sliding_window_contiguous_blocks",
+        ">= sliding_window_contiguous_blocks - 1",
+    ),
+    "window-never-freed": _fault(
+        "bounded-hold",
+        f"{_WINDOW}.get_num_skipped_tokens",
+        "num_computed_tokens - self.num_retained_tokens",
+        "0",
+    ),
+    "chunk-freed-a-token-early": _fault(
+        "state-provenance",
+        f"{_CHUNK}.get_num_skipped_tokens",
+        "num_computed_tokens // self",
+        "(num_computed_tokens + 1) // self",
+    ),
+    "chunk-never-freed": _fault(
+        "bounded-hold", f"{_CHUNK}.get_num_skipped_tokens", "return num_skipped_tokens", "return 0"
+    ),
+}
+
 _ON_ABORT = f"{_SCHEDULER}.finish_requests", "valid_requests.append(request)"
 OTHER_EDITS = {
     "idle-block-gains-a-reference": Edit(
@@ -277,7 +310,8 @@ def edits_for(name):
         return FIXES[name.removeprefix("fix ")].edits
     if name.startswith("like "):
         return [LOOKALIKES[name.removeprefix("like ")].edit]
-    faults = FAULTS | OFFLOADING_FAULTS | {n: fault for n, (fault, _) in SERVER_FAULTS.items()}
+    faults = FAULTS | OFFLOADING_FAULTS | LOCAL_FAULTS
+    faults |= {name: fault for name, (fault, _) in SERVER_FAULTS.items()}
     return [faults[name].edit if name in faults else OTHER_EDITS[name]]
 
 

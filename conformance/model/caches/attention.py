@@ -6,7 +6,7 @@ before it reads, so a request may read what another computes in the same step.
 
 from collections.abc import Iterator
 
-from conformance.model.caches.base import Cache, Misses, Need, Task
+from conformance.model.caches.base import Cache, Misses, Need, Sizes, Task
 from conformance.model.memory import Content, Memory, Span
 from conformance.model.requests import Request
 
@@ -27,13 +27,22 @@ class Attention(Cache):
         sequences = call.add.n if len(call.requests) == 1 else 1
         return sequences * -(-(tokens + self.profile.lookahead) // self.block_size)
 
-    def blocks_to_start(self, length_in_blocks: int, is_caching: bool, drafts: int) -> int:
-        return length_in_blocks
+    def blocks_to_start(self, sizes: Sizes) -> int:
+        return -(-sizes.length // sizes.block)
 
-    def hit_needs(self, length: int, first_column: int = 0) -> Iterator[Need]:
-        size = self.block_size
-        for start in range(first_column * size, length, size):
-            yield Need(start // size, start, min(start + size, length))
+    def first_read(self, position: int) -> int:
+        """The earliest position that this one attends to."""
+        return 0
+
+    def hit_needs(self, length: int) -> Iterator[Need]:
+        return self._between(self.first_read(length), length)
+
+    def _between(self, start: int, end: int) -> Iterator[Need]:
+        while start < end:
+            column = start // self.block_size
+            edge = min(end, (column + 1) * self.block_size)
+            yield Need(column, start, edge)
+            start = edge
 
     def write(self, memory: Memory, tasks: list[Task]) -> None:
         size, group = self.block_size, self.index
@@ -53,16 +62,18 @@ class Attention(Cache):
                 start = edge
 
     def read_last(self, memory: Memory, tasks: list[Task]) -> Misses:
-        misses, group = [], self.index
+        misses, group, size = [], self.index, self.block_size
         for task in tasks:
             sequence = task.sequence
             table = sequence.tables[group]
-            for need in self.hit_needs(sequence.computed, table.sound):
+            first = max(self.first_read(task.start), table.sound * size)
+            table.sound = first // size
+            for need in self._between(first, sequence.computed):
                 column, start, end = need
                 if not memory.has(table.block(column), group, sequence, start, end):
                     misses.append((task, need))
                     break
-                if end - start == self.block_size and end <= len(sequence.tokens):
+                if end % size == 0 and end <= len(sequence.tokens):
                     memory.rely_on(table)
         return misses
 

@@ -27,6 +27,16 @@ class Task(NamedTuple):
     is_admission: bool = False
 
 
+class Sizes(NamedTuple):
+    """Those of an engine that is yet to be started."""
+
+    block: int
+    length: int  # of the longest request
+    tokens_in_flight: int
+    drafts: int
+    is_caching: bool
+
+
 Misses = list[tuple[Task, Need]]
 
 
@@ -53,7 +63,7 @@ class Cache(ABC):
         """What a running request may hold."""
 
     @abstractmethod
-    def blocks_to_start(self, length_in_blocks: int, is_caching: bool, drafts: int) -> int:
+    def blocks_to_start(self, sizes: Sizes) -> int:
         """About what vLLM asks for one request of the greatest length, or it will not start."""
 
     @abstractmethod

@@ -11,7 +11,7 @@ freed only as that input is computed.
 
 from collections.abc import Iterable
 
-from conformance.model.caches.base import Cache, Misses, Need, Task
+from conformance.model.caches.base import Cache, Misses, Need, Sizes, Task
 from conformance.model.memory import Content, Memory, Sequence, Span
 from conformance.model.requests import Request
 from conformance.observation.profile import Checkpoints
@@ -28,8 +28,8 @@ class FixedState(Cache):
     def most_blocks(self, request: Request) -> int:
         return 1 + self.profile.lookahead
 
-    def blocks_to_start(self, length_in_blocks: int, is_caching: bool, drafts: int) -> int:
-        return (2 + bool(self.details) if is_caching else 1) + drafts
+    def blocks_to_start(self, sizes: Sizes) -> int:
+        return (2 + bool(self.details) if sizes.is_caching else 1) + sizes.drafts
 
     def hit_needs(self, length: int) -> Iterable[Need]:
         return [Need(self._column_for(length), length - 1, length)] if length else []

@@ -67,23 +67,25 @@ def attend(
     **gpu_tuning: object,
 ) -> None:
     """Every key and value comes from the cache, this step's own included."""
-    plain = window_size[0] < 0 and not softcap and alibi_slopes is None and sinks is None
-    if not (causal and plain):
-        raise NotImplementedError("the cpu backend has only full causal attention")
+    if not causal or softcap or alibi_slopes is not None or sinks is not None:
+        raise NotImplementedError("the cpu backend has only plain causal attention")
     queries, keys, values, tables, result = map(view, (q, k, v, block_table, out))
     _, block_size, kv_heads, head_size = keys.shape
     lengths = seqused_k.tolist()
     for row, (start, end) in enumerate(pairwise(cu_seqlens_q.tolist())):
         if start == end:
             continue
-        positions = np.arange(lengths[row])
+        earlier = window_size[0] if window_size[0] >= 0 else lengths[row]
+        # The blocks before the window may be another request's by now.
+        positions = np.arange(max(0, lengths[row] - (end - start) - earlier), lengths[row])
         places = tables[row, positions // block_size], positions % block_size
         # (KV head, query head that shares it, token, channel)
         query = queries[start:end].reshape(end - start, kv_heads, -1, head_size)
         scores = query.transpose(1, 2, 0, 3) @ keys[places].transpose(1, 2, 0)[:, None]
         scores *= softmax_scale
         if end - start > 1:
-            scores[..., positions > positions[start - end :, None]] = -np.inf
+            distances = positions[start - end :, None] - positions
+            scores[..., (distances < 0) | (distances > earlier)] = -np.inf
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         weights /= weights.sum(axis=-1, keepdims=True)
         mixed = weights @ values[places].transpose(1, 0, 2)[:, None]

@@ -29,13 +29,15 @@ from conformance.trace.ops import STOP_TOKEN, Abort, Add, Op, Step
 # The last releases with V0 accept these, and only V1 reads them.
 _V1_ONLY = {"async_scheduling"}
 _AVAILABLE = settings.names_of(EngineArgs) - _V1_ONLY
+# On V0 only models with Mamba slots are observed. Its last releases list Nemotron-H too, but can
+# read that config only through remote code.
+_ARCHITECTURES = {"JambaForCausalLM", "MambaForCausalLM", "Mamba2ForCausalLM"}
 # V0 has no prefix caching for Mamba models, and another worker for speculation.
 _NOT_DRAWN = {"enable_prefix_caching", "speculative_config", "long_prefill_token_threshold"}
 
 
 def describe(version: str, backend: str) -> Build:
-    # The last releases with V0 list Nemotron-H, but can read its config only through remote code.
-    architectures = set(ModelRegistry.get_supported_archs()) - {"NemotronHForCausalLM"}
+    architectures = _ARCHITECTURES.intersection(ModelRegistry.get_supported_archs())
     return Build(
         version=version,
         backend=backend,

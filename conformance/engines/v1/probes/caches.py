@@ -2,20 +2,30 @@
 
 from typing import Any
 
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
+from vllm.v1.core import single_type_kv_cache_manager as managers
 
 from conformance.engines import EngineError
 from conformance.observation.profile import Checkpoints, Group
 
+# By exact class, since a subclass keeps other blocks: each one's kind, and where its length is.
+_LOCAL = {
+    managers.SlidingWindowManager: ("sliding window", "sliding_window"),
+    managers.ChunkedLocalAttentionManager: ("chunked local", "attention_chunk_size"),
+}
+
 
 def group_of(manager: Any) -> Group:
-    if isinstance(manager, MambaManager):
+    if isinstance(manager, managers.MambaManager):
         return _mamba(manager)
-    if isinstance(manager, FullAttentionManager):
+    if isinstance(manager, managers.FullAttentionManager):
         return Group("attention", manager.block_size)
+    if type(manager) in _LOCAL:
+        kind, length = _LOCAL[type(manager)]
+        declared = manager if hasattr(manager, length) else manager.manager_config.params
+        return Group(kind, manager.block_size, getattr(declared, length))
     raise EngineError(
-        f"cannot observe a model with a {type(manager).__name__}: "
-        "only full attention and Mamba layers are modelled"
+        f"cannot observe a model with a {type(manager).__name__}: only Mamba layers and full, "
+        "sliding-window and chunked-local attention are modelled"
     )
 
 

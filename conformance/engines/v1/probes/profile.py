@@ -9,6 +9,9 @@ from conformance.engines.v1.probes.caches import group_of
 from conformance.engines.v1.probes.connectors import probes_for
 from conformance.observation.profile import Feature, Profile, Setup
 
+# N-grams have no cache. An MTP head's holds the same positions as the model's own attention.
+_MODELLED_DRAFTERS = ("ngram", "mtp")
+
 
 def profile_of(
     core: Any, setup: Setup, available: frozenset[str], computes: bool, takes_logit_bias: bool
@@ -25,8 +28,8 @@ def profile_of(
         features.remove(Feature.STEADY_LOGPROBS)
     if not takes_logit_bias:
         features.remove(Feature.LATE_STOP)
-    # A draft model has caches of its own, and changes which tokens a block's hash covers.
-    if config.speculative_config and not config.speculative_config.method.startswith("ngram"):
+    speculation = config.speculative_config
+    if speculation and not speculation.method.startswith(_MODELLED_DRAFTERS):
         features.remove(Feature.PROVENANCE)
     budget = limits.max_num_batched_tokens
     return Profile(

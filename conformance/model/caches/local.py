@@ -1,0 +1,36 @@
+"""Attention over recent positions only: a sliding window, or the chunk that a position is in.
+
+Blocks that no position will read again go back to the pool while the request runs. It may hold
+those that the decisions in flight read, since they are freed only once an output has come.
+"""
+
+from conformance.model.caches.attention import Attention
+from conformance.model.caches.base import Sizes
+from conformance.model.requests import Request
+
+
+class Local(Attention):
+    """Its `details` are the length of the window or chunk."""
+
+    def most_blocks(self, request: Request) -> int:
+        # A decision may begin after drafts that are then rejected.
+        settled = min(request.starts, default=0) - self.profile.lookahead * self.profile.in_flight
+        return super().most_blocks(request) - self.first_read(max(0, settled)) // self.block_size
+
+    def blocks_to_start(self, sizes: Sizes) -> int:
+        recent = self.details + sizes.tokens_in_flight
+        return 1 + super().blocks_to_start(sizes._replace(length=min(sizes.length, recent)))
+
+
+class SlidingWindow(Local):
+    kind = "sliding window"
+
+    def first_read(self, position: int) -> int:
+        return max(0, position + 1 - int(self.details))
+
+
+class ChunkedLocal(Local):
+    kind = "chunked local"
+
+    def first_read(self, position: int) -> int:
+        return position - position % int(self.details)
