@@ -86,7 +86,7 @@ def test_a_refusals_reason_has_no_numbers(engine_for, front):
 
 
 def test_a_model_that_the_backend_cannot_compute_is_refused_by_its_layer(engine_for):
-    model = str(Path(__file__).with_name("cases") / "gdn")
+    model = str(Path(__file__).with_name("cases") / "olmo-hybrid")
     with pytest.raises(Unsupported, match=r"no kernels for this model's \w*GatedDeltaNet"):
         replay(engine_for(VERSION, "cpu"), Trace(PLAIN, {"load_format": "dummy"}, model))
 

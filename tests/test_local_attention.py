@@ -15,9 +15,8 @@ from tests.faults.catalog import LOCAL_FAULTS
 from tests.harness import IN_PROCESS, Counted, hunt, known_on
 
 VERSION = "0.35.0"
-MODELS = {"window": "gemma3", "chunk": str(Path(__file__).with_name("models") / "chunked")}
+MODELS = {"window": "gemma3", "chunk": str(Path(__file__).with_name("cases") / "chunked")}
 SETTINGS = {
-    "load_format": "dummy",
     "block_size": 4,
     "max_model_len": 64,
     "max_num_seqs": 2,
@@ -41,10 +40,9 @@ def test_blocks_are_given_back_and_a_hit_needs_only_the_recent_ones(engine_for, 
 def test_a_planted_fault_is_found(engine_for, name):
     model = MODELS[name.partition("-")[0]]
     quarry = {name: lambda found: found.signature.invariant == LOCAL_FAULTS[name].invariant}
-    plan = {**IN_PROCESS, "pinned": {**IN_PROCESS["pinned"], "load_format": "dummy"}}
     engine = engine_for(VERSION, "sim", name)
     assert name in hunt(
-        engine, model, 1, 120, quarry, known=known_on(VERSION), shrinks=False, **plan
+        engine, model, 1, 120, quarry, known=known_on(VERSION), shrinks=False, **IN_PROCESS
     )
 
 

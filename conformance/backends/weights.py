@@ -35,6 +35,8 @@ def _draw(name: str, shape: torch.Size, generator: torch.Generator) -> torch.Ten
         # vLLM stores the decay rate itself, which must be negative for the state to stay bounded.
         # With the time step below, the state remembers tens to hundreds of tokens.
         return uniform(-0.2, -0.02)
+    if leaf == "A_log":
+        return uniform(-3.2, -2.8)
     if leaf == "dt_bias" or (layer, leaf) == ("dt_proj", "bias"):
         return uniform(-2.0, -1.0)
     if leaf == "D":

@@ -183,9 +183,9 @@ def _engine_flags(command: ArgumentParser, *only: str) -> None:
     add(
         "--model",
         metavar="NAME",
-        help="jamba, mamba, mamba2, nemotron-h, gemma3, llama, a hub ID or a folder (default: the "
-        "trace's; else jamba, or nemotron-h where the release has no Jamba); fuzz takes several, "
-        "with commas, or all for every preset that the release has",
+        help="jamba, mamba, mamba2, nemotron-h, qwen3-next, gemma3, llama, a hub ID or a folder "
+        "(default: the trace's; else jamba, or nemotron-h where the release has no Jamba); fuzz "
+        "takes several, with commas, or all for every preset that the release has",
     )
     add(
         "--backend",

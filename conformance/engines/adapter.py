@@ -9,7 +9,7 @@ from conformance.observation.events import Called, Event, Failed, Observation, O
 from conformance.observation.profile import Feature, Profile
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
-from conformance.trace.ops import OP_NAMES, STOP_TOKEN, Add, Append, Op
+from conformance.trace.ops import DELTA, OP_NAMES, STOP_TOKEN, Add, Append, Op
 
 # Two are enough to tell a near tie from a wrong token.
 LOGPROBS = 2
@@ -20,9 +20,15 @@ class Adapter(ABC):
 
     def __init__(self) -> None:
         self.events: list[Event] = []
+        # For each request with delta outputs, each child's tokens and logprobs so far.
+        self._deltas: dict[str, dict[int, tuple[Tokens, list[Any]]]] = {}
 
     def apply(self, op: Op, tokens: Tokens) -> Observation:
         self.events[:] = [Called(op, tokens)]
+        if type(op) is Add:
+            self._deltas.pop(op.id, None)
+            if op.outputs == DELTA:
+                self._deltas[op.id] = {}
         try:
             self._call(op, tokens)
             snapshot = self._snapshot()
@@ -42,11 +48,18 @@ class Adapter(ABC):
 
     def _note_outputs(self, request_outputs: Iterable[Any]) -> None:
         for output in request_outputs:
+            so_far = self._deltas.get(output.request_id)
             for child in output.outputs:
-                tokens, reason = tuple(child.token_ids), child.finish_reason
+                tokens, logprobs = tuple(child.token_ids), child.logprobs or ()
+                if so_far is not None:
+                    # Joined as a client joins them, so that every kind gets the same checks.
+                    earlier, earlier_logprobs = so_far.get(child.index, ((), []))
+                    tokens, logprobs = earlier + tokens, [*earlier_logprobs, *logprobs]
+                    so_far[child.index] = tokens, logprobs
+                reason = child.finish_reason
                 finished = output.finished and child is output.outputs[-1]
                 given = Output(output.request_id, child.index, tokens, reason, finished)
-                self.events.append(_completed(given, output, child) if reason else given)
+                self.events.append(_completed(given, output, logprobs) if reason else given)
 
     @abstractmethod
     def reset(self) -> Snapshot: ...
@@ -67,8 +80,8 @@ class Adapter(ABC):
     def tables_holding(self, names: Collection[str]) -> tables.Tables: ...
 
 
-def _completed(given: Output, output: Any, child: Any) -> Output:
-    logprobs = ({token: p.logprob for token, p in top.items()} for top in child.logprobs or ())
+def _completed(given: Output, output: Any, tops: Iterable[Any]) -> Output:
+    logprobs = ({token: p.logprob for token, p in top.items()} for top in tops)
     return given._replace(logprobs=tuple(logprobs), prompt=tuple(output.prompt_token_ids))
 
 

@@ -41,6 +41,9 @@ class Loader:
         if self._generation == "v1" and self.build.backend != "gpu":
             import_module("conformance.backends.cpu_v1.transfers").copy_at_once(copies_at_once)
         base = {**models.engine_args(setup.model), **self._backend_args}
+        if self.build.backend == "sim":
+            # It computes nothing, so a model's config is enough.
+            base["load_format"] = "dummy"
         if self.build.backend == "gpu":
             base |= on_device.defaults(
                 setup.model, self._generation, setup.settings, self.build.settings

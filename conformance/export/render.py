@@ -19,7 +19,7 @@ from conformance.observation.profile import Build, Feature, Profile
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.trace.errors import BadInput
 from conformance.trace.model import PRESETS, Settings, Trace
-from conformance.trace.ops import STOP_TOKEN, Add, Append, Pause
+from conformance.trace.ops import CUMULATIVE, STOP_TOKEN, Add, Append, EndInput, Pause
 
 _BACKENDS = Path(__file__).parents[1] / "backends"
 # Every value passes through `literal`, so nobody's text can become code by being forgotten.
@@ -53,6 +53,11 @@ def refuse_undrivable(trace: Trace, is_v0: bool) -> None:
     for name, value in trace.engine.items():
         if name.endswith("parallel_size") and value != 1:
             raise BadInput(f"export cannot write a script for {name} = {value!r}, only for 1")
+    for op in trace.ops:
+        if isinstance(op, Add) and op.outputs != CUMULATIVE:
+            raise BadInput(f"export cannot write a script for outputs = {op.outputs!r}")
+        if isinstance(op, EndInput):
+            raise BadInput("export cannot write a script for end_input")
     if trace.front == "async" and not is_v0:
         raise BadInput(
             "export cannot write a script for V1's async front. "

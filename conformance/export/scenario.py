@@ -9,6 +9,7 @@ from conformance.trace.ops import (
     Abort,
     Add,
     Append,
+    EndInput,
     Finish,
     Op,
     Pause,
@@ -18,7 +19,7 @@ from conformance.trace.ops import (
     Step,
 )
 
-DEFAULTS = {"n": 1, "priority": 0, "stop_after": None, "resumable": False}
+DEFAULTS = {"n": 1, "priority": 0, "stop_after": None, "resumable": False, "salt": 0}
 
 
 def options_of(add: Add) -> dict[str, object]:
@@ -65,5 +66,5 @@ def _call(op: Op) -> str:
             return f"engine.reset_prefix_cache(reset_running_requests={op.force}{offloaded})"
         case Pause() | Resume():
             return f"pause({isinstance(op, Pause)})"
-        case Read():
-            raise AssertionError("a trace that needs streams is refused before this")
+        case Read() | EndInput():
+            raise AssertionError("a trace with this operation is refused before this")

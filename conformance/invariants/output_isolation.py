@@ -20,7 +20,7 @@ from conformance.model.requests import Call
 from conformance.observation.events import Output
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
-from conformance.trace.ops import Add
+from conformance.trace.ops import CUMULATIVE, Add
 from conformance.triage import causes
 
 _MOST_RUN_ALONE = 8
@@ -39,7 +39,7 @@ class Comparable(NamedTuple):
 def comparable(ledger: Ledger, most: int = _MOST_RUN_ALONE) -> list[Comparable]:
     return [
         Comparable(
-            replace(call.add, prefix=None, reads=True, priority=0),
+            replace(call.add, prefix=None, reads=True, priority=0, outputs=CUMULATIVE),
             call.prompt,
             call.outputs[0],
             call.label,

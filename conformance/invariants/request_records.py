@@ -2,8 +2,10 @@
 
 Outputs only ever grow, by tokens that the worker sampled for that request, and come as those are
 sampled. On `sim` a token follows from those before it, so each one that a client gets is checked.
+Deltas are joined first, and a request that asked for only a final output gets no other.
 The last output echoes the prompt. Each input of a session has its own limit, and one that
-would not fit the model gets an empty answer. An abort ends the request in the scheduler, and after
+would not fit the model gets an empty answer. Once its input has ended, it ends with the last
+answer, or at once if that has been given. An abort ends the request in the scheduler, and after
 it comes at most one output, with reason abort. After the drain no table in the front end, core or
 worker keeps an ended request. Tables are found by walking the engine's objects.
 
@@ -21,7 +23,7 @@ from conformance.model.requests import Call, Phase
 from conformance.model.transition import Answer, Drained
 from conformance.observation.profile import Feature
 from conformance.observation.snapshot import Snapshot
-from conformance.trace.ops import STOP_TOKEN, Abort
+from conformance.trace.ops import FINAL, STOP_TOKEN, Abort
 
 
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
@@ -31,6 +33,10 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         sort = "hang-up" if isinstance(last.op, Abort) and last.op.hang_up else last.sort
         cause = f"{sort}{' with n above 1' if call.add.n > 1 else ''}: still in the scheduler"
         yield _violation("abort-ignored", cause, call, "was aborted, but goes on running")
+    is_over = call and call.input_has_ended and call.endings
+    if call and is_over and any(r.phase is Phase.AWAITING for r in call.requests):
+        cause = "end of input: still in the scheduler"
+        yield _violation("never-ended", cause, call, "has no more input, but still awaits it")
     for request in last.ended:
         if request.ended_by == "abort" and request.call.is_open:
             cause = "aborted by the engine"
@@ -47,10 +53,21 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
 def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
     call, output = answer.call, answer.output
     if not answer.was_open:
-        if not (call.aborted and output.reason == "abort" and call.endings <= 1):
+        # A final output has every child, and some may have ended before the abort.
+        is_last_word = output.reason == "abort" or (call.add.outputs == FINAL and call.add.n > 1)
+        if not (call.aborted and is_last_word and call.endings <= 1):
             sort = "abort" if call.aborted else "finish"
             yield _violation("late-output", f"after {sort}", call, f"got output after its {sort}")
         return
+    if call.add.outputs == FINAL and not output.reason:
+        yield _violation("early-output", "before the final one", call, "got output before its end")
+    if call.input_has_ended and output.reason and output.finished != answer.is_to_last_input:
+        if output.finished:
+            cause = "end of input: an input is left unanswered"
+            yield _violation("wrong-ending", cause, call, "ended before its last input")
+        else:
+            cause = "end of input: the last answer does not end it"
+            yield _violation("never-ended", cause, call, "did not end with its last answer")
     if output.tokens[: len(answer.earlier)] != answer.earlier:
         yield _violation("rewritten", "earlier tokens changed", call, "had its output changed")
     for request in call.requests:

@@ -1,4 +1,4 @@
-"""State that a request resumes from was written, by a step that ran, for exactly that prefix.
+"""State that a request resumes from was written, by a step that ran, for that prefix and salt.
 
 Shadow memory built from what the worker was sent decides this, for attention blocks and Mamba
 states alike. Not checked: whether the worker and its kernels then do as they were told, which
@@ -18,9 +18,10 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     for read in ledger.last.bad_reads:
         label = ledger.label(read.name)
         place = f"block {read.block}" if read.block else "the null block"
+        by = "a request with another salt" if read.is_of_other_key else "no step"
         yield Violation(
             Signature("state-provenance", *causes.of_bad_read(ledger, read)),
             f'"{label}" takes the {read.cache.holds} of its first {read.length} tokens from '
-            f"{place}, where no step has left them",
+            f"{place}, where {by} has left them",
             (label,),
         )

@@ -36,7 +36,7 @@ from conformance.observation.events import (
 )
 from conformance.observation.profile import Feature, Profile
 from conformance.observation.snapshot import Pool, Snapshot
-from conformance.trace.ops import Abort, Add, Append, Pause, Read, Resume, Step
+from conformance.trace.ops import Abort, Add, Append, EndInput, Pause, Read, Resume, Step
 
 
 class Ledger:
@@ -138,6 +138,9 @@ class Ledger:
         elif type(op) is Append:
             last.call = self.latest_call[op.id]
             last.legal = self.profile.admits(op.prompt)
+        elif type(op) is EndInput:
+            last.call = self.latest_call[op.id]
+            last.call.end_input()
         elif type(op) is Read:
             self.latest_call[op.id].reads = True
         elif type(op) is Abort:
@@ -186,6 +189,8 @@ class Ledger:
         label = f"{call.label}/{len(call.requests)}" if call.add.n > 1 else call.label
         request = self.latest_request[event.name] = Request(event.name, label, call, self.decisions)
         call.requests.append(request)
+        if self._shadow and call.add.salt:
+            self._shadow.keys[event.name] = call.add.salt
         self.unsettled[request] = self.in_phase[request.phase][request] = None
         self._unsettled_uses.setdefault(event.name, []).append(request)
         self.runnable += 1
@@ -327,6 +332,7 @@ class Ledger:
                 call.answered_tokens,
                 has_request and call.requests[child].take_sampled(new),
                 call.made_up(event, len(earlier)) if self.profile.makes_up_tokens else (),
+                call.answered >= len(call.inputs) - 1,
             )
         )
         if new:

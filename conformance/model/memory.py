@@ -4,7 +4,7 @@ A block points into the tokens of the sequence that wrote it, so writing copies 
 Two sequences' tokens are compared when one reads what the other wrote, and then only once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 
@@ -23,6 +23,15 @@ class Content(NamedTuple):
 
 
 NOTHING = Content(-1, ())
+_PAST_ANY_TOKEN = 1 << 32
+
+
+def keyed(tokens: Iterable[int], key: int) -> list[int]:
+    """A key goes into the first token, so that sequences under two keys share no prefix."""
+    own = list(tokens)
+    if own:
+        own[0] += key * _PAST_ANY_TOKEN
+    return own
 
 
 class Table:
@@ -60,6 +69,10 @@ class Sequence:
                 return False
             self._agreed[id(other)] = length, other
         return True
+
+    def differs_in_key_alone(self, span: Span) -> bool:
+        own, other = self.tokens[: span.end], span.tokens[: span.end]
+        return own != other and own[1:] == other[1:] and not (own[0] - other[0]) % _PAST_ANY_TOKEN
 
 
 class Clash(NamedTuple):

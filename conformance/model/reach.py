@@ -4,7 +4,7 @@ from collections import Counter
 
 from conformance.model.ledger import Ledger
 from conformance.model.requests import Phase
-from conformance.trace.ops import Abort, Add, Op, Step
+from conformance.trace.ops import CUMULATIVE, Abort, Add, Op, Step
 
 ILLEGAL = "illegal input"
 
@@ -26,6 +26,10 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
             reached["add: ID used again"] += 1
         if op.n > 1:
             reached["add: n above 1"] += 1
+        if op.outputs != CUMULATIVE:
+            reached[f"add: {op.outputs} outputs"] += 1
+        if op.prefix and (of := ledger.latest_call.get(op.prefix.of)) and of.add.salt != op.salt:
+            reached["add: a prefix under another salt"] += 1
 
 
 def count_after(ledger: Ledger, reached: Counter[str]) -> None:

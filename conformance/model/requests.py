@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from conformance.observation.events import Output
 from conformance.observation.tokens import MadeUpTokens, Tokens
-from conformance.trace.ops import Add, Append
+from conformance.trace.ops import FINAL, Add, Append
 
 
 class Phase(StrEnum):
@@ -36,6 +36,7 @@ class Call:
     appended: Tokens = ()
     answered: int = 0
     answered_tokens: int = 0
+    input_has_ended: bool = False
     # What a session goes on from: not an answer's last token, nor an input that did not fit.
     kept: Tokens = ()
     context: int = 0  # how many tokens come before the answer now due
@@ -47,7 +48,8 @@ class Call:
     def __post_init__(self, tokens: Tokens) -> None:
         self._prompt = self._before_answer = _compact(tokens)
         self.inputs, self.asked, self.context = [len(tokens)], [self.add], len(tokens)
-        self.reads, self.has_lagged = self.add.reads, not self.add.reads
+        self.reads = self.add.reads
+        self.has_lagged = not self.reads or self.add.outputs == FINAL
 
     @property
     def prompt(self) -> Tokens:
@@ -72,6 +74,11 @@ class Call:
         self.appended += tokens
         if self.answered == len(self.inputs) - 1:
             self._take_next_input()
+
+    def end_input(self) -> None:
+        """With nothing left to answer, its stream ends at once and with no further output."""
+        self.input_has_ended = True
+        self.endings += self.answered >= len(self.inputs)
 
     def close_answer(self, tokens_so_far: Tokens) -> None:
         if answer := tokens_so_far[self.answered_tokens :]:

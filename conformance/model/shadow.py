@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 from conformance.model.caches import caches_of
 from conformance.model.caches.base import Cache, Misses, Task
-from conformance.model.memory import NOTHING, Clash, Content, Memory, Sequence
+from conformance.model.memory import NOTHING, Clash, Content, Memory, Sequence, keyed
 from conformance.model.transfers.base import Transfers
 from conformance.observation.events import (
     Deciding,
@@ -49,6 +49,7 @@ class BadRead(NamedTuple):
     found: Content
     publication: Publication | None
     suspect: str | None  # if it came by a transfer
+    is_of_other_key: bool = False  # what it found was computed under another salt
 
 
 class Shadow:
@@ -59,6 +60,7 @@ class Shadow:
         transfers.attach(self._memory)
         self._backlog: deque[Awaiting] = deque()
         self.note = self._backlog.append
+        self.keys: dict[str, int] = {}  # each request's, where its client gave one
         self._sequences: dict[str, Sequence] = {}
         self._publications: dict[int, Publication] = {}
         self._published_in_decision: list[Publication] = []
@@ -140,7 +142,8 @@ class Shadow:
         name, start, length, blocks, tokens, drafts, _ = work
         if tokens is not None:
             self._drop(name)
-            self._sequences[name] = Sequence(name, list(tokens), start, len(self._caches))
+            own = keyed(tokens, self.keys.get(name, 0))
+            self._sequences[name] = Sequence(name, own, start, len(self._caches))
             for cache in self._caches:
                 cache.admit(self._sequences[name])
         sequence = self._sequences[name]
@@ -158,6 +161,7 @@ class Shadow:
         bad = []
         for task, need in misses:
             block = task.sequence.tables[cache.index].block(need.column)
+            found = self._memory.content(block)
             bad.append(
                 BadRead(
                     task.sequence.name,
@@ -166,9 +170,10 @@ class Shadow:
                     need.end,
                     task.is_admission and need.start < task.start,
                     self._decision,
-                    self._memory.content(block),
+                    found,
                     self._publications.get(block),
                     self._transfers.suspect(block),
+                    any(task.sequence.differs_in_key_alone(span) for span in found.spans),
                 )
             )
         return bad

@@ -28,6 +28,7 @@ class Answer(NamedTuple):
     answered_tokens: int
     was_sampled: bool  # its new tokens are among those that the worker sampled for the child
     made_up: Sequence[int]  # on `sim`, what its new tokens should be, but for a stop token
+    is_to_last_input: bool  # of those given so far
 
 
 class Transition:

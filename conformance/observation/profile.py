@@ -30,6 +30,8 @@ class Feature(StrEnum):
     RESUMABLE = "resumable requests"
     CACHE_RESET = "a prefix cache to reset"
     PAUSE = "pausing"
+    SALT = "cache salts"
+    OUTPUT_KINDS = "outputs other than cumulative ones"
     STREAMS = "streams, which only V1's async front has"
     LOGPROBS = "a model that computes logprobs"
     STEADY_LOGPROBS = "steady logprobs: rounding picks among its experts, unless dtype is float32"
@@ -62,6 +64,7 @@ class Profile(NamedTuple):
     altered: tuple[tuple[str, str], ...] = ()
     connector: str = ""  # it names a model in `conformance.model.transfers`
     makes_up_tokens: bool = False  # by `MadeUpTokens`
+    has_mtp_head: bool = False
 
     @property
     def offloads(self) -> bool:

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from conformance.findings.timeline import Row
 from conformance.report.wording import counted
-from conformance.trace.ops import OP_NAMES, Abort, Add, Append, ResetPrefixCache, Step
+from conformance.trace.ops import CUMULATIVE, OP_NAMES, Abort, Add, Append, ResetPrefixCache, Step
 
 
 def bursts(rows: Sequence[Row]) -> list[range]:
@@ -38,6 +38,8 @@ def _operation(row: Row) -> str:
                 f"{op.prefix.tokens} from {op.prefix.of}" if op.prefix else "",
                 "resumable" * op.resumable,
                 "never reads" * (not op.reads),
+                f"salt {op.salt}" * bool(op.salt),
+                f"{op.outputs} outputs" * (op.outputs != CUMULATIVE),
             ]
             text = f"add {op.id} ({', '.join(filter(None, traits))})"
         case Step():

@@ -15,7 +15,7 @@ from conformance.findings.violations import Signature, Violation
 from conformance.invariants import output_isolation, progress
 from conformance.model import reach
 from conformance.model.ledger import Ledger
-from conformance.model.requests import Phase
+from conformance.model.requests import Call, Phase
 from conformance.model.timeline import Rows, row_of
 from conformance.model.transition import Drained
 from conformance.observation.events import Output
@@ -26,10 +26,12 @@ from conformance.run import record
 from conformance.run.record import AS_APPLIED, ONE_MORE_STEP, ONE_STEP, Attempt, Entry, Found
 from conformance.trace.errors import BadInput
 from conformance.trace.ops import (
+    CUMULATIVE,
     STEP,
     Abort,
     Add,
     Append,
+    EndInput,
     Finish,
     Op,
     Pause,
@@ -44,7 +46,9 @@ from conformance.triage import causes
 
 def needs(op: Op) -> Iterable[Feature]:
     match op:
-        case Add(priority=0, resumable=False, reads=True, stop_after=None):
+        case Add(priority=0, resumable=False, reads=True, stop_after=None, salt=0) if (
+            op.outputs == CUMULATIVE
+        ):
             return []
         case Add():
             wanted = {
@@ -52,6 +56,8 @@ def needs(op: Op) -> Iterable[Feature]:
                 Feature.RESUMABLE: op.resumable,
                 Feature.STREAMS: not op.reads,
                 Feature.LATE_STOP: (op.stops_at or 0) > 1,
+                Feature.SALT: op.salt,
+                Feature.OUTPUT_KINDS: op.outputs != CUMULATIVE,
             }
             return [feature for feature, is_wanted in wanted.items() if is_wanted]
         case Step(hold=True) | Abort(hang_up=True) | Abort(mid_step=True) | Read():
@@ -194,6 +200,9 @@ class Run:
                 self._finish(op)
             case Append():
                 self._append(op)
+            case EndInput():
+                if self._session_taking_input(op):
+                    self._transition(op)
             case ResetPrefixCache() | Pause() | Resume():
                 self._transition(op)
             case _:
@@ -216,11 +225,17 @@ class Run:
         if call and call.is_open and not call.reads:
             self._transition(Read(request_id))
 
+    def _session_taking_input(self, op: Append | EndInput) -> Call | None:
+        call = self.ledger.latest_call.get(op.id)
+        if not call or not call.is_open or call.input_has_ended:
+            return None
+        if not call.add.resumable:
+            how = "is appended to" if isinstance(op, Append) else "has its input ended"
+            raise BadInput(f"{op.id!r} {how}, but was not added as resumable")
+        return call
+
     def _append(self, append: Append) -> None:
-        call = self.ledger.latest_call.get(append.id)
-        if call and call.is_open:
-            if not call.add.resumable:
-                raise BadInput(f"{append.id!r} is appended to, but was not added as resumable")
+        if call := self._session_taking_input(append):
             if call.answered < len(call.inputs) and call.context >= self.profile.max_model_len:
                 # Its empty answer and the next one's first token would come in one step. Outputs
                 # share a list of tokens, so the two could not be told apart.

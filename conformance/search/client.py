@@ -20,7 +20,7 @@ from conformance.search.shapes import (
     longest_prompt,
     max_tokens_for,
 )
-from conformance.trace.ops import STEP, Abort, Add, Op, Prefix, Read, Step
+from conformance.trace.ops import CUMULATIVE, STEP, Abort, Add, Op, Prefix, Read, Step
 
 _STEERING_STEPS = 16
 
@@ -97,6 +97,7 @@ class Client:
             prompt,
             max_tokens or max_tokens_for(profile, prompt, shape.output),
             priority=shape.priority if Feature.PRIORITY in profile.features else 0,
+            outputs=shape.outputs if Feature.OUTPUT_KINDS in profile.features else CUMULATIVE,
         )
         self.do(add := self.with_trait(add, shape.trait, like))
         return add
@@ -127,7 +128,9 @@ class Client:
             "its prompt and answer": call.inputs[0] + call.add.max_tokens,
         }[how.sharing]
         prompt = min(max(add.prompt, tokens + how.at_least_one_more), longest_prompt(self.profile))
-        return replace(add, prompt=prompt, prefix=Prefix(call.add.id, min(tokens, prompt)))
+        prefix = Prefix(call.add.id, min(tokens, prompt))
+        salt = call.add.salt + (how.with_another_salt and Feature.SALT in self.profile.features)
+        return replace(add, prompt=prompt, prefix=prefix, salt=salt)
 
     def _has_work(self) -> bool:
         return bool(self.ledger.runnable) and not (self.run.stopped or self.ledger.paused)

@@ -224,6 +224,7 @@ class Lifecycle(RuleBasedStateMachine):
         limit=among(*[None] * 8, 1, 2, 3, 4),
         may_overflow=once_in(4),
         steps=few_steps,
+        then_ends_input=once_in(4),
     )
     def converse(
         self,
@@ -235,12 +236,15 @@ class Lifecycle(RuleBasedStateMachine):
         limit: int | None,
         may_overflow: bool,
         steps: int,
+        then_ends_input: bool,
     ) -> None:
         """Give resumable requests more input, and open one first if there is none."""
         opening = self._named(opening)
         self._run.move(moves.open_session, opening, max_tokens, steps_before, opens_another)
         self._run.move(moves.append_to_sessions, length, limit, may_overflow)
         self._run.move(Client.step, steps)
+        if then_ends_input:
+            self._run.move(moves.end_a_sessions_input)
 
     @rule(force=st.booleans(), offloaded=st.booleans())
     def reset_prefix_cache(self, force: bool, offloaded: bool) -> None:

@@ -7,7 +7,19 @@ from conformance.model.requests import Phase
 from conformance.run.run import Run
 from conformance.search.client import Client
 from conformance.search.shapes import Manner, Shape, chosen, length_for, longest_prompt
-from conformance.trace.ops import STEP, Add, Append, Finish, Pause, ResetPrefixCache, Resume, Step
+from conformance.trace.ops import (
+    CUMULATIVE,
+    FINAL,
+    STEP,
+    Add,
+    Append,
+    EndInput,
+    Finish,
+    Pause,
+    ResetPrefixCache,
+    Resume,
+    Step,
+)
 
 Victim = Literal["nobody", "preempted", "running", "anyone"]
 
@@ -111,7 +123,9 @@ def burst(client: Client, name: str, capacity: str, excess: int, max_tokens: int
 def open_session(client: Client, shape: Shape, max_tokens: int, steps: int, anyway: bool) -> None:
     if anyway or not any(call.add.resumable for call in client.calls()):
         prompt = (length_for(client.profile, shape.prompt) + 1) // 2
-        client.do(client.with_trait(Add(shape.id, prompt, max_tokens, resumable=True), shape.trait))
+        outputs = CUMULATIVE if shape.outputs == FINAL else shape.outputs
+        add = Add(shape.id, prompt, max_tokens, resumable=True, outputs=outputs)
+        client.do(client.with_trait(add, shape.trait))
         client.step(steps)
 
 
@@ -122,6 +136,11 @@ def append_to_sessions(client: Client, length: int, limit: int | None, may_overf
         room = longest_prompt(client.profile) - sum(call.inputs) - answers
         if (fitted := tokens if may_overflow else min(room, tokens)) > 0:
             client.do(Append(call.add.id, fitted, limit))
+
+
+def end_a_sessions_input(client: Client) -> None:
+    sessions = [call for call in client.calls() if call.add.resumable]
+    client.do(*(EndInput(call.add.id) for call in sessions[:1]))
 
 
 def reset_prefix_cache(client: Client, force: bool, offloaded: bool) -> None:

@@ -81,7 +81,8 @@ def draw_settings(
     seldom("prefill_schedule_interval", 2, 3)
     seldom("max_num_active_seqs", max(1, batch - 1))
     seldom("stream_interval", 2, 3)
-    speculation = draw("speculative_config", None, None, _ngram(random.randint(1, 3)))
+    drafters = _drafters(random.randint(1, 3), first.has_mtp_head)
+    speculation = draw("speculative_config", None, None, *drafters)
     drafts = speculation.get("num_speculative_tokens", 0) if isinstance(speculation, dict) else 0
 
     # Where vLLM chunks by default, so do most engines.
@@ -140,5 +141,7 @@ def _offloading_options(random: Random) -> dict[str, object]:
     return {"kv_connector_extra_config": {name: options[name] for name in names}}
 
 
-def _ngram(drafts: int) -> dict[str, object]:
-    return {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 2}
+def _drafters(drafts: int, has_mtp_head: bool) -> list[dict[str, object]]:
+    ngram = {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 2}
+    mtp = {"method": "mtp", "num_speculative_tokens": drafts}
+    return [ngram, mtp, mtp] if has_mtp_head else [ngram]

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple, TypeVar
 
 from conformance.observation.profile import Profile
+from conformance.trace.ops import CUMULATIVE
 
 _T = TypeVar("_T")
 PICKS = 120  # has many divisors, so that short lists are chosen from evenly
@@ -22,6 +23,7 @@ class Begins(NamedTuple):
     recency: int  # 0 for the latest
     sharing: Literal["its prompt", "all of mine", "half its prompt", "its prompt and answer"]
     at_least_one_more: bool
+    with_another_salt: bool = False
 
 
 class Stops(NamedTuple):
@@ -47,6 +49,7 @@ class Shape(NamedTuple):
     prompt: int  # a pick
     output: int  # a pick
     priority: int = 0
+    outputs: str = CUMULATIVE
     trait: Trait = None
     id: str = ""
 

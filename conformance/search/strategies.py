@@ -16,6 +16,7 @@ from conformance.search.shapes import (
     Stops,
     Trait,
 )
+from conformance.trace.ops import CUMULATIVE, DELTA, FINAL
 
 _T = TypeVar("_T")
 
@@ -33,7 +34,8 @@ _SHARINGS = ("its prompt", "all of mine", "half its prompt", "its prompt and ans
 _BEGINNINGS = [Begins(*each) for each in product(range(3), _SHARINGS, (False, True))]  # type: ignore[arg-type]
 _TRAITS: list[Trait] = [
     *[None] * 144,
-    *_BEGINNINGS * 4,
+    *_BEGINNINGS * 3,
+    *(each._replace(with_another_salt=True) for each in _BEGINNINGS),
     *map(Stops, range(48)),
     *[Children(2), Children(3)] * 12,
     *map(ReusesId, range(24)),
@@ -48,10 +50,11 @@ manners = among(*(Manner(*each) for each in product((False, True), (False, False
 
 @st.composite
 def _shapes(draw: st.DrawFn, traits: st.SearchStrategy[Trait]) -> Shape:
-    return Shape(draw(picks), draw(picks), draw(_priorities), draw(traits))
+    return Shape(draw(picks), draw(picks), *draw(_priorities_and_outputs), draw(traits))
 
 
-_priorities = st.integers(0, 2)
+# One draw for both, since draws are a good part of a search's time.
+_priorities_and_outputs = among(*product(range(3), (CUMULATIVE, CUMULATIVE, DELTA, FINAL)))
 shapes = _shapes(among(*_TRAITS))
 plain_shapes = _shapes(st.none())
 shapes_that_share = _shapes(beginnings)

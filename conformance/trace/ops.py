@@ -11,6 +11,7 @@ from string import ascii_lowercase
 STOP_TOKEN = 3
 _PROMPT_TOKENS = bytes(8 + byte % 248 for byte in range(256))
 _SHORT = 128
+OUTPUT_KINDS = CUMULATIVE, DELTA, FINAL = "cumulative", "delta", "final"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Add:
     prefix: Prefix | None = None
     resumable: bool = False
     reads: bool = True
+    salt: int = 0
+    outputs: str = CUMULATIVE
 
     @property
     def stops_at(self) -> int | None:
@@ -81,6 +84,11 @@ class Append:
 
 
 @dataclass(frozen=True)
+class EndInput:
+    id: str
+
+
+@dataclass(frozen=True)
 class ResetPrefixCache:
     force: bool = False
     offloaded: bool = False
@@ -96,8 +104,8 @@ class Resume:
     pass
 
 
-Op = Add | Step | Abort | Read | Finish | Append | ResetPrefixCache | Pause | Resume
-Named = Add | Abort | Read | Finish | Append
+Op = Add | Step | Abort | Read | Finish | Append | EndInput | ResetPrefixCache | Pause | Resume
+Named = Add | Abort | Read | Finish | Append | EndInput
 STEP = Step()
 
 OPS: dict[str, type[Op]] = {
@@ -107,6 +115,7 @@ OPS: dict[str, type[Op]] = {
     "read": Read,
     "finish": Finish,
     "append": Append,
+    "end_input": EndInput,
     "reset_prefix_cache": ResetPrefixCache,
     "pause": Pause,
     "resume": Resume,

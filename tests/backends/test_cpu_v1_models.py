@@ -30,9 +30,6 @@ class Reference:
         config = AutoConfig.from_pretrained(FOLDER / preset, use_mamba_kernels=False)
         self.model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
         redraw_weights(self.model)
-        for name, parameter in self.model.named_parameters():
-            if name.endswith("A_log"):
-                parameter.data -= 3  # A long memory, so that a lost state shows.
         self.model.save_pretrained(folder)
         shutil.copy(FOLDER / preset / "config.json", folder)
         self.folder = folder

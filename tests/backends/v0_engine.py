@@ -49,10 +49,6 @@ def reference_model(folder):
     config = transformers.AutoConfig.from_pretrained(folder, use_mamba_kernels=False)
     model = transformers.AutoModelForCausalLM.from_config(config, torch_dtype=torch.float32)
     redraw_weights(model)
-    for name, parameter in model.named_parameters():
-        if name.endswith("A_log"):
-            # A slow decay, so that wrong state shows many tokens later.
-            parameter.data.sub_(2.5)
     return model.eval()
 
 

@@ -23,7 +23,7 @@ PRESETS = [
     for config in sorted(FOLDER.glob("*/config.json"))
     if json.loads(config.read_text())["architectures"][0] in ModelRegistry.get_supported_archs()
 ]
-HYBRIDS = [preset for preset in PRESETS if preset in ("jamba", "nemotron-h")]
+HYBRIDS = [preset for preset in PRESETS if preset in ("jamba", "nemotron-h", "qwen3-next")]
 WITHOUT_ATTENTION = ("mamba", "mamba2")
 SETTINGS = {
     "block_size": 4,

@@ -255,8 +255,50 @@ LOCAL_FAULTS = {
     ),
 }
 
+_OUTPUT_STATE = "v1.engine.output_processor:RequestState"
+# Each takes a kind of request other than the plainest.
+REQUEST_FAULTS = {
+    "salt-left-out-of-hash": _fault(
+        "state-provenance",
+        "v1.core.kv_cache_utils:generate_block_hash_extra_keys",
+        "start_token_idx == 0 and request.cache_salt",
+        "False",
+    ),
+    "delta-repeats-earlier-tokens": _fault(
+        "request-records", f"{_OUTPUT_STATE}._new_completion_output", "if not delta:", "if True:"
+    ),
+    "final-only-streams": _fault(
+        "request-records",
+        f"{_OUTPUT_STATE}.make_request_output",
+        "if not finished and final_only:",
+        "if False:",
+    ),
+    "idle-session-outlives-its-input": _fault(
+        "request-records",
+        f"{_SCHEDULER}.add_request",
+        "self.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)",
+        "pass",
+    ),
+    "last-input-not-marked": _fault(
+        "request-records",
+        f"{_OUTPUTS}._update_streaming_request_state",
+        "req_state.input_chunk_queue[-1].final = True",
+        "pass",
+    ),
+}
+
 _ON_ABORT = f"{_SCHEDULER}.finish_requests", "valid_requests.append(request)"
 OTHER_EDITS = {
+    "merged-deltas-lose-tokens": Edit(
+        "outputs:RequestOutput.add",
+        "completion.token_ids.extend(next_completion.token_ids)",
+        "pass",
+    ),
+    "chunks-unaligned-with-a-drafter": Edit(
+        f"{_SCHEDULER}._mamba_block_aligned_split",
+        "if start >= prefill_end:",
+        "if start >= prefill_end or self.num_lookahead_tokens:",
+    ),
     "idle-block-gains-a-reference": Edit(
         *_ON_ABORT, "self.kv_cache_manager.block_pool.blocks[-1].ref_cnt += 1"
     ),
@@ -310,7 +352,7 @@ def edits_for(name):
         return FIXES[name.removeprefix("fix ")].edits
     if name.startswith("like "):
         return [LOOKALIKES[name.removeprefix("like ")].edit]
-    faults = FAULTS | OFFLOADING_FAULTS | LOCAL_FAULTS
+    faults = FAULTS | OFFLOADING_FAULTS | LOCAL_FAULTS | REQUEST_FAULTS
     faults |= {name: fault for name, (fault, _) in SERVER_FAULTS.items()}
     return [faults[name].edit if name in faults else OTHER_EDITS[name]]
 

@@ -37,23 +37,6 @@ def megabytes(engine):
     return (psutil.Process().memory_info().rss + server_of(engine).memory_info().rss) / 1e6
 
 
-class Metered:
-    """Counts the time that an engine spends starting."""
-
-    def __init__(self, engine):
-        self._engine, self.starting = engine, 0.0
-
-    def __getattr__(self, name):
-        return getattr(self._engine, name)
-
-    def start(self, setup):
-        began = cpu_seconds(self._engine)
-        try:
-            self._engine.start(setup)
-        finally:
-            self.starting += cpu_seconds(self._engine) - began
-
-
 def overhead(backend, examples):
     """Seconds by stage, for one search and then for its operations again."""
     with engine_on(VERSION, backend) as engine:
@@ -130,19 +113,17 @@ def growth():
 
 
 def by_run_time(seconds):
-    """One search, as it stood at a tenth of its time and at its end."""
+    """One search, as it stood at a tenth of its time and at its end. By its own clock."""
     marks, peak = {}, 0.0
     with engine_on(VERSION, "sim") as engine:
-        metered = Metered(engine)
 
         def note(search):
             nonlocal peak
             if search.activity != "searching":
                 return
             peak, done = max(peak, megabytes(engine)), search.result
-            each = (cpu_seconds(engine) - began - metered.starting) / done.transitions
+            each = done.seconds / done.transitions
             marks[done.seconds > seconds / 10] = (done.transitions, each, peak)
 
-        began = cpu_seconds(engine)
-        Search(metered, Plan(MODEL, seconds, 1, known=known_on(VERSION), **IN_PROCESS), note).run()
+        Search(engine, Plan(MODEL, seconds, 1, known=known_on(VERSION), **IN_PROCESS), note).run()
     return marks[False], marks[True]

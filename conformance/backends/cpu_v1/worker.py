@@ -5,6 +5,7 @@ import gc
 from typing import Any
 
 import torch
+from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.platforms import current_platform
@@ -18,7 +19,7 @@ from conformance.backends.cpu_v1 import block_copies, transfers
 
 _DEFAULT_POOL_REQUESTS = 4
 # The layers with a state whose kernels all have stand-ins.
-_STATE_LAYERS = {"MambaMixer", "MambaMixer2", "ShortConv"}
+_STATE_LAYERS = {"MambaMixer", "MambaMixer2", "QwenGatedDeltaNetAttention", "ShortConv"}
 
 
 class StandInWorker(Worker):
@@ -32,6 +33,9 @@ class StandInWorker(Worker):
         self.device = torch.device("cpu")
         if self.vllm_config.kv_transfer_config:
             transfers.install()
+        if self.model_config.is_moe and parallel_state._EP is None:
+            # Engines share their process groups, and a dense model has made none for experts.
+            parallel_state.destroy_model_parallel()
         init_worker_distributed_environment(
             self.vllm_config,
             self.rank,

@@ -6,6 +6,8 @@ They compute with NumPy views of the tensors: at these sizes the cost is per cal
 a fraction of torch's.
 """
 
+from importlib import import_module
+
 from conformance.backends.cpu_v1.kernels import attention, convolution, experts, sampling, scan
 
 
@@ -13,6 +15,8 @@ def install() -> None:
     # The convolution comes first: vLLM's Mamba layers bind its functions when they are imported.
     convolution.install()
     scan.install()
+    # Only now, since it imports a Mamba layer.
+    import_module(f"{__name__}.delta_net").install()
     attention.install()
     experts.install()
     sampling.install()

@@ -20,7 +20,12 @@ def softplus(x: Array) -> Array:
     return result
 
 
+def sigmoid(x: Array) -> Array:
+    # In a form that cannot overflow.
+    result: Array = 0.5 + 0.5 * np.tanh(0.5 * x)
+    return result
+
+
 def silu(x: Array) -> Array:
-    # The sigmoid in a form that cannot overflow.
-    result: Array = x * (0.5 + 0.5 * np.tanh(0.5 * x))
+    result: Array = x * sigmoid(x)
     return result

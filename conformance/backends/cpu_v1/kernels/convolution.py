@@ -54,6 +54,7 @@ def decode(
     num_accepted_tokens: torch.Tensor | None = None,
     query_start_loc: torch.Tensor | None = None,
     max_query_len: int = -1,
+    validate_data: bool = False,
 ) -> torch.Tensor:
     """`x` is (token, channel), with one token per request unless there are drafts."""
     inputs, states, taps = view(x).T, view(conv_state), view(weight)

@@ -29,6 +29,7 @@ from conformance.trace.ops import (
     Abort,
     Add,
     Append,
+    EndInput,
     Op,
     Pause,
     Read,
@@ -137,6 +138,8 @@ class AsyncAdapter(Adapter):
                 stream = self._streams[op.id]
                 asked = op.continuing(stream.add)
                 stream.append(tokens, front.params_for(asked, self.profile, self._engine))
+            case EndInput():
+                self._streams[op.id].end_input()
             case Read():
                 self._streams[op.id].read()
             case Abort(hang_up=True):

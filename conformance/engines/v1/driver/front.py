@@ -7,6 +7,7 @@ from typing import Any
 from vllm import EngineArgs, SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import input_processor
 
 from conformance.engines import settings
@@ -16,9 +17,14 @@ from conformance.engines.topology import has_worker_processes
 from conformance.engines.v1.probes import worker
 from conformance.observation.profile import Profile, Setup
 from conformance.observation.tokens import Tokens
-from conformance.trace.ops import STOP_TOKEN, Add
+from conformance.trace.ops import CUMULATIVE, DELTA, FINAL, STOP_TOKEN, Add
 
 AVAILABLE = settings.names_of(EngineArgs)
+_OUTPUT_KINDS = {
+    CUMULATIVE: RequestOutputKind.CUMULATIVE,
+    DELTA: RequestOutputKind.DELTA,
+    FINAL: RequestOutputKind.FINAL_ONLY,
+}
 
 
 def engine_arguments(setup: Setup, base: dict[str, object]) -> dict[str, object]:
@@ -35,13 +41,15 @@ def engine_arguments(setup: Setup, base: dict[str, object]) -> dict[str, object]
     return {**base, **given}
 
 
-def prompt_of(tokens: Tokens) -> dict[str, object]:
-    return {"type": "token", "prompt_token_ids": list(tokens)}
+def prompt_of(tokens: Tokens, salt: int = 0) -> dict[str, object]:
+    prompt: dict[str, object] = {"type": "token", "prompt_token_ids": list(tokens)}
+    return {**prompt, "cache_salt": str(salt)} if salt else prompt
 
 
 def params_for(add: Add, profile: Profile, engine: Any) -> Any:
     vocabulary = engine.model_config.get_vocab_size()
-    return SamplingParams(**sampling_arguments(add, profile, vocabulary, _stop_at))
+    arguments = sampling_arguments(add, profile, vocabulary, _stop_at)
+    return SamplingParams(**arguments, output_kind=_OUTPUT_KINDS[add.outputs])
 
 
 def _stop_at(position: int) -> dict[str, Any]:

@@ -22,12 +22,15 @@ class Stream:
         if add.reads:
             self.read()
         self.append(tokens, None)
-        prompt = self._more_input() if add.resumable else prompt_of(tokens)
+        prompt = self._more_input() if add.resumable else prompt_of(tokens, add.salt)
         outputs = engine.generate(prompt, params, add.id, priority=add.priority)
         self.task = asyncio.create_task(self._take(outputs, on_output))
 
     def append(self, tokens: Tokens, params: Any) -> None:
-        self._inputs.put_nowait(StreamingInput(prompt_of(tokens), params))
+        self._inputs.put_nowait(StreamingInput(prompt_of(tokens, self.add.salt), params))
+
+    def end_input(self) -> None:
+        self._inputs.put_nowait(None)
 
     def read(self) -> None:
         self._reads.set()
@@ -46,5 +49,5 @@ class Stream:
                 await self._reads.wait()
 
     async def _more_input(self) -> AsyncGenerator[Any, None]:
-        while True:
-            yield await self._inputs.get()
+        while given := await self._inputs.get():
+            yield given

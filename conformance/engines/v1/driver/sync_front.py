@@ -1,6 +1,7 @@
 """Drive V1's `LLMEngine`, with its core in this process."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from vllm import EngineArgs
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -19,7 +20,17 @@ from conformance.observation.events import Failed
 from conformance.observation.profile import Setup
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
-from conformance.trace.ops import Abort, Add, Append, Op, Pause, ResetPrefixCache, Resume, Step
+from conformance.trace.ops import (
+    Abort,
+    Add,
+    Append,
+    EndInput,
+    Op,
+    Pause,
+    ResetPrefixCache,
+    Resume,
+    Step,
+)
 
 
 class SyncAdapter(Adapter):
@@ -58,11 +69,15 @@ class SyncAdapter(Adapter):
             case Add():
                 params = front.params_for(op, self.profile, self._engine)
                 self._engine.add_request(
-                    op.id, front.prompt_of(tokens), params, priority=op.priority
+                    op.id, front.prompt_of(tokens, op.salt), params, priority=op.priority
                 )
             case Append():
                 name, add = self._sessions[op.id]
                 self._send_input(op.continuing(add), tokens, name)
+            case EndInput():
+                # As `AsyncLLM` says it: a request of one dummy token, which is not resumable.
+                name, add = self._sessions[op.id]
+                self._send_input(replace(add, resumable=False), (0,), name)
             case Abort():
                 self._engine.abort_request([op.id])
             case ResetPrefixCache():
@@ -80,11 +95,11 @@ class SyncAdapter(Adapter):
         engine = self._engine
         request = engine.input_processor.process_inputs(
             name or add.id,
-            front.prompt_of(tokens),
+            front.prompt_of(tokens, add.salt),
             front.params_for(add, self.profile, engine),
             supported_tasks=engine.get_supported_tasks(),
             priority=add.priority,
-            resumable=True,
+            resumable=add.resumable,
         )
         if name is None:
             engine.input_processor.assign_request_id(request)

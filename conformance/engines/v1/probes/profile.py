@@ -18,13 +18,14 @@ def profile_of(
 ) -> Profile:
     config, scheduler = core.vllm_config, core.scheduler
     cache, limits = scheduler.kv_cache_manager, config.scheduler_config
+    model = config.model_config
     groups = tuple(map(group_of, managers_of(scheduler)))
     features = set(Feature)
     if setup.front != "async":
         features.remove(Feature.STREAMS)
     if not computes:
         features.remove(Feature.LOGPROBS)
-    if not is_steady(config.model_config):
+    if not is_steady(model):
         features.remove(Feature.STEADY_LOGPROBS)
     if not takes_logit_bias:
         features.remove(Feature.LATE_STOP)
@@ -34,7 +35,7 @@ def profile_of(
     budget = limits.max_num_batched_tokens
     return Profile(
         block_size=min(group.block_size for group in groups),
-        max_model_len=config.model_config.max_model_len,
+        max_model_len=model.max_model_len,
         max_num_seqs=limits.max_num_seqs,
         token_budget=budget,
         chunk=min(limits.long_prefill_token_threshold or budget, budget),
@@ -49,13 +50,14 @@ def profile_of(
         matches_inside_blocks=cache.block_pool.hash_block_size < groups[0].block_size
         and config.cache_config.enable_prefix_caching,
         stream_interval=limits.stream_interval,
-        tolerance=tolerance_for(config.model_config.dtype),
+        tolerance=tolerance_for(model.dtype),
         altered=settings.altered(
             setup.settings,
             available,
-            (limits, config.cache_config, config.model_config),
+            (limits, config.cache_config, model),
             {"scheduling_policy": limits.policy},
         ),
         connector=probes_for(scheduler.connector).KIND if scheduler.connector else "",
         makes_up_tokens=not computes,
+        has_mtp_head=bool(getattr(model.hf_text_config, "num_nextn_predict_layers", 0)),
     )

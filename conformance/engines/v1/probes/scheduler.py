@@ -72,7 +72,7 @@ class SchedulerProbe:
 
     def _adding(self, request: Any) -> None:
         name = request.request_id
-        if request.resumable and name in self._scheduler.requests:
+        if (session := self._scheduler.requests.get(name)) and session.resumable:
             self._may_have_ended[name] = None
         else:
             self._live.setdefault(name, []).append(request)

@@ -1,0 +1,25 @@
+import pytest
+
+from conformance.observation.profile import Build
+from conformance.run.model_choice import choose_model, choose_models
+from conformance.trace import values
+from conformance.trace.errors import BadInput
+
+BUILD = Build("1.0", "sim", ("sync",), ("mamba2", "llama"), frozenset(), frozenset(), False)
+
+
+@pytest.mark.parametrize(
+    ("given", "models"),
+    [
+        ("all", ["mamba2", "llama"]),
+        (" ALL ", ["mamba2", "llama"]),
+        ("llama,all,org/name", ["llama", "mamba2", "org/name"]),
+    ],
+)
+def test_all_is_every_preset_that_the_build_has(given, models):
+    assert choose_models(BUILD, values.models(given), seed=0) == models
+
+
+def test_a_preset_that_the_build_lacks_is_refused_with_those_that_it_has():
+    with pytest.raises(BadInput, match="has no gemma3; its presets are: mamba2, llama"):
+        choose_model(BUILD, "gemma3")

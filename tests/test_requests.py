@@ -1,0 +1,134 @@
+"""Salts, kinds of outputs, the end of a session's input, and an MTP head."""
+
+import pytest
+
+from conformance.engines import Unsupported
+from conformance.run.replay import replay
+from conformance.trace.errors import BadInput
+from conformance.trace.model import FRONTS, Trace
+from conformance.trace.ops import (
+    OUTPUT_KINDS,
+    Abort,
+    Add,
+    Append,
+    EndInput,
+    Finish,
+    Prefix,
+    Read,
+    Step,
+)
+from conformance.trace.read import read_op
+from tests.faults.catalog import REQUEST_FAULTS
+from tests.harness import IN_PROCESS, hunt, known_on
+
+VERSION, MODEL = "0.35.0", "nemotron-h"
+SETTINGS = {
+    "block_size": 8,
+    "max_model_len": 64,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 16,
+    "enable_prefix_caching": True,
+    "async_scheduling": False,
+}
+WITH_MTP = {**SETTINGS, "speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+
+
+def result_of(engine, *ops, front="sync", model=MODEL, settings=SETTINGS):
+    return replay(engine, Trace(ops, settings, model, front=front)).result
+
+
+def kinds(result):
+    return [finding.signature.kind for finding in result.findings]
+
+
+def under_salts(*salts):
+    for place, salt in enumerate(salts):
+        yield Add(f"r{place}", 20, 2, prefix=Prefix("text", 20), salt=salt)
+        yield Finish(f"r{place}")
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_only_requests_of_one_salt_share_a_prefix(engine_for, front):
+    result = result_of(engine_for(VERSION, "sim"), *under_salts(0, 1, 2, 1), front=front)
+    assert result.findings == []
+    assert result.reached["prefix cache hit"] == 1
+
+
+def test_a_hit_across_salts_is_named_as_such(engine_for):
+    result = result_of(engine_for(VERSION, "sim", "salt-left-out-of-hash"), *under_salts(1, 2))
+    assert kinds(result)[0] == "foreign"
+
+
+@pytest.mark.parametrize(("backend", "front"), [("sim", "sync"), ("sim", "async"), ("cpu", "sync")])
+def test_every_kind_of_outputs_ends_rightly(engine_for, backend, front):
+    ops = []
+    for kind in OUTPUT_KINDS:
+        ops += [Add(kind, 5, 4, outputs=kind), Add("many", 5, 3, n=3, outputs=kind), Finish("many")]
+        ops += [Add("cut", 15, 2, n=2, outputs=kind), Step(2), Abort("cut")]
+    result = result_of(engine_for(VERSION, backend), *ops, front=front)
+    # Aborting a request with children leaves its parent, whatever its outputs are.
+    assert [f.signature.cause for f in result.findings] == ["in OutputProcessor.parent_requests"]
+    assert result.reached["add: delta outputs"] == result.reached["add: final outputs"] == 3
+
+
+@pytest.mark.parametrize("change", ["", "merged-deltas-lose-tokens"])
+def test_a_slow_readers_deltas_are_merged_whole(engine_for, change):
+    ops = Add("a", 5, 6, reads=False, outputs="delta"), Step(4), Read("a")
+    result = result_of(engine_for(VERSION, "sim", change), *ops, front="async")
+    assert bool(result.findings) == bool(change)
+
+
+@pytest.mark.parametrize("front", FRONTS)
+@pytest.mark.parametrize("steps", [0, 3, 6], ids=["input queued", "answering", "awaiting input"])
+def test_a_session_ends_with_its_input(engine_for, front, steps):
+    ops = Add("a", 5, 2, resumable=True), Append("a", 3), *[Step()] * steps, EndInput("a")
+    result = result_of(engine_for(VERSION, "sim"), *ops, Append("a", 3), Finish("a"), front=front)
+    assert result.findings == []
+    assert (result.reached["append"], result.reached["end_input"]) == (1, 1)
+    # The drain would have aborted a session that was left.
+    assert not [situation for situation in result.reached if situation.startswith("abort")]
+
+
+@pytest.mark.parametrize("name", REQUEST_FAULTS)
+def test_a_planted_fault_is_found(engine_for, name):
+    quarry = {name: lambda found: found.signature.invariant == REQUEST_FAULTS[name].invariant}
+    engine, known = engine_for(VERSION, "sim", name), known_on(VERSION)
+    assert name in hunt(engine, MODEL, 1, 120, quarry, known=known, shrinks=False, **IN_PROCESS)
+
+
+def test_state_is_followed_with_an_mtp_head(engine_for):
+    ops = Add("a", 23, 12), Finish("a"), Add("b", 40, 2, prefix=Prefix("a", 30))
+    result = result_of(engine_for(VERSION, "sim"), *ops, model="qwen3-next", settings=WITH_MTP)
+    assert result.findings == []
+    assert "state-provenance" not in result.skipped
+    assert result.reached["drafts verified"]
+    assert result.reached["prefix cache hit"]
+
+
+def test_a_fault_that_takes_an_mtp_head_is_found(engine_for):
+    engine = engine_for(VERSION, "sim", "chunks-unaligned-with-a-drafter")
+    quarry = {"it": lambda found: found.signature.invariant == "state-provenance"}
+    plan = {"known": known_on(VERSION), "shrinks": False, **IN_PROCESS}
+    found = hunt(engine, "qwen3-next", 1, 120, quarry, **plan)["it"]
+    assert found.trace.engine["speculative_config"]["method"] == "mtp"
+
+
+@pytest.mark.parametrize(
+    ("field", "named"), [({"salt": 1}, "cache salts"), ({"outputs": "delta"}, "outputs")]
+)
+def test_v0_refuses_by_name(engine_for, field, named):
+    with pytest.raises(Unsupported, match=named):
+        result_of(engine_for("0.5.3", "cpu"), Add("a", 4, 1, **field), model="jamba", settings={})
+
+
+@pytest.mark.parametrize(
+    ("fields", "error"),
+    [
+        ({"outputs": "deltas"}, "'delta'"),
+        ({"outputs": "final", "resumable": True}, "final output"),
+        ({"salt": -1}, "salt"),
+    ],
+)
+def test_a_bad_field_is_named(fields, error):
+    with pytest.raises(BadInput, match=error):
+        read_op({"op": "add", "id": "a", "prompt": 4, "max_tokens": 1, **fields})
