@@ -53,22 +53,21 @@ def at_the_limits():
 
 def _largest(long_model):
     each, longest = MAX_PROMPT_TOKENS // MAX_OPERATIONS, MAX_PROMPT_TOKENS // MAX_LENGTH
-    roomy = {
-        "load_format": "dummy",
-        "block_size": 528,
-        "max_model_len": MAX_LENGTH + 8,
-        "max_num_seqs": 256,
-        "max_num_batched_tokens": 8192,
-        "num_gpu_blocks_override": 4000,
-    }
+
+    def trace(length, batch, *ops):
+        # vLLM's runner takes four bytes for each position of each row, whatever the trace is.
+        sizes = {"max_model_len": length + 8, "max_num_seqs": batch, "block_size": 528}
+        pool = {"max_num_batched_tokens": 8192, "num_gpu_blocks_override": 4000}
+        return Trace(ops, sizes | pool, long_model)
+
     return {
-        f"{MAX_OPERATIONS:,} requests of {each} tokens, all at once": Trace(
-            (Add("a", each, 2, count=MAX_OPERATIONS),), roomy, long_model
+        f"{MAX_OPERATIONS:,} requests of {each} tokens, all at once": trace(
+            8192, 256, Add("a", each, 2, count=MAX_OPERATIONS)
         ),
-        f"{longest} requests of {MAX_LENGTH:,} tokens": Trace(
-            (Add("a", MAX_LENGTH, 2, count=longest),), roomy, long_model
+        f"{longest} requests of {MAX_LENGTH:,} tokens": trace(
+            MAX_LENGTH, longest, Add("a", MAX_LENGTH, 2, count=longest)
         ),
-        f"one request that decodes for {MAX_OPERATIONS - 1:,} steps": Trace(
-            (Add("a", 5, MAX_OPERATIONS - 1), Step(MAX_OPERATIONS - 1)), roomy, long_model
+        f"one request that decodes for {MAX_OPERATIONS - 1:,} steps": trace(
+            MAX_OPERATIONS, 256, Add("a", 5, MAX_OPERATIONS - 1), Step(MAX_OPERATIONS - 1)
         ),
     }

@@ -40,8 +40,9 @@ def run_experts(
     shared_experts: object,
     shared_experts_input: torch.Tensor | None,
 ) -> torch.Tensor:
-    if layer.activation.value != "silu" or shared_experts is not None:
-        raise NotImplementedError("the cpu backend has only routed experts with a SiLU gate")
+    """vLLM has already run any shared experts."""
+    if layer.activation.value != "silu":
+        raise NotImplementedError("the cpu backend has only experts with a SiLU gate")
     inputs, weights, chosen = view(x), view(topk_weights), view(topk_ids)
     up_weights, down_weights = view(layer.w13_weight), view(layer.w2_weight)
     width = down_weights.shape[-1]
