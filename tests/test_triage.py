@@ -112,6 +112,8 @@ def test_a_hidden_regression_fails_the_suite(tmp_path):
     [
         ("outlives-fix-preemption", "resume-from-unwritten-state"),
         ("outlives-fix-session", "session-resumes-past-stop-token"),
+        ("deadlock-returns-by-loading", "loaded-requests-deadlock"),
+        ("deadlock-hides-another-error", "sessions-deadlock-on-held-blocks"),
         ("session-row-under-priority", "load-takes-sessions-row-sim"),
     ],
 )

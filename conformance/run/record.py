@@ -50,6 +50,7 @@ class Sighting:
     needs_drain: bool = False  # it shows only in the checks that end the drain
     follows: Signature | None = None
     count: int = 1
+    is_after_error: bool = False  # each time, one of its requests had already met another
 
 
 class Record:
@@ -87,14 +88,21 @@ class Record:
             signature, about = violation.signature, violation.requests
             earlier = [self._first_error_about.get(label, signature) for label in about]
             follows = earlier[0] if about and signature not in earlier else None
+            is_after_error = any(first != signature for first in earlier)
             for label in about if violation.severity == "error" else ():
                 self._first_error_about.setdefault(label, signature)
             if sighting := self.sightings.get(signature):
                 sighting.count += 1
                 sighting.follows = follows and sighting.follows
+                sighting.is_after_error &= is_after_error
             else:
                 self.sightings[signature] = Sighting(
-                    violation, self.transitions - 1, tuple(self.ops), needs_drain, follows
+                    violation,
+                    self.transitions - 1,
+                    tuple(self.ops),
+                    needs_drain,
+                    follows,
+                    is_after_error=is_after_error,
                 )
 
 

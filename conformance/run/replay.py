@@ -72,18 +72,23 @@ def add_timelines(
                 finding.timeline = _rows_up_to(sighting, run.rows)
 
 
-def shows(engine: SupervisedEngine, trace: Trace, signature: Signature) -> bool:
-    """Whether it has that finding, whatever else it has. May raise one of `CANNOT_RUN`."""
+def shows(
+    engine: SupervisedEngine, trace: Trace, signature: Signature, *, as_first: bool = False
+) -> bool:
+    """Whether it has that finding, whatever else it has. May raise one of `CANNOT_RUN`.
+
+    With `as_first`, not where one of its requests has met another error before.
+    """
     try:
         start_for(engine, trace)
         run = RemoteRun(engine, go_on=True)
         run.play(trace.ops, until=signature)
-        if signature in run.sightings:
-            return True
-        run.drain(compare_outputs=signature.invariant == "output-isolation")
+        if signature not in run.sightings:
+            run.drain(compare_outputs=signature.invariant == "output-isolation")
     except CRASHES as crash:
         return sighting_of(crash).violation.signature == signature
-    return signature in run.sightings
+    sighting = run.sightings.get(signature)
+    return sighting is not None and not (as_first and sighting.is_after_error)
 
 
 def replay(

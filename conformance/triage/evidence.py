@@ -75,10 +75,14 @@ class Judge:
         )
         return Ruling(None, trace if outlived else witness, evidence, outlived)
 
+    def _shows(self, trace: Trace, signature: Signature) -> bool:
+        """With a fix, or less a need, a trace may go on to another error and its aftermath."""
+        return still_shows(self._engine, trace, signature, as_first=True)
+
     def _outlived(self, name: str, signature: Signature, trace: Trace) -> tuple[str, ...]:
         """The fixes that it shows under: none, or this one and those of the bugs that are akin."""
         self._engine.fix(FIXES[name].edits)
-        if not still_shows(self._engine, trace, signature):
+        if not self._shows(trace, signature):
             return ()
         akin = [
             other
@@ -88,12 +92,12 @@ class Judge:
         ]
         if not akin or self._engine.fix(edits_of((name, *akin))):
             return (name,)
-        return (name, *akin) if still_shows(self._engine, trace, signature) else ()
+        return (name, *akin) if self._shows(trace, signature) else ()
 
     def _spare_need(self, name: str, signature: Signature, trace: Trace) -> str | None:
         self._engine.fix(())
         for trait, without in traits(trace).items():
-            if trait in needs_of_fixture(name) and still_shows(self._engine, without, signature):
+            if trait in needs_of_fixture(name) and self._shows(without, signature):
                 return trait
         return None
 

@@ -42,9 +42,13 @@ _HIT_IS_GIVEN_UP = _when_nothing_can_run(
     "{block.block_id for group in new_computed_blocks.blocks for block in group})"
 )
 
+# They may not load again, or they would hold the same blocks again before this request has run.
 _TAKES_OTHERS_BLOCKS = _when_nothing_can_run(
-    "[(self._free_request_blocks(other), setattr(other, 'num_computed_tokens', 0)) "
-    "for other in self.kv_holding_waiting if other is not request]"
+    "[(self._free_request_blocks(other), "
+    "vars(other).update(num_computed_tokens=0, prefix_cache_hit_limit=0)) "
+    "for other in self.kv_holding_waiting if other is not request and "
+    "(other.status != RequestStatus.WAITING_FOR_REMOTE_KVS "
+    "or other.request_id in self.finished_recving_kv_req_ids)]"
 )
 _CHAINED_HIT_WAITS = _fix(
     f"{_MANAGERS}:SingleTypeKVCacheManager.get_num_blocks_to_allocate",

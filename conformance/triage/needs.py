@@ -70,10 +70,12 @@ def _of_operations(ops: tuple[Op, ...]) -> Iterator[tuple[str, tuple[Op, ...]]]:
                     yield f"{OP_NAMES[kind]}.{field.name}", rest
 
 
-def still_shows(engine: SupervisedEngine, trace: Trace, signature: Signature) -> bool:
+def still_shows(
+    engine: SupervisedEngine, trace: Trace, signature: Signature, *, as_first: bool = False
+) -> bool:
     """For a changed trace or engine, where one that cannot run at all does not show it."""
     try:
-        return shows(engine, trace, signature)
+        return shows(engine, trace, signature, as_first=as_first)
     except CANNOT_RUN:
         return False
 
