@@ -89,6 +89,12 @@ def test_a_session_ends_with_its_input(engine_for, front, steps):
     assert not [situation for situation in result.reached if situation.startswith("abort")]
 
 
+@pytest.mark.parametrize("front", FRONTS)
+def test_a_session_may_end_on_an_input_that_does_not_fit(engine_for, front):
+    ops = Add("a", 40, 1, resumable=True), Finish("a"), Append("a", 40), EndInput("a")
+    assert result_of(engine_for(VERSION, "sim"), *ops, front=front).findings == []
+
+
 @pytest.mark.parametrize("name", REQUEST_FAULTS)
 def test_a_planted_fault_is_found(engine_for, name):
     quarry = {name: lambda found: found.signature.invariant == REQUEST_FAULTS[name].invariant}

@@ -38,9 +38,12 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         cause = "end of input: still in the scheduler"
         yield _violation("never-ended", cause, call, "has no more input, but still awaits it")
     for request in last.ended:
-        if request.ended_by == "abort" and request.call.is_open:
+        owner = request.call
+        # An input that does not fit leaves a session idle, and vLLM ends an idle one by an abort.
+        is_idle = owner.input_has_ended and owner.context >= ledger.profile.max_model_len
+        if request.ended_by == "abort" and owner.is_open and not is_idle:
             cause = "aborted by the engine"
-            yield _violation("wrong-ending", cause, request.call, "was aborted, but not by us")
+            yield _violation("wrong-ending", cause, owner, "was aborted, but not by us")
     for output in last.strays:
         yield Violation(
             Signature("request-records", "stray-output", "an ID that was never added"),
