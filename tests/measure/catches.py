@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from contextlib import ExitStack, suppress
 from functools import partial
+from math import inf
 from pathlib import Path
 
 import uv
@@ -31,6 +32,13 @@ MUTANTS = _DRAWN.read_text().splitlines()
 SEARCHES = {"ours": Search, "uniform": Uniform}
 
 
+class Untriaged(Counted):
+    """Triage runs a vLLM that is fixed in memory, and then ends the process."""
+
+    def _note_sightings(self, run, is_urgent=False):
+        self.operations.clear()
+
+
 def coverage_of(make_search, backend="sim"):
     # The recorder lives in the engine's process, which must therefore last.
     supervised._ENGINES_PER_SERVER = 10**9
@@ -45,7 +53,7 @@ def coverage_of(make_search, backend="sim"):
 
 def coverage(seconds):
     plan = Plan(MODEL, seconds, 1, known=known_on(VERSION), more_models=PRESETS[1:], **IN_PROCESS)
-    return coverage_of(lambda engine: Search(engine, plan))
+    return coverage_of(partial(Untriaged, plan=plan, examples=inf))
 
 
 def mechanical_faults():
@@ -53,7 +61,7 @@ def mechanical_faults():
     plan = Plan(MODEL, 3600, 1, known=known_on(VERSION), **IN_PROCESS)
     drawn = []
     for backend, examples, count in (("sim", 250, len(FAULTS) - 5), ("cpu", 15, 6)):
-        _, files = coverage_of(partial(Counted, plan=plan, examples=examples), backend)
+        _, files = coverage_of(partial(Untriaged, plan=plan, examples=examples), backend)
         executed = {
             str(Path(path).absolute()): set(file["executed_lines"])
             for path, file in files.items()
