@@ -79,7 +79,7 @@ def test_a_tree_with_no_version_needs_to_be_told(tmp_path, version):
 def test_a_change_is_judged_against_its_base_and_the_tree_is_left_as_it_was(tree, tmp_path):
     trees.change(tree, *FIXES[RESET].edits, LOOKALIKES[PARENT].edit)
     before = files_in(tree)
-    flags = (f"--vllm={tree}", f"--baseline={VERSION}", "--transitions=3000", "--workers=1")
+    flags = (f"--vllm={tree}", f"--baseline={VERSION}", "--transitions=10000", "--workers=1")
     status, result = command_json("fuzz", *flags, *SEARCH, cwd=tmp_path)
     (introduced,) = (f for f in result["findings"] if f["status"] != "pre-existing")
     assert (status, result["verdict"], result["fixed"]) == (1, "failed", [RESET])

@@ -27,7 +27,8 @@ def dumps(trace: Trace) -> str:
         "ops = [\n" + "".join(f"  {_inline(op)},\n" for op in trace.ops) + "]\n",
         *(tomli_w.dumps({name: table}) for name, table in tables.items() if table),
     ]
-    return "\n".join(parts)
+    # The reader takes a bare no-break space for a plain one.
+    return "\n".join(parts).replace("\xa0", r"\u00a0")
 
 
 def _inline(item: Op | Prefix) -> str:

@@ -300,7 +300,7 @@ OTHER_EDITS = {
         "if start >= prefill_end or self.num_lookahead_tokens:",
     ),
     "idle-block-gains-a-reference": Edit(
-        *_ON_ABORT, "self.kv_cache_manager.block_pool.blocks[-1].ref_cnt += 1"
+        *_ON_ABORT, f"{_ON_ABORT[1]}; self.kv_cache_manager.block_pool.blocks[-1].ref_cnt += 1"
     ),
     "endless-loop": Edit(*_ON_ABORT, "while True: pass"),
     "hard-exit": Edit(*_ON_ABORT, "__import__('os')._exit(7)"),

@@ -18,8 +18,6 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from conformance.backends.cpu_v1 import block_copies, transfers
 
 _DEFAULT_POOL_REQUESTS = 4
-# The layers with a state whose kernels all have stand-ins.
-_STATE_LAYERS = {"MambaMixer", "MambaMixer2", "QwenGatedDeltaNetAttention", "ShortConv"}
 
 
 class StandInWorker(Worker):
@@ -52,8 +50,13 @@ class StandInWorker(Worker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        for layer in self.get_model().modules() if self.computes else ():
-            if isinstance(layer, MambaBase) and (kind := type(layer).__name__) not in _STATE_LAYERS:
+        if not self.computes:
+            return
+        # Importing the kernels takes time, which `sim` need not spend.
+        from conformance.backends.cpu_v1.kernels import STATE_LAYERS
+
+        for layer in self.get_model().modules():
+            if isinstance(layer, MambaBase) and (kind := type(layer).__name__) not in STATE_LAYERS:
                 raise NotImplementedError(
                     f"the cpu backend has no kernels for this model's {kind}; "
                     "the sim backend needs none"

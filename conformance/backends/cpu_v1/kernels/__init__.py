@@ -6,17 +6,23 @@ They compute with NumPy views of the tensors: at these sizes the cost is per cal
 a fraction of torch's.
 """
 
+from contextlib import suppress
 from importlib import import_module
 
 from conformance.backends.cpu_v1.kernels import attention, convolution, experts, sampling, scan
+
+# The layers with a state whose kernels all have stand-ins.
+STATE_LAYERS = {"MambaMixer", "MambaMixer2", "ShortConv"}
 
 
 def install() -> None:
     # The convolution comes first: vLLM's Mamba layers bind its functions when they are imported.
     convolution.install()
     scan.install()
-    # Only now, since it imports a Mamba layer.
-    import_module(f"{__name__}.delta_net").install()
+    # Only now, since it imports a Mamba layer. A build whose delta net differs runs other models.
+    with suppress(ImportError, AttributeError):
+        import_module(f"{__name__}.delta_net").install()
+        STATE_LAYERS.add("QwenGatedDeltaNetAttention")
     attention.install()
     experts.install()
     sampling.install()
