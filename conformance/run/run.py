@@ -27,6 +27,7 @@ from conformance.run.record import AS_APPLIED, ONE_MORE_STEP, ONE_STEP, Attempt,
 from conformance.trace.errors import BadInput
 from conformance.trace.ops import (
     CUMULATIVE,
+    KEEP,
     STEP,
     Abort,
     Add,
@@ -64,6 +65,8 @@ def needs(op: Op) -> Iterable[Feature]:
             return [Feature.STREAMS]
         case ResetPrefixCache():
             return [Feature.CACHE_RESET]
+        case Pause() if op.mode != KEEP:
+            return [Feature.PAUSE, Feature.STREAMS]
         case Pause() | Resume():
             return [Feature.PAUSE]
     return []
@@ -141,7 +144,7 @@ class Run:
         if ledger.holds_outputs:
             self.apply(STEP)
         for call in ledger.latest_call.values():
-            if not call.reads and call.is_open:
+            if call.has_unread:
                 self.apply(Read(call.add.id))
 
     def drain(self, compare_outputs: bool = True) -> list[output_isolation.Comparable]:
@@ -222,12 +225,12 @@ class Run:
 
     def _read(self, request_id: str) -> None:
         call = self.ledger.latest_call.get(request_id)
-        if call and call.is_open and not call.reads:
+        if call and call.has_unread:
             self._transition(Read(request_id))
 
     def _session_taking_input(self, op: Append | EndInput) -> Call | None:
         call = self.ledger.latest_call.get(op.id)
-        if not call or not call.is_open or call.input_has_ended:
+        if not call or not call.is_open or call.input_has_ended or call.is_dismissed:
             return None
         if not call.add.resumable:
             how = "is appended to" if isinstance(op, Append) else "has its input ended"

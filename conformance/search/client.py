@@ -108,7 +108,7 @@ class Client:
             case Stops(position):
                 late = replace(add, stop_after=1 + position % add.max_tokens)
                 return late if self.can(late) else replace(add, stop_after=1)
-            case NeverReads() if self.can(Read(add.id)) and not add.resumable:
+            case NeverReads() if self.can(Read(add.id)):
                 return replace(add, reads=False)
             case Children(n) if not add.resumable:
                 return replace(add, n=min(n, self.profile.max_num_seqs))

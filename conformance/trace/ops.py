@@ -12,6 +12,7 @@ STOP_TOKEN = 3
 _PROMPT_TOKENS = bytes(8 + byte % 248 for byte in range(256))
 _SHORT = 128
 OUTPUT_KINDS = CUMULATIVE, DELTA, FINAL = "cumulative", "delta", "final"
+PAUSE_MODES = KEEP, WAIT, ABORT_ALL = "keep", "wait", "abort"
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class ResetPrefixCache:
 
 @dataclass(frozen=True)
 class Pause:
-    pass
+    mode: str = KEEP
 
 
 @dataclass(frozen=True)

@@ -287,6 +287,29 @@ REQUEST_FAULTS = {
     ),
 }
 
+_BACKLOG = "v1.engine.output_processor:StreamingInputOutputCollector"
+# Each takes V1's async front.
+STREAM_FAULTS = {
+    "backlog-merges-answers": _fault(
+        "request-records",
+        f"{_BACKLOG}.put",
+        "self._backlog and not _is_chunk_boundary(self._backlog[-1])",
+        "self._backlog",
+    ),
+    "abort-of-all-tells-nobody": _fault(
+        "request-records",
+        "v1.engine.core:EngineCoreProc.pause_scheduler",
+        "self._send_abort_outputs(aborted_reqs)",
+        "pass",
+    ),
+    "pause-that-waits-aborts": _fault(
+        "request-records",
+        "v1.engine.core:EngineCoreProc.pause_scheduler",
+        'if mode == "abort":',
+        'if mode != "keep":',
+    ),
+}
+
 _ON_ABORT = f"{_SCHEDULER}.finish_requests", "valid_requests.append(request)"
 OTHER_EDITS = {
     "merged-deltas-lose-tokens": Edit(
@@ -352,7 +375,7 @@ def edits_for(name):
         return FIXES[name.removeprefix("fix ")].edits
     if name.startswith("like "):
         return [LOOKALIKES[name.removeprefix("like ")].edit]
-    faults = FAULTS | OFFLOADING_FAULTS | LOCAL_FAULTS | REQUEST_FAULTS
+    faults = FAULTS | OFFLOADING_FAULTS | LOCAL_FAULTS | REQUEST_FAULTS | STREAM_FAULTS
     faults |= {name: fault for name, (fault, _) in SERVER_FAULTS.items()}
     return [faults[name].edit if name in faults else OTHER_EDITS[name]]
 
