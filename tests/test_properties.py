@@ -35,7 +35,7 @@ def adds(draw, ids):
     add = ops.Add(draw(ids), draw(sizes), draw(sizes), draw(maybe(st.integers(1, 3))))
     prefix = st.builds(ops.Prefix, ids, st.integers(0, add.prompt))
     add = replace(add, priority=draw(st.integers(-2, 2)), prefix=draw(maybe(prefix)))
-    add = replace(add, salt=draw(st.integers(0, 2)))
+    add = replace(add, salt=draw(st.integers(0, 2)), adapter=draw(st.integers(0, 2)))
     if draw(flags):
         return replace(add, resumable=True, reads=draw(flags), stop_after=draw(maybe(sizes)))
     outputs = draw(st.sampled_from(ops.OUTPUT_KINDS))

@@ -1,4 +1,4 @@
-"""Salts, kinds of outputs, sessions' ends and late readers, pauses, and an MTP head."""
+"""Salts, adapters, kinds of outputs, sessions' ends and late readers, pauses, and an MTP head."""
 
 import pytest
 
@@ -20,7 +20,7 @@ from conformance.trace.ops import (
     Step,
 )
 from conformance.trace.read import read_op
-from tests.faults.catalog import REQUEST_FAULTS, STREAM_FAULTS
+from tests.faults.catalog import ADAPTER_FAULTS, REQUEST_FAULTS, STREAM_FAULTS
 from tests.harness import IN_PROCESS, hunt, known_on
 
 VERSION, MODEL = "0.35.0", "nemotron-h"
@@ -32,6 +32,7 @@ SETTINGS = {
     "enable_prefix_caching": True,
     "async_scheduling": False,
 }
+LORA = {"enable_lora": True, "max_loras": 1}
 WITH_MTP = {**SETTINGS, "speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
 
 
@@ -59,6 +60,30 @@ def test_only_requests_of_one_salt_share_a_prefix(engine_for, front):
 def test_a_hit_across_salts_is_named_as_such(engine_for):
     result = result_of(engine_for(VERSION, "sim", "salt-left-out-of-hash"), *under_salts(1, 2))
     assert kinds(result)[0] == "foreign"
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_adapters_take_turns_and_share_no_prefix(engine_for, front):
+    text = Prefix("text", 20)
+    ops = [Add(f"r{i}", 20, 2, prefix=text, adapter=each) for i, each in enumerate((1, 2, 0))]
+    ops += *(Finish(op.id) for op in ops), Add("again", 20, 2, prefix=text, adapter=2)
+    result = result_of(engine_for(VERSION, "sim"), *ops, front=front, settings=SETTINGS | LORA)
+    assert result.findings == []
+    assert result.reached["add: more adapters than fit"] == 1
+    assert result.reached["prefix cache hit"] == 1
+
+
+def test_an_adapter_is_refused_by_name_without_lora(engine_for):
+    with pytest.raises(Unsupported, match="enable_lora"):
+        result_of(engine_for(VERSION, "sim"), Add("a", 4, 1, adapter=1))
+
+
+@pytest.mark.parametrize("name", ADAPTER_FAULTS)
+def test_a_planted_fault_of_adapters_is_found(engine_for, name):
+    quarry = {name: lambda found: found.signature.invariant == ADAPTER_FAULTS[name].invariant}
+    pinned = {**IN_PROCESS["pinned"], "enable_lora": True}
+    plan = {**IN_PROCESS, "pinned": pinned, "known": known_on(VERSION), "shrinks": False}
+    assert name in hunt(engine_for(VERSION, "sim", name), MODEL, 1, 180, quarry, **plan)
 
 
 @pytest.mark.parametrize(("backend", "front"), [("sim", "sync"), ("sim", "async"), ("cpu", "sync")])

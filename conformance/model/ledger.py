@@ -195,8 +195,8 @@ class Ledger:
         label = f"{call.label}/{len(call.requests)}" if call.add.n > 1 else call.label
         request = self.latest_request[event.name] = Request(event.name, label, call, self.decisions)
         call.requests.append(request)
-        if self._shadow and call.add.salt:
-            self._shadow.keys[event.name] = call.add.salt
+        if self._shadow and call.add.cache_key:
+            self._shadow.keys[event.name] = call.add.cache_key
         self.unsettled[request] = self.in_phase[request.phase][request] = None
         self._unsettled_uses.setdefault(event.name, []).append(request)
         self.runnable += 1

@@ -32,8 +32,15 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
             reached["add: n above 1"] += 1
         if op.outputs != CUMULATIVE:
             reached[f"add: {op.outputs} outputs"] += 1
-        if op.prefix and (of := ledger.latest_call.get(op.prefix.of)) and of.add.salt != op.salt:
-            reached["add: a prefix under another salt"] += 1
+        if op.prefix and (of := ledger.latest_call.get(op.prefix.of)):
+            if of.add.salt != op.salt:
+                reached["add: a prefix under another salt"] += 1
+            if of.add.adapter != op.adapter:
+                reached["add: a prefix under another adapter"] += 1
+        if op.adapter:
+            adapters = {op.adapter, *(request.call.add.adapter for request in ledger.live())}
+            if len(adapters - {0}) > ledger.profile.max_adapters:
+                reached["add: more adapters than fit"] += 1
 
 
 def count_after(ledger: Ledger, reached: Counter[str]) -> None:

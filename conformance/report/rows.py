@@ -49,6 +49,7 @@ def _operation(row: Row) -> str:
                 "resumable" * op.resumable,
                 "never reads" * (not op.reads),
                 f"salt {op.salt}" * bool(op.salt),
+                f"adapter {op.adapter}" * bool(op.adapter),
                 f"{op.outputs} outputs" * (op.outputs != CUMULATIVE),
             ]
             text = f"add {op.id} ({', '.join(filter(None, traits))})"

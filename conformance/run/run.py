@@ -47,7 +47,7 @@ from conformance.triage import causes
 
 def needs(op: Op) -> Iterable[Feature]:
     match op:
-        case Add(priority=0, resumable=False, reads=True, stop_after=None, salt=0) if (
+        case Add(priority=0, resumable=False, reads=True, stop_after=None, salt=0, adapter=0) if (
             op.outputs == CUMULATIVE
         ):
             return []
@@ -58,6 +58,7 @@ def needs(op: Op) -> Iterable[Feature]:
                 Feature.STREAMS: not op.reads,
                 Feature.LATE_STOP: (op.stops_at or 0) > 1,
                 Feature.SALT: op.salt,
+                Feature.ADAPTERS: op.adapter,
                 Feature.OUTPUT_KINDS: op.outputs != CUMULATIVE,
             }
             return [feature for feature, is_wanted in wanted.items() if is_wanted]

@@ -35,6 +35,12 @@ class Add:
     reads: bool = True
     salt: int = 0
     outputs: str = CUMULATIVE
+    adapter: int = 0
+
+    @property
+    def cache_key(self) -> int:
+        """Requests may share cached state only if this is equal."""
+        return self.salt << 32 | self.adapter
 
     @property
     def stops_at(self) -> int | None:

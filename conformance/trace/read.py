@@ -111,6 +111,7 @@ _FIELDS: dict[str, Callable[[object], object]] = {
     "prefix": _prefix,
     "resumable": values.flag,
     "salt": _length,
+    "adapter": _length,
     "outputs": lambda value: values.choice(value, "kind of outputs", OUTPUT_KINDS),
     "mode": lambda value: values.choice(value, "mode of pausing", PAUSE_MODES),
     "times": _positive,

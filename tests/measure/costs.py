@@ -56,7 +56,9 @@ def overhead_of(path):
 
 def _stages(backend, examples):
     seconds = Counter()
-    with engine_on(VERSION, backend) as engine, engine_on(VERSION, backend) as bare:
+    # A whole trace is timed in one call, which must not pass for a hang.
+    patient = partial(engine_on, VERSION, backend, hang_seconds=300)
+    with patient() as engine, patient() as bare:
         bare.patch(f"{beside.__file__}::bare")
         for setup, ops in examples:
             engine.start(setup)

@@ -8,7 +8,7 @@ from typing import Any
 from vllm.engine.protocol import StreamingInput
 
 from conformance.engines.probing import watch
-from conformance.engines.v1.driver.front import prompt_of
+from conformance.engines.v1.driver.front import prompt_of, routing_of
 from conformance.observation.events import Received
 from conformance.observation.tokens import Tokens
 from conformance.trace.ops import DELTA, Add
@@ -25,7 +25,7 @@ class Stream:
             self.read()
         self.append(tokens, None)
         prompt = self._more_input() if add.resumable else prompt_of(tokens, add.salt)
-        outputs = engine.generate(prompt, params, add.id, priority=add.priority)
+        outputs = engine.generate(prompt, params, add.id, **routing_of(add))
         self.task = asyncio.create_task(self._take(outputs, on_output))
 
     def append(self, tokens: Tokens, params: Any) -> None:
