@@ -130,6 +130,13 @@ def title(name):
     return f"{mutant.kind} in `{mutant.function.rpartition('.')[2]}`, {mutant.line}:{mutant.column}"
 
 
+def why_it_survives(name, race):
+    why = NOTES["survivors"].get(name, "Not yet explained.")
+    if stray := race.get("stray"):
+        why += f" The search stopped early, at a finding that shows with no fault too: {stray}."
+    return why
+
+
 def catch_tables(races):
     caught = {name: race for name, race in races.items() if race["ours"]}
     searches = list(catches.SEARCHES)
@@ -145,8 +152,8 @@ def catch_tables(races):
         figures = (summary(seconds(race, s) for race in caught.values()) for s in searches)
         rows.append([f"**{label}**", "", *(f"{figure:.1f}" for figure in figures)])
     survivors = [
-        [title(name), NOTES["survivors"].get(name, "not yet explained")]
-        for name in races
+        [title(name), why_it_survives(name, race)]
+        for name, race in races.items()
         if name not in caught
     ]
     return (
