@@ -148,14 +148,6 @@ class Output(NamedTuple):
     prompt: Tokens | None = None  # as the output echoes it. Given once `reason` is
 
 
-class Received(NamedTuple):
-    """All that a session's client, which began to read late, has read by now."""
-
-    id: str
-    answers: int
-    tokens: Tokens
-
-
 class Failed(NamedTuple):
     """The operation did not return."""
 
@@ -184,7 +176,6 @@ Event = (
     | Loaded
     | Moved
     | Output
-    | Received
     | Failed
 )
 
