@@ -112,7 +112,8 @@ def test_the_test_case_passes_then_raises_shrinks_and_remembers(tmp_path):
     trace = re.sub(r"^E +", "", failed[failed.rindex("format = 1") :], flags=re.M)
     assert 'op = "abort"' in trace
 
-    only_reuses = "    settings = hypothesis.settings(api.TestCase.settings, phases=['reuse'])"
+    phases = "[hypothesis.Phase.reuse]"
+    only_reuses = f"    settings = hypothesis.settings(api.TestCase.settings, phases={phases})"
     again = run(f"import hypothesis\n{TEST_CASE}{only_reuses}", "abort-not-reported").stdout
     assert "AssertionError: finished-id-delivery:" in again
 
