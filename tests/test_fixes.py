@@ -40,7 +40,7 @@ def test_a_fixture_passes_under_its_fix(engine_for, name, version):
     fixed = replay(engine := _engine(engine_for, name, version, f"fix {name}"), trace)
     assert not fixed.reproduces
     # Once it gets further, a trace may meet another known bug. One fix changes the client's input.
-    if name != "session-outgrows-model-length":
+    if not name.startswith("session-outgrows"):
         judge(engine, fixed, known_on(version), fixed.result.findings)
         assert all(finding.known_as for finding in fixed.result.findings)
 
@@ -60,6 +60,7 @@ _NO_SCRIPT = (
     "session-resumes-from-wrong-draft",
     "session-resumes-from-wrong-column",
     "session-outgrows-model-length",
+    "session-outgrows-token-budget",
     "session-stalls-on-draft-blocks",
     # Each is another trace of a bug whose script is tested.
     "async-prefill-preempts-itself",

@@ -35,9 +35,9 @@ def adds(draw, ids):
     add = ops.Add(draw(ids), draw(sizes), draw(sizes), draw(maybe(st.integers(1, 3))))
     prefix = st.builds(ops.Prefix, ids, st.integers(0, add.prompt))
     add = replace(add, priority=draw(st.integers(-2, 2)), prefix=draw(maybe(prefix)))
-    add = replace(add, salt=draw(st.integers(0, 2)))
+    add = replace(add, salt=draw(st.integers(0, 2)), adapter=draw(st.integers(0, 2)))
     if draw(flags):
-        return replace(add, resumable=True, stop_after=draw(maybe(sizes)))
+        return replace(add, resumable=True, reads=draw(flags), stop_after=draw(maybe(sizes)))
     outputs = draw(st.sampled_from(ops.OUTPUT_KINDS))
     return replace(add, n=draw(st.integers(1, 3)), reads=draw(flags), outputs=outputs)
 
@@ -52,7 +52,7 @@ def operations(ids):
         "append": st.builds(ops.Append, ids, sizes, maybe(sizes)),
         "end_input": st.builds(ops.EndInput, ids),
         "reset_prefix_cache": st.builds(ops.ResetPrefixCache, flags, flags),
-        "pause": st.just(ops.Pause()),
+        "pause": st.builds(ops.Pause, st.sampled_from(ops.PAUSE_MODES)),
         "resume": st.just(ops.Resume()),
     }
     assert kinds.keys() == ops.OPS.keys()

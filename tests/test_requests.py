@@ -1,4 +1,4 @@
-"""Salts, kinds of outputs, the end of a session's input, and an MTP head."""
+"""Salts, adapters, kinds of outputs, sessions' ends and late readers, pauses, and an MTP head."""
 
 import pytest
 
@@ -13,12 +13,14 @@ from conformance.trace.ops import (
     Append,
     EndInput,
     Finish,
+    Pause,
     Prefix,
     Read,
+    Resume,
     Step,
 )
 from conformance.trace.read import read_op
-from tests.faults.catalog import REQUEST_FAULTS
+from tests.faults.catalog import ADAPTER_FAULTS, REQUEST_FAULTS, STREAM_FAULTS
 from tests.harness import IN_PROCESS, hunt, known_on
 
 VERSION, MODEL = "0.35.0", "nemotron-h"
@@ -30,6 +32,7 @@ SETTINGS = {
     "enable_prefix_caching": True,
     "async_scheduling": False,
 }
+LORA = {"enable_lora": True, "max_loras": 1}
 WITH_MTP = {**SETTINGS, "speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
 
 
@@ -57,6 +60,30 @@ def test_only_requests_of_one_salt_share_a_prefix(engine_for, front):
 def test_a_hit_across_salts_is_named_as_such(engine_for):
     result = result_of(engine_for(VERSION, "sim", "salt-left-out-of-hash"), *under_salts(1, 2))
     assert kinds(result)[0] == "foreign"
+
+
+@pytest.mark.parametrize("front", FRONTS)
+def test_adapters_take_turns_and_share_no_prefix(engine_for, front):
+    text = Prefix("text", 20)
+    ops = [Add(f"r{i}", 20, 2, prefix=text, adapter=each) for i, each in enumerate((1, 2, 0))]
+    ops += *(Finish(op.id) for op in ops), Add("again", 20, 2, prefix=text, adapter=2)
+    result = result_of(engine_for(VERSION, "sim"), *ops, front=front, settings=SETTINGS | LORA)
+    assert result.findings == []
+    assert result.reached["add: more adapters than fit"] == 1
+    assert result.reached["prefix cache hit"] == 1
+
+
+def test_an_adapter_is_refused_by_name_without_lora(engine_for):
+    with pytest.raises(Unsupported, match="enable_lora"):
+        result_of(engine_for(VERSION, "sim"), Add("a", 4, 1, adapter=1))
+
+
+@pytest.mark.parametrize("name", ADAPTER_FAULTS)
+def test_a_planted_fault_of_adapters_is_found(engine_for, name):
+    quarry = {name: lambda found: found.signature.invariant == ADAPTER_FAULTS[name].invariant}
+    pinned = {**IN_PROCESS["pinned"], "enable_lora": True}
+    plan = {**IN_PROCESS, "pinned": pinned, "known": known_on(VERSION), "shrinks": False}
+    assert name in hunt(engine_for(VERSION, "sim", name), MODEL, 1, 180, quarry, **plan)
 
 
 @pytest.mark.parametrize(("backend", "front"), [("sim", "sync"), ("sim", "async"), ("cpu", "sync")])
@@ -100,6 +127,35 @@ def test_a_planted_fault_is_found(engine_for, name):
     quarry = {name: lambda found: found.signature.invariant == REQUEST_FAULTS[name].invariant}
     engine, known = engine_for(VERSION, "sim", name), known_on(VERSION)
     assert name in hunt(engine, MODEL, 1, 120, quarry, known=known, shrinks=False, **IN_PROCESS)
+
+
+@pytest.mark.parametrize("outputs", ["cumulative", "delta"])
+@pytest.mark.parametrize("ending", [Read("a"), EndInput("a")])
+@pytest.mark.parametrize("change", ["", "backlog-merges-answers"])
+def test_a_session_that_is_read_late_has_each_answer_apart(engine_for, change, ending, outputs):
+    add = Add("a", 4, 3, resumable=True, reads=False, outputs=outputs)
+    ops = add, Append("a", 2), Append("a", 2), Finish("a"), ending
+    result = result_of(engine_for(VERSION, "sim", change), *ops, front="async")
+    assert kinds(result) == ["merged-answers"] * bool(change)
+    assert result.reached["read: a session's answers, late"] == 1
+
+
+@pytest.mark.parametrize("mode", ["wait", "abort"])
+def test_a_pause_of_any_mode_leaves_no_client_waiting(engine_for, mode):
+    sorts = Add("a", 5, 9), Add("b", 5, 9, n=2, outputs="final"), Add("c", 2, 1, resumable=True)
+    ops = *sorts, Step(3), Add("d", 5, 2), Pause(mode), Add("e", 5, 2), Step(2), Resume()
+    result = result_of(engine_for(VERSION, "sim"), *ops, front="async")
+    assert result.findings == []
+    assert result.reached["ended: length"] == {"wait": 6, "abort": 2}[mode]
+    with pytest.raises(Unsupported, match="async front"):
+        result_of(engine_for(VERSION, "sim"), Pause(mode))
+
+
+@pytest.mark.parametrize("name", STREAM_FAULTS)
+def test_a_planted_fault_of_the_async_front_is_found(engine_for, name):
+    quarry = {name: lambda found: found.signature.invariant == STREAM_FAULTS[name].invariant}
+    plan = {**IN_PROCESS, "front": "async", "known": known_on(VERSION), "shrinks": False}
+    assert name in hunt(engine_for(VERSION, "sim", name), MODEL, 1, 180, quarry, **plan)
 
 
 def test_state_is_followed_with_an_mtp_head(engine_for):

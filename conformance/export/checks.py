@@ -52,7 +52,7 @@ def check_for(signature: Signature, profile: Profile) -> Check:
         case "request-records", _ if kind in _SEEN_IN_OUTPUTS:
             return Check("outputs", {})
         case "state-provenance", "foreign":
-            raise no_script(signature, "it takes a record of the salt of each block")
+            raise no_script(signature, "it takes a record of the salt and adapter of each block")
         case "state-provenance", _ if cause.startswith("append after speculation"):
             raise no_script(signature, "it takes a model of where each draft's state is kept")
         case "state-provenance", _ if cause.startswith("append"):

@@ -56,6 +56,8 @@ def refuse_undrivable(trace: Trace, is_v0: bool) -> None:
     for op in trace.ops:
         if isinstance(op, Add) and op.outputs != CUMULATIVE:
             raise BadInput(f"export cannot write a script for outputs = {op.outputs!r}")
+        if isinstance(op, Add) and op.adapter:
+            raise BadInput("export cannot write a script for an adapter")
         if isinstance(op, EndInput):
             raise BadInput("export cannot write a script for end_input")
     if trace.front == "async" and not is_v0:

@@ -2,8 +2,8 @@
 
 An input is illegal if it is empty or leaves no room for a token within the model's length. It
 may be refused with an exception, or be accepted and then ended without running, as V0 does.
-Nor may more input take a session past that length, or a batch have no real token for a request.
-An engine starts, or vLLM refuses its settings on purpose.
+Nor may more input take a session past that length, or a batch have no real token for a request,
+or more adapters than fit. An engine starts, or vLLM refuses its settings on purpose.
 """
 
 import signal
@@ -80,7 +80,20 @@ def check_refusal(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         )
 
 
+def _too_many_adapters(ledger: Ledger) -> Iterator[Violation]:
+    batch = [ledger.latest_request[work.name] for work in ledger.last.work]
+    adapters = {request.call.add.adapter for request in batch} - {0}
+    if len(adapters) > (most := ledger.profile.max_adapters):
+        yield Violation(
+            Signature("no-crash", "impossible-batch", "step: more adapters than max_loras"),
+            f"the worker was told to run {len(adapters)} adapters at once, and has room for {most}",
+            tuple(request.label for request in batch if request.call.add.adapter),
+        )
+
+
 def _impossible_work(ledger: Ledger) -> Iterator[Violation]:
+    if ledger.profile.max_adapters:
+        yield from _too_many_adapters(ledger)
     for work in ledger.last.work:
         request = ledger.latest_request[work.name]
         is_session = request.call.add.resumable

@@ -5,9 +5,11 @@ sampled. On `sim` a token follows from those before it, so each one that a clien
 Deltas are joined first, and a request that asked for only a final output gets no other.
 The last output echoes the prompt. Each input of a session has its own limit, and one that
 would not fit the model gets an empty answer. Once its input has ended, it ends with the last
-answer, or at once if that has been given. An abort ends the request in the scheduler, and after
-it comes at most one output, with reason abort. After the drain no table in the front end, core or
-worker keeps an ended request. Tables are found by walking the engine's objects.
+answer, or at once if that has been given. A client that reads a session late gets each answer
+apart. An abort ends the request in the scheduler, and after it comes at most one output, with
+reason abort. A pause that aborts ends every request, and tells each client. After the drain no
+table in the front end, core or worker keeps an ended request. Tables are found by walking the
+engine's objects.
 
 Not checked: tables keyed by anything but a request's ID, such as V0's sequence numbers; which
 tokens V0 sampled, and when; and the exact length of a request that runs into the model's length,
@@ -21,6 +23,7 @@ from conformance.findings.violations import Signature, Violation
 from conformance.model.ledger import Ledger
 from conformance.model.requests import Call, Phase
 from conformance.model.transition import Answer, Drained
+from conformance.observation.events import Received
 from conformance.observation.profile import Feature
 from conformance.observation.snapshot import Snapshot
 from conformance.trace.ops import FINAL, STOP_TOKEN, Abort
@@ -41,9 +44,19 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         owner = request.call
         # An input that does not fit leaves a session idle, and vLLM ends an idle one by an abort.
         is_idle = owner.input_has_ended and owner.context >= ledger.profile.max_model_len
-        if request.ended_by == "abort" and owner.is_open and not is_idle:
+        if request.ended_by == "abort" and owner.is_open and not (is_idle or owner.is_dismissed):
             cause = "aborted by the engine"
             yield _violation("wrong-ending", cause, owner, "was aborted, but not by us")
+    for request in last.dismissed:
+        if request.phase is not Phase.ENDED:
+            cause = "abort of all: still in the scheduler"
+            yield _violation("abort-ignored", cause, request.call, "goes on running")
+        elif request.call.is_open and (request.call.reads or request.call.add.resumable):
+            who = "session" if request.call.add.resumable else "plain request"
+            what = "was aborted by a pause, and its client was not told"
+            yield _violation("never-ended", f"abort of all: {who}", request.call, what)
+    for received in last.received:
+        yield from _check_received(ledger.latest_call[received.id], received)
     for output in last.strays:
         yield Violation(
             Signature("request-records", "stray-output", "an ID that was never added"),
@@ -51,6 +64,17 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         )
     for answer in last.answers:
         yield from _check_answer(ledger, answer)
+
+
+def _check_received(call: Call, received: Received) -> Iterator[Violation]:
+    if given := call.outputs.get(0):
+        answers, cause = call.answered + given.finished, "session that is read late"
+        if received.answers != answers:
+            what = f"had {answers} answers, which its client read as {received.answers}"
+            yield _violation("merged-answers", cause, call, what)
+        # Cumulative outputs share a list, which may have grown since the last was given.
+        elif received.tokens[: len(given.tokens)] != given.tokens:
+            yield _violation("rewritten", cause, call, "was read with other tokens than it had")
 
 
 def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
@@ -64,7 +88,9 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
         return
     if call.add.outputs == FINAL and not output.reason:
         yield _violation("early-output", "before the final one", call, "got output before its end")
-    if call.input_has_ended and output.reason and output.finished != answer.is_to_last_input:
+    is_cut_short = call.is_dismissed and output.reason == "abort"
+    is_last_due = is_cut_short or answer.is_to_last_input
+    if call.input_has_ended and output.reason and output.finished != is_last_due:
         if output.finished:
             cause = "end of input: an input is left unanswered"
             yield _violation("wrong-ending", cause, call, "ended before its last input")
@@ -87,6 +113,8 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
     endings |= {(max(limit, 0), "length") for limit in (room, room + 1) if limit < wanted}
     if output.reason is None:
         is_right = length < max(endings)[0] and not output.finished
+    elif is_cut_short:
+        is_right = length <= max(endings)[0]
     else:
         is_right = (length, output.reason) in endings
     if is_right:

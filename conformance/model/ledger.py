@@ -31,12 +31,13 @@ from conformance.observation.events import (
     Output,
     Preempted,
     Published,
+    Received,
     Released,
     Sampled,
 )
 from conformance.observation.profile import Feature, Profile
 from conformance.observation.snapshot import Pool, Snapshot
-from conformance.trace.ops import Abort, Add, Append, EndInput, Pause, Read, Resume, Step
+from conformance.trace.ops import ABORT_ALL, Abort, Add, Append, EndInput, Pause, Read, Resume, Step
 
 
 class Ledger:
@@ -147,6 +148,11 @@ class Ledger:
             self.holds_outputs &= not op.mid_step
             if call := self.latest_call.get(op.id):
                 last.call, call.aborted = call, call.aborted or call.is_open
+        elif op == Pause(ABORT_ALL):
+            self.holds_outputs = False
+            last.dismissed = self.live()
+            for request in last.dismissed:
+                request.call.is_dismissed = True
 
     def _complete(self) -> None:
         """The part of a call's meaning that holds only once it has returned."""
@@ -189,8 +195,8 @@ class Ledger:
         label = f"{call.label}/{len(call.requests)}" if call.add.n > 1 else call.label
         request = self.latest_request[event.name] = Request(event.name, label, call, self.decisions)
         call.requests.append(request)
-        if self._shadow and call.add.salt:
-            self._shadow.keys[event.name] = call.add.salt
+        if self._shadow and call.add.cache_key:
+            self._shadow.keys[event.name] = call.add.cache_key
         self.unsettled[request] = self.in_phase[request.phase][request] = None
         self._unsettled_uses.setdefault(event.name, []).append(request)
         self.runnable += 1
@@ -347,6 +353,9 @@ class Ledger:
                 if request.phase is not Phase.ENDED:
                     self._move(request, phase)
 
+    def _received(self, event: Received) -> None:
+        self.last.received += (event,)
+
     def _failed(self, event: Failed) -> None:
         self.last.failure = event
 
@@ -368,5 +377,6 @@ _HANDLERS: dict[type, Callable[[Ledger, Any], None]] = {
     Loaded: Ledger._loaded,
     Moved: Ledger._moved,
     Output: Ledger._output,
+    Received: Ledger._received,
     Failed: Ledger._failed,
 }

@@ -4,7 +4,7 @@ from collections import Counter
 
 from conformance.model.ledger import Ledger
 from conformance.model.requests import Phase
-from conformance.trace.ops import CUMULATIVE, Abort, Add, Op, Step
+from conformance.trace.ops import CUMULATIVE, KEEP, Abort, Add, Op, Pause, Read, Step
 
 ILLEGAL = "illegal input"
 
@@ -21,6 +21,10 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
                 reached["hang-up" if call.reads else "hang-up: never read"] += 1
             if all(request.phase is Phase.ENDED for request in call.requests) and call.reads:
                 reached["abort: ended, its output on the way"] += 1
+    elif isinstance(op, Pause) and op.mode != KEEP and ledger.runnable:
+        reached[f"pause: {op.mode}, with requests live"] += 1
+    elif isinstance(op, Read) and ledger.latest_call[op.id].answered:
+        reached["read: a session's answers, late"] += 1
     elif isinstance(op, Add):
         if op.id in ledger.latest_call:
             reached["add: ID used again"] += 1
@@ -28,8 +32,15 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
             reached["add: n above 1"] += 1
         if op.outputs != CUMULATIVE:
             reached[f"add: {op.outputs} outputs"] += 1
-        if op.prefix and (of := ledger.latest_call.get(op.prefix.of)) and of.add.salt != op.salt:
-            reached["add: a prefix under another salt"] += 1
+        if op.prefix and (of := ledger.latest_call.get(op.prefix.of)):
+            if of.add.salt != op.salt:
+                reached["add: a prefix under another salt"] += 1
+            if of.add.adapter != op.adapter:
+                reached["add: a prefix under another adapter"] += 1
+        if op.adapter:
+            adapters = {op.adapter, *(request.call.add.adapter for request in ledger.live())}
+            if len(adapters - {0}) > ledger.profile.max_adapters:
+                reached["add: more adapters than fit"] += 1
 
 
 def count_after(ledger: Ledger, reached: Counter[str]) -> None:

@@ -27,6 +27,7 @@ class Call:
     requests: list["Request"] = field(default_factory=list)
     outputs: dict[int, Output] = field(default_factory=dict)  # the latest of each child
     aborted: bool = False
+    is_dismissed: bool = False  # a pause aborted everything, and it is owed word of that
     reads: bool = True
     has_lagged: bool = False  # outputs have waited for it, or on their way to it
     endings: int = 0  # outputs that said the request had finished
@@ -59,6 +60,11 @@ class Call:
     def is_open(self) -> bool:
         """The client still expects output, so it may not use the ID again."""
         return not self.aborted and not self.endings
+
+    @property
+    def has_unread(self) -> bool:
+        """A session ends for the ledger once its last output is queued, and not once it is read."""
+        return not (self.reads or self.aborted) and (self.add.resumable or not self.endings)
 
     @property
     def is_runnable(self) -> bool:

@@ -49,7 +49,7 @@ class BadRead(NamedTuple):
     found: Content
     publication: Publication | None
     suspect: str | None  # if it came by a transfer
-    is_of_other_key: bool = False  # what it found was computed under another salt
+    is_of_other_key: bool = False  # what it found was computed under another salt or adapter
 
 
 class Shadow:

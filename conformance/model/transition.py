@@ -6,7 +6,15 @@ from typing import NamedTuple
 from conformance.model.memory import Clash
 from conformance.model.requests import Call, Request
 from conformance.model.shadow import BadRead
-from conformance.observation.events import Failed, FreeCalled, Moved, Output, Released, Work
+from conformance.observation.events import (
+    Failed,
+    FreeCalled,
+    Moved,
+    Output,
+    Received,
+    Released,
+    Work,
+)
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
 from conformance.trace.ops import OP_NAMES, Abort, Add, Op, Step
@@ -46,11 +54,13 @@ class Transition:
     ids_taken_by: str | None = None
     # Ended requests that may have been delivered or lost. The others are as they were.
     in_question: Sequence[Request] = ()
+    dismissed: Sequence[Request] = ()  # live when a pause aborted everything
     bad_reads: tuple[BadRead, ...] = ()
     clashes: tuple[Clash, ...] = ()
     preempted: tuple[Request, ...] = ()
     moved: tuple[Moved, ...] = ()
     untold_ranks: tuple[tuple[str, int], ...] = ()  # of a name that others got
+    received: tuple[Received, ...] = ()
     strays: tuple[Output, ...] = ()
     over_released: tuple[tuple[Released, int], ...] = ()
     repeated_frees: tuple[FreeCalled, ...] = ()

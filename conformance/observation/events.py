@@ -148,6 +148,14 @@ class Output(NamedTuple):
     prompt: Tokens | None = None  # as the output echoes it. Given once `reason` is
 
 
+class Received(NamedTuple):
+    """All that a session's client, which began to read late, has read by now."""
+
+    id: str
+    answers: int
+    tokens: Tokens
+
+
 class Failed(NamedTuple):
     """The operation did not return."""
 
@@ -176,6 +184,7 @@ Event = (
     | Loaded
     | Moved
     | Output
+    | Received
     | Failed
 )
 

@@ -31,6 +31,7 @@ class Feature(StrEnum):
     CACHE_RESET = "a prefix cache to reset"
     PAUSE = "pausing"
     SALT = "cache salts"
+    ADAPTERS = "LoRA adapters, which take V1, the sim backend and enable_lora = true"
     OUTPUT_KINDS = "outputs other than cumulative ones"
     STREAMS = "streams, which only V1's async front has"
     LOGPROBS = "a model that computes logprobs"
@@ -65,6 +66,8 @@ class Profile(NamedTuple):
     connector: str = ""  # it names a model in `conformance.model.transfers`
     makes_up_tokens: bool = False  # by `MadeUpTokens`
     has_mtp_head: bool = False
+    model_takes_adapters: bool = False
+    max_adapters: int = 0  # in one batch
 
     @property
     def offloads(self) -> bool:

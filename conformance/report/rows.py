@@ -6,7 +6,17 @@ from itertools import groupby
 
 from conformance.findings.timeline import Row
 from conformance.report.wording import counted
-from conformance.trace.ops import CUMULATIVE, OP_NAMES, Abort, Add, Append, ResetPrefixCache, Step
+from conformance.trace.ops import (
+    CUMULATIVE,
+    KEEP,
+    OP_NAMES,
+    Abort,
+    Add,
+    Append,
+    Pause,
+    ResetPrefixCache,
+    Step,
+)
 
 
 def bursts(rows: Sequence[Row]) -> list[range]:
@@ -39,6 +49,7 @@ def _operation(row: Row) -> str:
                 "resumable" * op.resumable,
                 "never reads" * (not op.reads),
                 f"salt {op.salt}" * bool(op.salt),
+                f"adapter {op.adapter}" * bool(op.adapter),
                 f"{op.outputs} outputs" * (op.outputs != CUMULATIVE),
             ]
             text = f"add {op.id} ({', '.join(filter(None, traits))})"
@@ -54,6 +65,8 @@ def _operation(row: Row) -> str:
             text = f"append to {op.id} ({counted(op.prompt, 'token')}{limit})"
         case ResetPrefixCache():
             text = "reset_prefix_cache" + " (force)" * op.force + ", offloaded too" * op.offloaded
+        case Pause() if op.mode != KEEP:
+            text = f"pause ({op.mode})"
         case _:
             text = OP_NAMES[type(op)] + (f" {op.id}" if hasattr(op, "id") else "")
     return f"drain: {text}" if row.in_drain else text

@@ -27,6 +27,7 @@ from conformance.run.record import AS_APPLIED, ONE_MORE_STEP, ONE_STEP, Attempt,
 from conformance.trace.errors import BadInput
 from conformance.trace.ops import (
     CUMULATIVE,
+    KEEP,
     STEP,
     Abort,
     Add,
@@ -46,7 +47,7 @@ from conformance.triage import causes
 
 def needs(op: Op) -> Iterable[Feature]:
     match op:
-        case Add(priority=0, resumable=False, reads=True, stop_after=None, salt=0) if (
+        case Add(priority=0, resumable=False, reads=True, stop_after=None, salt=0, adapter=0) if (
             op.outputs == CUMULATIVE
         ):
             return []
@@ -57,6 +58,7 @@ def needs(op: Op) -> Iterable[Feature]:
                 Feature.STREAMS: not op.reads,
                 Feature.LATE_STOP: (op.stops_at or 0) > 1,
                 Feature.SALT: op.salt,
+                Feature.ADAPTERS: op.adapter,
                 Feature.OUTPUT_KINDS: op.outputs != CUMULATIVE,
             }
             return [feature for feature, is_wanted in wanted.items() if is_wanted]
@@ -64,6 +66,8 @@ def needs(op: Op) -> Iterable[Feature]:
             return [Feature.STREAMS]
         case ResetPrefixCache():
             return [Feature.CACHE_RESET]
+        case Pause() if op.mode != KEEP:
+            return [Feature.PAUSE, Feature.STREAMS]
         case Pause() | Resume():
             return [Feature.PAUSE]
     return []
@@ -141,7 +145,7 @@ class Run:
         if ledger.holds_outputs:
             self.apply(STEP)
         for call in ledger.latest_call.values():
-            if not call.reads and call.is_open:
+            if call.has_unread:
                 self.apply(Read(call.add.id))
 
     def drain(self, compare_outputs: bool = True) -> list[output_isolation.Comparable]:
@@ -222,12 +226,12 @@ class Run:
 
     def _read(self, request_id: str) -> None:
         call = self.ledger.latest_call.get(request_id)
-        if call and call.is_open and not call.reads:
+        if call and call.has_unread:
             self._transition(Read(request_id))
 
     def _session_taking_input(self, op: Append | EndInput) -> Call | None:
         call = self.ledger.latest_call.get(op.id)
-        if not call or not call.is_open or call.input_has_ended:
+        if not call or not call.is_open or call.input_has_ended or call.is_dismissed:
             return None
         if not call.add.resumable:
             how = "is appended to" if isinstance(op, Append) else "has its input ended"

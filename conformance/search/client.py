@@ -98,6 +98,7 @@ class Client:
             max_tokens or max_tokens_for(profile, prompt, shape.output),
             priority=shape.priority if Feature.PRIORITY in profile.features else 0,
             outputs=shape.outputs if Feature.OUTPUT_KINDS in profile.features else CUMULATIVE,
+            adapter=shape.adapter if Feature.ADAPTERS in profile.features else 0,
         )
         self.do(add := self.with_trait(add, shape.trait, like))
         return add
@@ -108,7 +109,7 @@ class Client:
             case Stops(position):
                 late = replace(add, stop_after=1 + position % add.max_tokens)
                 return late if self.can(late) else replace(add, stop_after=1)
-            case NeverReads() if self.can(Read(add.id)) and not add.resumable:
+            case NeverReads() if self.can(Read(add.id)):
                 return replace(add, reads=False)
             case Children(n) if not add.resumable:
                 return replace(add, n=min(n, self.profile.max_num_seqs))
@@ -129,8 +130,12 @@ class Client:
         }[how.sharing]
         prompt = min(max(add.prompt, tokens + how.at_least_one_more), longest_prompt(self.profile))
         prefix = Prefix(call.add.id, min(tokens, prompt))
-        salt = call.add.salt + (how.with_another_salt and Feature.SALT in self.profile.features)
-        return replace(add, prompt=prompt, prefix=prefix, salt=salt)
+        add = replace(add, prompt=prompt, prefix=prefix, salt=call.add.salt)
+        if not how.with_another_key:
+            return replace(add, adapter=call.add.adapter)
+        if add.adapter == call.add.adapter and Feature.SALT in self.profile.features:
+            return replace(add, salt=add.salt + 1)
+        return add
 
     def _has_work(self) -> bool:
         return bool(self.ledger.runnable) and not (self.run.stopped or self.ledger.paused)

@@ -29,7 +29,7 @@ from conformance.search.strategies import (
     shapes,
     shapes_that_share,
 )
-from conformance.trace.ops import STEP, Finish, Step
+from conformance.trace.ops import PAUSE_MODES, STEP, Finish, Step
 
 PHASES = (Phase.WAITING, Phase.PREFILL, Phase.DECODE, Phase.ENDED)
 
@@ -255,8 +255,9 @@ class Lifecycle(RuleBasedStateMachine):
         shape=shapes,
         which=picks,
         manner=manners,
+        pause=among(*PAUSE_MODES),
     )
-    def interrupt(self, what: str, shape: Shape, which: int, manner: Manner) -> None:
+    def interrupt(self, what: str, shape: Shape, which: int, manner: Manner, pause: str) -> None:
         """The rarer things that a client or an operator does."""
         shape = self._named(shape)
         if what == "unknown abort":
@@ -264,6 +265,6 @@ class Lifecycle(RuleBasedStateMachine):
         elif what == "illegal add":
             self._run.move(moves.add_illegal, shape)
         elif what == "add while paused":
-            self._run.move(moves.while_paused, Client.add, shape)
+            self._run.move(moves.while_paused, pause, Client.add, shape)
         else:
-            self._run.move(moves.while_paused, Client.abort_one, None, which, manner)
+            self._run.move(moves.while_paused, pause, Client.abort_one, None, which, manner)

@@ -152,8 +152,10 @@ def add_illegal(client: Client, shape: Shape) -> None:
     client.do(Add(shape.id, chosen((limit + 1, limit, 0), shape.prompt), 1))
 
 
-def while_paused(client: Client, move: Callable[..., object], *arguments: object) -> None:
+def while_paused(
+    client: Client, mode: str, move: Callable[..., object], *arguments: object
+) -> None:
     if client.can(Pause()):
-        client.do(Pause(), STEP)
+        client.do(Pause(mode) if client.can(Pause(mode)) else Pause(), STEP)
         move(client, *arguments)
         client.do(STEP, Resume())

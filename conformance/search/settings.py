@@ -126,6 +126,8 @@ def draw_settings(
             "num_gpu_blocks_override",
             *((one + 2 * batch,) if is_wide else (one + s for s in spare)),
         )
+    if build.backend == "sim" and first.model_takes_adapters and seldom("enable_lora", True):
+        draw("max_loras", 1, 2)
     return {**settings, **pinned}
 
 

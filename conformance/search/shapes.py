@@ -23,7 +23,7 @@ class Begins(NamedTuple):
     recency: int  # 0 for the latest
     sharing: Literal["its prompt", "all of mine", "half its prompt", "its prompt and answer"]
     at_least_one_more: bool
-    with_another_salt: bool = False
+    with_another_key: bool = False
 
 
 class Stops(NamedTuple):
@@ -50,6 +50,7 @@ class Shape(NamedTuple):
     output: int  # a pick
     priority: int = 0
     outputs: str = CUMULATIVE
+    adapter: int = 0
     trait: Trait = None
     id: str = ""
 

@@ -35,7 +35,7 @@ _BEGINNINGS = [Begins(*each) for each in product(range(3), _SHARINGS, (False, Tr
 _TRAITS: list[Trait] = [
     *[None] * 144,
     *_BEGINNINGS * 3,
-    *(each._replace(with_another_salt=True) for each in _BEGINNINGS),
+    *(each._replace(with_another_key=True) for each in _BEGINNINGS),
     *map(Stops, range(48)),
     *[Children(2), Children(3)] * 12,
     *map(ReusesId, range(24)),
@@ -50,11 +50,11 @@ manners = among(*(Manner(*each) for each in product((False, True), (False, False
 
 @st.composite
 def _shapes(draw: st.DrawFn, traits: st.SearchStrategy[Trait]) -> Shape:
-    return Shape(draw(picks), draw(picks), *draw(_priorities_and_outputs), draw(traits))
+    return Shape(draw(picks), draw(picks), *draw(_options), draw(traits))
 
 
-# One draw for both, since draws are a good part of a search's time.
-_priorities_and_outputs = among(*product(range(3), (CUMULATIVE, CUMULATIVE, DELTA, FINAL)))
+# One draw for priority, outputs and adapter, since draws are a good part of a search's time.
+_options = among(*product(range(3), (CUMULATIVE, CUMULATIVE, DELTA, FINAL), range(4)))
 shapes = _shapes(among(*_TRAITS))
 plain_shapes = _shapes(st.none())
 shapes_that_share = _shapes(beginnings)

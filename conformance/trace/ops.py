@@ -12,6 +12,7 @@ STOP_TOKEN = 3
 _PROMPT_TOKENS = bytes(8 + byte % 248 for byte in range(256))
 _SHORT = 128
 OUTPUT_KINDS = CUMULATIVE, DELTA, FINAL = "cumulative", "delta", "final"
+PAUSE_MODES = KEEP, WAIT, ABORT_ALL = "keep", "wait", "abort"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,12 @@ class Add:
     reads: bool = True
     salt: int = 0
     outputs: str = CUMULATIVE
+    adapter: int = 0
+
+    @property
+    def cache_key(self) -> int:
+        """Requests may share cached state only if this is equal."""
+        return self.salt << 32 | self.adapter
 
     @property
     def stops_at(self) -> int | None:
@@ -96,7 +103,7 @@ class ResetPrefixCache:
 
 @dataclass(frozen=True)
 class Pause:
-    pass
+    mode: str = KEEP
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,17 @@ from pathlib import Path
 from conformance.trace import document, values
 from conformance.trace.errors import BadInput, shown
 from conformance.trace.model import BACKENDS, FORMAT, FRONTS, Expect, Trace
-from conformance.trace.ops import FINAL, OPS, OUTPUT_KINDS, Add, Append, Op, Prefix, Step
+from conformance.trace.ops import (
+    FINAL,
+    OPS,
+    OUTPUT_KINDS,
+    PAUSE_MODES,
+    Add,
+    Append,
+    Op,
+    Prefix,
+    Step,
+)
 from conformance.trace.settings import parse_settings
 
 MAX_OPERATIONS = 100_000
@@ -72,8 +82,6 @@ def read_op(entry: object) -> Op:
             raise BadInput(f"a prefix of {op.prefix.tokens} does not fit a prompt of {op.prompt}")
         if op.resumable and op.n > 1:
             raise BadInput("a resumable request cannot have n above 1")
-        if op.resumable and not op.reads:
-            raise BadInput("the client of a resumable request must read")
         if op.resumable and op.outputs == FINAL:
             raise BadInput("a resumable request cannot have only a final output")
     return op
@@ -103,7 +111,9 @@ _FIELDS: dict[str, Callable[[object], object]] = {
     "prefix": _prefix,
     "resumable": values.flag,
     "salt": _length,
+    "adapter": _length,
     "outputs": lambda value: values.choice(value, "kind of outputs", OUTPUT_KINDS),
+    "mode": lambda value: values.choice(value, "mode of pausing", PAUSE_MODES),
     "times": _positive,
     **dict.fromkeys(("force", "offloaded", "reads", "hold", "hang_up", "mid_step"), values.flag),
 }

@@ -57,6 +57,14 @@ _CHAINED_HIT_WAITS = _fix(
     "any(new_computed_blocks[-1] is target for _, target in self._pending_cow_copies)",
     on=("0.34.0",),
 )
+# Later releases turn the input down.
+_INPUT_IS_CUT_SHORT = _fix(
+    f"{_SCHEDULER}._update_request_as_session",
+    "keep_end = session.num_tokens - 1",
+    "keep_end = session.num_tokens - 1; "
+    "del update.prompt_token_ids[max(0, self.max_model_len - session.num_tokens) :]",
+    on=("0.34.0",),
+)
 _WAITS_FOR_OWN_STEP = _fix(
     f"{_SCHEDULER}.schedule",
     "if not self._request_blocks_can_be_freed(preempted_req):",
@@ -220,12 +228,6 @@ FIXES = {
         "(r.priority, r.arrival_time)",
         "(r.priority, r.arrival_time, r.request_id)",
     ),
-    # It cuts the input short, where later releases turn it down.
-    "session-outgrows-model-length": _fix(
-        f"{_SCHEDULER}._update_request_as_session",
-        "keep_end = session.num_tokens - 1",
-        "keep_end = session.num_tokens - 1; "
-        "del update.prompt_token_ids[max(0, self.max_model_len - session.num_tokens) :]",
-        on=("0.34.0",),
-    ),
+    "session-outgrows-model-length": _INPUT_IS_CUT_SHORT,
+    "session-outgrows-token-budget": _INPUT_IS_CUT_SHORT,
 }

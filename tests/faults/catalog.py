@@ -287,6 +287,51 @@ REQUEST_FAULTS = {
     ),
 }
 
+# Each takes enable_lora.
+ADAPTER_FAULTS = {
+    "adapter-left-out-of-hash": _fault(
+        "state-provenance",
+        "v1.core.kv_cache_utils:generate_block_hash_extra_keys",
+        "_gen_lora_extra_hash_keys(request)",
+        "[]",
+    ),
+    "admitted-adapter-not-counted": _fault(
+        "no-crash",
+        f"{_SCHEDULER}.schedule",
+        "scheduled_loras.add(request.lora_request.lora_int_id)",
+        "pass",
+    ),
+    "last-adapter-slot-never-used": _fault(
+        "progress",
+        f"{_SCHEDULER}.schedule",
+        "len(scheduled_loras) == self.lora_config.max_loras",
+        "len(scheduled_loras) + 1 == self.lora_config.max_loras",
+    ),
+}
+
+_BACKLOG = "v1.engine.output_processor:StreamingInputOutputCollector"
+# Each takes V1's async front.
+STREAM_FAULTS = {
+    "backlog-merges-answers": _fault(
+        "request-records",
+        f"{_BACKLOG}.put",
+        "self._backlog and not _is_chunk_boundary(self._backlog[-1])",
+        "self._backlog",
+    ),
+    "abort-of-all-tells-nobody": _fault(
+        "request-records",
+        "v1.engine.core:EngineCoreProc.pause_scheduler",
+        "self._send_abort_outputs(aborted_reqs)",
+        "pass",
+    ),
+    "pause-that-waits-aborts": _fault(
+        "request-records",
+        "v1.engine.core:EngineCoreProc.pause_scheduler",
+        'if mode == "abort":',
+        'if mode != "keep":',
+    ),
+}
+
 _ON_ABORT = f"{_SCHEDULER}.finish_requests", "valid_requests.append(request)"
 OTHER_EDITS = {
     "merged-deltas-lose-tokens": Edit(
@@ -353,6 +398,7 @@ def edits_for(name):
     if name.startswith("like "):
         return [LOOKALIKES[name.removeprefix("like ")].edit]
     faults = FAULTS | OFFLOADING_FAULTS | LOCAL_FAULTS | REQUEST_FAULTS
+    faults |= ADAPTER_FAULTS | STREAM_FAULTS
     faults |= {name: fault for name, (fault, _) in SERVER_FAULTS.items()}
     return [faults[name].edit if name in faults else OTHER_EDITS[name]]
 

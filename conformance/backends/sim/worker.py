@@ -13,6 +13,11 @@ class SimWorker(StandInWorker):
     computes = False
     model_runner: Any
 
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        # Layers that never run need no adapters, whose kernels this device lacks.
+        self.model_runner.lora_config = None
+        super().load_model(*args, **kwargs)
+
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
         connector = None

@@ -19,13 +19,15 @@ from conformance.engines import failures, tables
 from conformance.engines.adapter import Adapter, unhandled
 from conformance.engines.probing import first_of, recipes_of, watch
 from conformance.engines.v1.driver import front, last_words, step_control
-from conformance.engines.v1.driver.streams import Stream
+from conformance.engines.v1.driver.streams import LateSession, Stream
 from conformance.engines.v1.probes.worker import WorkerOptions
 from conformance.observation.events import Event, Failed
 from conformance.observation.profile import Setup
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
 from conformance.trace.ops import (
+    ABORT_ALL,
+    KEEP,
     Abort,
     Add,
     Append,
@@ -37,6 +39,12 @@ from conformance.trace.ops import (
     Resume,
     Step,
 )
+
+
+def _lets_outputs_arrive(op: Op) -> bool:
+    if isinstance(op, Step):
+        return not op.hold
+    return op.mid_step if isinstance(op, Abort) else op == Pause(ABORT_ALL)
 
 
 class AsyncAdapter(Adapter):
@@ -116,7 +124,7 @@ class AsyncAdapter(Adapter):
             await self._act(op, tokens)
             await self._quiesce()
         self._take(observed or await self._ask("observe"))
-        if (isinstance(op, Step) and not op.hold) or (isinstance(op, Abort) and op.mid_step):
+        if _lets_outputs_arrive(op):
             while self._in_transit:
                 self._hand_over(self._in_transit.pop(0))
         self._has_sent = False
@@ -124,6 +132,8 @@ class AsyncAdapter(Adapter):
         # The front end may answer an output with an abort.
         if self._has_sent:
             self._take(await self._ask("observe"))
+        late = [each for each in self._streams.values() if isinstance(each, LateSession)]
+        self.events += filter(None, (each.received for each in late))
         self._raise_what_clients_got()
 
     async def _act(self, op: Op, tokens: Tokens) -> None:
@@ -133,7 +143,8 @@ class AsyncAdapter(Adapter):
                 if earlier := self._streams.get(op.id):
                     # Left to the garbage collector, it would abort its ID in some later example.
                     self._background.append(earlier.task)
-                self._streams[op.id] = Stream(self._engine, op, tokens, params, self._note_output)
+                kind = LateSession if op.resumable and not op.reads else Stream
+                self._streams[op.id] = kind(self._engine, op, tokens, params, self._note_output)
             case Append():
                 stream = self._streams[op.id]
                 asked = op.continuing(stream.add)
@@ -141,7 +152,8 @@ class AsyncAdapter(Adapter):
             case EndInput():
                 self._streams[op.id].end_input()
             case Read():
-                self._streams[op.id].read()
+                if op.id in self._streams:
+                    self._streams[op.id].read()
             case Abort(hang_up=True):
                 if op.id in self._streams:
                     self._streams[op.id].hang_up()
@@ -151,8 +163,11 @@ class AsyncAdapter(Adapter):
                 await self._while_alive(self._engine.reset_prefix_cache(op.force, op.offloaded))
             case Pause():
                 # It is answered once the steps in flight are done, which later operations take.
-                pause = first_of(self._client, "pause_generation_async", "pause_scheduler_async")
-                pausing = getattr(self._client, pause)(mode="keep", clear_cache=False)
+                # The scheduler's own pause queues new requests in every mode, as a sleep does.
+                pause = "pause_scheduler_async"
+                if op.mode == KEEP:
+                    pause = first_of(self._client, "pause_generation_async", pause)
+                pausing = getattr(self._client, pause)(mode=op.mode, clear_cache=False)
                 self._background.append(asyncio.ensure_future(pausing))
             case Resume():
                 await self._while_alive(self._engine.resume_generation())

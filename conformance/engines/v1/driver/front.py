@@ -7,6 +7,7 @@ from typing import Any
 from vllm import EngineArgs, SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.exceptions import VLLMValidationError
+from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import input_processor
 
@@ -44,6 +45,13 @@ def engine_arguments(setup: Setup, base: dict[str, object]) -> dict[str, object]
 def prompt_of(tokens: Tokens, salt: int = 0) -> dict[str, object]:
     prompt: dict[str, object] = {"type": "token", "prompt_token_ids": list(tokens)}
     return {**prompt, "cache_salt": str(salt)} if salt else prompt
+
+
+def routing_of(add: Add) -> dict[str, object]:
+    """The arguments that every way of adding a request takes."""
+    name = f"adapter-{add.adapter}"
+    lora = LoRARequest(name, add.adapter, lora_path=name) if add.adapter else None
+    return {"priority": add.priority, "lora_request": lora}
 
 
 def params_for(add: Add, profile: Profile, engine: Any) -> Any:

@@ -7,9 +7,11 @@ from typing import Any
 
 from vllm.engine.protocol import StreamingInput
 
-from conformance.engines.v1.driver.front import prompt_of
+from conformance.engines.probing import watch
+from conformance.engines.v1.driver.front import prompt_of, routing_of
+from conformance.observation.events import Received
 from conformance.observation.tokens import Tokens
-from conformance.trace.ops import Add
+from conformance.trace.ops import DELTA, Add
 
 
 class Stream:
@@ -23,7 +25,7 @@ class Stream:
             self.read()
         self.append(tokens, None)
         prompt = self._more_input() if add.resumable else prompt_of(tokens, add.salt)
-        outputs = engine.generate(prompt, params, add.id, priority=add.priority)
+        outputs = engine.generate(prompt, params, add.id, **routing_of(add))
         self.task = asyncio.create_task(self._take(outputs, on_output))
 
     def append(self, tokens: Tokens, params: Any) -> None:
@@ -51,3 +53,39 @@ class Stream:
     async def _more_input(self) -> AsyncGenerator[Any, None]:
         while given := await self._inputs.get():
             yield given
+
+
+class LateSession(Stream):
+    """The ledger must know when a session awaits input, so it hears of outputs as they are queued.
+
+    What the client then reads of them is told apart from that.
+    """
+
+    def __init__(
+        self, engine: Any, add: Add, tokens: Tokens, params: Any, on_output: Callable[[Any], None]
+    ) -> None:
+        self._on_output = on_output
+        self._has_queue = False
+        self._received = Received(add.id, 0, ())
+        watch(engine.output_processor, "add_request", before=self._watch_queue)
+        super().__init__(engine, add, tokens, params, self._receive)
+
+    @property
+    def received(self) -> Received | None:
+        return self._received if self._reads.is_set() and not self.task.cancelled() else None
+
+    def _watch_queue(self, request: Any, *arguments: Any, queue: Any = None, **_: object) -> None:
+        if not self._has_queue and request.external_req_id == self.add.id:
+            self._has_queue = True
+            watch(queue or arguments[-1], "put", before=self._queued)
+
+    def _queued(self, output: Any) -> None:
+        if not isinstance(output, Exception):
+            self._on_output(output)
+
+    def _receive(self, output: Any) -> None:
+        name, answers, tokens = self._received
+        for child in output.outputs:
+            answers += bool(child.finish_reason)
+            tokens = (*(tokens if self.add.outputs == DELTA else ()), *child.token_ids)
+        self._received = Received(name, answers, tokens)

@@ -69,7 +69,7 @@ class SyncAdapter(Adapter):
             case Add():
                 params = front.params_for(op, self.profile, self._engine)
                 self._engine.add_request(
-                    op.id, front.prompt_of(tokens, op.salt), params, priority=op.priority
+                    op.id, front.prompt_of(tokens, op.salt), params, **front.routing_of(op)
                 )
             case Append():
                 name, add = self._sessions[op.id]
@@ -98,8 +98,8 @@ class SyncAdapter(Adapter):
             front.prompt_of(tokens, add.salt),
             front.params_for(add, self.profile, engine),
             supported_tasks=engine.get_supported_tasks(),
-            priority=add.priority,
             resumable=add.resumable,
+            **front.routing_of(add),
         )
         if name is None:
             engine.input_processor.assign_request_id(request)

@@ -25,6 +25,9 @@ def profile_of(
         features.remove(Feature.STREAMS)
     if not computes:
         features.remove(Feature.LOGPROBS)
+    # An adapter has no weights here, so a real runner could not load it.
+    if computes or not config.lora_config:
+        features.remove(Feature.ADAPTERS)
     if not is_steady(model):
         features.remove(Feature.STEADY_LOGPROBS)
     if not takes_logit_bias:
@@ -60,4 +63,6 @@ def profile_of(
         connector=probes_for(scheduler.connector).KIND if scheduler.connector else "",
         makes_up_tokens=not computes,
         has_mtp_head=bool(getattr(model.hf_text_config, "num_nextn_predict_layers", 0)),
+        model_takes_adapters=getattr(model, "is_lora_supported", False),
+        max_adapters=config.lora_config.max_loras if config.lora_config else 0,
     )
