@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from conformance.engines import EngineError, renames
@@ -22,6 +22,14 @@ def watch(
     original = getattr(owner, method)
 
     def watched(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs:
+            # Passing no keywords on still copies them, and this runs several times in each step.
+            if before:
+                before(*args)
+            result = original(*args)
+            if after:
+                after(result, *args)
+            return result
         if before:
             before(*args, **kwargs)
         result = original(*args, **kwargs)
@@ -37,13 +45,17 @@ def caller(skipping: tuple[str, ...] = ()) -> str:
     frame = sys._getframe(2)
     while True:
         code = frame.f_code
-        if not code.co_filename.startswith(_OURS):
-            name = renames.as_we_know(code.co_name)
-            if not name.startswith(skipping):
-                return name
+        if name := _name_unless_skipped(code.co_filename, code.co_name, skipping):
+            return name
         if not frame.f_back:
             return code.co_name
         frame = frame.f_back
+
+
+@cache
+def _name_unless_skipped(file: str, function: str, skipping: tuple[str, ...]) -> str | None:
+    name = renames.as_we_know(function)
+    return None if file.startswith(_OURS) or name.startswith(skipping) else name
 
 
 @contextmanager

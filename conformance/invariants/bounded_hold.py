@@ -12,7 +12,7 @@ from conformance.observation.snapshot import Snapshot
 
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     last = ledger.last
-    if not last.work:
+    if not last.work or (seen.pools == last.before.pools and not last.changed_rights):
         return
     for pool, earlier in zip(seen.pools, last.before.pools, strict=False):
         if pool.on_worker or not pool.for_running or (pool is earlier and not last.changed_rights):

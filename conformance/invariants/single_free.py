@@ -34,10 +34,10 @@ def check(ledger: Ledger) -> Iterator[Violation]:
 
 def check_free_lists(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     """The worker's pools have no release call to watch, but a second one shows in the free list."""
-    for pool, earlier in zip(seen.pools, ledger.last.before.pools, strict=False):
+    for pool in seen.pools:
         if (
             pool.on_worker
-            and pool is not earlier
+            and pool not in ledger.last.before.pools
             and pool.free
             and len(set(pool.free)) < len(pool.free)
         ):

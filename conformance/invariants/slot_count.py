@@ -16,7 +16,7 @@ the sequences of one request share blocks.
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, filterfalse
 
 from conformance.findings.violations import Signature, Violation
 from conformance.model.ledger import Ledger
@@ -27,13 +27,14 @@ from conformance.observation.snapshot import Pool, Snapshot
 
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     last, before = ledger.last, ledger.last.before
-    is_pending_alike = seen[1:] == before[1:]
-    for pool, earlier in zip(seen.pools, (*before.pools, None), strict=False):
+    running = None
+    for pool in seen.pools:
         # Most steps leave a pool as it was, and a probe then shows the same object.
-        if pool is not earlier:
+        if is_new := pool not in before.pools:
             yield from _arithmetic(ledger, pool)
-        if pool is not earlier or last.changed_rights or (pool.on_worker and not is_pending_alike):
-            yield from _holders(ledger, seen, pool)
+        if is_new or last.changed_rights or (pool.on_worker and seen[1:] != before[1:]):
+            running = running or {request.name for request in ledger.running()}
+            yield from _holders(ledger, seen, pool, running)
     for block, names in last.clashes:
         first, second = labels = tuple(map(ledger.label, names))
         yield Violation(
@@ -104,16 +105,22 @@ def _arithmetic(ledger: Ledger, pool: Pool) -> Iterator[Violation]:
         yield _violation("shared", pool, f"twice in {pool.table}", message, labels(shared))
 
 
-def _holders(ledger: Ledger, seen: Snapshot, pool: Pool) -> Iterator[Violation]:
-    running = {request.name for request in ledger.running()}
-    for name in sorted({*chain(*pool.holders)}.difference(running)):
+def _holders(ledger: Ledger, seen: Snapshot, pool: Pool, running: set[str]) -> Iterator[Violation]:
+    needing: set[str] = running
+    # The worker releases later, so even a request that has ended in this step still has its slot.
+    if pool.on_worker and ledger.last.work:
+        needing = running.union([work.name for work in ledger.last.work])
+    others: set[str] = set()
+    lacking: set[str] = set()
+    for table in pool.holders:
+        if table.keys() != running:
+            others |= table.keys() - running
+        if pool.for_running and not all(map(table.get, needing)):
+            lacking.update(filterfalse(table.get, needing))
+    for name in sorted(others) if others else ():
         if not _may_hold(ledger, seen, pool, name):
             yield _leak(ledger, pool, name)
-    # The worker releases later, so even a request that has ended in this step still has its slot.
-    if pool.on_worker:
-        running.update([work.name for work in ledger.last.work])
-    tables = pool.holders if pool.for_running else ()
-    for name in sorted({name for table in tables for name in running if not table.get(name)}):
+    for name in sorted(lacking) if lacking else ():
         label = ledger.label(name)
         reused = any(name == delivered for delivered, _ in ledger.last.delivered)
         cause = f"{'reused ID' if reused else 'running'}: not in {pool.table}"

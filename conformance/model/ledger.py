@@ -66,6 +66,9 @@ class Ledger:
         self.steps_transferring = 0
         is_shadowed = Feature.PROVENANCE in profile.features
         self._shadow = Shadow(profile, self.transfers) if is_shadowed else None
+        self._for_shadow: Callable[[Awaiting], None] = (
+            self._shadow.note if self._shadow else lambda _: None
+        )
         # For each pool and unit, the decisions begun when it was last taken.
         self.acquired_after: dict[tuple[str, int], int] = {}
         self._uses: Counter[str] = Counter()
@@ -224,9 +227,8 @@ class Ledger:
         self.last.decided = True
         self._for_shadow(event)
 
-    def _for_shadow(self, event: Awaiting) -> None:
-        if self._shadow:
-            self._shadow.note(event)
+    def _published(self, event: Published) -> None:
+        self._for_shadow(event)
 
     def _ids_taken(self, event: IdsTaken) -> None:
         self.last.ids_taken_by = event.by
@@ -239,7 +241,7 @@ class Ledger:
         for name in event.finished:
             if name not in carried:
                 self._deliver(name)
-        for rank, told in enumerate(event.told_to_ranks):
+        for rank, told in enumerate(event.told_to_ranks) if event.finished else ():
             last.untold_ranks += tuple((name, rank) for name in event.finished if name not in told)
         last.executed = True
         last.ran |= bool(event.work)
@@ -362,7 +364,7 @@ class Ledger:
 
 _HANDLERS: dict[type, Callable[[Ledger, Any], None]] = {
     Called: Ledger._called,
-    Published: Ledger._for_shadow,
+    Published: Ledger._published,
     Admitted: Ledger._admitted,
     Ended: Ledger._ended,
     Preempted: Ledger._preempted,

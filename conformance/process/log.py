@@ -16,8 +16,8 @@ from typing import Any
 
 _END = struct.Struct("Q")
 _GROWTH = 1 << 16
-# Most entries are small numbers.
-_NUMBERS = [pickle.dumps(number, 5) for number in range(256)]
+# Most entries are small numbers. Each is one byte, which is less than the first of any pickle.
+_PICKLE = pickle.PROTO[0]
 
 
 class Writer:
@@ -26,8 +26,11 @@ class Writer:
         self._map_up_to(_END.size)
 
     def append(self, entry: object) -> None:
-        data = _NUMBERS[entry] if type(entry) is int else pickle.dumps(entry, 5)
         start = self._end[0]
+        if type(entry) is int and 0 <= entry < _PICKLE and start < self._size:
+            self._memory[start], self._end[0] = entry, start + 1
+            return
+        data = pickle.dumps(entry, 5)
         if (end := start + len(data)) > self._size:
             self._map_up_to(end)
         self._memory[start:end] = data
@@ -55,10 +58,15 @@ class Reader:
     def new_entries(self) -> Iterator[Any]:
         header = os.pread(self.descriptor, _END.size, 0).ljust(_END.size, b"\0")
         start, (end,) = self._offset, _END.unpack(header)
-        data = io.BytesIO(os.pread(self.descriptor, max(0, end - start), start))
+        data = os.pread(self.descriptor, max(0, end - start), start)
+        pickles = io.BytesIO(data)
         while self._offset < end:
-            entry = pickle.load(data)
-            self._offset = start + data.tell()
+            if (entry := data[self._offset - start]) < _PICKLE:
+                self._offset += 1
+            else:
+                pickles.seek(self._offset - start)
+                entry = pickle.load(pickles)
+                self._offset = start + pickles.tell()
             yield entry
 
     def close(self) -> None:

@@ -40,6 +40,11 @@ def applied(op: Op) -> Applied:
     return OP_NAMES[type(op)], *vars(op).values()
 
 
+def attempted(op: Op) -> Applied:
+    """`Attempt(op)`, as quickly."""
+    return None, *applied(op)
+
+
 @dataclass
 class Sighting:
     """Where in a run a signature first showed, and how often it did."""
@@ -75,6 +80,8 @@ class Record:
             self.note(*entry)
         elif isinstance(entry, Drained):
             del self.ops[entry.operations_before :]
+        elif entry[0] is None:
+            self._attempted(Attempt(OPS[entry[1]](*entry[2:])))
         else:
             self.ops.append(OPS[entry[0]](*entry[1:]))
 

@@ -6,6 +6,7 @@ beside the engine, and logs each thing before it does it. `RemoteRun` is the sup
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import assert_never
 
 from conformance import invariants
@@ -44,24 +45,21 @@ from conformance.trace.ops import (
 )
 from conformance.triage import causes
 
+_FOR_AN_ADD: tuple[tuple[Feature, Callable[[Add], object]], ...] = (
+    (Feature.PRIORITY, attrgetter("priority")),
+    (Feature.RESUMABLE, attrgetter("resumable")),
+    (Feature.STREAMS, lambda add: not add.reads),
+    (Feature.LATE_STOP, lambda add: (add.stops_at or 0) > 1),
+    (Feature.SALT, attrgetter("salt")),
+    (Feature.ADAPTERS, attrgetter("adapter")),
+    (Feature.OUTPUT_KINDS, lambda add: add.outputs != CUMULATIVE),
+)
+
 
 def needs(op: Op) -> Iterable[Feature]:
     match op:
-        case Add(priority=0, resumable=False, reads=True, stop_after=None, salt=0, adapter=0) if (
-            op.outputs == CUMULATIVE
-        ):
-            return []
         case Add():
-            wanted = {
-                Feature.PRIORITY: op.priority,
-                Feature.RESUMABLE: op.resumable,
-                Feature.STREAMS: not op.reads,
-                Feature.LATE_STOP: (op.stops_at or 0) > 1,
-                Feature.SALT: op.salt,
-                Feature.ADAPTERS: op.adapter,
-                Feature.OUTPUT_KINDS: op.outputs != CUMULATIVE,
-            }
-            return [feature for feature, is_wanted in wanted.items() if is_wanted]
+            return [feature for feature, is_needed in _FOR_AN_ADD if is_needed(op)]
         case Step(hold=True) | Abort(hang_up=True) | Abort(mid_step=True) | Read():
             return [Feature.STREAMS]
         case ResetPrefixCache():
@@ -262,11 +260,12 @@ class Run:
         # Before a first error, nothing that is live can be to blame for a crash.
         if self._has_failed or type(op) is ResetPrefixCache:
             self._log(Attempt(op, *causes.before_crash(self.ledger, op)))
+        elif op is STEP or op is self._applied:
+            self._log(ONE_MORE_STEP if op is STEP else AS_APPLIED)
         else:
-            self._log(
-                ONE_MORE_STEP if op is STEP else AS_APPLIED if op is self._applied else Attempt(op)
-            )
-        reach.count_before(self.ledger, op, self.reached)
+            self._log(record.attempted(op))
+        if op is not STEP:
+            reach.count_before(self.ledger, op, self.reached)
         self._observe(op, tokens)
 
     def _observe(self, op: Op, tokens: Tokens) -> None:

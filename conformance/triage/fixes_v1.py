@@ -163,6 +163,11 @@ FIXES = {
         "self.kv_connector.kv_connector.handle_preemptions(scheduler_output.kv_connector_metadata)"
         "; self.finish_requests(scheduler_output)",
     ),
+    "offload-stores-reused-state-block": _fix(
+        f"{_MANAGERS}:SingleTypeKVCacheManager.take_pending_boundary_state_offloads",
+        "return pending",
+        "return [offer for offer in pending if offer[2].block_hash_num_tokens == offer[3]]",
+    ),
     "sync-load-misses-state-copy": _fix(
         f"{_RUNNER}.execute_model",
         "self.model_state.preprocess_state(",

@@ -27,10 +27,8 @@ def server_of(engine):
 
 
 def cpu_seconds(engine):
-    # The clock of another process, which is finer than its entry in /proc.
-    server = time.clock_gettime((~server_of(engine).pid << 3) | 2)
-    earlier_servers = sum(server_of(engine).parent().cpu_times()[2:4])
-    return time.process_time() + server + earlier_servers
+    """Ours and the engine server's, whose clock is finer and quicker to read than /proc."""
+    return time.process_time() + time.clock_gettime((~engine._child.server_pid << 3) | 2)
 
 
 def megabytes(engine):

@@ -5,6 +5,7 @@ taken, released or put in a table are read after every transition, and the rest 
 """
 
 from collections.abc import Callable, Iterable
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 
@@ -68,7 +69,7 @@ class BlockProbe:
         self._touched: set[int] = set()
         self._last = Pool(_BLOCKS, "req_to_blocks", self._pool.num_gpu_blocks, (), ())
         self._whole: object = None  # what the last pool was made from, if it was read whole
-        self._free: set[int] = set()
+        self._free: list[int] | set[int] = []  # only a large pool comes to need a set
         self._watch(self._pool)
 
     def holds(self, name: str) -> bool:
@@ -119,14 +120,16 @@ class BlockProbe:
         free, counts = whole = self._free_list(), list(map(_count_of, blocks))
         if whole == self._whole and not has_changed:
             return None
-        self._whole, self._free = whole, set(free)
-        in_use = {unit: count for unit, count in enumerate(counts) if count}
+        self._whole, self._free = whole, free
+        in_use = dict(compress(enumerate(counts), counts))
         in_use.pop(self._pool.null_block.block_id, None)
         return tuple(free), in_use, None
 
     def _read_touched(self, free_count: int) -> _Reading | None:
         blocks = [self._pool.blocks[unit] for unit in self._touched]
         free = [block.block_id for block in blocks if _is_in_free_list(block)]
+        if isinstance(self._free, list):
+            self._free = set(self._free)
         self._free -= self._touched
         self._free.update(free)
         self._whole = None
