@@ -197,7 +197,7 @@ class Ledger:
         assert call, "vLLM admitted a request outside an add"
         label = f"{call.label}/{len(call.requests)}" if call.add.n > 1 else call.label
         request = self.latest_request[event.name] = Request(event.name, label, call, self.decisions)
-        call.requests.append(request)
+        call.requests += (request,)
         if self._shadow and call.add.cache_key:
             self._shadow.keys[event.name] = call.add.cache_key
         self.unsettled[request] = self.in_phase[request.phase][request] = None

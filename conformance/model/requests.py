@@ -24,7 +24,7 @@ class Call:
     add: Add
     label: str
     tokens: InitVar[Tokens]
-    requests: list["Request"] = field(default_factory=list)
+    requests: tuple["Request", ...] = ()
     outputs: dict[int, Output] = field(default_factory=dict)  # the latest of each child
     aborted: bool = False
     is_dismissed: bool = False  # a pause aborted everything, and it is owed word of that
@@ -32,8 +32,8 @@ class Call:
     has_lagged: bool = False  # outputs have waited for it, or on their way to it
     endings: int = 0  # outputs that said the request had finished
     # A resumable request answers each input in turn. Any other has just the one.
-    inputs: list[int] = field(default_factory=list)
-    asked: list[Add] = field(default_factory=list)  # each input's limits
+    inputs: tuple[int, ...] = ()
+    asked: tuple[Add, ...] = ()  # each input's limits
     appended: Tokens = ()
     answered: int = 0
     answered_tokens: int = 0
@@ -48,7 +48,7 @@ class Call:
 
     def __post_init__(self, tokens: Tokens) -> None:
         self._prompt = self._before_answer = _compact(tokens)
-        self.inputs, self.asked, self.context = [len(tokens)], [self.add], len(tokens)
+        self.inputs, self.asked, self.context = (len(tokens),), (self.add,), len(tokens)
         self.reads = self.add.reads
         self.has_lagged = not self.reads or self.add.outputs == FINAL
 
@@ -75,8 +75,8 @@ class Call:
         return self.asked[min(self.answered, len(self.asked) - 1)] if self.answered else self.add
 
     def append(self, append: Append, tokens: Tokens) -> None:
-        self.inputs.append(len(tokens))
-        self.asked.append(append.continuing(self.add))
+        self.inputs += (len(tokens),)
+        self.asked += (append.continuing(self.add),)
         self.appended += tokens
         if self.answered == len(self.inputs) - 1:
             self._take_next_input()
@@ -105,6 +105,9 @@ class Call:
         for token in output.tokens[first:]:
             due.append(source.following())
             source.add(token)
+        if output.finished:
+            # Every call is kept to the end of the run.
+            self._made_up.clear()
         return due
 
     def _take_next_input(self) -> None:

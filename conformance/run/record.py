@@ -37,7 +37,7 @@ Entry = Applied | Attempt | Found | Drained | Row | int
 
 def applied(op: Op) -> Applied:
     """An operation begins. A plain tuple pickles several times as fast as the operation would."""
-    return OP_NAMES[type(op)], *vars(op).values()
+    return OP_NAMES[type(op)], *map(op.__getattribute__, op.__match_args__)
 
 
 def attempted(op: Op) -> Applied:

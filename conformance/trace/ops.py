@@ -21,7 +21,7 @@ class Prefix:
     tokens: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Add:
     id: str
     prompt: int

@@ -32,11 +32,18 @@ def of_replay(path):
                 status = Path(f"/proc/{command.pid}/status").read_text()
                 own = int(status.partition("VmHWM:")[2].split()[0]) * 1024
                 family = [command, *command.children(recursive=True)]
-                together = max(together, sum(each.memory_full_info().pss for each in family))
+                together = max(together, sum(map(_unreclaimable, family)))
             time.sleep(0.2)
         result.seek(0)
         assert (command.returncode, json.load(result)["findings"]) == (0, []), path
     return own / 1e6, together / 1e6, time.monotonic() - began
+
+
+def _unreclaimable(process):
+    """What a cap counts for good. The kernel drops the pages of libraries, and reads them again."""
+    lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
+    own = (line.split()[1] for line in lines if line.startswith(("Pss_Anon:", "Pss_Shmem:")))
+    return 1024 * sum(map(int, own))
 
 
 def at_the_limits():
