@@ -18,13 +18,18 @@ def presets_among(architectures: Collection[str]) -> tuple[str, ...]:
     )
 
 
-def engine_args(model: str) -> dict[str, object]:
+def takes_images(preset: str) -> bool:
+    return (_FOLDER / preset / "preprocessor_config.json").exists()
+
+
+def engine_args(model: str, with_tokenizer: bool = False) -> dict[str, object]:
     shared: dict[str, object] = {"skip_tokenizer_init": True, "disable_log_stats": True}
-    if model in PRESETS:
-        return {
-            **shared,
-            "model": str(_FOLDER / model),
-            "load_format": "dummy",
-            "max_model_len": 512,
-        }
-    return {**shared, "model": model}
+    if model not in PRESETS:
+        return {**shared, "model": model}
+    preset = {**shared, "model": str(_FOLDER / model), "load_format": "dummy", "max_model_len": 512}
+    if takes_images(model):
+        # A processor of images needs a tokenizer. A video would set the least size of the cache.
+        preset["limit_mm_per_prompt"], with_tokenizer = {"video": 0}, True
+    if with_tokenizer:
+        preset |= {"skip_tokenizer_init": False, "tokenizer": str(_FOLDER / "tokenizer")}
+    return preset

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from conformance.engines import Unsupported, failures, tables
-from conformance.observation.events import Called, Event, Failed, Observation, Output
+from conformance.observation.events import Admitted, Called, Event, Failed, Observation, Output
 from conformance.observation.profile import Feature, Profile
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
@@ -22,6 +22,7 @@ class Adapter(ABC):
         self.events: list[Event] = []
         # For each request with delta outputs, each child's tokens and logprobs so far.
         self._deltas: dict[str, dict[int, tuple[Tokens, list[Any]]]] = {}
+        self._compiling: dict[str, list[str]] = {}  # the engine's names for each such request
 
     def apply(self, op: Op, tokens: Tokens) -> Observation:
         self.events[:] = [Called(op, tokens)]
@@ -39,6 +40,8 @@ class Adapter(ABC):
             refused = isinstance(op, Add | Append) and is_silent and failure.how != "exit"
             self.events.append(failure)
             return Observation(tuple(self.events), self._snapshot() if refused else None)
+        if type(op) is Add and op.grammar:
+            self._compiling[op.id] = [each.name for each in self.events if type(each) is Admitted]
         # A worker's exception is reported when the worker is read, and not raised.
         is_sound = Failed not in map(type, self.events)
         return Observation(tuple(self.events), snapshot if is_sound else None)

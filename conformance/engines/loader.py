@@ -40,7 +40,8 @@ class Loader:
     def start(self, setup: Setup, probe: str | None, copies_at_once: bool) -> Adapter:
         if self._generation == "v1" and self.build.backend != "gpu":
             import_module("conformance.backends.cpu_v1.transfers").copy_at_once(copies_at_once)
-        base = {**models.engine_args(setup.model), **self._backend_args}
+        with_tokenizer = setup.settings.get("skip_tokenizer_init") is False
+        base = {**models.engine_args(setup.model, with_tokenizer), **self._backend_args}
         if self.build.backend == "sim":
             # It computes nothing, so a model's config is enough.
             base["load_format"] = "dummy"

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from conformance.backends import models
 from conformance.export import scenario
 from conformance.export.checks import check_for
 from conformance.export.header import VARIABLE, Header
@@ -19,7 +20,17 @@ from conformance.observation.profile import Build, Feature, Profile
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.trace.errors import BadInput
 from conformance.trace.model import PRESETS, Settings, Trace
-from conformance.trace.ops import CUMULATIVE, STOP_TOKEN, Add, Append, EndInput, Pause
+from conformance.trace.ops import (
+    CUMULATIVE,
+    OP_NAMES,
+    STOP_TOKEN,
+    Add,
+    Append,
+    Compile,
+    EndInput,
+    Op,
+    Pause,
+)
 
 _BACKENDS = Path(__file__).parents[1] / "backends"
 # Every value passes through `literal`, so nobody's text can become code by being forgotten.
@@ -53,18 +64,29 @@ def refuse_undrivable(trace: Trace, is_v0: bool) -> None:
     for name, value in trace.engine.items():
         if name.endswith("parallel_size") and value != 1:
             raise BadInput(f"export cannot write a script for {name} = {value!r}, only for 1")
+    if trace.model in PRESETS and models.takes_images(trace.model):
+        raise BadInput(f"export cannot write a script for {trace.model}, which needs a processor")
     for op in trace.ops:
-        if isinstance(op, Add) and op.outputs != CUMULATIVE:
-            raise BadInput(f"export cannot write a script for outputs = {op.outputs!r}")
-        if isinstance(op, Add) and op.adapter:
-            raise BadInput("export cannot write a script for an adapter")
-        if isinstance(op, EndInput):
-            raise BadInput("export cannot write a script for end_input")
+        if what := _undrivable(op):
+            raise BadInput(f"export cannot write a script for {what}")
     if trace.front == "async" and not is_v0:
         raise BadInput(
             "export cannot write a script for V1's async front. "
             "If the trace is for V0, name the release with --vllm"
         )
+
+
+def _undrivable(op: Op) -> str | None:
+    if not isinstance(op, Add):
+        return OP_NAMES[type(op)] if isinstance(op, EndInput | Compile) else None
+    has = {
+        f"outputs = {op.outputs!r}": op.outputs != CUMULATIVE,
+        "an adapter": op.adapter,
+        "images": op.images,
+        "a stop string": op.stops_on_string,
+        "a grammar": op.grammar,
+    }
+    return next(filter(has.get, has), None)
 
 
 def title_of(finding: Finding) -> str:
@@ -134,7 +156,9 @@ def _settings(trace: Trace, seen: SeenOn) -> Settings:
             base["num_gpu_blocks_override"] = seen.profile.blocks
         if seen.is_v0:
             base["swap_space"] = 1 / 128
-    return base | {k: v for k, v in trace.engine.items() if k in seen.build.settings}
+    settings = base | {k: v for k, v in trace.engine.items() if k in seen.build.settings}
+    # The presets' tokenizer is not in the script, and none of its requests needs one.
+    return settings | {"skip_tokenizer_init": True} if trace.model in PRESETS else settings
 
 
 def _unused_id(taken: Collection[str]) -> str:

@@ -9,6 +9,7 @@ from conformance.trace.ops import (
     Abort,
     Add,
     Append,
+    Compile,
     EndInput,
     Finish,
     Op,
@@ -66,5 +67,5 @@ def _call(op: Op) -> str:
             return f"engine.reset_prefix_cache(reset_running_requests={op.force}{offloaded})"
         case Pause() | Resume():
             return f"pause({isinstance(op, Pause)})"
-        case Read() | EndInput():
+        case Read() | EndInput() | Compile():
             raise AssertionError("a trace with this operation is refused before this")

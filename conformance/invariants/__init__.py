@@ -27,6 +27,7 @@ from conformance.observation.snapshot import Snapshot
 # These read events alone, and so still hold good when the engine has failed half-way.
 ON_EVENTS: tuple[Callable[[Ledger], Iterator[Violation]], ...] = (
     single_free.check,
+    state_provenance.check_images,
     no_crash.check,
 )
 ON_SNAPSHOT: tuple[Callable[[Ledger, Snapshot], Iterator[Violation]], ...] = (

@@ -94,6 +94,12 @@ def _too_many_adapters(ledger: Ledger) -> Iterator[Violation]:
 def _impossible_work(ledger: Ledger) -> Iterator[Violation]:
     if ledger.profile.max_adapters:
         yield from _too_many_adapters(ledger)
+    if (encoding := ledger.last.encoding) and encoding.encoded > ledger.profile.encoder_budget:
+        yield Violation(
+            Signature("no-crash", "impossible-batch", "step: more to encode than the budget"),
+            f"the worker was told to encode {encoding.encoded} tokens of images at once, "
+            f"and has room for {ledger.profile.encoder_budget}",
+        )
     for work in ledger.last.work:
         request = ledger.latest_request[work.name]
         is_session = request.call.add.resumable

@@ -51,7 +51,7 @@ def comparable(ledger: Ledger, most: int = _MOST_RUN_ALONE) -> list[Comparable]:
 
 def _is_comparable(call: Call) -> bool:
     add = call.add
-    is_greedy = add.n == 1 and not add.resumable and add.stop_after is None
+    is_greedy = add.n == 1 and not add.resumable and add.stop_after is None and not add.grammar
     output = call.outputs.get(0)
     return bool(is_greedy and output and output.logprobs and _has_own_logprobs(output))
 

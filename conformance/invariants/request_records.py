@@ -7,7 +7,9 @@ The last output echoes the prompt. Each input of a session has its own limit, an
 would not fit the model gets an empty answer. Once its input has ended, it ends with the last
 answer, or at once if that has been given. A client that reads a session late gets each answer
 apart. An abort ends the request in the scheduler, and after it comes at most one output, with
-reason abort. A pause that aborts ends every request, and tells each client. After the drain no
+reason abort. A pause that aborts ends every request, and tells each client. A stop string ends its
+request in the scheduler too. Each token obeys its grammar, and a grammar that fails to compile ends
+its request with an error. After the drain no
 table in the front end, core or worker keeps an ended request. Tables are found by walking the
 engine's objects.
 
@@ -26,6 +28,7 @@ from conformance.model.transition import Answer, Drained
 from conformance.observation.events import Received
 from conformance.observation.profile import Feature
 from conformance.observation.snapshot import Snapshot
+from conformance.observation.tokens import grammatical
 from conformance.trace.ops import FINAL, STOP_TOKEN, Abort
 
 
@@ -44,7 +47,9 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         owner = request.call
         # An input that does not fit leaves a session idle, and vLLM ends an idle one by an abort.
         is_idle = owner.input_has_ended and owner.context >= ledger.profile.max_model_len
-        if request.ended_by == "abort" and owner.is_open and not (is_idle or owner.is_dismissed):
+        is_by_front = owner.add.stops_on_string or owner.grammar_has_failed
+        is_due = is_idle or owner.is_dismissed or is_by_front
+        if request.ended_by == "abort" and owner.is_open and not is_due:
             cause = "aborted by the engine"
             yield _violation("wrong-ending", cause, owner, "was aborted, but not by us")
     for request in last.dismissed:
@@ -102,6 +107,14 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
     for request in call.requests:
         if request.ended_by == "ignored":
             return
+    if call.grammar_has_failed and not is_cut_short:
+        if (output.reason, output.tokens) != ("error", ()):
+            what = f"has a grammar that failed, and got reason {output.reason} and not an error"
+            yield _violation("wrong-ending", "grammar: failed, and no error", call, what)
+        return
+    if call.add.stops_on_string and output.reason and call.requests[output.child].is_runnable:
+        cause = "stop string: still in the scheduler"
+        yield _violation("never-ended", cause, call, "met its stop string, and goes on running")
     yield from _check_content(ledger, answer)
     length, add = len(output.tokens) - answer.answered_tokens, answer.asked
     room = ledger.profile.max_model_len - answer.context
@@ -111,6 +124,10 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
         return
     endings = {(wanted, "stop" if add.stops_at else "length")} if wanted <= room + 1 else set()
     endings |= {(max(limit, 0), "length") for limit in (room, room + 1) if limit < wanted}
+    if add.stops_on_string and wanted <= room + 1:
+        # The front end takes a step's tokens together, and only then looks for the string.
+        most = min(wanted + ledger.profile.lookahead, add.max_tokens, room + 1)
+        endings |= {(more, "stop") for more in range(wanted, most + 1)}
     if output.reason is None:
         is_right = length < max(endings)[0] and not output.finished
     elif is_cut_short:
@@ -134,9 +151,14 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
 def _check_tokens(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
     call, output, asked = answer.call, answer.output, answer.asked
     start = answer.answered_tokens
+    for place in range(len(answer.earlier), len(output.tokens)) if asked.grammar else ():
+        if (given := output.tokens[place]) != grammatical(given, place):
+            what = f"got {given} as token {place + 1} of its answer, which its grammar forbids"
+            yield _violation("wrong-token", "grammar: a token that it forbids", call, what)
+            return
     for place, due in enumerate(answer.made_up, max(len(answer.earlier), start)):
         number, given = place - start + 1, output.tokens[place]
-        if number == asked.stop_after and asked.stops_at:
+        if asked.stops_on_string or (number == asked.stop_after and asked.stops_at):
             due = STOP_TOKEN if Feature.LATE_STOP in ledger.profile.features else due
         if given != due:
             who = "session" if start else "plain request"

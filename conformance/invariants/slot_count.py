@@ -1,7 +1,8 @@
 """In each pool, free, held and reserved add up to capacity, and every holder has a right to hold.
 
-The pools are Mamba slots, worker rows, cache blocks and offloaded chunks. A cached block with no
-holder is free; the null block is reserved. A holder is a live request, an ended or preempted one
+The pools are Mamba slots, worker rows, cache blocks, encoder tokens and offloaded chunks. What is
+cached and has no holder is free; the null block is reserved. The worker keeps no more encoder
+outputs than that pool has room for. A holder is a live request, an ended or preempted one
 whose release is still on its way to the worker, a pending copy, a deferred free, or a store or a
 load that is under way. Reference counts equal holders. Each running request has its slot, and no
 two write to the same one. After the drain, only the drain's own request may hold anything, and
@@ -35,6 +36,12 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         if is_new or last.changed_rights or (pool.on_worker and seen[1:] != before[1:]):
             running = running or {request.name for request in ledger.running()}
             yield from _holders(ledger, seen, pool, running)
+    if last.encoding and last.encoding.held > ledger.profile.encoder_cache:
+        yield Violation(
+            Signature("slot-count", "leaked", "encoder tokens, kept by the worker"),
+            f"the worker keeps {last.encoding.held} tokens of encoder outputs, "
+            f"and has room for {ledger.profile.encoder_cache}",
+        )
     for block, names in last.clashes:
         first, second = labels = tuple(map(ledger.label, names))
         yield Violation(

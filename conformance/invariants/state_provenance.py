@@ -1,7 +1,8 @@
 """State that a request resumes from was written, by a step that ran, for that prefix and key.
 
-A request's key is its salt and its adapter. Shadow memory built from what the worker was sent
-decides this, for attention blocks and Mamba states alike.
+A request's key is its salt, its adapter and its images so far. Shadow memory built from what the
+worker was sent decides this, for attention blocks and Mamba states alike. A step that computes an
+image's tokens also finds that image's output in the worker's encoder cache.
 
 Not checked: whether the worker and its kernels then do as they were told, which
 is `output-isolation`'s part; V0, whose Mamba state is outside its block tables; any drafter but
@@ -20,10 +21,20 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     for read in ledger.last.bad_reads:
         label = ledger.label(read.name)
         place = f"block {read.block}" if read.block else "the null block"
-        by = "a request with another salt or adapter" if read.is_of_other_key else "no step"
+        by = f"a request with another {read.other_key}" if read.other_key else "no step"
         yield Violation(
             Signature("state-provenance", *causes.of_bad_read(ledger, read)),
             f'"{label}" takes the {read.cache.holds} of its first {read.length} tokens from '
             f"{place}, where {by} has left them",
+            (label,),
+        )
+
+
+def check_images(ledger: Ledger) -> Iterator[Violation]:
+    for name, image, was_encoded in ledger.last.encoding.missing if ledger.last.encoding else ():
+        label, what = ledger.label(name), "was dropped" if was_encoded else "was never computed"
+        yield Violation(
+            Signature("state-provenance", "unwritten", f"encoder: an image's output {what}"),
+            f'"{label}" is run over {image.name}, whose encoder output {what}',
             (label,),
         )

@@ -10,6 +10,7 @@ from typing import Any
 
 from conformance.model.caches import caches_of
 from conformance.model.caches.local import Local
+from conformance.model.encoder import EncoderCache
 from conformance.model.requests import Call, Phase, Request
 from conformance.model.shadow import Awaiting, Shadow
 from conformance.model.transfers import transfers_of
@@ -37,7 +38,18 @@ from conformance.observation.events import (
 )
 from conformance.observation.profile import Feature, Profile
 from conformance.observation.snapshot import Pool, Snapshot
-from conformance.trace.ops import ABORT_ALL, Abort, Add, Append, EndInput, Pause, Read, Resume, Step
+from conformance.trace.ops import (
+    ABORT_ALL,
+    Abort,
+    Add,
+    Append,
+    Compile,
+    EndInput,
+    Pause,
+    Read,
+    Resume,
+    Step,
+)
 
 
 class Ledger:
@@ -71,6 +83,7 @@ class Ledger:
         )
         # For each pool and unit, the decisions begun when it was last taken.
         self.acquired_after: dict[tuple[str, int], int] = {}
+        self._encoder: EncoderCache | None = None
         self._uses: Counter[str] = Counter()
         self._acquisitions: dict[str, dict[int, int]] = {}
         self._freed: set[tuple[Request | None, int]] = set()
@@ -139,6 +152,10 @@ class Ledger:
             uses = self._uses[op.id]
             last.call = Call(op, f"{op.id}#{uses + 1}" if uses else op.id, tokens)
             last.legal = self.profile.admits(op.prompt)
+            if op.images:
+                last.legal &= self.profile.admits_images(op.images)
+        elif type(op) is Compile:
+            self._compiled(self.latest_call[op.id], op.fails)
         elif type(op) is Append:
             last.call = self.latest_call[op.id]
             last.legal = self.profile.admits(op.prompt)
@@ -157,10 +174,16 @@ class Ledger:
             for request in last.dismissed:
                 request.call.is_dismissed = True
 
+    def _compiled(self, call: Call, fails: bool) -> None:
+        call.is_compiling, call.grammar_has_failed = False, fails
+        for request in call.requests:
+            if request.phase is Phase.COMPILING:
+                self._move(request, Phase.WAITING)
+
     def _complete(self) -> None:
         """The part of a call's meaning that holds only once it has returned."""
         op, call = self.last.op, self.last.call
-        if self.last.ended or type(op) is Append:
+        if self.last.ended or type(op) in (Append, Compile):
             # What was in the way may be gone, or new work may have come.
             self.steps_without_work = self.steps_without_advance = self.steps_transferring = 0
         if type(op) is Step:
@@ -198,11 +221,16 @@ class Ledger:
         label = f"{call.label}/{len(call.requests)}" if call.add.n > 1 else call.label
         request = self.latest_request[event.name] = Request(event.name, label, call, self.decisions)
         call.requests += (request,)
-        if self._shadow and call.add.cache_key:
-            self._shadow.keys[event.name] = call.add.cache_key
+        if self._shadow and (call.add.cache_key or call.add.images):
+            self._shadow.keys[event.name] = call.add.cache_key, call.add.images
+        if call.add.images:
+            self._encoder = self._encoder or EncoderCache()
+            self._encoder.admit(event.name, event.image_keys, call.add.images)
         self.unsettled[request] = self.in_phase[request.phase][request] = None
         self._unsettled_uses.setdefault(event.name, []).append(request)
         self.runnable += 1
+        if call.is_compiling:
+            self._move(request, Phase.COMPILING)
 
     def _ended(self, event: Ended) -> None:
         for request in self._unsettled_uses.get(event.name, ()):
@@ -245,6 +273,8 @@ class Ledger:
             last.untold_ranks += tuple((name, rank) for name in event.finished if name not in told)
         last.executed = True
         last.ran |= bool(event.work)
+        if self._encoder:
+            last.encoding = self._encoder.play(event)
         for work in event.work:
             request = self.latest_request[work.name]
             # Otherwise a decision that lasts several steps still runs an earlier use of the name.

@@ -7,6 +7,8 @@ Two sequences' tokens are compared when one reads what the other wrote, and then
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from conformance.trace.ops import Image
+
 
 class Span(NamedTuple):
     """Each position from `start` up to `end` was computed from these tokens up to there."""
@@ -23,14 +25,21 @@ class Content(NamedTuple):
 
 
 NOTHING = Content(-1, ())
-_PAST_ANY_TOKEN = 1 << 32
+_PAST_ANY_TOKEN, _PAST_ANY_KEY = 1 << 32, 1 << 96
 
 
-def keyed(tokens: Iterable[int], key: int) -> list[int]:
-    """A key goes into the first token, so that sequences under two keys share no prefix."""
+def keyed(tokens: Iterable[int], key: int, images: Iterable[Image] = ()) -> list[int]:
+    """A key goes into the first token, so that sequences under two keys share no prefix.
+
+    Each part of an image goes into the token that stands for it.
+    """
     own = list(tokens)
     if own:
         own[0] += key * _PAST_ANY_TOKEN
+    for image in images:
+        first = (image.id * _PAST_ANY_TOKEN + image.tokens) * _PAST_ANY_TOKEN
+        for part in range(image.tokens):
+            own[image.at + part] += (first + part) * _PAST_ANY_KEY
     return own
 
 
@@ -70,9 +79,13 @@ class Sequence:
             self._agreed[id(other)] = length, other
         return True
 
-    def differs_in_key_alone(self, span: Span) -> bool:
+    def other_key_of(self, span: Span) -> str | None:
+        """What differs, if the span was computed from the same tokens and is still not its own."""
         own, other = self.tokens[: span.end], span.tokens[: span.end]
-        return own != other and own[1:] == other[1:] and not (own[0] - other[0]) % _PAST_ANY_TOKEN
+        gaps = [mine - theirs for mine, theirs in zip(own, other, strict=False) if mine != theirs]
+        if not gaps or len(own) != len(other) or any(gap % _PAST_ANY_TOKEN for gap in gaps):
+            return None
+        return "salt or adapter" if gaps[0] % _PAST_ANY_KEY else "image"
 
 
 class Clash(NamedTuple):

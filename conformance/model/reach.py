@@ -4,7 +4,7 @@ from collections import Counter
 
 from conformance.model.ledger import Ledger
 from conformance.model.requests import Phase
-from conformance.trace.ops import CUMULATIVE, KEEP, Abort, Add, Op, Pause, Read, Step
+from conformance.trace.ops import CUMULATIVE, KEEP, Abort, Add, Compile, Op, Pause, Read, Step
 
 ILLEGAL = "illegal input"
 
@@ -25,7 +25,13 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
         reached[f"pause: {op.mode}, with requests live"] += 1
     elif isinstance(op, Read) and ledger.latest_call[op.id].answered:
         reached["read: a session's answers, late"] += 1
+    elif isinstance(op, Compile) and op.fails:
+        reached["compile: fails"] += 1
     elif isinstance(op, Add):
+        if op.images:
+            reached["add: images"] += 1
+        if op.stops_on_string:
+            reached["add: a stop string"] += 1
         if op.id in ledger.latest_call:
             reached["add: ID used again"] += 1
         if op.n > 1:
@@ -35,6 +41,8 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
         if op.prefix and (of := ledger.latest_call.get(op.prefix.of)):
             if of.add.salt != op.salt:
                 reached["add: a prefix under another salt"] += 1
+            if of.add.images and op.images and of.add.images[0] != op.images[0]:
+                reached["add: a prefix with another image"] += 1
             if of.add.adapter != op.adapter:
                 reached["add: a prefix under another adapter"] += 1
         if op.adapter:
@@ -57,6 +65,8 @@ def count_after(ledger: Ledger, reached: Counter[str]) -> None:
             reached["preemption"] += 1
             if request.furthest < request.call.context:
                 reached["preemption: mid-prefill"] += 1
+    if last.encoding and last.encoding.is_any_reused:
+        reached["encoder cache hit"] += 1
     for moved in last.moved:
         reached["offloading: store" if moved.stores else "offloading: load"] += 1
     for work in last.work:

@@ -4,7 +4,7 @@ from dataclasses import InitVar, dataclass, field
 from enum import StrEnum
 
 from conformance.observation.events import Output
-from conformance.observation.tokens import MadeUpTokens, Tokens
+from conformance.observation.tokens import MadeUpTokens, Tokens, grammatical
 from conformance.trace.ops import FINAL, Add, Append
 
 
@@ -13,8 +13,12 @@ class Phase(StrEnum):
     PREFILL = "mid-prefill"
     DECODE = "decoding"
     PREEMPTED = "preempted"
+    COMPILING = "awaiting its grammar"
     AWAITING = "awaiting input"
     ENDED = "ended"
+
+
+_IDLE = frozenset((Phase.COMPILING, Phase.AWAITING, Phase.ENDED))
 
 
 @dataclass(eq=False, slots=True)
@@ -28,6 +32,8 @@ class Call:
     outputs: dict[int, Output] = field(default_factory=dict)  # the latest of each child
     aborted: bool = False
     is_dismissed: bool = False  # a pause aborted everything, and it is owed word of that
+    is_compiling: bool = False
+    grammar_has_failed: bool = False
     reads: bool = True
     has_lagged: bool = False  # outputs have waited for it, or on their way to it
     endings: int = 0  # outputs that said the request had finished
@@ -49,7 +55,7 @@ class Call:
     def __post_init__(self, tokens: Tokens) -> None:
         self._prompt = self._before_answer = _compact(tokens)
         self.inputs, self.asked, self.context = (len(tokens),), (self.add,), len(tokens)
-        self.reads = self.add.reads
+        self.reads, self.is_compiling = self.add.reads, self.add.grammar
         self.has_lagged = not self.reads or self.add.outputs == FINAL
 
     @property
@@ -102,8 +108,9 @@ class Call:
             before = (*self._before_answer, *output.tokens[start:first])
             source = self._made_up[output.child] = MadeUpTokens(output.child, before)
         due = []
-        for token in output.tokens[first:]:
-            due.append(source.following())
+        for place, token in enumerate(output.tokens[first:], first):
+            following = source.following()
+            due.append(grammatical(following, place) if self.add.grammar else following)
             source.add(token)
         if output.finished:
             # Every call is kept to the end of the run.
@@ -152,7 +159,7 @@ class Request:
 
     @property
     def is_runnable(self) -> bool:
-        return self.phase is not Phase.ENDED and self.phase is not Phase.AWAITING
+        return self.phase not in _IDLE
 
     def take_sampled(self, tokens: Tokens) -> bool:
         """Whether all were sampled. The scheduler drops some, past an ending or a forced reset."""

@@ -23,6 +23,7 @@ from conformance.observation.events import (
 )
 from conformance.observation.profile import Profile
 from conformance.observation.tokens import Tokens
+from conformance.trace.ops import Image
 
 Awaiting = Deciding | Published | Preempted | Executed | Moved
 
@@ -49,7 +50,7 @@ class BadRead(NamedTuple):
     found: Content
     publication: Publication | None
     suspect: str | None  # if it came by a transfer
-    is_of_other_key: bool = False  # what it found was computed under another salt or adapter
+    other_key: str | None = None  # if what it found is of the same tokens: what differs or adapter
 
 
 class Shadow:
@@ -60,7 +61,8 @@ class Shadow:
         transfers.attach(self._memory)
         self._backlog: deque[Awaiting] = deque()
         self.note = self._backlog.append
-        self.keys: dict[str, int] = {}  # each request's, where its client gave one
+        # Each request's, where its client gave any.
+        self.keys: dict[str, tuple[int, tuple[Image, ...]]] = {}
         self._sequences: dict[str, Sequence] = {}
         self._publications: dict[int, Publication] = {}
         self._published_in_decision: list[Publication] = []
@@ -142,7 +144,7 @@ class Shadow:
         name, start, length, blocks, tokens, drafts, _ = work
         if tokens is not None:
             self._drop(name)
-            own = keyed(tokens, self.keys.get(name, 0))
+            own = keyed(tokens, *self.keys.get(name, (0, ())))
             self._sequences[name] = Sequence(name, own, start, len(self._caches))
             for cache in self._caches:
                 cache.admit(self._sequences[name])
@@ -173,7 +175,7 @@ class Shadow:
                     found,
                     self._publications.get(block),
                     self._transfers.suspect(block),
-                    any(task.sequence.differs_in_key_alone(span) for span in found.spans),
+                    next(filter(None, map(task.sequence.other_key_of, found.spans)), None),
                 )
             )
         return bad

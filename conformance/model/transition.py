@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from conformance.model.encoder import Encoding
 from conformance.model.memory import Clash
 from conformance.model.requests import Call, Request
 from conformance.model.shadow import BadRead
@@ -55,6 +56,7 @@ class Transition:
     # Ended requests that may have been delivered or lost. The others are as they were.
     in_question: Sequence[Request] = ()
     dismissed: Sequence[Request] = ()  # live when a pause aborted everything
+    encoding: Encoding | None = None
     bad_reads: tuple[BadRead, ...] = ()
     clashes: tuple[Clash, ...] = ()
     preempted: tuple[Request, ...] = ()

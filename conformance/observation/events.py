@@ -23,6 +23,7 @@ class Admitted(NamedTuple):
     """The scheduler was given a request. An add with n above 1 may make several."""
 
     name: str
+    image_keys: tuple[str, ...] = ()  # what vLLM knows each of its images by
 
 
 class Ended(NamedTuple):
@@ -69,6 +70,9 @@ class Executed(NamedTuple):
     copies: tuple[tuple[int, int], ...] = ()
     # With several workers: what each was told had finished. `finished` is all of that together.
     told_to_ranks: tuple[tuple[str, ...], ...] = ()
+    # The worker first drops these images' outputs, by vLLM's keys, and then encodes the others.
+    dropped_images: tuple[str, ...] = ()
+    encoded: tuple[tuple[str, int], ...] = ()  # a request, and which of its images
 
 
 class Sampled(NamedTuple):

@@ -1,9 +1,11 @@
 """What a vLLM offers, what an engine is started with, and what it makes of that."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 from conformance.trace.model import Settings
+from conformance.trace.ops import Image, tokens_of_distinct
 
 
 class Checkpoints(NamedTuple):
@@ -32,6 +34,8 @@ class Feature(StrEnum):
     PAUSE = "pausing"
     SALT = "cache salts"
     ADAPTERS = "LoRA adapters, which take V1, the sim backend and enable_lora = true"
+    IMAGES = "images, which take V1 and qwen3.5, or on sim any model that has an encoder"
+    TEXT = "stop strings and grammars, which take V1, a preset and skip_tokenizer_init = false"
     OUTPUT_KINDS = "outputs other than cumulative ones"
     STREAMS = "streams, which only V1's async front has"
     LOGPROBS = "a model that computes logprobs"
@@ -66,12 +70,24 @@ class Profile(NamedTuple):
     connector: str = ""  # it names a model in `conformance.model.transfers`
     makes_up_tokens: bool = False  # by `MadeUpTokens`
     has_mtp_head: bool = False
+    model_has_tokenizer: bool = False  # ours, whether or not it is loaded
     model_takes_adapters: bool = False
     max_adapters: int = 0  # in one batch
+    # In images' tokens: what the encoder's cache holds, and what one step may encode.
+    encoder_cache: int = 0
+    encoder_budget: int = 0
 
     @property
     def offloads(self) -> bool:
         return self.connector == "offloading"
+
+    @property
+    def largest_image(self) -> int:
+        return min(self.encoder_cache, self.encoder_budget)
+
+    def admits_images(self, images: Iterable[Image]) -> bool:
+        """A prompt that is not chunked needs all of its images at once."""
+        return self.chunks_prompts or tokens_of_distinct(images) <= self.largest_image
 
     def admits(self, prompt: int) -> bool:
         return 0 < prompt < self.max_model_len

@@ -30,6 +30,11 @@ class GrowingHash:
         return unsigned - (unsigned >> 63 << 64)
 
 
+def grammatical(token: int, place: int) -> int:
+    """The nearest that the one grammar allows at this place in an answer: even, then odd."""
+    return token & ~1 | place & 1
+
+
 class MadeUpTokens(GrowingHash):
     """What `sim` samples after some tokens. Stored traces rely on this never changing."""
 

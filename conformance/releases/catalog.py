@@ -44,7 +44,7 @@ SUPPORTED = (
     Release("0.10.2", "2025-09-20", (*_MAMBA_1, "mamba2"), True, 5.0, 10.0),
     *(Release(f"0.{minor}.0", None, PRESETS, False, is_sim_only=True) for minor in range(26, 34)),
     Release("0.34.0", None, PRESETS, False),
-    Release("0.35.0", None, ("mamba2", "nemotron-h", "qwen3-next", "gemma3", "llama"), False),
+    Release("0.35.0", None, tuple(each for each in PRESETS if each not in _MAMBA_1), False),
 )
 VERSIONS = tuple(release.version for release in SUPPORTED)
 

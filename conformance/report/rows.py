@@ -13,6 +13,7 @@ from conformance.trace.ops import (
     Abort,
     Add,
     Append,
+    Compile,
     Pause,
     ResetPrefixCache,
     Step,
@@ -44,12 +45,14 @@ def _operation(row: Row) -> str:
                 f"max {op.max_tokens}",
                 f"n {op.n}" * (op.n > 1),
                 f"priority {op.priority}" * bool(op.priority),
-                f"stop at {op.stop_after}" * bool(op.stop_after),
+                f"stop{' string' * op.stops_on_string} at {op.stop_after}" * bool(op.stop_after),
                 f"{op.prefix.tokens} from {op.prefix.of}" if op.prefix else "",
                 "resumable" * op.resumable,
                 "never reads" * (not op.reads),
                 f"salt {op.salt}" * bool(op.salt),
                 f"adapter {op.adapter}" * bool(op.adapter),
+                *(f"{image.name} at {image.at}" for image in op.images),
+                "grammar" * op.grammar,
                 f"{op.outputs} outputs" * (op.outputs != CUMULATIVE),
             ]
             text = f"add {op.id} ({', '.join(filter(None, traits))})"
@@ -65,6 +68,8 @@ def _operation(row: Row) -> str:
             text = f"append to {op.id} ({counted(op.prompt, 'token')}{limit})"
         case ResetPrefixCache():
             text = "reset_prefix_cache" + " (force)" * op.force + ", offloaded too" * op.offloaded
+        case Compile():
+            text = f"the grammar of {op.id} {'fails to compile' if op.fails else 'compiles'}"
         case Pause() if op.mode != KEEP:
             text = f"pause ({op.mode})"
         case _:

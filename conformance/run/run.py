@@ -28,11 +28,13 @@ from conformance.run.record import AS_APPLIED, ONE_MORE_STEP, ONE_STEP, Attempt,
 from conformance.trace.errors import BadInput
 from conformance.trace.ops import (
     CUMULATIVE,
+    IMAGE_TOKEN,
     KEEP,
     STEP,
     Abort,
     Add,
     Append,
+    Compile,
     EndInput,
     Finish,
     Op,
@@ -49,9 +51,11 @@ _FOR_AN_ADD: tuple[tuple[Feature, Callable[[Add], object]], ...] = (
     (Feature.PRIORITY, attrgetter("priority")),
     (Feature.RESUMABLE, attrgetter("resumable")),
     (Feature.STREAMS, lambda add: not add.reads),
-    (Feature.LATE_STOP, lambda add: (add.stops_at or 0) > 1),
+    (Feature.LATE_STOP, lambda add: (add.stops_at or 0) > 1 or add.stops_on_string),
     (Feature.SALT, attrgetter("salt")),
     (Feature.ADAPTERS, attrgetter("adapter")),
+    (Feature.IMAGES, attrgetter("images")),
+    (Feature.TEXT, lambda add: add.grammar or add.stops_on_string),
     (Feature.OUTPUT_KINDS, lambda add: add.outputs != CUMULATIVE),
 )
 
@@ -129,6 +133,8 @@ class Run:
         ledger = self.ledger
         if ledger.paused:
             self.apply(Resume())
+        for call in dict.fromkeys(request.call for request in ledger.in_phase[Phase.COMPILING]):
+            self.apply(Compile(call.add.id))
         awaiting = ledger.in_phase[Phase.AWAITING]
         while not self.stopped and (ledger.runnable or awaiting):
             if session := next((r.call for r in awaiting if r.call.is_open), None):
@@ -205,6 +211,9 @@ class Run:
             case EndInput():
                 if self._session_taking_input(op):
                     self._transition(op)
+            case Compile():
+                if (call := self.ledger.latest_call.get(op.id)) and call.is_compiling:
+                    self._transition(op)
             case ResetPrefixCache() | Pause() | Resume():
                 self._transition(op)
             case _:
@@ -220,7 +229,12 @@ class Run:
             if call := calls.get(of):
                 shared = call.prompt + (call.outputs[0].tokens if 0 in call.outputs else ())
             shared = shared[:length] + tokens_of(of, length)[len(shared) :]
-        self._transition(add, shared + tokens_of(add.id, add.prompt)[len(shared) :])
+        prompt = shared + tokens_of(add.id, add.prompt)[len(shared) :]
+        for image in add.images:
+            if image.tokens > (most := self.profile.largest_image):
+                raise Unsupported(f"this engine has no room for an image of over {most} tokens")
+            prompt = prompt[: image.at] + (IMAGE_TOKEN,) * image.tokens + prompt[image.end :]
+        self._transition(add, prompt)
 
     def _read(self, request_id: str) -> None:
         call = self.ledger.latest_call.get(request_id)

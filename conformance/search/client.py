@@ -9,6 +9,7 @@ from conformance.run.run import Run, needs
 from conformance.search.shapes import (
     Begins,
     Children,
+    Constrained,
     Manner,
     NeverReads,
     ReusesId,
@@ -16,11 +17,12 @@ from conformance.search.shapes import (
     Stops,
     Trait,
     chosen,
+    images_for,
     length_for,
     longest_prompt,
     max_tokens_for,
 )
-from conformance.trace.ops import CUMULATIVE, STEP, Abort, Add, Op, Prefix, Read, Step
+from conformance.trace.ops import CUMULATIVE, STEP, Abort, Add, Compile, Op, Prefix, Read, Step
 
 _STEERING_STEPS = 16
 
@@ -100,15 +102,33 @@ class Client:
             outputs=shape.outputs if Feature.OUTPUT_KINDS in profile.features else CUMULATIVE,
             adapter=shape.adapter if Feature.ADAPTERS in profile.features else 0,
         )
-        self.do(add := self.with_trait(add, shape.trait, like))
+        if Feature.IMAGES in profile.features:
+            add = replace(add, images=tuple(images_for(profile, shape.pictures)))
+        add = self.with_trait(add, shape.trait, like)
+        if add.images:
+            add = add.with_prompt(add.prompt)
+            while not profile.admits_images(add.images):
+                add = replace(add, images=add.images[:-1])
+        self.do(add)
+        if add.grammar and isinstance(shape.trait, Constrained):
+            self._compile(*shape.trait)
         return add
+
+    def _compile(self, after_steps: int | None, fails: bool) -> None:
+        """The latest first, so that grammars are not ready in the order that they came."""
+        if after_steps is not None:
+            self.do(*[STEP] * after_steps)
+            self.do(*(Compile(call.add.id, fails) for call in self.calls(Phase.COMPILING)[::-1]))
 
     def with_trait(self, add: Add, trait: Trait, like: str = "") -> Add:
         """As far as the engine, and what has happened on it, allow."""
         match trait:
-            case Stops(position):
+            case Stops(position, on):
                 late = replace(add, stop_after=1 + position % add.max_tokens)
-                return late if self.can(late) else replace(add, stop_after=1)
+                drawn = late if add.resumable else replace(late, stop_on=on)
+                return next(filter(self.can, (drawn, late)), replace(add, stop_after=1))
+            case Constrained() if Feature.TEXT in self.profile.features and not add.resumable:
+                return replace(add, grammar=True)
             case NeverReads() if self.can(Read(add.id)):
                 return replace(add, reads=False)
             case Children(n) if not add.resumable:
@@ -131,8 +151,14 @@ class Client:
         prompt = min(max(add.prompt, tokens + how.at_least_one_more), longest_prompt(self.profile))
         prefix = Prefix(call.add.id, min(tokens, prompt))
         add = replace(add, prompt=prompt, prefix=prefix, salt=call.add.salt)
+        if call.add.images and not add.resumable:
+            add = replace(add, images=call.add.images)
         if not how.with_another_key:
             return replace(add, adapter=call.add.adapter)
+        if add.images:
+            first, *rest = add.images
+            others = (replace(first, id=first.id + 1), *rest)
+            return replace(add, adapter=call.add.adapter, images=others)
         if add.adapter == call.add.adapter and Feature.SALT in self.profile.features:
             return replace(add, salt=add.salt + 1)
         return add

@@ -128,6 +128,11 @@ def draw_settings(
         )
     if build.backend == "sim" and first.model_takes_adapters and seldom("enable_lora", True):
         draw("max_loras", 1, 2)
+    if first.encoder_cache:
+        draw("encoder_cache_size", None, block + 2, 2 * block, 3 * block)
+        seldom("disable_chunked_mm_input", True)
+    elif first.model_has_tokenizer:
+        draw("skip_tokenizer_init", None, None, None, False)
     return {**settings, **pinned}
 
 

@@ -4,12 +4,12 @@ Hypothesis replays and shrinks its draws, so they must not depend on what the en
 is a number that chooses among whatever is there when it is used.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeVar
 
 from conformance.observation.profile import Profile
-from conformance.trace.ops import CUMULATIVE
+from conformance.trace.ops import CUMULATIVE, TOKEN, Image
 
 _T = TypeVar("_T")
 PICKS = 120  # has many divisors, so that short lists are chosen from evenly
@@ -28,6 +28,14 @@ class Begins(NamedTuple):
 
 class Stops(NamedTuple):
     position: int  # a pick
+    on: str = TOKEN
+
+
+class Constrained(NamedTuple):
+    """By a grammar."""
+
+    compiles_after: int | None  # steps. With None, it waits for the next request that has one
+    fails: bool
 
 
 class Children(NamedTuple):
@@ -42,7 +50,15 @@ class NeverReads(NamedTuple):
     pass
 
 
-Trait = Begins | Stops | Children | ReusesId | NeverReads | None
+Trait = Begins | Stops | Constrained | Children | ReusesId | NeverReads | None
+
+
+Gap = Literal["nothing", "a token", "the block's end"]
+
+
+class Picture(NamedTuple):
+    which: int  # of a few, so that requests share them
+    after: Gap
 
 
 class Shape(NamedTuple):
@@ -52,6 +68,7 @@ class Shape(NamedTuple):
     outputs: str = CUMULATIVE
     adapter: int = 0
     trait: Trait = None
+    pictures: tuple[Picture, ...] = ()
     id: str = ""
 
 
@@ -84,6 +101,17 @@ def length_for(profile: Profile, pick: int) -> int:
     if pick < PICKS // 2:
         return chosen(_edges(profile), pick)
     return 1 + (pick - PICKS // 2) * 2 * longest_prompt(profile) // PICKS
+
+
+def images_for(profile: Profile, pictures: Sequence[Picture]) -> Iterator[Image]:
+    """Of sizes such that one fills the encoder's cache, or two do not fit, or several do."""
+    end, block = 0, profile.block_size
+    largest = min(profile.largest_image, 3 * block)
+    for which, after in pictures:
+        at = end + {"nothing": 0, "a token": 1, "the block's end": -end % block}[after]
+        sizes = (2, largest // 2 + 1, largest - 1, largest)
+        yield (image := Image(which, at, max(1, min(chosen(sizes, which), largest))))
+        end = image.end
 
 
 def max_tokens_for(profile: Profile, prompt: int, pick: int) -> int:

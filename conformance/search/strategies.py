@@ -1,7 +1,7 @@
 """Strategies for the arguments of the machine's rules. Each shrinks toward the plainest."""
 
 from itertools import product
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 from hypothesis import strategies as st
 
@@ -9,14 +9,17 @@ from conformance.search.shapes import (
     PICKS,
     Begins,
     Children,
+    Constrained,
+    Gap,
     Manner,
     NeverReads,
+    Picture,
     ReusesId,
     Shape,
     Stops,
     Trait,
 )
-from conformance.trace.ops import CUMULATIVE, DELTA, FINAL
+from conformance.trace.ops import CUMULATIVE, DELTA, FINAL, STRING
 
 _T = TypeVar("_T")
 
@@ -37,11 +40,20 @@ _TRAITS: list[Trait] = [
     *_BEGINNINGS * 3,
     *(each._replace(with_another_key=True) for each in _BEGINNINGS),
     *map(Stops, range(48)),
+    *(Stops(position, STRING) for position in range(24)),
+    *(Constrained(*each) for each in product((0, 0, 1, 2, None) * 2, (False, False, False, True))),
     *[Children(2), Children(3)] * 12,
     *map(ReusesId, range(24)),
     *[NeverReads()] * 24,
 ]
-
+_PICTURES = [Picture(which, after) for which in range(4) for after in get_args(Gap)]
+_LAYOUTS = [
+    *[()] * 72,
+    *[(picture,) for picture in _PICTURES] * 6,
+    *product(_PICTURES, repeat=2),
+    *list(product(_PICTURES, repeat=3))[::23],
+]
+_layouts = among(*_LAYOUTS)
 picks = st.integers(0, PICKS - 1)
 few_steps = st.integers(0, 3)
 beginnings = among(*_BEGINNINGS)
@@ -50,7 +62,7 @@ manners = among(*(Manner(*each) for each in product((False, True), (False, False
 
 @st.composite
 def _shapes(draw: st.DrawFn, traits: st.SearchStrategy[Trait]) -> Shape:
-    return Shape(draw(picks), draw(picks), *draw(_options), draw(traits))
+    return Shape(draw(picks), draw(picks), *draw(_options), draw(traits), draw(_layouts))
 
 
 # One draw for priority, outputs and adapter, since draws are a good part of a search's time.

@@ -7,7 +7,7 @@ from conformance.trace.ops import Op
 FORMAT = 1
 FRONTS = ("sync", "async")
 BACKENDS = ("gpu", "cpu", "sim")
-PRESETS = ("jamba", "mamba", "mamba2", "nemotron-h", "qwen3-next", "gemma3", "llama")
+PRESETS = ("jamba", "mamba", "mamba2", "nemotron-h", "qwen3-next", "qwen3.5", "gemma3", "llama")
 ALL_PRESETS = "all"  # among the models of a search
 INVARIANTS = (
     "slot-count",

@@ -1,6 +1,6 @@
 """What a client can do to an engine."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from hashlib import shake_128
@@ -8,10 +8,11 @@ from itertools import count, product
 from string import ascii_lowercase
 
 # Prompts stay clear of the special tokens, and inside the presets' vocabulary.
-STOP_TOKEN = 3
+STOP_TOKEN, IMAGE_TOKEN = 3, 4
 _PROMPT_TOKENS = bytes(8 + byte % 248 for byte in range(256))
 _SHORT = 128
 OUTPUT_KINDS = CUMULATIVE, DELTA, FINAL = "cumulative", "delta", "final"
+STOP_KINDS = TOKEN, STRING = "token", "string"
 PAUSE_MODES = KEEP, WAIT, ABORT_ALL = "keep", "wait", "abort"
 
 
@@ -19,6 +20,22 @@ PAUSE_MODES = KEEP, WAIT, ABORT_ALL = "keep", "wait", "abort"
 class Prefix:
     of: str
     tokens: int
+
+
+@dataclass(frozen=True)
+class Image:
+    id: int
+    at: int
+    tokens: int
+
+    @property
+    def name(self) -> str:
+        """Two are the same image if this is equal."""
+        return f"image {self.id} of {self.tokens} tokens"
+
+    @property
+    def end(self) -> int:
+        return self.at + self.tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +53,9 @@ class Add:
     salt: int = 0
     outputs: str = CUMULATIVE
     adapter: int = 0
+    images: tuple[Image, ...] = ()
+    stop_on: str = TOKEN
+    grammar: bool = False
 
     @property
     def cache_key(self) -> int:
@@ -46,6 +66,17 @@ class Add:
     def stops_at(self) -> int | None:
         """The stop token's position, unless the limit comes first."""
         return self.stop_after if (self.stop_after or 0) <= self.max_tokens else None
+
+    @property
+    def stops_on_string(self) -> bool:
+        """The front end sees that, and then aborts the request in the core."""
+        return self.stop_on == STRING and bool(self.stops_at)
+
+    def with_prompt(self, length: int) -> "Add":
+        """And with as much of its prefix and images as fits that."""
+        prefix = self.prefix and replace(self.prefix, tokens=min(self.prefix.tokens, length))
+        images = tuple(image for image in self.images if image.end <= length)
+        return replace(self, prompt=length, prefix=prefix, images=images)
 
     def singles(self) -> list["Add"]:
         """One operation for each request that this one adds."""
@@ -96,6 +127,12 @@ class EndInput:
 
 
 @dataclass(frozen=True)
+class Compile:
+    id: str
+    fails: bool = False
+
+
+@dataclass(frozen=True)
 class ResetPrefixCache:
     force: bool = False
     offloaded: bool = False
@@ -111,8 +148,8 @@ class Resume:
     pass
 
 
-Op = Add | Step | Abort | Read | Finish | Append | EndInput | ResetPrefixCache | Pause | Resume
-Named = Add | Abort | Read | Finish | Append | EndInput
+Named = Add | Abort | Read | Finish | Append | EndInput | Compile
+Op = Named | Step | ResetPrefixCache | Pause | Resume
 STEP = Step()
 
 OPS: dict[str, type[Op]] = {
@@ -123,11 +160,16 @@ OPS: dict[str, type[Op]] = {
     "finish": Finish,
     "append": Append,
     "end_input": EndInput,
+    "compile": Compile,
     "reset_prefix_cache": ResetPrefixCache,
     "pause": Pause,
     "resume": Resume,
 }
 OP_NAMES = {kind: name for name, kind in OPS.items()}
+
+
+def tokens_of_distinct(images: Iterable[Image]) -> int:
+    return sum({image.name: image.tokens for image in images}.values())
 
 
 def fresh_ids() -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import MISSING, fields
+from itertools import pairwise
 from pathlib import Path
 
 from conformance.trace import document, values
@@ -12,8 +13,11 @@ from conformance.trace.ops import (
     OPS,
     OUTPUT_KINDS,
     PAUSE_MODES,
+    STOP_KINDS,
+    STRING,
     Add,
     Append,
+    Image,
     Op,
     Prefix,
     Step,
@@ -78,13 +82,36 @@ def read_op(entry: object) -> Op:
     required = [field.name for field in fields(kind) if field.default is MISSING]
     op = kind(**document.parsed(given, _FIELDS, required))
     if isinstance(op, Add):
-        if op.prefix and op.prefix.tokens > op.prompt:
-            raise BadInput(f"a prefix of {op.prefix.tokens} does not fit a prompt of {op.prompt}")
-        if op.resumable and op.n > 1:
-            raise BadInput("a resumable request cannot have n above 1")
-        if op.resumable and op.outputs == FINAL:
-            raise BadInput("a resumable request cannot have only a final output")
+        _refuse_contradictions(op)
     return op
+
+
+def _refuse_contradictions(add: Add) -> None:
+    if add.prefix and add.prefix.tokens > add.prompt:
+        raise BadInput(f"a prefix of {add.prefix.tokens} does not fit a prompt of {add.prompt}")
+    for before, image in pairwise(add.images):
+        if image.at < before.end:
+            raise BadInput(f"the image at {image.at} overlaps the one at {before.at}")
+    if add.images and (last := add.images[-1]).end > add.prompt:
+        raise BadInput(f"the image at {last.at} does not fit a prompt of {add.prompt}")
+    if add.grammar and add.stop_after:
+        raise BadInput("a request with a grammar cannot have stop_after")
+    not_for_sessions = {
+        "n above 1": add.n > 1,
+        "only a final output": add.outputs == FINAL,
+        "images": add.images,
+        "a stop string": add.stop_on == STRING,
+        "a grammar": add.grammar,
+    }
+    for what, has_it in not_for_sessions.items() if add.resumable else ():
+        if has_it:
+            raise BadInput(f"a resumable request cannot have {what}")
+
+
+def _images(given: object) -> tuple[Image, ...]:
+    parsers = {"id": _length, "at": _length, "tokens": _positive}
+    images = (Image(**document.parsed(each, parsers, parsers)) for each in values.many(given))
+    return tuple(sorted(images, key=lambda image: image.at))
 
 
 def _prefix(given: object) -> Prefix:
@@ -114,6 +141,10 @@ _FIELDS: dict[str, Callable[[object], object]] = {
     "adapter": _length,
     "outputs": lambda value: values.choice(value, "kind of outputs", OUTPUT_KINDS),
     "mode": lambda value: values.choice(value, "mode of pausing", PAUSE_MODES),
+    "images": _images,
+    "stop_on": lambda value: values.choice(value, "kind of stop", STOP_KINDS),
+    "grammar": values.flag,
+    "fails": values.flag,
     "times": _positive,
     **dict.fromkeys(("force", "offloaded", "reads", "hold", "hang_up", "mid_step"), values.flag),
 }

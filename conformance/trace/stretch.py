@@ -5,13 +5,18 @@ from dataclasses import replace
 from itertools import product
 
 from conformance.trace.model import PRESETS, Settings, Trace
-from conformance.trace.ops import Add, Append, Op, Prefix, Step
+from conformance.trace.ops import Add, Append, Image, Op, Prefix, Step
 
 _Stretch = Callable[[int], int]
 
 _UNIT = "prefix_match_unit"
 _BUDGETS = ("max_num_batched_tokens", "long_prefill_token_threshold")
-_IN_PROPORTION = (_UNIT, "prefix_cache_retention_interval", "kv_offloading_size")
+_IN_PROPORTION = (
+    _UNIT,
+    "prefix_cache_retention_interval",
+    "kv_offloading_size",
+    "encoder_cache_size",
+)
 _PRESET_POSITIONS = 4096
 PRESET_WINDOWS = {"gemma3": 10}
 
@@ -63,6 +68,14 @@ def _settings(trace: Trace, block: int, length: int, times: int, stretch: _Stret
     return {**settings, "hf_overrides": overrides} if overrides else settings
 
 
+def _images(images: tuple[Image, ...], stretch: _Stretch) -> Iterator[Image]:
+    end = 0
+    for image in images:
+        at = max(end, stretch(image.at))
+        end = max(at + 1, stretch(image.end))
+        yield Image(image.id, at, end - at)
+
+
 def _ops(ops: tuple[Op, ...], stretch: _Stretch, steps_times: int) -> Iterator[Op]:
     # For each ID, where its last answer ends: before, and now.
     ends: dict[str, tuple[int, int]] = {}
@@ -78,6 +91,7 @@ def _ops(ops: tuple[Op, ...], stretch: _Stretch, steps_times: int) -> Iterator[O
             stop = op.stop_after and answer(op.prompt, prompt, op.stop_after)
             prefix = op.prefix and Prefix(op.prefix.of, stretch(op.prefix.tokens))
             lifted = replace(op, prompt=prompt, max_tokens=most, stop_after=stop, prefix=prefix)
+            lifted = replace(lifted, images=tuple(_images(op.images, stretch))).with_prompt(prompt)
             old, new = asked[op.id] = op.stops_at or op.max_tokens, lifted.stops_at or most
             # A session drops the last token of each answer.
             ends[op.id] = op.prompt + old - 1, prompt + new - 1

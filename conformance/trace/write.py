@@ -5,7 +5,7 @@ from dataclasses import asdict, fields
 import tomli_w
 
 from conformance.trace.model import FORMAT, Trace
-from conformance.trace.ops import OP_NAMES, Op, Prefix
+from conformance.trace.ops import OP_NAMES, Image, Op, Prefix
 
 
 def dumps(trace: Trace) -> str:
@@ -31,12 +31,14 @@ def dumps(trace: Trace) -> str:
     return "\n".join(parts).replace("\xa0", r"\u00a0")
 
 
-def _inline(item: Op | Prefix) -> str:
-    pairs = [] if isinstance(item, Prefix) else [f'op = "{OP_NAMES[type(item)]}"']
+def _inline(item: Op | Prefix | Image) -> str:
+    pairs = [] if isinstance(item, Prefix | Image) else [f'op = "{OP_NAMES[type(item)]}"']
     for field in fields(item):
         value = getattr(item, field.name)
         if isinstance(value, Prefix):
             pairs.append(f"{field.name} = {_inline(value)}")
+        elif value and isinstance(value, tuple):
+            pairs.append(f"{field.name} = [{', '.join(map(_inline, value))}]")
         elif value != field.default:
             pairs.append(tomli_w.dumps({field.name: value}).rstrip("\n"))
     return f"{{ {', '.join(pairs)} }}"

@@ -106,8 +106,8 @@ def of_bad_read(ledger: Ledger, read: BadRead) -> tuple[str, str]:
         return "overwritten", f"prefill: its {last} and its last {first} share a block"
     if not read.on_admission:
         return "overwritten", f"running: {layer} block {'changed' if read.block else 'missing'}"
-    if read.is_of_other_key:
-        return "foreign", f"prefix hit: {layer} block cached under another salt or adapter"
+    if read.other_key:
+        return "foreign", f"prefix hit: {layer} block cached under another {read.other_key}"
     # A session that has kept its blocks loads nothing, whatever they once held.
     if read.suspect and (request.preemptions or not call.answered):
         return "unwritten", f"{ledger.transfers.kind}: {read.suspect}"

@@ -65,6 +65,14 @@ _INPUT_IS_CUT_SHORT = _fix(
     "del update.prompt_token_ids[max(0, self.max_model_len - session.num_tokens) :]",
     on=("0.34.0",),
 )
+_FREED_STATE_IS_NOT_OFFERED = _fix(
+    f"{_MANAGERS}:MambaManager.remove_skipped_blocks",
+    'if self.mamba_cache_mode == "align":',
+    "self._pending_boundary_state_offloads = "
+    "[offer for offer in self._pending_boundary_state_offloads if offer[2].ref_cnt]\n"
+    '        if self.mamba_cache_mode == "align":',
+    on=("0.34.0",),
+)
 _WAITS_FOR_OWN_STEP = _fix(
     f"{_SCHEDULER}.schedule",
     "if not self._request_blocks_can_be_freed(preempted_req):",
@@ -163,11 +171,8 @@ FIXES = {
         "self.kv_connector.kv_connector.handle_preemptions(scheduler_output.kv_connector_metadata)"
         "; self.finish_requests(scheduler_output)",
     ),
-    "offload-stores-reused-state-block": _fix(
-        f"{_MANAGERS}:SingleTypeKVCacheManager.take_pending_boundary_state_offloads",
-        "return pending",
-        "return [offer for offer in pending if offer[2].block_hash_num_tokens == offer[3]]",
-    ),
+    "offload-stores-reused-state-block": _FREED_STATE_IS_NOT_OFFERED,
+    "offload-stores-state-block-in-use": _FREED_STATE_IS_NOT_OFFERED,
     "sync-load-misses-state-copy": _fix(
         f"{_RUNNER}.execute_model",
         "self.model_state.preprocess_state(",

@@ -63,7 +63,7 @@ def _of_operations(ops: tuple[Op, ...]) -> Iterator[tuple[str, tuple[Op, ...]]]:
         if kind not in (Add, Step, Finish):
             yield OP_NAMES[kind], tuple(op for op in ops if type(op) is not kind)
         for field in fields(kind):
-            if field.name not in _REPEATS and isinstance(field.default, int | str | None):
+            if field.name not in _REPEATS and isinstance(field.default, int | str | tuple | None):
                 plain: dict[str, Any] = {field.name: field.default}
                 rest = tuple(replace(op, **plain) if type(op) is kind else op for op in ops)
                 if rest != ops:

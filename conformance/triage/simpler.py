@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import MISSING, fields, replace
 
-from conformance.trace.ops import Add, Finish, Named, Op, Prefix, Step, fresh_ids, renamed
+from conformance.trace.ops import Add, Finish, Named, Op, Step, fresh_ids, renamed
 
 Ops = tuple[Op, ...]
 
@@ -85,13 +85,12 @@ def _plainer_ops(op: Op) -> Iterator[Op]:
         value = getattr(op, field.name)
         for small in _smaller(value) if type(value) is int else ():
             plainer = replace(op, **{field.name: small})  # type: ignore[arg-type]
-            if (
-                isinstance(plainer, Add)
-                and plainer.prefix
-                and plainer.prefix.tokens > plainer.prompt
-            ):
-                plainer = replace(plainer, prefix=Prefix(plainer.prefix.of, plainer.prompt))
-            yield plainer
+            yield plainer.with_prompt(plainer.prompt) if isinstance(plainer, Add) else plainer
+    if isinstance(op, Add):
+        for place, image in enumerate(op.images):
+            smaller = ((replace(image, tokens=tokens),) for tokens in _smaller(image.tokens))
+            for other in ((), *smaller):
+                yield replace(op, images=(*op.images[:place], *other, *op.images[place + 1 :]))
 
 
 def _with_plainer_fields(ops: Ops) -> Iterator[Ops]:

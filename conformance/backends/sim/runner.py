@@ -5,6 +5,7 @@ A token is a hash of those before it, so equal prefixes continue alike, as under
 
 from collections.abc import Callable
 from dataclasses import fields
+from itertools import accumulate
 from typing import Any
 
 from vllm.v1.outputs import (
@@ -34,11 +35,13 @@ class _Sequence:
         """It follows from the tokens, so a trace replays alike."""
         return self._for_drafts.value() % (drafts + 1) if self._for_drafts else 0
 
-    def sample(self) -> int:
+    def sample(self, mask: Any = None) -> int:
         if self._bias and self._generated >= self._min_tokens:
             token = int(max(self._bias, key=self._bias.get))
         else:
             token = self._tokens.following()
+        if mask is not None and not mask[token >> 5] >> (token & 31) & 1:
+            token ^= 1
         self._generated += 1
         self._tokens.add(token)
         if self._for_drafts:
@@ -80,7 +83,7 @@ class SimRunner:
         self._blocks = vllm_config.cache_config.num_gpu_blocks
         self._draft_length = vllm_config.num_speculative_tokens
         self._sequences: dict[int, _Sequence] = {}
-        self._sampled: dict[str, list[int]] = {}
+        self._batch: dict[str, tuple[int, int]] = {}  # where each request's work ends, and drafts
 
     def get_model(self) -> object:
         return self._model
@@ -108,18 +111,18 @@ class SimRunner:
             if name not in starts or name not in self.req_states.req_id_to_index:
                 raise breach(KeyError(name))
         drafts = decision.scheduled_spec_decode_tokens
-        self._sampled = {
-            name: self._sample(name, starts[name] + length, len(drafts.get(name, ())))
+        self._batch = {
+            name: (starts[name] + length, len(drafts.get(name, ())))
             for name, length in decision.num_scheduled_tokens.items()
         }
         return None
 
-    def sample_tokens(self) -> Any:
-        names = list(self._sampled)
+    def sample_tokens(self, grammars: Any) -> Any:
+        names, masks = list(self._batch), self._first_masks(grammars) if grammars else {}
         index = {"req_id_to_index": {name: i for i, name in enumerate(names)}}
         output = ModelRunnerOutput(
             req_ids=names,
-            sampled_token_ids=list(self._sampled.values()),
+            sampled_token_ids=[self._sample(name, masks.get(name)) for name in names],
             **(index if _INDEXES_ITS_OUTPUT else {}),
         )
         if not (connector := self.kv_connector):
@@ -130,7 +133,7 @@ class SimRunner:
         return _AwaitingTransfers(output, take) if take else output
 
     def take_draft_token_ids(self) -> Any:
-        names = list(self._sampled)
+        names = list(self._batch)
         return DraftTokenIds(names, [[-1] * self._draft_length for _ in names])
 
     def _add_request(self, new: Any) -> None:
@@ -150,10 +153,19 @@ class SimRunner:
             del rows.index_to_req_id[row], self._sequences[row]
             rows.free_indices.append(row)
 
-    def _sample(self, name: str, end: int, drafts: int) -> list[int]:
+    def _first_masks(self, grammars: Any) -> dict[str, Any]:
+        """Each request has a row for each of its drafts, or for as many as any may have."""
+        names, rows = grammars.structured_output_request_ids, grammars.grammar_bitmask
+        is_padded = len(rows) == len(names) * (1 + self._draft_length)
+        sizes = (1 + (self._draft_length if is_padded else self._batch[name][1]) for name in names)
+        return dict(zip(names, map(rows.__getitem__, accumulate(sizes, initial=0)), strict=False))
+
+    def _sample(self, name: str, mask: Any) -> list[int]:
+        end, drafts = self._batch[name]
         sequence = self._sequences[self.req_states.req_id_to_index[name]]
         if end < sequence.prefill_length:
             return []
-        if not drafts:
-            return [sequence.sample()]
+        # The drafts are placeholders, which no grammar has passed.
+        if not drafts or mask is not None:
+            return [sequence.sample(mask)]
         return [sequence.sample() for _ in range(sequence.accepted(drafts) + 1)]

@@ -35,10 +35,10 @@ class SimWorker(StandInWorker):
         return self.model_runner.execute_model(scheduler_output)
 
     def sample_tokens(self, grammar_output: object) -> Any:
-        return self.model_runner.sample_tokens()
+        return self.model_runner.sample_tokens(grammar_output)
 
     def reset_mm_cache(self) -> None:
-        """There is no encoder."""
+        """No encoder runs."""
 
     def shutdown(self) -> None:
         """There is no device memory to give back."""

@@ -21,7 +21,7 @@ from conformance.engines.probing import first_of, recipes_of, watch
 from conformance.engines.v1.driver import front, last_words, step_control
 from conformance.engines.v1.driver.streams import LateSession, Stream
 from conformance.engines.v1.probes.worker import WorkerOptions
-from conformance.observation.events import Event, Failed
+from conformance.observation.events import Event, Failed, Output
 from conformance.observation.profile import Setup
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
@@ -31,6 +31,7 @@ from conformance.trace.ops import (
     Abort,
     Add,
     Append,
+    Compile,
     EndInput,
     Op,
     Pause,
@@ -151,6 +152,8 @@ class AsyncAdapter(Adapter):
                 stream.append(tokens, front.params_for(asked, self.profile, self._engine))
             case EndInput():
                 self._streams[op.id].end_input()
+            case Compile():
+                await self._ask("compile", self._compiling.pop(op.id), op.fails)
             case Read():
                 if op.id in self._streams:
                     self._streams[op.id].read()
@@ -183,6 +186,8 @@ class AsyncAdapter(Adapter):
 
     def _raise_what_clients_got(self) -> None:
         ended = [name for name, stream in self._streams.items() if stream.task.done()]
+        failed = (name for name in ended if self._streams[name].has_failed)
+        self.events += (Output(name, 0, (), "error", True) for name in failed)
         tasks = [self._streams.pop(name).task for name in ended]
         errors = [
             t.exception() for t in (*tasks, *self._background) if t.done() and not t.cancelled()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from conformance.engines.v1.driver.grammars import HeldCompiler
 from conformance.engines.v1.probes.core import CoreProbe
 
 
@@ -12,6 +13,7 @@ class Emptier:
     def __init__(self, core: Any, new_scheduler: Callable[[], Any], probe: CoreProbe) -> None:
         self._core, self._new_scheduler, self._probe = core, new_scheduler, probe
         self._is_used = False
+        self.compiler = HeldCompiler(core)
 
     def empty(self) -> None:
         core = self._core
@@ -23,5 +25,6 @@ class Emptier:
             core.scheduler.shutdown()
             core.scheduler = self._new_scheduler()
             self._probe.watch_scheduler()
+        self.compiler.shutdown()
         self._probe.workers.reset()
         self._is_used = True

@@ -8,19 +8,23 @@ from vllm import EngineArgs, SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
-from vllm.sampling_params import RequestOutputKind
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine import input_processor
 
 from conformance.engines import settings
 from conformance.engines.adapter import sampling_arguments
 from conformance.engines.probing import first_of
 from conformance.engines.topology import has_worker_processes
+from conformance.engines.v1.driver import images
 from conformance.engines.v1.probes import worker
 from conformance.observation.profile import Profile, Setup
 from conformance.observation.tokens import Tokens
 from conformance.trace.ops import CUMULATIVE, DELTA, FINAL, STOP_TOKEN, Add
 
 AVAILABLE = settings.names_of(EngineArgs)
+# In the presets' tokenizer: an even token and then an odd one, for as long as it is asked.
+_EVEN, _ODD = ("".join(map(chr, range(0x4E00 + first, 0x4F00, 2))) for first in (8, 9))
+_GRAMMAR = f"([{_EVEN}][{_ODD}])*"
 _OUTPUT_KINDS = {
     CUMULATIVE: RequestOutputKind.CUMULATIVE,
     DELTA: RequestOutputKind.DELTA,
@@ -42,9 +46,11 @@ def engine_arguments(setup: Setup, base: dict[str, object]) -> dict[str, object]
     return {**base, **given}
 
 
-def prompt_of(tokens: Tokens, salt: int = 0) -> dict[str, object]:
+def prompt_of(tokens: Tokens, add: Add | None = None) -> dict[str, object]:
     prompt: dict[str, object] = {"type": "token", "prompt_token_ids": list(tokens)}
-    return {**prompt, "cache_salt": str(salt)} if salt else prompt
+    if add and add.salt:
+        prompt["cache_salt"] = str(add.salt)
+    return prompt | images.prompt_fields(add.images) if add and add.images else prompt
 
 
 def routing_of(add: Add) -> dict[str, object]:
@@ -57,6 +63,12 @@ def routing_of(add: Add) -> dict[str, object]:
 def params_for(add: Add, profile: Profile, engine: Any) -> Any:
     vocabulary = engine.model_config.get_vocab_size()
     arguments = sampling_arguments(add, profile, vocabulary, _stop_at)
+    if add.stops_on_string:
+        # Every token is forced, and the string is so many of them.
+        text = engine.get_tokenizer().decode([STOP_TOKEN] * (add.stops_at or 1))
+        arguments |= {"stop": [text], "stop_token_ids": [], "min_tokens": 0, "detokenize": True}
+    if add.grammar:
+        arguments["structured_outputs"] = StructuredOutputsParams(regex=_GRAMMAR)
     return SamplingParams(**arguments, output_kind=_OUTPUT_KINDS[add.outputs])
 
 

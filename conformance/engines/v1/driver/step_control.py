@@ -80,6 +80,9 @@ class _StepControl:
         self._events.clear()
         return events, snapshot
 
+    def compile(self, names: list[str], fails: bool) -> None:
+        self._emptier.compiler.compile(names, fails)
+
     def tables_holding(self, names: Collection[str]) -> Tables:
         assert self._probe
         return self._probe.tables_holding(names)

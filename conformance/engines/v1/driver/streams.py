@@ -6,8 +6,10 @@ from contextlib import aclosing
 from typing import Any
 
 from vllm.engine.protocol import StreamingInput
+from vllm.exceptions import VLLMValidationError
 
 from conformance.engines.probing import watch
+from conformance.engines.v1.driver import grammars
 from conformance.engines.v1.driver.front import prompt_of, routing_of
 from conformance.observation.events import Received
 from conformance.observation.tokens import Tokens
@@ -19,17 +21,18 @@ class Stream:
         self, engine: Any, add: Add, tokens: Tokens, params: Any, on_output: Callable[[Any], None]
     ) -> None:
         self.add = add
+        self.has_failed = False  # later releases raise a grammar's failure, and give no output
         self._inputs: asyncio.Queue[Any] = asyncio.Queue()
         self._reads = asyncio.Event()
         if add.reads:
             self.read()
         self.append(tokens, None)
-        prompt = self._more_input() if add.resumable else prompt_of(tokens, add.salt)
+        prompt = self._more_input() if add.resumable else prompt_of(tokens, add)
         outputs = engine.generate(prompt, params, add.id, **routing_of(add))
         self.task = asyncio.create_task(self._take(outputs, on_output))
 
     def append(self, tokens: Tokens, params: Any) -> None:
-        self._inputs.put_nowait(StreamingInput(prompt_of(tokens, self.add.salt), params))
+        self._inputs.put_nowait(StreamingInput(prompt_of(tokens, self.add), params))
 
     def end_input(self) -> None:
         self._inputs.put_nowait(None)
@@ -46,9 +49,14 @@ class Stream:
     ) -> None:
         # Asking for the first output is what sends the request, so every client gets that one.
         async with aclosing(outputs):
-            async for output in outputs:
-                on_output(output)
-                await self._reads.wait()
+            try:
+                async for output in outputs:
+                    on_output(output)
+                    await self._reads.wait()
+            except VLLMValidationError as error:
+                if grammars.FAILURE not in str(error):
+                    raise
+                self.has_failed = True
 
     async def _more_input(self) -> AsyncGenerator[Any, None]:
         while given := await self._inputs.get():

@@ -24,6 +24,7 @@ from conformance.trace.ops import (
     Abort,
     Add,
     Append,
+    Compile,
     EndInput,
     Op,
     Pause,
@@ -69,7 +70,7 @@ class SyncAdapter(Adapter):
             case Add():
                 params = front.params_for(op, self.profile, self._engine)
                 self._engine.add_request(
-                    op.id, front.prompt_of(tokens, op.salt), params, **front.routing_of(op)
+                    op.id, front.prompt_of(tokens, op), params, **front.routing_of(op)
                 )
             case Append():
                 name, add = self._sessions[op.id]
@@ -78,6 +79,8 @@ class SyncAdapter(Adapter):
                 # As `AsyncLLM` says it: a request of one dummy token, which is not resumable.
                 name, add = self._sessions[op.id]
                 self._send_input(replace(add, resumable=False), (0,), name)
+            case Compile():
+                self._emptier.compiler.compile(self._compiling.pop(op.id), op.fails)
             case Abort():
                 self._engine.abort_request([op.id])
             case ResetPrefixCache():
@@ -95,7 +98,7 @@ class SyncAdapter(Adapter):
         engine = self._engine
         request = engine.input_processor.process_inputs(
             name or add.id,
-            front.prompt_of(tokens, add.salt),
+            front.prompt_of(tokens, add),
             front.params_for(add, self.profile, engine),
             supported_tasks=engine.get_supported_tasks(),
             resumable=add.resumable,

@@ -6,6 +6,7 @@ from typing import Any
 from conformance.engines import tables
 from conformance.engines.v1.probes.blocks import BlockProbe
 from conformance.engines.v1.probes.connectors import SchedulerSide, probes_for
+from conformance.engines.v1.probes.encoder import EncoderProbe
 from conformance.engines.v1.probes.pace import Pace
 from conformance.engines.v1.probes.scheduler import SchedulerProbe
 from conformance.engines.v1.probes.worker import WorkerOptions
@@ -33,6 +34,8 @@ class CoreProbe:
         self._paces = for_blocks, for_connector = Pace(self._small_pool), Pace(self._small_pool)
         self._blocks = BlockProbe(scheduler, emit, for_blocks)
         self.scheduler = SchedulerProbe(scheduler, emit, self._blocks.holds)
+        images = scheduler.encoder_cache_manager
+        self._encoder = EncoderProbe(images) if images.cache_size else None
         self._connector: SchedulerSide | None = None
         if scheduler.connector:
             probes = probes_for(scheduler.connector)
@@ -42,6 +45,8 @@ class CoreProbe:
         for pace in self._paces if whole else ():
             pace.hasten()
         pools = (*self.workers.pools(), self._blocks.pool())
+        if self._encoder:
+            pools += (self._encoder.pool(),)
         if connector := self._connector:
             pools += connector.pools()
             return Snapshot(pools, *self.scheduler.pending(), connector.is_transferring)

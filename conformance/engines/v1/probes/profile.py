@@ -8,6 +8,7 @@ from conformance.engines.v1.probes.blocks import managers_of
 from conformance.engines.v1.probes.caches import group_of
 from conformance.engines.v1.probes.connectors import probes_for
 from conformance.observation.profile import Feature, Profile, Setup
+from conformance.trace.model import PRESETS
 
 # N-grams have no cache. An MTP head's holds the same positions as the model's own attention.
 _MODELLED_DRAFTERS = ("ngram", "mtp")
@@ -28,6 +29,12 @@ def profile_of(
     # An adapter has no weights here, so a real runner could not load it.
     if computes or not config.lora_config:
         features.remove(Feature.ADAPTERS)
+    encoder_cache = scheduler.encoder_cache_manager.cache_size
+    # Only a preset's processor is known to make an image of any number of tokens.
+    if not encoder_cache or (computes and setup.model not in PRESETS):
+        features.remove(Feature.IMAGES)
+    if model.skip_tokenizer_init or setup.model not in PRESETS:
+        features.remove(Feature.TEXT)
     if not is_steady(model):
         features.remove(Feature.STEADY_LOGPROBS)
     if not takes_logit_bias:
@@ -63,6 +70,9 @@ def profile_of(
         connector=probes_for(scheduler.connector).KIND if scheduler.connector else "",
         makes_up_tokens=not computes,
         has_mtp_head=bool(getattr(model.hf_text_config, "num_nextn_predict_layers", 0)),
+        model_has_tokenizer=setup.model in PRESETS,
         model_takes_adapters=getattr(model, "is_lora_supported", False),
         max_adapters=config.lora_config.max_loras if config.lora_config else 0,
+        encoder_cache=encoder_cache,
+        encoder_budget=scheduler.max_num_encoder_input_tokens,
     )

@@ -76,7 +76,7 @@ class SchedulerProbe:
             self._may_have_ended[name] = None
         else:
             self._live.setdefault(name, []).append(request)
-            self._emit(Admitted(name))
+            self._emit(Admitted(name, tuple([each.identifier for each in request.mm_features])))
 
     def _deciding(self, *_: object, **__: object) -> None:
         if self._may_have_ended or self._was_asked_to_finish:
@@ -114,6 +114,7 @@ class SchedulerProbe:
 def execution(decision: Any) -> Executed:
     lengths, drafts = decision.num_scheduled_tokens, decision.scheduled_spec_decode_tokens
     cached, copies = decision.scheduled_cached_reqs, decision.kv_cache_block_copies
+    encoded = decision.scheduled_encoder_inputs
     work = [
         Work(
             new.req_id,
@@ -134,4 +135,7 @@ def execution(decision: Any) -> Executed:
         tuple(work),
         tuple(decision.new_block_ids_to_zero or ()),
         tuple([(copy.src_block_id, copy.dst_block_id) for copy in copies]) if copies else (),
+        (),
+        tuple(decision.free_encoder_mm_hashes),
+        tuple([(name, i) for name, some in encoded.items() for i in some]) if encoded else (),
     )
