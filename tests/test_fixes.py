@@ -56,12 +56,14 @@ def test_a_fixture_does_not_show_without_what_it_needs(engine_for, name):
 
 _NO_SCRIPT = (
     "checkpoint-overwrites-last-state",  # a lone run has the same fault
+    "offload-stores-reused-state-block",  # on `cpu`, no draft of its trace is accepted
     "pipeline-runs-drafts-alone",
     "session-resumes-from-wrong-draft",
     "session-resumes-from-wrong-column",
     "session-outgrows-model-length",
     "session-outgrows-token-budget",
     "session-stalls-on-draft-blocks",
+    "unchunked-image-never-scheduled",
     # Each is another trace of a bug whose script is tested.
     "async-prefill-preempts-itself",
     "chained-block-copy-in-one-burst",

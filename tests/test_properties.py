@@ -38,6 +38,10 @@ def adds(draw, ids):
     add = replace(add, salt=draw(st.integers(0, 2)), adapter=draw(st.integers(0, 2)))
     if draw(flags):
         return replace(add, resumable=True, reads=draw(flags), stop_after=draw(maybe(sizes)))
+    starts = draw(st.lists(st.integers(0, add.prompt // 3), max_size=2, unique=True))
+    images = (ops.Image(draw(sizes), 3 * at, draw(st.integers(1, 3))) for at in sorted(starts))
+    add = replace(add, images=tuple(images), grammar=draw(flags)).with_prompt(add.prompt)
+    add = replace(add, stop_on=draw(st.sampled_from(ops.STOP_KINDS)))
     outputs = draw(st.sampled_from(ops.OUTPUT_KINDS))
     return replace(add, n=draw(st.integers(1, 3)), reads=draw(flags), outputs=outputs)
 
@@ -51,6 +55,7 @@ def operations(ids):
         "finish": st.builds(ops.Finish, ids),
         "append": st.builds(ops.Append, ids, sizes, maybe(sizes)),
         "end_input": st.builds(ops.EndInput, ids),
+        "compile": st.builds(ops.Compile, ids, flags),
         "reset_prefix_cache": st.builds(ops.ResetPrefixCache, flags, flags),
         "pause": st.builds(ops.Pause, st.sampled_from(ops.PAUSE_MODES)),
         "resume": st.just(ops.Resume()),

@@ -33,6 +33,7 @@ class Expect:
     backends: tuple[str, ...] = ()  # where it is sure to show, if that is not everywhere
     needs: tuple[str, ...] = ()  # what no trace of this bug does without
     same_bug_as: str | None = None  # the fixture that it is another trace of
+    other_causes: tuple[str, ...] = ()  # that other traces of this bug have
 
     def lack_on(self, backend: str | None) -> str | None:
         if backend and self.backends and backend not in self.backends:

@@ -150,6 +150,10 @@ _FIELDS: dict[str, Callable[[object], object]] = {
 }
 
 
+def _texts(given: object) -> tuple[str, ...]:
+    return tuple(map(values.text, values.many(given)))
+
+
 def _expect(given: object) -> Expect:
     parsers: dict[str, Callable[[object], object]] = {
         "invariant": values.invariant,
@@ -157,7 +161,8 @@ def _expect(given: object) -> Expect:
         "cause": values.text,
         "same_bug_as": values.text,
         "vllm": values.ranges,
-        "needs": lambda value: tuple(map(values.text, values.many(value))),
+        "needs": _texts,
+        "other_causes": _texts,
         "backends": lambda value: tuple(
             values.choice(v, "backend", BACKENDS) for v in values.many(value)
         ),

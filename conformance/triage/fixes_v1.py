@@ -172,7 +172,12 @@ FIXES = {
         "; self.finish_requests(scheduler_output)",
     ),
     "offload-stores-reused-state-block": _FREED_STATE_IS_NOT_OFFERED,
-    "offload-stores-state-block-in-use": _FREED_STATE_IS_NOT_OFFERED,
+    "unchunked-image-never-scheduled": _fix(
+        f"{_SCHEDULER}.schedule",
+        "and num_new_tokens < request.num_tokens - num_computed_tokens",
+        "and num_new_tokens < request.num_tokens - num_computed_tokens "
+        "and not self.need_mamba_block_aligned_split",
+    ),
     "sync-load-misses-state-copy": _fix(
         f"{_RUNNER}.execute_model",
         "self.model_state.preprocess_state(",

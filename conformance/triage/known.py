@@ -30,9 +30,9 @@ def known_for(
     candidates: dict[Signature, tuple[str, ...]] = {}
     for name, trace in shipped_fixtures().items() if uses_fixtures else ():
         match trace.expect:
-            case Expect(str(invariant), str(kind), str(cause), ranges):
-                if may_be_in_range(version, ranges):
-                    signature = Signature(invariant, kind, cause)
+            case Expect(str(invariant), str(kind), str(cause), ranges, other_causes=others):
+                for each in (cause, *others) if may_be_in_range(version, ranges) else ():
+                    signature = Signature(invariant, kind, each)
                     candidates[signature] = (*candidates.get(signature, ()), name)
     accepted = {entry.signature: entry.reason for entry in _for_release(version, entries)}
     return Known(version, accepted, candidates)

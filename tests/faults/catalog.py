@@ -309,6 +309,63 @@ ADAPTER_FAULTS = {
     ),
 }
 
+_ENCODER = "v1.core.encoder_cache_manager:EncoderCacheManager"
+# Each takes a model with an encoder.
+IMAGE_FAULTS = {
+    "image-left-out-of-hash": _fault(
+        "state-provenance",
+        "v1.core.kv_cache_utils:_gen_mm_extra_hash_keys",
+        "if not mm_features:",
+        "if True:",
+    ),
+    "held-image-is-dropped": _fault(
+        "state-provenance",
+        f"{_ENCODER}.get_freed_mm_hashes",
+        "return freed",
+        "return [*self.cached]",
+    ),
+    "ending-keeps-its-images": _fault(
+        "slot-count",
+        f"{_SCHEDULER}._free_request",
+        "self.encoder_cache_manager.free(request)",
+        "pass",
+    ),
+    "worker-keeps-evicted-image": _fault(
+        "slot-count", f"{_ENCODER}.can_allocate", "self.freed.append(mm_hash)", "pass"
+    ),
+    "image-hit-stays-freeable": _fault(
+        "slot-count",
+        f"{_ENCODER}.check_and_update_cache",
+        "self.num_freeable_slots -= num_encoder_embeds",
+        "pass",
+    ),
+}
+
+# Each takes a tokenizer.
+TEXT_FAULTS = {
+    "stop-string-leaves-it-running": _fault(
+        "request-records", f"{_OUTPUTS}.process_outputs", "reqs_to_abort.append(req_id)", "pass"
+    ),
+    "failed-grammar-waits-for-ever": _fault(
+        "progress",
+        f"{_SCHEDULER}.update_from_output",
+        "request_errors = self.grammar_compile_error_reqs",
+        "request_errors = {}",
+    ),
+    "mask-is-a-token-behind": _fault(
+        "request-records",
+        "v1.core.sched.async_scheduler:AsyncScheduler._update_after_schedule",
+        "|= request.num_output_placeholders > 0",
+        "|= False",
+    ),
+    "sampled-with-no-mask": _fault(
+        "request-records",
+        f"{_SCHEDULER}.get_grammar_bitmask",
+        "if not structured_output_request_ids:",
+        "if True:",
+    ),
+}
+
 _BACKLOG = "v1.engine.output_processor:StreamingInputOutputCollector"
 # Each takes V1's async front.
 STREAM_FAULTS = {
@@ -338,6 +395,14 @@ OTHER_EDITS = {
         "outputs:RequestOutput.add",
         "completion.token_ids.extend(next_completion.token_ids)",
         "pass",
+    ),
+    "encoder-budget-ignored": Edit(
+        f"{_ENCODER}.can_allocate", "if num_embeds > encoder_compute_budget:", "if False:"
+    ),
+    "grammar-never-advances": Edit(
+        "v1.structured_output:StructuredOutputManager.accept_tokens",
+        "return grammar.accept_tokens(",
+        "return True or grammar.accept_tokens(",
     ),
     "chunks-unaligned-with-a-drafter": Edit(
         f"{_SCHEDULER}._mamba_block_aligned_split",
@@ -398,7 +463,7 @@ def edits_for(name):
     if name.startswith("like "):
         return [LOOKALIKES[name.removeprefix("like ")].edit]
     faults = FAULTS | OFFLOADING_FAULTS | LOCAL_FAULTS | REQUEST_FAULTS
-    faults |= ADAPTER_FAULTS | STREAM_FAULTS
+    faults |= ADAPTER_FAULTS | STREAM_FAULTS | IMAGE_FAULTS | TEXT_FAULTS
     faults |= {name: fault for name, (fault, _) in SERVER_FAULTS.items()}
     return [faults[name].edit if name in faults else OTHER_EDITS[name]]
 

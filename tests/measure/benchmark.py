@@ -130,13 +130,6 @@ def title(name):
     return f"{mutant.kind} in `{mutant.function.rpartition('.')[2]}`, {mutant.line}:{mutant.column}"
 
 
-def why_it_survives(name, race):
-    why = NOTES["survivors"].get(name, "Not yet explained.")
-    if stray := race.get("stray"):
-        why += f" The search stopped early, at a finding that shows with no fault too: {stray}."
-    return why
-
-
 def catch_tables(races):
     caught = {name: race for name, race in races.items() if race["ours"]}
     searches = list(catches.SEARCHES)
@@ -152,7 +145,7 @@ def catch_tables(races):
         figures = (summary(seconds(race, s) for race in caught.values()) for s in searches)
         rows.append([f"**{label}**", "", *(f"{figure:.1f}" for figure in figures)])
     survivors = [
-        [title(name), why_it_survives(name, race)]
+        [title(name), NOTES["survivors"].get(name, "Not yet explained.")]
         for name, race in races.items()
         if name not in caught
     ]

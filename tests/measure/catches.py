@@ -108,10 +108,9 @@ def _race(engine, name):
         except EngineError as error:
             caught, outcome["error"] = {}, str(error)
         found = caught.get(name)
-        if found and _shows_unchanged(engine, found):
-            # It counts as a miss, and the report names what was found instead.
-            print(f"{found.signature} shows with no fault:\n{dumps(found.trace)}")
-            found, outcome["stray"] = None, found.signature.cause
+        assert not (found and _shows_unchanged(engine, found)), (
+            f"{found.signature} shows with no fault:\n{dumps(found.trace)}"
+        )
         outcome[label] = found and (found.first_seen_s, found.signature.invariant)
         if not outcome["ours"]:
             break

@@ -1,0 +1,74 @@
+"""What takes a tokenizer: stop strings, and grammars that compile late or fail."""
+
+import pytest
+
+from conformance.engines import Unsupported
+from conformance.trace.errors import BadInput
+from conformance.trace.ops import OUTPUT_KINDS, Abort, Add, Compile, Finish, Step
+from conformance.trace.read import read_op
+from tests.faults.catalog import TEXT_FAULTS
+from tests.harness import IN_PROCESS, hunt, known_on
+from tests.test_requests import MODEL, SETTINGS, VERSION, kinds, result_of
+
+TOKENIZER = {"skip_tokenizer_init": False}
+WITH_TEXT = {**SETTINGS, **TOKENIZER, "async_scheduling": True}
+EVERYWHERE = [("sim", "sync"), ("sim", "async"), ("cpu", "sync")]
+
+
+@pytest.mark.parametrize(("backend", "front"), EVERYWHERE)
+def test_a_stop_string_ends_its_request_in_the_core_too(engine_for, backend, front):
+    ops = [
+        Add(f"{kind}{n}", 5, 9, n=n, stop_after=3, stop_on="string", outputs=kind)
+        for kind in OUTPUT_KINDS
+        for n in (1, 2)
+    ]
+    result = result_of(engine_for(VERSION, backend), *ops, front=front, settings=WITH_TEXT)
+    assert result.findings == []
+    # The core knows of no stop: the front end aborts them all.
+    assert (result.reached["add: a stop string"], result.reached["ended: stop"]) == (6, 0)
+    assert result.reached["ended: length"] == 1  # the drain's own
+
+
+@pytest.mark.parametrize(("backend", "front"), EVERYWHERE)
+def test_a_request_waits_for_its_grammar_and_no_other_does(engine_for, backend, front):
+    ops = [Add(name, 5, 4, grammar=True) for name in ("late", "bad", "gone", "first")]
+    ops += Add("plain", 5, 2), Compile("first"), Finish("plain"), Step(12), Abort("gone")
+    ops += Compile("gone"), Compile("bad", fails=True), Step(2), Compile("late")
+    result = result_of(engine_for(VERSION, backend), *ops, front=front, settings=WITH_TEXT)
+    assert result.findings == []
+    assert result.reached["abort: awaiting its grammar"] == result.reached["ended: error"] == 1
+    assert result.reached["ended: length"] == 4
+
+
+@pytest.mark.parametrize("backend", ["sim", "cpu"])
+def test_a_token_that_the_grammar_forbids_is_seen(engine_for, backend):
+    engine = engine_for(VERSION, backend, "grammar-never-advances")
+    result = result_of(engine, Add("a", 5, 4, grammar=True), settings=WITH_TEXT)
+    assert kinds(result) == ["wrong-token"]
+
+
+@pytest.mark.parametrize("name", TEXT_FAULTS)
+def test_a_planted_fault_is_found(engine_for, name):
+    quarry = {name: lambda found: found.signature.invariant == TEXT_FAULTS[name].invariant}
+    pinned = IN_PROCESS["pinned"] | TOKENIZER
+    plan = {**IN_PROCESS, "pinned": pinned, "known": known_on(VERSION), "shrinks": False}
+    assert name in hunt(engine_for(VERSION, "sim", name), MODEL, 1, 180, quarry, **plan)
+
+
+@pytest.mark.parametrize("fields", [{"grammar": True}, {"stop_after": 1, "stop_on": "string"}])
+def test_with_no_tokenizer_they_are_refused_by_name(engine_for, fields):
+    with pytest.raises(Unsupported, match="skip_tokenizer_init = false"):
+        result_of(engine_for(VERSION, "sim"), Add("a", 4, 1, **fields))
+
+
+@pytest.mark.parametrize(
+    ("fields", "error"),
+    [
+        ({"stop_on": "strings"}, "'string'"),
+        ({"grammar": True, "stop_after": 1}, "cannot have stop_after"),
+        ({"grammar": True, "resumable": True}, "cannot have a grammar"),
+    ],
+)
+def test_a_bad_field_is_named(fields, error):
+    with pytest.raises(BadInput, match=error):
+        read_op({"op": "add", "id": "a", "prompt": 4, "max_tokens": 1, **fields})
