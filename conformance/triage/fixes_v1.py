@@ -177,6 +177,7 @@ FIXES = {
         "and num_new_tokens < request.num_tokens - num_computed_tokens",
         "and num_new_tokens < request.num_tokens - num_computed_tokens "
         "and not self.need_mamba_block_aligned_split",
+        on=("0.35.0",),
     ),
     "sync-load-misses-state-copy": _fix(
         f"{_RUNNER}.execute_model",
