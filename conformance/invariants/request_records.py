@@ -9,9 +9,8 @@ answer, or at once if that has been given. A client that reads a session late ge
 apart. An abort ends the request in the scheduler, and after it comes at most one output, with
 reason abort. A pause that aborts ends every request, and tells each client. A stop string ends its
 request in the scheduler too. Each token obeys its grammar, and a grammar that fails to compile ends
-its request with an error. After the drain no
-table in the front end, core or worker keeps an ended request. Tables are found by walking the
-engine's objects.
+its request with an error. After the drain no table in the front end, core or worker keeps an ended
+request. Tables are found by walking the engine's objects.
 
 Not checked: tables keyed by anything but a request's ID, such as V0's sequence numbers; which
 tokens V0 sampled, and when; and the exact length of a request that runs into the model's length,

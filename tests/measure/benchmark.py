@@ -17,10 +17,12 @@ from tests.measure import catches, costs, memory, rates, shapes, tables, unreach
 # Why a fault survives or a region is not reached: model-written, from reading vLLM's code.
 NOTES = tomllib.loads(Path(__file__).with_name("benchmark_notes.toml").read_text())
 SEEDS = range(1, 6)
+_SEARCHES_BEGIN = "## Planted faults"
+times, share, plain = "{:.2f}x".format, "{:.0%}".format, "{:.0f}".format
 
 
-def measure(traffic, crowd):
-    # What needs an idle machine comes first.
+def measure_costs(traffic, crowd):
+    """These need an idle machine."""
     jobs = {
         "rates": (rates.measure, 30, range(1, 5)),
         "sim": (costs.overhead, "sim", 200),
@@ -28,30 +30,35 @@ def measure(traffic, crowd):
         "traffic": (costs.overhead_of, traffic),
         "growth": (costs.growth,),
         "run-time": (costs.by_run_time, 200),
-        "shapes": (shapes.measure,),
         "limits": (memory.at_the_limits,),
         "crowd": (memory.of_replay, crowd),
+    }
+    return _parts(jobs)
+
+
+def measure_searches():
+    jobs = {
+        "shapes": (shapes.measure,),
         "unwritten": (catches.unwritten_state, SEEDS),
         "coverage": (catches.coverage, 600),
     }
+    return _parts(jobs), catches.race([*FAULTS, *catches.MUTANTS])
+
+
+def _parts(jobs):
     # A process for each part, so that none inherits another's memory.
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
         futures = {name: pool.submit(tables.part, name, *job) for name, job in jobs.items()}
-    parts = {name: future.result() for name, future in futures.items()}
-    return parts, catches.race([*FAULTS, *catches.MUTANTS])
+    return {name: future.result() for name, future in futures.items()}
 
 
 def seconds(race, search):
     return race[search][0] if race[search] else catches.LIMIT
 
 
-def targets(parts, races):
-    caught = [race for race in races.values() if race["ours"]]
-    medians = {s: median(seconds(race, s) for race in caught) for s in catches.SEARCHES}
-    unwritten = [found or (float("inf"), 0) for found in parts["unwritten"]]
+def cost_targets(parts):
     early, late = parts["run-time"]
     sim, cpu, traffic = (parts[name] for name in ("sim", "cpu", "traffic"))
-    times, share, plain = "{:.2f}x".format, "{:.0%}".format, "{:.0f}".format
     at_most = (
         ("time over a bare engine, `cpu`", cpu["checked"] / cpu["bare"], 1.25, times),
         ("time over a bare engine, `sim`", sim["checked"] / sim["bare"], 2, times),
@@ -67,14 +74,6 @@ def targets(parts, races):
         ),
         ("time per transition, 200 s of search against 20 s", late[1] / early[1], 1.2, times),
         ("peak memory, the same search", late[2] / early[2], 1.2, times),
-        (
-            "median time to catch, over uniform's",
-            medians["ours"] / medians["uniform"],
-            1 / 3,
-            times,
-        ),
-        ("report 57580 on 0.35.0: median s, 5 seeds", median(u[0] for u in unwritten), 300, plain),
-        ("the same: most operations, shrunk", max(u[1] for u in unwritten), 10, plain),
     )
     at_least = (
         *(
@@ -82,9 +81,25 @@ def targets(parts, races):
             for mix, (first, ours) in parts["rates"].items()
         ),
         ("share of a `sim` search inside vLLM", sim["bare"] / sim["search"], 0.4, share),
-        (f"faults caught in 60 s, of {len(races)}", len(caught) / len(races), 0.95, share),
     )
-    rows = [
+    return _rows(at_most, at_least)
+
+
+def search_targets(parts, races):
+    caught = [race for race in races.values() if race["ours"]]
+    ours, uniform = (median(seconds(race, s) for race in caught) for s in ("ours", "uniform"))
+    unwritten = [found or (float("inf"), 0) for found in parts["unwritten"]]
+    at_most = (
+        ("median time to catch, over uniform's", ours / uniform, 1 / 3, times),
+        ("report 57580 on 0.35.0: median s, 5 seeds", median(u[0] for u in unwritten), 300, plain),
+        ("the same: most operations, shrunk", max(u[1] for u in unwritten), 10, plain),
+    )
+    at_least = ((f"faults caught in 60 s, of {len(races)}", len(caught) / len(races), 0.95, share),)
+    return _rows(at_most, at_least)
+
+
+def _rows(at_most, at_least):
+    return [
         [
             what,
             show(value),
@@ -94,7 +109,6 @@ def targets(parts, races):
         for group, bound, sign in ((at_most, "at most", 1), (at_least, "at least", -1))
         for what, value, goal, show in group
     ]
-    return tables.table(["measure", "result", "target", "met"], rows)
 
 
 def profile(parts):
@@ -197,33 +211,52 @@ def shape_tables(measured):
     )
 
 
-def main():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("traffic", help="a trace of production traffic")
-    parser.add_argument("crowd", help="a trace that adds 2,000 requests at once")
-    parser.add_argument("--resume", action="store_true")
-    given = parser.parse_args()
-    parts, races = measure(given.traffic, given.crowd)
-    caught, survivors = catch_tables(races)
-    tables.write(
-        "benchmark",
-        "Benchmark",
-        __doc__,
-        targets(parts, races),
-        "## Where the time goes",
-        profile(parts),
-        NOTES["text"]["profile"].strip(),
-        rate_table(parts),
-        NOTES["text"]["rates"].strip(),
-        "## Planted faults",
+def on_searches():
+    """Their rows of the targets, and their sections."""
+    parts, races = measure_searches()
+    return search_targets(parts, races), [
+        _SEARCHES_BEGIN,
         NOTES["text"]["faults"].strip(),
-        caught,
-        survivors,
+        *catch_tables(races),
         "## A server's shapes",
         *shape_tables(parts["shapes"]),
         "## Branch coverage",
         NOTES["text"]["coverage"].strip(),
         *coverage_tables(*parts["coverage"]),
+    ]
+
+
+def on_searches_as_reported(cost_rows):
+    head, begin, rest = (tables.REPORTS / "benchmark.md").read_text().partition(_SEARCHES_BEGIN)
+    first_table = next(block for block in head.split("\n\n") if block.startswith("|"))
+    rows = [line[2:-2].split(" | ") for line in first_table.splitlines()[2:]]
+    costs_named = {row[0] for row in cost_rows}
+    return [row for row in rows if row[0] not in costs_named], [begin + rest.rstrip()]
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("traffic", help="a trace of production traffic")
+    parser.add_argument("crowd", help="a trace that adds 2,000 requests at once")
+    parser.add_argument("--costs", action="store_true", help="keep what it says of searches")
+    parser.add_argument("--resume", action="store_true")
+    given = parser.parse_args()
+    parts = measure_costs(given.traffic, given.crowd)
+    cost_rows = cost_targets(parts)
+    rows, sections = on_searches_as_reported(cost_rows) if given.costs else on_searches()
+    kept = f'The last {len(rows)} rows, and all from "Planted faults" on, are from an earlier run.'
+    tables.write(
+        "benchmark",
+        "Benchmark",
+        __doc__,
+        tables.table(["measure", "result", "target", "met"], cost_rows + rows),
+        *([kept] if given.costs else []),
+        "## Where the time goes",
+        profile(parts),
+        NOTES["text"]["profile"].strip(),
+        rate_table(parts),
+        NOTES["text"]["rates"].strip(),
+        *sections,
     )
 
 
