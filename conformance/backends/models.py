@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection
 from pathlib import Path
 
-from conformance.trace.model import PRESETS
+from conformance.trace.model import PRESETS, PRESETS_WITH_IMAGES
 
 _FOLDER = Path(__file__).with_name("presets")
 
@@ -18,16 +18,12 @@ def presets_among(architectures: Collection[str]) -> tuple[str, ...]:
     )
 
 
-def takes_images(preset: str) -> bool:
-    return (_FOLDER / preset / "preprocessor_config.json").exists()
-
-
 def engine_args(model: str, with_tokenizer: bool = False) -> dict[str, object]:
     shared: dict[str, object] = {"skip_tokenizer_init": True, "disable_log_stats": True}
     if model not in PRESETS:
         return {**shared, "model": model}
     preset = {**shared, "model": str(_FOLDER / model), "load_format": "dummy", "max_model_len": 512}
-    if takes_images(model):
+    if model in PRESETS_WITH_IMAGES:
         # A processor of images needs a tokenizer. A video would set the least size of the cache.
         preset["limit_mm_per_prompt"], with_tokenizer = {"video": 0}, True
     if with_tokenizer:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from conformance.backends import models
 from conformance.export import scenario
 from conformance.export.checks import check_for
 from conformance.export.header import VARIABLE, Header
@@ -19,7 +18,7 @@ from conformance.invariants import progress
 from conformance.observation.profile import Build, Feature, Profile
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.trace.errors import BadInput
-from conformance.trace.model import PRESETS, Settings, Trace
+from conformance.trace.model import PRESETS, PRESETS_WITH_IMAGES, Settings, Trace
 from conformance.trace.ops import (
     CUMULATIVE,
     OP_NAMES,
@@ -64,7 +63,7 @@ def refuse_undrivable(trace: Trace, is_v0: bool) -> None:
     for name, value in trace.engine.items():
         if name.endswith("parallel_size") and value != 1:
             raise BadInput(f"export cannot write a script for {name} = {value!r}, only for 1")
-    if trace.model in PRESETS and models.takes_images(trace.model):
+    if trace.model in PRESETS_WITH_IMAGES:
         raise BadInput(f"export cannot write a script for {trace.model}, which needs a processor")
     for op in trace.ops:
         if what := _undrivable(op):

@@ -8,6 +8,7 @@ FORMAT = 1
 FRONTS = ("sync", "async")
 BACKENDS = ("gpu", "cpu", "sim")
 PRESETS = ("jamba", "mamba", "mamba2", "nemotron-h", "qwen3-next", "qwen3.5", "gemma3", "llama")
+PRESETS_WITH_IMAGES = ("qwen3.5",)
 ALL_PRESETS = "all"  # among the models of a search
 INVARIANTS = (
     "slot-count",

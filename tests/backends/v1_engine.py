@@ -15,8 +15,8 @@ cpu_v1.install()
 
 from vllm import EngineArgs, LLMEngine, ModelRegistry, SamplingParams  # noqa: E402
 
-from conformance.backends.models import takes_images  # noqa: E402
 from conformance.backends.weights import redraw_weights  # noqa: E402
+from conformance.trace.model import PRESETS_WITH_IMAGES  # noqa: E402
 
 FOLDER = Path(backends.__file__).parent / "presets"
 PRESETS = [
@@ -24,7 +24,7 @@ PRESETS = [
     for config in sorted(FOLDER.glob("*/config.json"))
     if json.loads(config.read_text())["architectures"][0] in ModelRegistry.get_supported_archs()
     # Its language model's layers are qwen3-next's, and its encoder has no stand-in.
-    and not takes_images(config.parent.name)
+    and config.parent.name not in PRESETS_WITH_IMAGES
 ]
 HYBRIDS = [preset for preset in PRESETS if preset in ("jamba", "nemotron-h", "qwen3-next")]
 WITHOUT_ATTENTION = ("mamba", "mamba2")
