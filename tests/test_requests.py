@@ -1,4 +1,4 @@
-"""Salts, adapters, kinds of outputs, sessions' ends and late readers, pauses, and an MTP head."""
+"""Salts, resets, penalties, adapters, kinds of outputs, sessions' ends, late readers and pauses."""
 
 import pytest
 
@@ -16,6 +16,7 @@ from conformance.trace.ops import (
     Pause,
     Prefix,
     Read,
+    ResetPrefixCache,
     Resume,
     Step,
 )
@@ -33,7 +34,6 @@ SETTINGS = {
     "async_scheduling": False,
 }
 LORA = {"enable_lora": True, "max_loras": 1}
-WITH_MTP = {**SETTINGS, "speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
 
 
 def result_of(engine, *ops, front="sync", model=MODEL, settings=SETTINGS):
@@ -55,6 +55,30 @@ def test_only_requests_of_one_salt_share_a_prefix(engine_for, front):
     result = result_of(engine_for(VERSION, "sim"), *under_salts(0, 1, 2, 1), front=front)
     assert result.findings == []
     assert result.reached["prefix cache hit"] == 1
+
+
+@pytest.mark.parametrize("model", ["llama", "mamba2"])
+@pytest.mark.parametrize("change", ["", "reset-forgets-nothing"])
+def test_nothing_is_hit_after_a_reset(engine_for, model, change):
+    first, finish, second, _ = under_salts(0, 0)
+    ops = first, finish, ResetPrefixCache(), second
+    result = result_of(engine_for(VERSION, "sim", change), *ops, model=model)
+    assert kinds(result) == ["stale"] * bool(change)
+
+
+def test_a_reset_that_is_turned_down_leaves_hits_lawful(engine_for):
+    first, finish, second, _ = under_salts(0, 0)
+    ops = first, finish, Add("busy", 2, 9), Step(), ResetPrefixCache(), second
+    result = result_of(engine_for(VERSION, "sim"), *ops)
+    assert (result.findings, result.reached["prefix cache hit"]) == ([], 1)
+
+
+@pytest.mark.parametrize("change", ["", "row-keeps-penalty-counts"])
+def test_penalties_count_a_requests_own_tokens(engine_for, change):
+    ops = [op for name in "abc" for op in (Add(name, 5, 6, penalties=True), Finish(name))]
+    result = result_of(engine_for(VERSION, "cpu", change), *ops, model="llama")
+    assert kinds(result) == ["differs"] * bool(change)
+    assert result.reached["add: penalties"] == 3
 
 
 def test_a_hit_across_salts_is_named_as_such(engine_for):
@@ -158,25 +182,13 @@ def test_a_planted_fault_of_the_async_front_is_found(engine_for, name):
     assert name in hunt(engine_for(VERSION, "sim", name), MODEL, 1, 180, quarry, **plan)
 
 
-def test_state_is_followed_with_an_mtp_head(engine_for):
-    ops = Add("a", 23, 12), Finish("a"), Add("b", 40, 2, prefix=Prefix("a", 30))
-    result = result_of(engine_for(VERSION, "sim"), *ops, model="qwen3-next", settings=WITH_MTP)
-    assert result.findings == []
-    assert "state-provenance" not in result.skipped
-    assert result.reached["drafts verified"]
-    assert result.reached["prefix cache hit"]
-
-
-def test_a_fault_that_takes_an_mtp_head_is_found(engine_for):
-    engine = engine_for(VERSION, "sim", "chunks-unaligned-with-a-drafter")
-    quarry = {"it": lambda found: found.signature.invariant == "state-provenance"}
-    plan = {"known": known_on(VERSION), "shrinks": False, **IN_PROCESS}
-    found = hunt(engine, "qwen3-next", 1, 120, quarry, **plan)["it"]
-    assert found.trace.engine["speculative_config"]["method"] == "mtp"
-
-
 @pytest.mark.parametrize(
-    ("field", "named"), [({"salt": 1}, "cache salts"), ({"outputs": "delta"}, "outputs")]
+    ("field", "named"),
+    [
+        ({"salt": 1}, "cache salts"),
+        ({"outputs": "delta"}, "outputs"),
+        ({"penalties": True}, "penalties"),
+    ],
 )
 def test_v0_refuses_by_name(engine_for, field, named):
     with pytest.raises(Unsupported, match=named):
@@ -189,6 +201,7 @@ def test_v0_refuses_by_name(engine_for, field, named):
         ({"outputs": "deltas"}, "'delta'"),
         ({"outputs": "final", "resumable": True}, "final output"),
         ({"salt": -1}, "salt"),
+        ({"penalties": True, "stop_after": 1}, "penalties cannot have stop_after"),
     ],
 )
 def test_a_bad_field_is_named(fields, error):

@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection
 from pathlib import Path
 
-from conformance.trace.model import PRESETS, PRESETS_WITH_IMAGES
+from conformance.trace.model import PRESETS, PRESETS_WITH_IMAGES, takes_eagle_head
 
 _FOLDER = Path(__file__).with_name("presets")
 
@@ -16,6 +16,12 @@ def presets_among(architectures: Collection[str]) -> tuple[str, ...]:
         if json.loads((_FOLDER / name / "config.json").read_text())["architectures"][0]
         in architectures
     )
+
+
+def with_drafter(model: str, speculation: dict[str, object]) -> dict[str, object]:
+    """A copy, since vLLM writes into it."""
+    head = {"model": str(_FOLDER / "eagle")} if takes_eagle_head(model, speculation) else {}
+    return speculation | head
 
 
 def engine_args(model: str, with_tokenizer: bool = False) -> dict[str, object]:

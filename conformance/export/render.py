@@ -18,7 +18,7 @@ from conformance.invariants import progress
 from conformance.observation.profile import Build, Feature, Profile
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.trace.errors import BadInput
-from conformance.trace.model import PRESETS, PRESETS_WITH_IMAGES, Settings, Trace
+from conformance.trace.model import PRESETS, PRESETS_WITH_IMAGES, Settings, Trace, takes_eagle_head
 from conformance.trace.ops import (
     CUMULATIVE,
     OP_NAMES,
@@ -65,6 +65,8 @@ def refuse_undrivable(trace: Trace, is_v0: bool) -> None:
             raise BadInput(f"export cannot write a script for {name} = {value!r}, only for 1")
     if trace.model in PRESETS_WITH_IMAGES:
         raise BadInput(f"export cannot write a script for {trace.model}, which needs a processor")
+    if takes_eagle_head(trace.model, trace.engine.get("speculative_config")):
+        raise BadInput("export cannot write a script for the presets' EAGLE head")
     for op in trace.ops:
         if what := _undrivable(op):
             raise BadInput(f"export cannot write a script for {what}")
@@ -84,6 +86,7 @@ def _undrivable(op: Op) -> str | None:
         "images": op.images,
         "a stop string": op.stops_on_string,
         "a grammar": op.grammar,
+        "penalties": op.penalties,
     }
     return next(filter(has.get, has), None)
 

@@ -1,7 +1,8 @@
 """A request's greedy logprobs are those of the same request run alone.
 
 They must agree within the profile's tolerance up to the first token that differs, and that token
-may differ only at a near tie. Each token is among its own logprobs.
+may differ only at a near tie. Penalties count toward a logprob. Each token is among its own
+logprobs.
 
 The lone run is on the same engine, emptied, so a fault that spoils both alike is not seen. Only the
 last eight requests are compared, and in a search only those of every third example. Not checked:
@@ -20,7 +21,7 @@ from conformance.model.requests import Call
 from conformance.observation.events import Output
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
-from conformance.trace.ops import CUMULATIVE, Add
+from conformance.trace.ops import CUMULATIVE, PENALTY, Add
 from conformance.triage import causes
 
 _MOST_RUN_ALONE = 8
@@ -77,9 +78,21 @@ def _has_own_logprobs(output: Output) -> bool:
 
 
 def compare(request: Comparable, alone: Output, tolerance: float) -> Iterator[Violation]:
-    if difference := first_difference(request.output, alone, tolerance):
+    together = request.output
+    if request.add.penalties:
+        together, alone = _penalized(together), _penalized(alone)
+    if difference := first_difference(together, alone, tolerance):
         signature = Signature("output-isolation", "differs", request.cause)
         yield Violation(signature, f'"{request.label}" {difference}', (request.label,))
+
+
+def _penalized(output: Output) -> Output:
+    """Logprobs come from before the penalties, so the runner-up after them is not known."""
+    tops = []
+    for place, (token, top) in enumerate(zip(output.tokens, output.logprobs, strict=False)):
+        times = output.tokens[:place].count(token)
+        tops.append({token: top[token] - PENALTY * (times + bool(times))})
+    return output._replace(logprobs=tuple(tops))
 
 
 def greatest_shift(together: Output, alone: Output) -> float:

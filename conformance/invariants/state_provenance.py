@@ -2,11 +2,13 @@
 
 A request's key is its salt, its adapter and its images so far. Shadow memory built from what the
 worker was sent decides this, for attention blocks and Mamba states alike. A step that computes an
-image's tokens also finds that image's output in the worker's encoder cache.
+image's tokens also finds that image's output in the worker's encoder cache. No hit is on
+state from before a reset that succeeded, since a reset is how new weights are made to count.
 
 Not checked: whether the worker and its kernels then do as they were told, which
 is `output-isolation`'s part; V0, whose Mamba state is outside its block tables; any drafter but
-n-grams and MTP; and that an MTP head's entry was also computed from the right token after it.
+n-grams, MTP and EAGLE; that a head's entry was also computed from the right token after it; and
+resets where there is a connector.
 """
 
 from collections.abc import Iterator
@@ -22,6 +24,8 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         label = ledger.label(read.name)
         place = f"block {read.block}" if read.block else "the null block"
         by = f"a request with another {read.other_key}" if read.other_key else "no step"
+        if read.outlived_reset:
+            by = "a step from before the prefix cache was reset"
         yield Violation(
             Signature("state-provenance", *causes.of_bad_read(ledger, read)),
             f'"{label}" takes the {read.cache.holds} of its first {read.length} tokens from '

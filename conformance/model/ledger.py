@@ -19,6 +19,7 @@ from conformance.observation.events import (
     Acquired,
     Admitted,
     Called,
+    Cleared,
     Deciding,
     Ended,
     Executed,
@@ -255,7 +256,7 @@ class Ledger:
         self.last.decided = True
         self._for_shadow(event)
 
-    def _published(self, event: Published) -> None:
+    def _cache_changed(self, event: Published | Cleared) -> None:
         self._for_shadow(event)
 
     def _ids_taken(self, event: IdsTaken) -> None:
@@ -311,6 +312,8 @@ class Ledger:
     def _sampled(self, event: Sampled) -> None:
         for name, tokens in event.tokens.items():
             self.latest_request[name].sampled += tokens
+            if len(tokens) > 1:
+                self.last.accepted_drafts += len(tokens) - 1
         if self._shadow:
             bad_reads, clashes = self._shadow.play(event.tokens)
             if bad_reads or clashes:
@@ -394,7 +397,8 @@ class Ledger:
 
 _HANDLERS: dict[type, Callable[[Ledger, Any], None]] = {
     Called: Ledger._called,
-    Published: Ledger._published,
+    Published: Ledger._cache_changed,
+    Cleared: Ledger._cache_changed,
     Admitted: Ledger._admitted,
     Ended: Ledger._ended,
     Preempted: Ledger._preempted,

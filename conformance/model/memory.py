@@ -105,6 +105,9 @@ class Memory:
     def content(self, block: int) -> Content:
         return self._contents.get(block, NOTHING)
 
+    def contents(self) -> Iterable[Content]:
+        return self._contents.values()
+
     def begin_step(self) -> None:
         self._writers, self.clashes = {}, []
 

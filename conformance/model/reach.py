@@ -30,6 +30,8 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
     elif isinstance(op, Add):
         if op.images:
             reached["add: images"] += 1
+        if op.penalties:
+            reached["add: penalties"] += 1
         if op.stops_on_string:
             reached["add: a stop string"] += 1
         if op.id in ledger.latest_call:
@@ -65,6 +67,8 @@ def count_after(ledger: Ledger, reached: Counter[str]) -> None:
             reached["preemption"] += 1
             if request.furthest < request.call.context:
                 reached["preemption: mid-prefill"] += 1
+    if last.accepted_drafts:
+        reached["drafts accepted"] += last.accepted_drafts
     if last.encoding and last.encoding.is_any_reused:
         reached["encoder cache hit"] += 1
     for moved in last.moved:
@@ -75,6 +79,8 @@ def count_after(ledger: Ledger, reached: Counter[str]) -> None:
             reached["session resumed" if resumed else "prefix cache hit"] += 1
         if work.drafts:
             reached["drafts verified"] += 1
+            if work.drafts < ledger.profile.lookahead:
+                reached["drafts verified: fewer than the most"] += 1
         for cache in ledger.local_caches:
             size, end = cache.block_size, work.start + work.length
             if passed := cache.first_read(end) // size - cache.first_read(work.start) // size:

@@ -6,6 +6,7 @@ played once its sampled tokens are known, since the next one computes from them.
 
 from collections import deque
 from collections.abc import Mapping
+from itertools import product
 from typing import NamedTuple, cast
 
 from conformance.model.caches import caches_of
@@ -13,6 +14,7 @@ from conformance.model.caches.base import Cache, Misses, Task
 from conformance.model.memory import NOTHING, Clash, Content, Memory, Sequence, keyed
 from conformance.model.transfers.base import Transfers
 from conformance.observation.events import (
+    Cleared,
     Deciding,
     Executed,
     Moment,
@@ -25,7 +27,7 @@ from conformance.observation.profile import Profile
 from conformance.observation.tokens import Tokens
 from conformance.trace.ops import Image
 
-Awaiting = Deciding | Published | Preempted | Executed | Moved
+Awaiting = Deciding | Published | Cleared | Preempted | Executed | Moved
 
 
 class Publication(NamedTuple):
@@ -35,6 +37,7 @@ class Publication(NamedTuple):
     by: str
     decision: int
     later_in_decision: list[Awaiting]  # what else the scheduler did to that request
+    resets: int = 0  # of the prefix cache, before it
     # If it has been copied since: the block that it last came from, and that step's copies.
     source: int = 0
     copies: tuple[tuple[int, int], ...] = ()
@@ -50,7 +53,8 @@ class BadRead(NamedTuple):
     found: Content
     publication: Publication | None
     suspect: str | None  # if it came by a transfer
-    other_key: str | None = None  # if what it found is of the same tokens: what differs or adapter
+    other_key: str | None = None  # if what it found is of the same tokens: what differs
+    outlived_reset: bool = False  # what it found is right, and should have been forgotten
 
 
 class Shadow:
@@ -66,7 +70,10 @@ class Shadow:
         self._sequences: dict[str, Sequence] = {}
         self._publications: dict[int, Publication] = {}
         self._published_in_decision: list[Publication] = []
-        self._decision = 0
+        self._decision = self._resets = 0
+        # What a connector keeps may rightly come back after a reset.
+        self._follows_resets = not profile.connector
+        self._before_reset: dict[int, Content] = {}  # by identity
 
     def play(self, sampled: Mapping[str, Tokens]) -> tuple[list[BadRead], list[Clash]]:
         """Up to and including the oldest execution that was noted, which sampled these."""
@@ -80,9 +87,14 @@ class Shadow:
             elif type(event) is Moved:
                 self._transfers.move(event)
             elif type(event) is Published:
-                publication = Publication(event.name, event.by, self._decision, [])
+                publication = Publication(event.name, event.by, self._decision, [], self._resets)
                 self._publications.update(dict.fromkeys(event.units, publication))
                 self._published_in_decision.append(publication)
+            elif type(event) is Cleared and self._follows_resets:
+                self._resets += 1
+                self._before_reset = {
+                    id(each): each for each in self._memory.contents() if each.spans
+                }
             elif type(event) is Preempted:
                 for publication in self._published_in_decision:
                     if publication.name == event.name:
@@ -118,7 +130,17 @@ class Shadow:
             for cache in self._caches:
                 if misses := cache.read_last(memory, tasks):
                     bad += self._bad_reads(cache, misses)
-        return bad
+        return self._hits_from_before_reset(tasks) if self._resets and not bad else bad
+
+    def _hits_from_before_reset(self, tasks: list[Task]) -> list[BadRead]:
+        """Asked once the step has written, since a hit may be on what the same step computes."""
+        for task, cache in product((t for t in tasks if t.is_admission), self._caches):
+            for need in cache.hit_needs(task.start):
+                block = task.sequence.tables[cache.index].block(need.column)
+                made, found = self._publications.get(block), self._memory.content(block)
+                if made and made.resets < self._resets and id(found) in self._before_reset:
+                    return [self._bad_reads(cache, [(task, need)])[0]._replace(outlived_reset=True)]
+        return []
 
     def _has_move_by(self, moment: Moment) -> bool:
         event = self._backlog[0] if self._backlog else None

@@ -51,6 +51,7 @@ class Transition:
     executed = False  # the worker received a batch, which may be empty
     ran = False  # the model
     advanced = False
+    accepted_drafts = 0
     changed_rights = False  # what some request may hold, or must, is not as before
     ids_taken_by: str | None = None
     # Ended requests that may have been delivered or lost. The others are as they were.

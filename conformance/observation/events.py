@@ -41,6 +41,10 @@ class Deciding(NamedTuple):
     """The scheduler starts on a decision."""
 
 
+class Cleared(NamedTuple):
+    """The scheduler says that it has reset the prefix cache."""
+
+
 class IdsTaken(NamedTuple):
     """Finished IDs were taken out of the scheduler's pending table."""
 
@@ -177,6 +181,7 @@ Event = (
     | Ended
     | Preempted
     | Deciding
+    | Cleared
     | IdsTaken
     | Executed
     | Sampled

@@ -36,6 +36,7 @@ class Feature(StrEnum):
     ADAPTERS = "LoRA adapters, which take V1, the sim backend and enable_lora = true"
     IMAGES = "images, which take V1 and qwen3.5, or on sim any model that has an encoder"
     TEXT = "stop strings and grammars, which take V1, a preset and skip_tokenizer_init = false"
+    PENALTIES = "penalties, which take V1"
     OUTPUT_KINDS = "outputs other than cumulative ones"
     STREAMS = "streams, which only V1's async front has"
     LOGPROBS = "a model that computes logprobs"
@@ -70,6 +71,7 @@ class Profile(NamedTuple):
     connector: str = ""  # it names a model in `conformance.model.transfers`
     makes_up_tokens: bool = False  # by `MadeUpTokens`
     has_mtp_head: bool = False
+    fits_eagle_head: bool = False  # ours
     model_has_tokenizer: bool = False  # ours, whether or not it is loaded
     model_takes_adapters: bool = False
     max_adapters: int = 0  # in one batch

@@ -53,6 +53,7 @@ def _operation(row: Row) -> str:
                 f"adapter {op.adapter}" * bool(op.adapter),
                 *(f"{image.name} at {image.at}" for image in op.images),
                 "grammar" * op.grammar,
+                "penalties" * op.penalties,
                 f"{op.outputs} outputs" * (op.outputs != CUMULATIVE),
             ]
             text = f"add {op.id} ({', '.join(filter(None, traits))})"

@@ -56,6 +56,7 @@ _FOR_AN_ADD: tuple[tuple[Feature, Callable[[Add], object]], ...] = (
     (Feature.ADAPTERS, attrgetter("adapter")),
     (Feature.IMAGES, attrgetter("images")),
     (Feature.TEXT, lambda add: add.grammar or add.stops_on_string),
+    (Feature.PENALTIES, attrgetter("penalties")),
     (Feature.OUTPUT_KINDS, lambda add: add.outputs != CUMULATIVE),
 )
 

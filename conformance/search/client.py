@@ -12,6 +12,7 @@ from conformance.search.shapes import (
     Constrained,
     Manner,
     NeverReads,
+    Penalized,
     ReusesId,
     Shape,
     Stops,
@@ -129,6 +130,9 @@ class Client:
                 return next(filter(self.can, (drawn, late)), replace(add, stop_after=1))
             case Constrained() if Feature.TEXT in self.profile.features and not add.resumable:
                 return replace(add, grammar=True)
+            # Only a runner that computes does anything with them.
+            case Penalized() if {Feature.PENALTIES, Feature.LOGPROBS} <= self.profile.features:
+                return replace(add, penalties=True)
             case NeverReads() if self.can(Read(add.id)):
                 return replace(add, reads=False)
             case Children(n) if not add.resumable:

@@ -81,8 +81,8 @@ def draw_settings(
     seldom("prefill_schedule_interval", 2, 3)
     seldom("max_num_active_seqs", max(1, batch - 1))
     seldom("stream_interval", 2, 3)
-    drafters = _drafters(random.randint(1, 3), first.has_mtp_head)
-    speculation = draw("speculative_config", None, None, *drafters)
+    drafters = _drafters(random, first)
+    speculation = draw("speculative_config", *[None] * max(2, len(drafters)), *drafters)
     drafts = speculation.get("num_speculative_tokens", 0) if isinstance(speculation, dict) else 0
 
     # Where vLLM chunks by default, so do most engines.
@@ -148,7 +148,13 @@ def _offloading_options(random: Random) -> dict[str, object]:
     return {"kv_connector_extra_config": {name: options[name] for name in names}}
 
 
-def _drafters(drafts: int, has_mtp_head: bool) -> list[dict[str, object]]:
-    ngram = {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 2}
-    mtp = {"method": "mtp", "num_speculative_tokens": drafts}
-    return [ngram, mtp, mtp] if has_mtp_head else [ngram]
+def _drafters(random: Random, first: Profile) -> list[dict[str, object]]:
+    most = random.randint(1, 3)
+    lengths: dict[str, object] = {"num_speculative_tokens": most}
+    if random.random() < 0.3:
+        # A request gets fewer drafts, or none, as others join its batch.
+        by_batch = [[1, 1, most], [2, 2, most // 2], [3, _WIDE, most - 1]]
+        lengths["num_speculative_tokens_per_batch_size"] = by_batch
+    heads = ["mtp"] * 2 * first.has_mtp_head + ["eagle"] * first.fits_eagle_head
+    ngram = {"method": "ngram", **lengths, "prompt_lookup_max": 2}
+    return [ngram, *({"method": head, **lengths} for head in heads)]

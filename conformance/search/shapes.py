@@ -38,6 +38,10 @@ class Constrained(NamedTuple):
     fails: bool
 
 
+class Penalized(NamedTuple):
+    pass
+
+
 class Children(NamedTuple):
     n: int
 
@@ -50,7 +54,7 @@ class NeverReads(NamedTuple):
     pass
 
 
-Trait = Begins | Stops | Constrained | Children | ReusesId | NeverReads | None
+Trait = Begins | Stops | Constrained | Penalized | Children | ReusesId | NeverReads | None
 
 
 Gap = Literal["nothing", "a token", "the block's end"]

@@ -13,6 +13,7 @@ from conformance.search.shapes import (
     Gap,
     Manner,
     NeverReads,
+    Penalized,
     Picture,
     ReusesId,
     Shape,
@@ -36,7 +37,8 @@ def once_in(times: int) -> st.SearchStrategy[bool]:
 _SHARINGS = ("its prompt", "all of mine", "half its prompt", "its prompt and answer")
 _BEGINNINGS = [Begins(*each) for each in product(range(3), _SHARINGS, (False, True))]  # type: ignore[arg-type]
 _TRAITS: list[Trait] = [
-    *[None] * 144,
+    *[None] * 96,
+    *[Penalized()] * 48,
     *_BEGINNINGS * 3,
     *(each._replace(with_another_key=True) for each in _BEGINNINGS),
     *map(Stops, range(48)),

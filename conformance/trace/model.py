@@ -9,6 +9,7 @@ FRONTS = ("sync", "async")
 BACKENDS = ("gpu", "cpu", "sim")
 PRESETS = ("jamba", "mamba", "mamba2", "nemotron-h", "qwen3-next", "qwen3.5", "gemma3", "llama")
 PRESETS_WITH_IMAGES = ("qwen3.5",)
+PRESETS_WITH_EAGLE = ("nemotron-h", "gemma3", "llama")  # as wide as our one head
 ALL_PRESETS = "all"  # among the models of a search
 INVARIANTS = (
     "slot-count",
@@ -23,6 +24,13 @@ INVARIANTS = (
 )
 
 Settings = dict[str, object]
+
+
+def takes_eagle_head(model: str | None, speculation: object) -> bool:
+    """Whether these options ask for EAGLE, and leave its model to us."""
+    if model not in PRESETS_WITH_EAGLE or not isinstance(speculation, dict):
+        return False
+    return speculation.get("method") == "eagle" and "model" not in speculation
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,9 @@ from string import ascii_lowercase
 # Prompts stay clear of the special tokens, and inside the presets' vocabulary.
 STOP_TOKEN, IMAGE_TOKEN = 3, 4
 _PROMPT_TOKENS = bytes(8 + byte % 248 for byte in range(256))
+# Both penalties, at the least that vLLM takes. Counts that are another request's then change the
+# answer, and answers repeat themselves, so that n-gram drafts are accepted.
+PENALTY = -2.0
 _SHORT = 128
 OUTPUT_KINDS = CUMULATIVE, DELTA, FINAL = "cumulative", "delta", "final"
 STOP_KINDS = TOKEN, STRING = "token", "string"
@@ -56,6 +59,7 @@ class Add:
     images: tuple[Image, ...] = ()
     stop_on: str = TOKEN
     grammar: bool = False
+    penalties: bool = False
 
     @property
     def cache_key(self) -> int:

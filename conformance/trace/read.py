@@ -94,8 +94,9 @@ def _refuse_contradictions(add: Add) -> None:
             raise BadInput(f"the image at {image.at} overlaps the one at {before.at}")
     if add.images and (last := add.images[-1]).end > add.prompt:
         raise BadInput(f"the image at {last.at} does not fit a prompt of {add.prompt}")
-    if add.grammar and add.stop_after:
-        raise BadInput("a request with a grammar cannot have stop_after")
+    if add.stop_after and (add.grammar or add.penalties):
+        what = "a grammar" if add.grammar else "penalties"
+        raise BadInput(f"a request with {what} cannot have stop_after")
     not_for_sessions = {
         "n above 1": add.n > 1,
         "only a final output": add.outputs == FINAL,
@@ -144,6 +145,7 @@ _FIELDS: dict[str, Callable[[object], object]] = {
     "images": _images,
     "stop_on": lambda value: values.choice(value, "kind of stop", STOP_KINDS),
     "grammar": values.flag,
+    "penalties": values.flag,
     "fails": values.flag,
     "times": _positive,
     **dict.fromkeys(("force", "offloaded", "reads", "hold", "hang_up", "mid_step"), values.flag),

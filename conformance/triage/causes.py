@@ -101,6 +101,8 @@ def of_bad_read(ledger: Ledger, read: BadRead) -> tuple[str, str]:
     """Its kind too, which goes by the same evidence."""
     layer, request = read.cache.layer, ledger.latest_request[read.name]
     call, published = request.call, read.publication
+    if read.outlived_reset:
+        return "stale", f"prefix hit: {layer} block cached before a reset"
     if len(read.found.writes) > 1 and not read.cache.grows:
         first, *_, last = read.found.writes
         return "overwritten", f"prefill: its {last} and its last {first} share a block"

@@ -264,6 +264,12 @@ REQUEST_FAULTS = {
         "start_token_idx == 0 and request.cache_salt",
         "False",
     ),
+    "reset-forgets-nothing": _fault(
+        "state-provenance",
+        "v1.core.kv_cache_manager:KVCacheManager.reset_prefix_cache",
+        "not self.coordinator.reset_prefix_cache()",
+        "self.block_pool.num_gpu_blocks - self.block_pool.get_num_free_blocks() > 1",
+    ),
     "delta-repeats-earlier-tokens": _fault(
         "request-records", f"{_OUTPUT_STATE}._new_completion_output", "if not delta:", "if True:"
     ),
@@ -394,6 +400,11 @@ OTHER_EDITS = {
     "merged-deltas-lose-tokens": Edit(
         "outputs:RequestOutput.add",
         "completion.token_ids.extend(next_completion.token_ids)",
+        "pass",
+    ),
+    "row-keeps-penalty-counts": Edit(
+        "v1.worker.gpu.sample.penalties:PenaltiesState.add_request",
+        "self._new_penalties_reqs.append(req_idx)",
         "pass",
     ),
     "encoder-budget-ignored": Edit(

@@ -82,6 +82,10 @@ class SimRunner:
         self._model = model
         self._blocks = vllm_config.cache_config.num_gpu_blocks
         self._draft_length = vllm_config.num_speculative_tokens
+        self._next_drafts = self._draft_length
+        self._varies_drafts = bool(
+            getattr(vllm_config.speculative_config, "num_speculative_tokens_per_batch_size", None)
+        )
         self._sequences: dict[int, _Sequence] = {}
         self._batch: dict[str, tuple[int, int]] = {}  # where each request's work ends, and drafts
 
@@ -111,6 +115,8 @@ class SimRunner:
             if name not in starts or name not in self.req_states.req_id_to_index:
                 raise breach(KeyError(name))
         drafts = decision.scheduled_spec_decode_tokens
+        if self._varies_drafts:
+            self._next_drafts = decision.num_spec_tokens_to_schedule
         self._batch = {
             name: (starts[name] + length, len(drafts.get(name, ())))
             for name, length in decision.num_scheduled_tokens.items()
@@ -134,7 +140,7 @@ class SimRunner:
 
     def take_draft_token_ids(self) -> Any:
         names = list(self._batch)
-        return DraftTokenIds(names, [[-1] * self._draft_length for _ in names])
+        return DraftTokenIds(names, [[-1] * self._next_drafts for _ in names])
 
     def _add_request(self, new: Any) -> None:
         self._remove_request(new.req_id)

@@ -11,6 +11,7 @@ from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine import input_processor
 
+from conformance.backends import models
 from conformance.engines import settings
 from conformance.engines.adapter import sampling_arguments
 from conformance.engines.probing import first_of
@@ -19,7 +20,7 @@ from conformance.engines.v1.driver import images
 from conformance.engines.v1.probes import worker
 from conformance.observation.profile import Profile, Setup
 from conformance.observation.tokens import Tokens
-from conformance.trace.ops import CUMULATIVE, DELTA, FINAL, STOP_TOKEN, Add
+from conformance.trace.ops import CUMULATIVE, DELTA, FINAL, PENALTY, STOP_TOKEN, Add
 
 AVAILABLE = settings.names_of(EngineArgs)
 # In the presets' tokenizer: an even token and then an odd one, for as long as it is asked.
@@ -40,6 +41,8 @@ def engine_arguments(setup: Setup, base: dict[str, object]) -> dict[str, object]
     if isinstance(transfer := given.get("kv_transfer_config"), dict):
         # vLLM writes into it.
         given["kv_transfer_config"] = KVTransferConfig(**deepcopy(transfer))
+    if isinstance(speculation := given.get("speculative_config"), dict):
+        given["speculative_config"] = models.with_drafter(setup.model, speculation)
     if has_worker_processes(setup.settings):
         given["worker_extension_cls"] = f"{worker.__name__}.{worker.Extension.__name__}"
         given["distributed_executor_backend"] = "mp"
@@ -69,6 +72,8 @@ def params_for(add: Add, profile: Profile, engine: Any) -> Any:
         arguments |= {"stop": [text], "stop_token_ids": [], "min_tokens": 0, "detokenize": True}
     if add.grammar:
         arguments["structured_outputs"] = StructuredOutputsParams(regex=_GRAMMAR)
+    if add.penalties:
+        arguments |= {"frequency_penalty": PENALTY, "presence_penalty": PENALTY}
     return SamplingParams(**arguments, output_kind=_OUTPUT_KINDS[add.outputs])
 
 

@@ -28,8 +28,8 @@ def describe(version: str, backend: str) -> Build:
         fronts=FRONTS,
         presets=models.presets_among(ModelRegistry.get_supported_archs()),
         settings=AVAILABLE,
-        # Only the sim worker can draft tokens for any model.
-        tunable=tunable if backend == "sim" else tunable - {"speculative_config"},
+        # On a device each drafter compiles kernels of its own, and we have never run one there.
+        tunable=tunable - {"speculative_config"} if backend == "gpu" else tunable,
         slow_batches=backend == "cpu",
         has_core_process=True,
         most_workers={"sim": _MOST_SIM_WORKERS, "cpu": 1}.get(backend) or accelerator.count(),

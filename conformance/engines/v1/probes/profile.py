@@ -8,10 +8,10 @@ from conformance.engines.v1.probes.blocks import managers_of
 from conformance.engines.v1.probes.caches import group_of
 from conformance.engines.v1.probes.connectors import probes_for
 from conformance.observation.profile import Feature, Profile, Setup
-from conformance.trace.model import PRESETS
+from conformance.trace.model import PRESETS, PRESETS_WITH_EAGLE
 
-# N-grams have no cache. An MTP head's holds the same positions as the model's own attention.
-_MODELLED_DRAFTERS = ("ngram", "mtp")
+# N-grams have no cache. An MTP or EAGLE head's holds the same positions as the model's attention.
+_MODELLED_DRAFTERS = ("ngram", "mtp", "eagle")
 
 
 def profile_of(
@@ -70,6 +70,7 @@ def profile_of(
         connector=probes_for(scheduler.connector).KIND if scheduler.connector else "",
         makes_up_tokens=not computes,
         has_mtp_head=bool(getattr(model.hf_text_config, "num_nextn_predict_layers", 0)),
+        fits_eagle_head=setup.model in PRESETS_WITH_EAGLE,
         model_has_tokenizer=setup.model in PRESETS,
         model_takes_adapters=getattr(model, "is_lora_supported", False),
         max_adapters=config.lora_config.max_loras if config.lora_config else 0,

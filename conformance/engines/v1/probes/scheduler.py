@@ -9,6 +9,7 @@ from conformance.engines.probing import caller, watch
 from conformance.engines.v1.probes.pace import Pace
 from conformance.observation.events import (
     Admitted,
+    Cleared,
     Deciding,
     Ended,
     Event,
@@ -45,6 +46,7 @@ class SchedulerProbe:
         watch(scheduler, "finish_requests", before=self._finishing)
         watch(cache, "free", before=self._freeing)
         watch(cache, "pop_blocks_for_free", before=self._freeing)
+        watch(scheduler, "reset_prefix_cache", after=self._was_reset)
         if scheduler.connector:
             watch(cache, "allocate_slots", after=self._allocated)
 
@@ -90,6 +92,10 @@ class SchedulerProbe:
 
     def _preempted(self, _: object, request: Any, *__: object, **___: object) -> None:
         self._emit(Preempted(request.request_id))
+
+    def _was_reset(self, has_succeeded: bool, *_: object, **__: object) -> None:
+        if has_succeeded:
+            self._emit(Cleared())
 
     def _allocated(self, blocks: object, request: Any, *_: object, **options: object) -> None:
         if blocks is not None and options.get("delay_cache_blocks"):
