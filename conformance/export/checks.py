@@ -53,6 +53,8 @@ def check_for(signature: Signature, profile: Profile) -> Check:
             return Check("outputs", {})
         case "state-provenance", "foreign":
             raise no_script(signature, "it takes a record of the salt and adapter of each block")
+        case "state-provenance", "stale":
+            raise no_script(signature, "it takes a record of when each block was written")
         case "state-provenance", _ if cause.startswith("append after speculation"):
             raise no_script(signature, "it takes a model of where each draft's state is kept")
         case "state-provenance", _ if cause.startswith("append"):

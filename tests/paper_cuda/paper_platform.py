@@ -64,11 +64,8 @@ class PaperCuda(NonNvmlCudaPlatform):
 
 def install():
     from vllm.model_executor.layers.logits_processor import LogitsProcessor
-    from vllm.model_executor.layers.rotary_embedding.common import ApplyRotaryEmb
 
     # NumPy, in which the sampler's kernels run, has no bfloat16. They widen the logits anyway.
     rounded = LogitsProcessor.forward
     LogitsProcessor.forward = lambda *args, **kwargs: rounded(*args, **kwargs).float()
-    # An image encoder runs this kernel whatever `custom_ops` says.
-    ApplyRotaryEmb.forward_cuda = ApplyRotaryEmb.forward_native
     torch._C._cuda_clearCublasWorkspaces = lambda: None
