@@ -25,7 +25,7 @@ def test_a_stop_string_ends_its_request_in_the_core_too(engine_for, backend, fro
     result = result_of(engine_for(VERSION, backend), *ops, front=front, settings=WITH_TEXT)
     assert result.findings == []
     # The core knows of no stop: the front end aborts them all.
-    assert (result.reached["add: a stop string"], result.reached["ended: stop"]) == (6, 0)
+    assert (result.reached["add: a stop string"], result.reached.get("ended: stop", 0)) == (6, 0)
     assert result.reached["ended: length"] == 1  # the drain's own
 
 

@@ -179,6 +179,13 @@ FIXES = {
         "and not self.need_mamba_block_aligned_split",
         on=("0.35.0",),
     ),
+    "unsplit-image-outgrows-chunk": _fix(
+        f"{_SCHEDULER}._try_schedule_encoder_inputs",
+        "self.scheduler_config.disable_chunked_mm_input",
+        "self.scheduler_config.disable_chunked_mm_input and not 0 < "
+        "self.scheduler_config.long_prefill_token_threshold "
+        "< num_encoder_tokens + shift_computed_tokens",
+    ),
     "sync-load-misses-state-copy": _fix(
         f"{_RUNNER}.execute_model",
         "self.model_state.preprocess_state(",
