@@ -20,7 +20,7 @@ def cache(kind, details=None, **more):
 
 def request(reached, answered=0, furthest=None, starts=()):
     call = Call(Add("a", 30, 9), "a", (8,) * 30, answered=answered)
-    call.requests.append(Request("a", "a", call, 0))
+    call.requests = (Request("a", "a", call, 0),)
     return replace(call.requests[0], reached=reached, furthest=furthest or reached, starts=starts)
 
 

@@ -63,7 +63,8 @@ _NO_SCRIPT = (
     "session-outgrows-model-length",
     "session-outgrows-token-budget",
     "session-stalls-on-draft-blocks",
-    "unchunked-image-never-scheduled",
+    "unchunked-image-never-scheduled",  # export refuses a model that needs a processor
+    "unsplit-image-outgrows-chunk",
     # Each is another trace of a bug whose script is tested.
     "async-prefill-preempts-itself",
     "chained-block-copy-in-one-burst",
