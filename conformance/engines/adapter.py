@@ -13,6 +13,8 @@ from conformance.trace.ops import DELTA, OP_NAMES, STOP_TOKEN, Add, Append, Op
 
 # Two are enough to tell a near tie from a wrong token.
 LOGPROBS = 2
+# Of a pooled vector. A wrong state moves all of them.
+_COMPONENTS = 8
 
 
 class Adapter(ABC):
@@ -50,6 +52,9 @@ class Adapter(ABC):
         return failures.failed(error)
 
     def _note_outputs(self, request_outputs: Iterable[Any]) -> None:
+        if self.profile.pools:
+            self.events += map(_pooled, request_outputs)
+            return
         for output in request_outputs:
             so_far = self._deltas.get(output.request_id)
             for child in output.outputs:
@@ -86,6 +91,15 @@ class Adapter(ABC):
 def _completed(given: Output, output: Any, tops: Iterable[Any]) -> Output:
     logprobs = ({token: p.logprob for token, p in top.items()} for top in tops)
     return given._replace(logprobs=tuple(logprobs), prompt=tuple(output.prompt_token_ids))
+
+
+def _pooled(output: Any) -> Output:
+    """It has no reason. One that was aborted is empty."""
+    data = output.outputs.data
+    rows = data.reshape(-1, data.shape[-1])[:, :_COMPONENTS].tolist() if data.numel() else ()
+    reason, echo = "stop" if rows else "abort", tuple(output.prompt_token_ids)
+    vectors = tuple(map(tuple, rows))
+    return Output(output.request_id, 0, (), reason, output.finished, (), echo, vectors)
 
 
 def unhandled(op: Op) -> Unsupported:

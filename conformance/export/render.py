@@ -65,6 +65,8 @@ def refuse_undrivable(trace: Trace, is_v0: bool) -> None:
             raise BadInput(f"export cannot write a script for {name} = {value!r}, only for 1")
     if trace.model in PRESETS_WITH_IMAGES:
         raise BadInput(f"export cannot write a script for {trace.model}, which needs a processor")
+    if trace.engine.get("runner") == "pooling":
+        raise BadInput("export cannot write a script for pooling")
     if takes_eagle_head(trace.model, trace.engine.get("speculative_config")):
         raise BadInput("export cannot write a script for the presets' EAGLE head")
     for op in trace.ops:
@@ -84,6 +86,7 @@ def _undrivable(op: Op) -> str | None:
         f"outputs = {op.outputs!r}": op.outputs != CUMULATIVE,
         "an adapter": op.adapter,
         "images": op.images,
+        "embeddings": op.embeds,
         "a stop string": op.stops_on_string,
         "a grammar": op.grammar,
         "penalties": op.penalties,

@@ -1,6 +1,6 @@
 """A legal operation neither raises, hangs nor kills the process. An illegal one changes nothing.
 
-An input is illegal if it is empty or leaves no room for a token within the model's length. It
+An input is illegal if it is empty, or with its first token would pass the model's length. It
 may be refused with an exception, or be accepted and then ended without running, as V0 does.
 Nor may more input take a session past that length, or a batch have no real token for a request,
 or more adapters than fit. An engine starts, or vLLM refuses its settings on purpose.

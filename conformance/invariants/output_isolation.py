@@ -1,4 +1,4 @@
-"""A request's greedy logprobs are those of the same request run alone.
+"""A request's greedy logprobs, or its pooled vectors, are those of the same request run alone.
 
 They must agree within the profile's tolerance up to the first token that differs, and that token
 may differ only at a near tie. Penalties count toward a logprob. Each token is among its own
@@ -11,6 +11,7 @@ stop token, and those whose lone run breaks another invariant, which is then the
 Nothing is compared on a model that picks among experts in half precision.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -54,6 +55,8 @@ def _is_comparable(call: Call) -> bool:
     add = call.add
     is_greedy = add.n == 1 and not add.resumable and add.stop_after is None and not add.grammar
     output = call.outputs.get(0)
+    if output and output.vectors:
+        return True
     return bool(is_greedy and output and output.logprobs and _has_own_logprobs(output))
 
 
@@ -96,8 +99,8 @@ def _penalized(output: Output) -> Output:
 
 
 def greatest_shift(together: Output, alone: Output) -> float:
-    """Of each side's best logprob, up to the first token that differs."""
-    shift = 0.0
+    """Of a vector, or of each side's best logprob up to the first token that differs."""
+    shift = max((0.0, *_vector_gaps(together, alone)))
     pairs = zip(together.tokens, together.logprobs, alone.tokens, alone.logprobs, strict=False)
     for token, top, lone_token, lone_top in pairs:
         shift = max(shift, abs(top[token] - lone_top[lone_token]))
@@ -106,7 +109,14 @@ def greatest_shift(together: Output, alone: Output) -> float:
     return shift
 
 
+def _vector_gaps(together: Output, alone: Output) -> Iterator[float]:
+    return map(math.dist, together.vectors, alone.vectors)
+
+
 def first_difference(together: Output, alone: Output, tolerance: float) -> str | None:
+    for position, gap in enumerate(_vector_gaps(together, alone), 1):
+        if not gap <= tolerance:
+            return f"has vector {position} off by {gap:.4f} from alone (tolerance {tolerance:g})"
     pairs = zip(together.tokens, together.logprobs, alone.tokens, alone.logprobs, strict=False)
     for position, (token, top, lone_token, lone_top) in enumerate(pairs, 1):
         # Each side's best logprob. Written so that a NaN is a difference.

@@ -9,8 +9,9 @@ answer, or at once if that has been given. A client that reads a session late ge
 apart. An abort ends the request in the scheduler, and after it comes at most one output, with
 reason abort. A pause that aborts ends every request, and tells each client. A stop string ends its
 request in the scheduler too. Each token obeys its grammar, and a grammar that fails to compile ends
-its request with an error. After the drain no table in the front end, core or worker keeps an ended
-request. Tables are found by walking the engine's objects.
+its request with an error. A pooling request gets one output, with one vector or one for each token
+of its prompt, and on `sim` each is checked. After the drain no table in the front end, core or
+worker keeps an ended request. Tables are found by walking the engine's objects.
 
 Not checked: tables keyed by anything but a request's ID, such as V0's sequence numbers; which
 tokens V0 sampled, and when; and the exact length of a request that runs into the model's length,
@@ -27,7 +28,7 @@ from conformance.model.transition import Answer, Drained
 from conformance.observation.events import Received
 from conformance.observation.profile import Feature
 from conformance.observation.snapshot import Snapshot
-from conformance.observation.tokens import grammatical
+from conformance.observation.tokens import MadeUpTokens, grammatical
 from conformance.trace.ops import FINAL, STOP_TOKEN, Abort
 
 
@@ -36,6 +37,7 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     call = last.call
     if call and call.aborted and any(r.phase is not Phase.ENDED for r in call.requests):
         sort = "hang-up" if isinstance(last.op, Abort) and last.op.hang_up else last.sort
+        sort = "hang-up in an add" if sort == "add" else sort
         cause = f"{sort}{' with n above 1' if call.add.n > 1 else ''}: still in the scheduler"
         yield _violation("abort-ignored", cause, call, "was aborted, but goes on running")
     is_over = call and call.input_has_ended and call.endings
@@ -89,6 +91,9 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
         if not (call.aborted and is_last_word and call.endings <= 1):
             sort = "abort" if call.aborted else "finish"
             yield _violation("late-output", f"after {sort}", call, f"got output after its {sort}")
+        return
+    if ledger.profile.pools:
+        yield from _check_vectors(ledger, answer)
         return
     if call.add.outputs == FINAL and not output.reason:
         yield _violation("early-output", "before the final one", call, "got output before its end")
@@ -145,6 +150,19 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
             f"has {length} tokens and reason {output.reason}, "
             f"but should end after {due} with reason {reason}",
         )
+
+
+def _check_vectors(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
+    call, vectors = answer.call, answer.output.vectors
+    if call.is_dismissed and not vectors:
+        return
+    yield from _check_content(ledger, answer)
+    due = call.prompt if call.add.per_token else (MadeUpTokens(0, call.prompt).following(),)
+    if len(vectors) != len(due) or not answer.output.finished:
+        cause = f"pooling: too {'many' if len(vectors) > len(due) else 'few'} vectors"
+        yield _violation("wrong-ending", cause, call, f"has {len(vectors)} vectors for {len(due)}")
+    elif ledger.profile.makes_up_tokens and vectors != tuple(zip(due)):
+        yield _violation("wrong-token", "pooling: not its vector", call, "got another's vector")
 
 
 def _check_tokens(ledger: Ledger, answer: Answer) -> Iterator[Violation]:

@@ -1,9 +1,9 @@
 """State that a request resumes from was written, by a step that ran, for that prefix and key.
 
-A request's key is its salt, its adapter and its images so far. Shadow memory built from what the
-worker was sent decides this, for attention blocks and Mamba states alike. A step that computes an
-image's tokens also finds that image's output in the worker's encoder cache. No hit is on
-state from before a reset that succeeded, since a reset is how new weights are made to count.
+A request's key is its salt, its adapter, and its images or embeddings so far. Shadow memory built
+from what the worker was sent decides this, for attention blocks and Mamba states alike. A step that
+computes an image's tokens also finds that image's output in the worker's encoder cache. No hit is
+on state from before a reset that succeeded, since a reset is how new weights are made to count.
 
 Not checked: whether the worker and its kernels then do as they were told, which
 is `output-isolation`'s part; V0, whose Mamba state is outside its block tables; any drafter but

@@ -222,8 +222,8 @@ class Ledger:
         label = f"{call.label}/{len(call.requests)}" if call.add.n > 1 else call.label
         request = self.latest_request[event.name] = Request(event.name, label, call, self.decisions)
         call.requests += (request,)
-        if self._shadow and (call.add.cache_key or call.add.images):
-            self._shadow.keys[event.name] = call.add.cache_key, call.add.images
+        if self._shadow and (call.add.cache_key or call.add.insets):
+            self._shadow.keys[event.name] = call.add.cache_key, call.add.insets
         if call.add.images:
             self._encoder = self._encoder or EncoderCache()
             self._encoder.admit(event.name, event.image_keys, call.add.images)

@@ -7,7 +7,7 @@ Two sequences' tokens are compared when one reads what the other wrote, and then
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from conformance.trace.ops import Image
+from conformance.trace.ops import IMAGE_TOKEN, Image, Inset
 
 
 class Span(NamedTuple):
@@ -28,18 +28,19 @@ NOTHING = Content(-1, ())
 _PAST_ANY_TOKEN, _PAST_ANY_KEY = 1 << 32, 1 << 96
 
 
-def keyed(tokens: Iterable[int], key: int, images: Iterable[Image] = ()) -> list[int]:
+def keyed(tokens: Iterable[int], key: int, insets: Iterable[Inset] = ()) -> list[int]:
     """A key goes into the first token, so that sequences under two keys share no prefix.
 
-    Each part of an image goes into the token that stands for it.
+    Each part of an image, and each row of embeddings, goes into the token that stands for it.
     """
     own = list(tokens)
     if own:
         own[0] += key * _PAST_ANY_TOKEN
-    for image in images:
-        first = (image.id * _PAST_ANY_TOKEN + image.tokens) * _PAST_ANY_TOKEN
-        for part in range(image.tokens):
-            own[image.at + part] += (first + part) * _PAST_ANY_KEY
+    for inset in insets:
+        size = inset.tokens if isinstance(inset, Image) else 1
+        first = (inset.id * _PAST_ANY_TOKEN + size) * _PAST_ANY_TOKEN
+        for part in range(inset.tokens):
+            own[inset.at + part] += (first + part) * _PAST_ANY_KEY
     return own
 
 
@@ -82,10 +83,13 @@ class Sequence:
     def other_key_of(self, span: Span) -> str | None:
         """What differs, if the span was computed from the same tokens and is still not its own."""
         own, other = self.tokens[: span.end], span.tokens[: span.end]
-        gaps = [mine - theirs for mine, theirs in zip(own, other, strict=False) if mine != theirs]
-        if not gaps or len(own) != len(other) or any(gap % _PAST_ANY_TOKEN for gap in gaps):
+        gaps = [(a, a - b) for a, b in zip(own, other, strict=False) if a != b]
+        if not gaps or len(own) != len(other) or any(gap % _PAST_ANY_TOKEN for _, gap in gaps):
             return None
-        return "salt or adapter" if gaps[0] % _PAST_ANY_KEY else "image"
+        token, gap = gaps[0]
+        if gap % _PAST_ANY_KEY:
+            return "salt or adapter"
+        return "image" if token % _PAST_ANY_TOKEN == IMAGE_TOKEN else "embedding"
 
 
 class Clash(NamedTuple):

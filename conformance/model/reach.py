@@ -30,6 +30,12 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
     elif isinstance(op, Add):
         if op.images:
             reached["add: images"] += 1
+        if op.embeds:
+            reached[f"add: embeddings {'alone' if op.has_no_text else 'among tokens'}"] += 1
+        if ledger.profile.pools:
+            reached[f"add: pooled {'by token' if op.per_token else 'whole'}"] += 1
+        if op.hang_up_after is not None:
+            reached["hang-up: in an add"] += 1
         if op.penalties:
             reached["add: penalties"] += 1
         if op.stops_on_string:
@@ -45,6 +51,8 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
                 reached["add: a prefix under another salt"] += 1
             if of.add.images and op.images and of.add.images[0] != op.images[0]:
                 reached["add: a prefix with another image"] += 1
+            if of.add.embeds and op.embeds and of.add.embeds[0].id != op.embeds[0].id:
+                reached["add: a prefix with other embeddings"] += 1
             if of.add.adapter != op.adapter:
                 reached["add: a prefix under another adapter"] += 1
         if op.adapter:

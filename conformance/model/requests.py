@@ -56,6 +56,7 @@ class Call:
         self._prompt = self._before_answer = _compact(tokens)
         self.inputs, self.asked, self.context = (len(tokens),), (self.add,), len(tokens)
         self.reads, self.is_compiling = self.add.reads, self.add.grammar
+        self.aborted = self.add.hang_up_after is not None
         self.has_lagged = not self.reads or self.add.outputs == FINAL
 
     @property

@@ -25,7 +25,7 @@ from conformance.observation.events import (
 )
 from conformance.observation.profile import Profile
 from conformance.observation.tokens import Tokens
-from conformance.trace.ops import Image
+from conformance.trace.ops import Inset
 
 Awaiting = Deciding | Published | Cleared | Preempted | Executed | Moved
 
@@ -66,7 +66,7 @@ class Shadow:
         self._backlog: deque[Awaiting] = deque()
         self.note = self._backlog.append
         # Each request's, where its client gave any.
-        self.keys: dict[str, tuple[int, tuple[Image, ...]]] = {}
+        self.keys: dict[str, tuple[int, tuple[Inset, ...]]] = {}
         self._sequences: dict[str, Sequence] = {}
         self._publications: dict[int, Publication] = {}
         self._published_in_decision: list[Publication] = []

@@ -154,6 +154,7 @@ class Output(NamedTuple):
     # For each token, the logprobs of the likeliest ones. Given once `reason` is.
     logprobs: tuple[Mapping[int, float], ...] = ()
     prompt: Tokens | None = None  # as the output echoes it. Given once `reason` is
+    vectors: tuple[tuple[float, ...], ...] = ()  # of a pooling request: how each one begins
 
 
 class Received(NamedTuple):

@@ -36,6 +36,9 @@ class Feature(StrEnum):
     ADAPTERS = "LoRA adapters, which take V1, the sim backend and enable_lora = true"
     IMAGES = "images, which take V1 and qwen3.5, or on sim any model that has an encoder"
     TEXT = "stop strings and grammars, which take V1, a preset and skip_tokenizer_init = false"
+    EMBEDS = "prompt embeddings, which take V1 and enable_prompt_embeds = true"
+    POOLING = 'pooling, which takes V1 and runner = "pooling"'
+    SAMPLING = "sampling, since it pools"
     PENALTIES = "penalties, which take V1"
     OUTPUT_KINDS = "outputs other than cumulative ones"
     STREAMS = "streams, which only V1's async front has"
@@ -84,6 +87,15 @@ class Profile(NamedTuple):
         return self.connector == "offloading"
 
     @property
+    def pools(self) -> bool:
+        return Feature.POOLING in self.features
+
+    @property
+    def longest_prompt(self) -> int:
+        """One that is answered in tokens must leave room for the first."""
+        return self.max_model_len - (not self.pools)
+
+    @property
     def largest_image(self) -> int:
         return min(self.encoder_cache, self.encoder_budget)
 
@@ -92,7 +104,7 @@ class Profile(NamedTuple):
         return self.chunks_prompts or tokens_of_distinct(images) <= self.largest_image
 
     def admits(self, prompt: int) -> bool:
-        return 0 < prompt < self.max_model_len
+        return 0 < prompt <= self.longest_prompt
 
 
 class Build(NamedTuple):

@@ -28,6 +28,7 @@ from conformance.run.record import AS_APPLIED, ONE_MORE_STEP, ONE_STEP, Attempt,
 from conformance.trace.errors import BadInput
 from conformance.trace.ops import (
     CUMULATIVE,
+    EMBEDDED_TOKEN,
     IMAGE_TOKEN,
     KEEP,
     STEP,
@@ -48,9 +49,12 @@ from conformance.trace.ops import (
 from conformance.triage import causes
 
 _FOR_AN_ADD: tuple[tuple[Feature, Callable[[Add], object]], ...] = (
+    (Feature.SAMPLING, lambda add: add.n > 1 or add.stop_after),
+    (Feature.POOLING, attrgetter("per_token")),
+    (Feature.EMBEDS, attrgetter("embeds")),
     (Feature.PRIORITY, attrgetter("priority")),
     (Feature.RESUMABLE, attrgetter("resumable")),
-    (Feature.STREAMS, lambda add: not add.reads),
+    (Feature.STREAMS, lambda add: not add.reads or add.hang_up_after is not None),
     (Feature.LATE_STOP, lambda add: (add.stops_at or 0) > 1 or add.stops_on_string),
     (Feature.SALT, attrgetter("salt")),
     (Feature.ADAPTERS, attrgetter("adapter")),
@@ -231,10 +235,11 @@ class Run:
                 shared = call.prompt + (call.outputs[0].tokens if 0 in call.outputs else ())
             shared = shared[:length] + tokens_of(of, length)[len(shared) :]
         prompt = shared + tokens_of(add.id, add.prompt)[len(shared) :]
-        for image in add.images:
-            if image.tokens > (most := self.profile.largest_image):
+        for inset in add.insets:
+            if add.images and inset.tokens > (most := self.profile.largest_image):
                 raise Unsupported(f"this engine has no room for an image of over {most} tokens")
-            prompt = prompt[: image.at] + (IMAGE_TOKEN,) * image.tokens + prompt[image.end :]
+            holder = IMAGE_TOKEN if add.images else EMBEDDED_TOKEN
+            prompt = prompt[: inset.at] + (holder,) * inset.tokens + prompt[inset.end :]
         self._transition(add, prompt)
 
     def _read(self, request_id: str) -> None:

@@ -10,6 +10,7 @@ from conformance.search.shapes import (
     Begins,
     Children,
     Constrained,
+    HangsUp,
     Manner,
     NeverReads,
     Penalized,
@@ -18,14 +19,34 @@ from conformance.search.shapes import (
     Stops,
     Trait,
     chosen,
+    embeds_for,
     images_for,
     length_for,
     longest_prompt,
     max_tokens_for,
 )
-from conformance.trace.ops import CUMULATIVE, STEP, Abort, Add, Compile, Op, Prefix, Read, Step
+from conformance.trace.ops import (
+    CUMULATIVE,
+    STEP,
+    Abort,
+    Add,
+    Compile,
+    Embeds,
+    Op,
+    Prefix,
+    Read,
+    Step,
+)
 
 _STEERING_STEPS = 16
+
+
+def _embeds_beginning_as(earlier: Add, add: Add, differs: bool) -> tuple[Embeds, ...]:
+    assert add.prefix
+    embeds = earlier.with_prompt(min(add.prefix.tokens, earlier.prompt)).embeds
+    if earlier.has_no_text and (end := embeds[-1].end) < add.prompt:
+        embeds += (Embeds(add.prompt, end, add.prompt - end),)
+    return (*(replace(first, id=first.id + differs) for first in embeds[:1]), *embeds[1:])
 
 
 class Client:
@@ -105,8 +126,12 @@ class Client:
         )
         if Feature.IMAGES in profile.features:
             add = replace(add, images=tuple(images_for(profile, shape.pictures)))
+        elif Feature.EMBEDS in profile.features:
+            add = replace(add, embeds=embeds_for(profile, shape.pictures, prompt))
+        if profile.pools:
+            add = replace(add, max_tokens=1, per_token=shape.outputs != CUMULATIVE)
         add = self.with_trait(add, shape.trait, like)
-        if add.images:
+        if add.insets:
             add = add.with_prompt(add.prompt)
             while not profile.admits_images(add.images):
                 add = replace(add, images=add.images[:-1])
@@ -124,6 +149,8 @@ class Client:
     def with_trait(self, add: Add, trait: Trait, like: str = "") -> Add:
         """As far as the engine, and what has happened on it, allow."""
         match trait:
+            case Stops() | Children() if self.profile.pools:
+                return add
             case Stops(position, on):
                 late = replace(add, stop_after=1 + position % add.max_tokens)
                 drawn = late if add.resumable else replace(late, stop_on=on)
@@ -135,6 +162,8 @@ class Client:
                 return replace(add, penalties=True)
             case NeverReads() if self.can(Read(add.id)):
                 return replace(add, reads=False)
+            case HangsUp(turns) if self.can(Read(add.id)):
+                return replace(add, hang_up_after=turns)
             case Children(n) if not add.resumable:
                 return replace(add, n=min(n, self.profile.max_num_seqs))
             case ReusesId(which) if ended := self.calls(Phase.ENDED):
@@ -157,7 +186,9 @@ class Client:
         add = replace(add, prompt=prompt, prefix=prefix, salt=call.add.salt)
         if call.add.images and not add.resumable:
             add = replace(add, images=call.add.images)
-        if not how.with_another_key:
+        if call.add.embeds and not add.resumable:
+            add = replace(add, embeds=_embeds_beginning_as(call.add, add, how.with_another_key))
+        if not how.with_another_key or (call.add.embeds and add.embeds):
             return replace(add, adapter=call.add.adapter)
         if add.images:
             first, *rest = add.images

@@ -81,7 +81,9 @@ def draw_settings(
     seldom("prefill_schedule_interval", 2, 3)
     seldom("max_num_active_seqs", max(1, batch - 1))
     seldom("stream_interval", 2, 3)
-    drafters = _drafters(random, first)
+    may_pool = first.model_has_tokenizer and build.backend != "gpu"
+    pools = draw("runner", *[None] * 15, "pooling" if may_pool else None) == "pooling"
+    drafters = [] if pools or first.pools else _drafters(random, first)
     speculation = draw("speculative_config", *[None] * max(2, len(drafters)), *drafters)
     drafts = speculation.get("num_speculative_tokens", 0) if isinstance(speculation, dict) else 0
 
@@ -133,6 +135,7 @@ def draw_settings(
         seldom("disable_chunked_mm_input", True)
     elif first.model_has_tokenizer:
         draw("skip_tokenizer_init", None, None, None, False)
+        seldom("enable_prompt_embeds", True)
     return {**settings, **pinned}
 
 

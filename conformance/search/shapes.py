@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple, TypeVar
 
 from conformance.observation.profile import Profile
-from conformance.trace.ops import CUMULATIVE, TOKEN, Image
+from conformance.trace.ops import CUMULATIVE, TOKEN, Embeds, Image
 
 _T = TypeVar("_T")
 PICKS = 120  # has many divisors, so that short lists are chosen from evenly
@@ -54,7 +54,13 @@ class NeverReads(NamedTuple):
     pass
 
 
-Trait = Begins | Stops | Constrained | Penalized | Children | ReusesId | NeverReads | None
+class HangsUp(NamedTuple):
+    """While it is being added."""
+
+    turns: int
+
+
+Trait = Begins | Stops | Constrained | Penalized | Children | ReusesId | NeverReads | HangsUp | None
 
 
 Gap = Literal["nothing", "a token", "the block's end"]
@@ -88,7 +94,7 @@ def chosen(options: Sequence[_T], pick: int) -> _T:
 
 
 def longest_prompt(profile: Profile) -> int:
-    return max(1, min(profile.max_model_len - 1, _LONGEST_IN_BLOCKS * profile.block_size))
+    return max(1, min(profile.longest_prompt, _LONGEST_IN_BLOCKS * profile.block_size))
 
 
 @lru_cache(maxsize=8)
@@ -109,8 +115,21 @@ def length_for(profile: Profile, pick: int) -> int:
 
 def images_for(profile: Profile, pictures: Sequence[Picture]) -> Iterator[Image]:
     """Of sizes such that one fills the encoder's cache, or two do not fit, or several do."""
-    end, block = 0, profile.block_size
-    largest = min(profile.largest_image, 3 * block)
+    return _laid_out(
+        pictures, profile.block_size, min(profile.largest_image, 3 * profile.block_size)
+    )
+
+
+def embeds_for(profile: Profile, pictures: Sequence[Picture], prompt: int) -> tuple[Embeds, ...]:
+    """They lie where images would. One that comes first and alone is the whole prompt."""
+    if [picture.after for picture in pictures] in (["nothing"], ["the block's end"]):
+        return (Embeds(pictures[0].which, 0, prompt),)
+    places = _laid_out(pictures, profile.block_size, 2 * profile.block_size)
+    return tuple(Embeds(each.id, each.at, each.tokens) for each in places)
+
+
+def _laid_out(pictures: Sequence[Picture], block: int, largest: int) -> Iterator[Image]:
+    end = 0
     for which, after in pictures:
         at = end + {"nothing": 0, "a token": 1, "the block's end": -end % block}[after]
         sizes = (2, largest // 2 + 1, largest - 1, largest)

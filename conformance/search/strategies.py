@@ -11,6 +11,7 @@ from conformance.search.shapes import (
     Children,
     Constrained,
     Gap,
+    HangsUp,
     Manner,
     NeverReads,
     Penalized,
@@ -47,6 +48,7 @@ _TRAITS: list[Trait] = [
     *[Children(2), Children(3)] * 12,
     *map(ReusesId, range(24)),
     *[NeverReads()] * 24,
+    *list(map(HangsUp, range(4))) * 4,
 ]
 _PICTURES = [Picture(which, after) for which in range(4) for after in get_args(Gap)]
 _LAYOUTS = [

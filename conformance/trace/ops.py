@@ -8,7 +8,7 @@ from itertools import count, product
 from string import ascii_lowercase
 
 # Prompts stay clear of the special tokens, and inside the presets' vocabulary.
-STOP_TOKEN, IMAGE_TOKEN = 3, 4
+EMBEDDED_TOKEN, STOP_TOKEN, IMAGE_TOKEN = 0, 3, 4
 _PROMPT_TOKENS = bytes(8 + byte % 248 for byte in range(256))
 # Both penalties, at the least that vLLM takes. Counts that are another request's then change the
 # answer, and answers repeat themselves, so that n-gram drafts are accepted.
@@ -26,19 +26,27 @@ class Prefix:
 
 
 @dataclass(frozen=True)
-class Image:
+class Inset:
+    """A part of a prompt that is not text. Its tokens only hold its place."""
+
     id: int
     at: int
     tokens: int
 
     @property
+    def end(self) -> int:
+        return self.at + self.tokens
+
+
+class Image(Inset):
+    @property
     def name(self) -> str:
         """Two are the same image if this is equal."""
         return f"image {self.id} of {self.tokens} tokens"
 
-    @property
-    def end(self) -> int:
-        return self.at + self.tokens
+
+class Embeds(Inset):
+    """Rows of embeddings. Of two with one ID, the longer begins as the shorter does."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +68,17 @@ class Add:
     stop_on: str = TOKEN
     grammar: bool = False
     penalties: bool = False
+    embeds: tuple[Embeds, ...] = ()
+    per_token: bool = False
+    hang_up_after: int | None = None
+
+    @property
+    def insets(self) -> tuple[Inset, ...]:
+        return self.images or self.embeds
+
+    @property
+    def has_no_text(self) -> bool:
+        return sum(each.tokens for each in self.embeds) == self.prompt
 
     @property
     def cache_key(self) -> int:
@@ -77,10 +96,15 @@ class Add:
         return self.stop_on == STRING and bool(self.stops_at)
 
     def with_prompt(self, length: int) -> "Add":
-        """And with as much of its prefix and images as fits that."""
+        """And with as much of its prefix, images and embeddings as fits that."""
         prefix = self.prefix and replace(self.prefix, tokens=min(self.prefix.tokens, length))
         images = tuple(image for image in self.images if image.end <= length)
-        return replace(self, prompt=length, prefix=prefix, images=images)
+        embeds = tuple(
+            replace(each, tokens=min(each.tokens, length - each.at))
+            for each in self.embeds
+            if each.at < length
+        )
+        return replace(self, prompt=length, prefix=prefix, images=images, embeds=embeds)
 
     def singles(self) -> list["Add"]:
         """One operation for each request that this one adds."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import MISSING, fields
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -17,7 +18,9 @@ from conformance.trace.ops import (
     STRING,
     Add,
     Append,
+    Embeds,
     Image,
+    Inset,
     Op,
     Prefix,
     Step,
@@ -89,11 +92,14 @@ def read_op(entry: object) -> Op:
 def _refuse_contradictions(add: Add) -> None:
     if add.prefix and add.prefix.tokens > add.prompt:
         raise BadInput(f"a prefix of {add.prefix.tokens} does not fit a prompt of {add.prompt}")
-    for before, image in pairwise(add.images):
-        if image.at < before.end:
-            raise BadInput(f"the image at {image.at} overlaps the one at {before.at}")
-    if add.images and (last := add.images[-1]).end > add.prompt:
-        raise BadInput(f"the image at {last.at} does not fit a prompt of {add.prompt}")
+    if add.images and add.embeds:
+        raise BadInput("a request with images cannot have embeds")
+    inset = "image" if add.images else "run of embeddings"
+    for before, after in pairwise(add.insets):
+        if after.at < before.end:
+            raise BadInput(f"the {inset} at {after.at} overlaps the one at {before.at}")
+    if add.insets and (last := add.insets[-1]).end > add.prompt:
+        raise BadInput(f"the {inset} at {last.at} does not fit a prompt of {add.prompt}")
     if add.stop_after and (add.grammar or add.penalties):
         what = "a grammar" if add.grammar else "penalties"
         raise BadInput(f"a request with {what} cannot have stop_after")
@@ -101,6 +107,7 @@ def _refuse_contradictions(add: Add) -> None:
         "n above 1": add.n > 1,
         "only a final output": add.outputs == FINAL,
         "images": add.images,
+        "embeds": add.embeds,
         "a stop string": add.stop_on == STRING,
         "a grammar": add.grammar,
     }
@@ -109,10 +116,10 @@ def _refuse_contradictions(add: Add) -> None:
             raise BadInput(f"a resumable request cannot have {what}")
 
 
-def _images(given: object) -> tuple[Image, ...]:
+def _insets(kind: type[Inset], given: object) -> tuple[Inset, ...]:
     parsers = {"id": _length, "at": _length, "tokens": _positive}
-    images = (Image(**document.parsed(each, parsers, parsers)) for each in values.many(given))
-    return tuple(sorted(images, key=lambda image: image.at))
+    insets = (kind(**document.parsed(each, parsers, parsers)) for each in values.many(given))
+    return tuple(sorted(insets, key=lambda inset: inset.at))
 
 
 def _prefix(given: object) -> Prefix:
@@ -142,7 +149,10 @@ _FIELDS: dict[str, Callable[[object], object]] = {
     "adapter": _length,
     "outputs": lambda value: values.choice(value, "kind of outputs", OUTPUT_KINDS),
     "mode": lambda value: values.choice(value, "mode of pausing", PAUSE_MODES),
-    "images": _images,
+    "images": partial(_insets, Image),
+    "embeds": partial(_insets, Embeds),
+    "per_token": values.flag,
+    "hang_up_after": _length,
     "stop_on": lambda value: values.choice(value, "kind of stop", STOP_KINDS),
     "grammar": values.flag,
     "penalties": values.flag,

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import product
+from typing import TypeVar
 
 from conformance.trace.model import PRESETS, Settings, Trace
-from conformance.trace.ops import Add, Append, Image, Op, Prefix, Step
+from conformance.trace.ops import Add, Append, Inset, Op, Prefix, Step
 
 _Stretch = Callable[[int], int]
+_Inset = TypeVar("_Inset", bound=Inset)
 
 _UNIT = "prefix_match_unit"
 _BUDGETS = ("max_num_batched_tokens", "long_prefill_token_threshold")
@@ -68,12 +70,12 @@ def _settings(trace: Trace, block: int, length: int, times: int, stretch: _Stret
     return {**settings, "hf_overrides": overrides} if overrides else settings
 
 
-def _images(images: tuple[Image, ...], stretch: _Stretch) -> Iterator[Image]:
+def _insets(insets: tuple[_Inset, ...], stretch: _Stretch) -> Iterator[_Inset]:
     end = 0
-    for image in images:
-        at = max(end, stretch(image.at))
-        end = max(at + 1, stretch(image.end))
-        yield Image(image.id, at, end - at)
+    for inset in insets:
+        at = max(end, stretch(inset.at))
+        end = max(at + 1, stretch(inset.end))
+        yield replace(inset, at=at, tokens=end - at)
 
 
 def _ops(ops: tuple[Op, ...], stretch: _Stretch, steps_times: int) -> Iterator[Op]:
@@ -91,7 +93,8 @@ def _ops(ops: tuple[Op, ...], stretch: _Stretch, steps_times: int) -> Iterator[O
             stop = op.stop_after and answer(op.prompt, prompt, op.stop_after)
             prefix = op.prefix and Prefix(op.prefix.of, stretch(op.prefix.tokens))
             lifted = replace(op, prompt=prompt, max_tokens=most, stop_after=stop, prefix=prefix)
-            lifted = replace(lifted, images=tuple(_images(op.images, stretch))).with_prompt(prompt)
+            images, embeds = tuple(_insets(op.images, stretch)), tuple(_insets(op.embeds, stretch))
+            lifted = replace(lifted, images=images, embeds=embeds).with_prompt(prompt)
             old, new = asked[op.id] = op.stops_at or op.max_tokens, lifted.stops_at or most
             # A session drops the last token of each answer.
             ends[op.id] = op.prompt + old - 1, prompt + new - 1

@@ -5,7 +5,7 @@ from dataclasses import asdict, fields
 import tomli_w
 
 from conformance.trace.model import FORMAT, Trace
-from conformance.trace.ops import OP_NAMES, Image, Op, Prefix
+from conformance.trace.ops import OP_NAMES, Inset, Op, Prefix
 
 
 def dumps(trace: Trace) -> str:
@@ -31,8 +31,8 @@ def dumps(trace: Trace) -> str:
     return "\n".join(parts).replace("\xa0", r"\u00a0")
 
 
-def _inline(item: Op | Prefix | Image) -> str:
-    pairs = [] if isinstance(item, Prefix | Image) else [f'op = "{OP_NAMES[type(item)]}"']
+def _inline(item: Op | Prefix | Inset) -> str:
+    pairs = [] if isinstance(item, Prefix | Inset) else [f'op = "{OP_NAMES[type(item)]}"']
     for field in fields(item):
         value = getattr(item, field.name)
         if isinstance(value, Prefix):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import MISSING, fields, replace
+from typing import Any
 
 from conformance.trace.ops import Add, Finish, Named, Op, Step, fresh_ids, renamed
 
@@ -87,10 +88,11 @@ def _plainer_ops(op: Op) -> Iterator[Op]:
             plainer = replace(op, **{field.name: small})  # type: ignore[arg-type]
             yield plainer.with_prompt(plainer.prompt) if isinstance(plainer, Add) else plainer
     if isinstance(op, Add):
-        for place, image in enumerate(op.images):
-            smaller = ((replace(image, tokens=tokens),) for tokens in _smaller(image.tokens))
+        for place, inset in enumerate(insets := op.insets):
+            smaller = ((replace(inset, tokens=tokens),) for tokens in _smaller(inset.tokens))
             for other in ((), *smaller):
-                yield replace(op, images=(*op.images[:place], *other, *op.images[place + 1 :]))
+                rest: Any = (*insets[:place], *other, *insets[place + 1 :])
+                yield replace(op, images=rest) if op.images else replace(op, embeds=rest)
 
 
 def _with_plainer_fields(ops: Ops) -> Iterator[Ops]:

@@ -8,6 +8,7 @@ from dataclasses import fields
 from itertools import accumulate
 from typing import Any
 
+import torch
 from vllm.v1.outputs import (
     EMPTY_MODEL_RUNNER_OUTPUT,
     AsyncModelRunnerOutput,
@@ -26,7 +27,7 @@ class _Sequence:
     def __init__(self, new: Any, has_drafts: bool) -> None:
         tokens, params = new.prefill_token_ids, new.sampling_params
         self.prefill_length = len(tokens)
-        self._generated = len(tokens) - len(new.prompt_token_ids)
+        self._generated = len(tokens) - len(new.prompt_token_ids or new.prompt_embeds)
         self._bias, self._min_tokens = params.logit_bias, params.min_tokens
         self._tokens = MadeUpTokens(params.seed or 0, tokens)
         self._for_drafts = GrowingHash(tokens) if has_drafts else None
@@ -47,6 +48,19 @@ class _Sequence:
         if self._for_drafts:
             self._for_drafts.add(token)
         return token
+
+
+class _Pooled:
+    """Its one vector is the token that would follow. A token's own vector is that token."""
+
+    def __init__(self, new: Any) -> None:
+        tokens = new.prefill_token_ids
+        self.prefill_length = len(tokens)
+        if new.pooling_params.task == "embed":
+            self.output = torch.tensor([MadeUpTokens(0, tokens).following()])
+        else:
+            # As from a real model, there is none for a token that was not computed.
+            self.output = torch.tensor(tokens[new.num_computed_tokens :])[:, None]
 
 
 class _Rows:
@@ -86,14 +100,15 @@ class SimRunner:
         self._varies_drafts = bool(
             getattr(vllm_config.speculative_config, "num_speculative_tokens_per_batch_size", None)
         )
-        self._sequences: dict[int, _Sequence] = {}
+        self._pools = vllm_config.model_config.runner_type == "pooling"
+        self._sequences: dict[int, Any] = {}
         self._batch: dict[str, tuple[int, int]] = {}  # where each request's work ends, and drafts
 
     def get_model(self) -> object:
         return self._model
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        return ("embed", "token_embed") if self._pools else ("generate",)
 
     def execute_model(self, decision: Any) -> Any:
         for name in sorted({*decision.finished_req_ids, *(decision.preempted_req_ids or ())}):
@@ -121,16 +136,21 @@ class SimRunner:
             name: (starts[name] + length, len(drafts.get(name, ())))
             for name, length in decision.num_scheduled_tokens.items()
         }
+        if self._pools:
+            return self._output(pooler_output=list(map(self._pool, self._batch)))
         return None
 
     def sample_tokens(self, grammars: Any) -> Any:
-        names, masks = list(self._batch), self._first_masks(grammars) if grammars else {}
-        index = {"req_id_to_index": {name: i for i, name in enumerate(names)}}
-        output = ModelRunnerOutput(
-            req_ids=names,
-            sampled_token_ids=[self._sample(name, masks.get(name)) for name in names],
-            **(index if _INDEXES_ITS_OUTPUT else {}),
+        masks = self._first_masks(grammars) if grammars else {}
+        return self._output(
+            sampled_token_ids=[self._sample(name, masks.get(name)) for name in self._batch]
         )
+
+    def _output(self, **results: object) -> Any:
+        names = list(self._batch)
+        if _INDEXES_ITS_OUTPUT:
+            results["req_id_to_index"] = {name: i for i, name in enumerate(names)}
+        output = ModelRunnerOutput(req_ids=names, **results)
         if not (connector := self.kv_connector):
             return output
         is_polled = hasattr(connector, "transfer_results_taker")
@@ -151,7 +171,8 @@ class SimRunner:
             )
         row = rows.req_id_to_index[new.req_id] = rows.free_indices.pop()
         rows.index_to_req_id[row] = new.req_id
-        self._sequences[row] = _Sequence(new, bool(self._draft_length))
+        has_drafts = bool(self._draft_length)
+        self._sequences[row] = _Pooled(new) if self._pools else _Sequence(new, has_drafts)
 
     def _remove_request(self, name: str) -> None:
         rows = self.req_states
@@ -165,6 +186,10 @@ class SimRunner:
         is_padded = len(rows) == len(names) * (1 + self._draft_length)
         sizes = (1 + (self._draft_length if is_padded else self._batch[name][1]) for name in names)
         return dict(zip(names, map(rows.__getitem__, accumulate(sizes, initial=0)), strict=False))
+
+    def _pool(self, name: str) -> Any:
+        sequence = self._sequences[self.req_states.req_id_to_index[name]]
+        return sequence.output if self._batch[name][0] >= sequence.prefill_length else None
 
     def _sample(self, name: str, mask: Any) -> list[int]:
         end, drafts = self._batch[name]

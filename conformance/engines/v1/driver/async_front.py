@@ -146,6 +146,10 @@ class AsyncAdapter(Adapter):
                     self._background.append(earlier.task)
                 kind = LateSession if op.resumable and not op.reads else Stream
                 self._streams[op.id] = kind(self._engine, op, tokens, params, self._note_output)
+                if op.hang_up_after is not None:
+                    for _ in range(op.hang_up_after):
+                        await asyncio.sleep(0)
+                    self._streams[op.id].hang_up()
             case Append():
                 stream = self._streams[op.id]
                 asked = op.continuing(stream.add)

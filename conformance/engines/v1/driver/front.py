@@ -4,7 +4,7 @@ import itertools
 from copy import deepcopy
 from typing import Any
 
-from vllm import EngineArgs, SamplingParams
+from vllm import EngineArgs, PoolingParams, SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
@@ -17,6 +17,7 @@ from conformance.engines.adapter import sampling_arguments
 from conformance.engines.probing import first_of
 from conformance.engines.topology import has_worker_processes
 from conformance.engines.v1.driver import images
+from conformance.engines.v1.driver.embeds import embedded_prompt
 from conformance.engines.v1.probes import worker
 from conformance.observation.profile import Profile, Setup
 from conformance.observation.tokens import Tokens
@@ -49,11 +50,13 @@ def engine_arguments(setup: Setup, base: dict[str, object]) -> dict[str, object]
     return {**base, **given}
 
 
-def prompt_of(tokens: Tokens, add: Add | None = None) -> dict[str, object]:
+def prompt_of(tokens: Tokens, add: Add, engine: Any) -> dict[str, object]:
     prompt: dict[str, object] = {"type": "token", "prompt_token_ids": list(tokens)}
-    if add and add.salt:
+    if add.embeds:
+        prompt = embedded_prompt(tokens, add, engine.model_config)
+    if add.salt:
         prompt["cache_salt"] = str(add.salt)
-    return prompt | images.prompt_fields(add.images) if add and add.images else prompt
+    return prompt | images.prompt_fields(add.images) if add.images else prompt
 
 
 def routing_of(add: Add) -> dict[str, object]:
@@ -64,6 +67,8 @@ def routing_of(add: Add) -> dict[str, object]:
 
 
 def params_for(add: Add, profile: Profile, engine: Any) -> Any:
+    if profile.pools:
+        return PoolingParams(task="token_embed" if add.per_token else "embed")
     vocabulary = engine.model_config.get_vocab_size()
     arguments = sampling_arguments(add, profile, vocabulary, _stop_at)
     if add.stops_on_string:
@@ -85,9 +90,10 @@ def _stop_at(position: int) -> dict[str, Any]:
 def takes_logit_bias(engine: Any) -> bool:
     """Some releases refuse it, or min_tokens, under speculative decoding."""
     params = SamplingParams(detokenize=False, min_tokens=1, logit_bias={8: 1.0})
+    prompt = prompt_of((8,), Add("trial", 1, 1), engine)
     try:
         engine.input_processor.process_inputs(
-            "trial", prompt_of((8,)), params, supported_tasks=("generate",)
+            "trial", prompt, params, supported_tasks=("generate",)
         )
     except (ValueError, VLLMValidationError):
         return False

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
+from vllm import PoolingParams
 from vllm.engine.protocol import StreamingInput
 from vllm.exceptions import VLLMValidationError
 
@@ -20,19 +21,21 @@ class Stream:
     def __init__(
         self, engine: Any, add: Add, tokens: Tokens, params: Any, on_output: Callable[[Any], None]
     ) -> None:
-        self.add = add
+        self.add, self._engine = add, engine
         self.has_failed = False  # later releases raise a grammar's failure, and give no output
         self._inputs: asyncio.Queue[Any] = asyncio.Queue()
         self._reads = asyncio.Event()
         if add.reads:
             self.read()
-        self.append(tokens, None)
-        prompt = self._more_input() if add.resumable else prompt_of(tokens, add)
-        outputs = engine.generate(prompt, params, add.id, **routing_of(add))
+        if add.resumable:
+            self.append(tokens, None)
+        prompt = self._more_input() if add.resumable else prompt_of(tokens, add, engine)
+        ask = engine.encode if isinstance(params, PoolingParams) else engine.generate
+        outputs = ask(prompt, params, add.id, **routing_of(add))
         self.task = asyncio.create_task(self._take(outputs, on_output))
 
     def append(self, tokens: Tokens, params: Any) -> None:
-        self._inputs.put_nowait(StreamingInput(prompt_of(tokens, self.add), params))
+        self._inputs.put_nowait(StreamingInput(prompt_of(tokens, self.add, self._engine), params))
 
     def end_input(self) -> None:
         self._inputs.put_nowait(None)

@@ -69,9 +69,8 @@ class SyncAdapter(Adapter):
                 self._send_input(op, tokens, name=None)
             case Add():
                 params = front.params_for(op, self.profile, self._engine)
-                self._engine.add_request(
-                    op.id, front.prompt_of(tokens, op), params, **front.routing_of(op)
-                )
+                prompt = front.prompt_of(tokens, op, self._engine)
+                self._engine.add_request(op.id, prompt, params, **front.routing_of(op))
             case Append():
                 name, add = self._sessions[op.id]
                 self._send_input(op.continuing(add), tokens, name)
@@ -98,7 +97,7 @@ class SyncAdapter(Adapter):
         engine = self._engine
         request = engine.input_processor.process_inputs(
             name or add.id,
-            front.prompt_of(tokens, add),
+            front.prompt_of(tokens, add, engine),
             front.params_for(add, self.profile, engine),
             supported_tasks=engine.get_supported_tasks(),
             resumable=add.resumable,

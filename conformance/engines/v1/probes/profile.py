@@ -12,6 +12,14 @@ from conformance.trace.model import PRESETS, PRESETS_WITH_EAGLE
 
 # N-grams have no cache. An MTP or EAGLE head's holds the same positions as the model's attention.
 _MODELLED_DRAFTERS = ("ngram", "mtp", "eagle")
+_OF_SAMPLING = {
+    Feature.SAMPLING,
+    Feature.LATE_STOP,
+    Feature.RESUMABLE,
+    Feature.TEXT,
+    Feature.PENALTIES,
+    Feature.OUTPUT_KINDS,
+}
 
 
 def profile_of(
@@ -35,10 +43,13 @@ def profile_of(
         features.remove(Feature.IMAGES)
     if model.skip_tokenizer_init or setup.model not in PRESETS:
         features.remove(Feature.TEXT)
+    if not model.enable_prompt_embeds:
+        features.remove(Feature.EMBEDS)
+    features -= _OF_SAMPLING if model.runner_type == "pooling" else {Feature.POOLING}
     if not is_steady(model):
         features.remove(Feature.STEADY_LOGPROBS)
     if not takes_logit_bias:
-        features.remove(Feature.LATE_STOP)
+        features.discard(Feature.LATE_STOP)
     speculation = config.speculative_config
     if speculation and not speculation.method.startswith(_MODELLED_DRAFTERS):
         features.remove(Feature.PROVENANCE)
