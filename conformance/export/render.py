@@ -80,6 +80,8 @@ def refuse_undrivable(trace: Trace, is_v0: bool) -> None:
 
 
 def _undrivable(op: Op) -> str | None:
+    if isinstance(op, Pause) and op.clears:
+        return "a pause that clears the caches"
     if not isinstance(op, Add):
         return OP_NAMES[type(op)] if isinstance(op, EndInput | Compile) else None
     has = {

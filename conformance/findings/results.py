@@ -105,6 +105,7 @@ CORE_SITUATIONS = {
     "idle step": _SEARCH_LONGER,
     "preemption": _SMALL_POOL,
 }
+OF_SAMPLING = ("abort: decoding", "ended: length")  # not asked of an engine that pools
 
 
 class KnownEntry(NamedTuple):

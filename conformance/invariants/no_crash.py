@@ -23,7 +23,7 @@ def check(ledger: Ledger) -> Iterator[Violation]:
     if failure := last.failure:
         is_refusal = not last.legal and failure.how == "exception" and last.is_silent
         if not is_refusal:
-            yield in_transition(last.op, failure, *causes.of_crash(ledger))
+            yield in_transition(last.at_fault, failure, *causes.of_crash(ledger))
 
 
 def in_transition(

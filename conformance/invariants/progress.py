@@ -2,9 +2,10 @@
 
 Advancing is computing a token never computed before, giving output, or ending. Recomputing after
 a preemption is not, so that bound allows for redoing everything that is live, twice. Steps that
-wait for a store or a load have a far wider bound of their own.
+wait for a store or a load have a far wider bound of their own. A pause that clears the caches does
+so within the same bounds, once no request that it waits for is left.
 
-Not checked: while the engine is paused; while a resumable request awaits input, since it keeps
+Not checked: once the engine has paused; while a resumable request awaits input, since it keeps
 its place and its blocks, and others may have to wait for them; and fairness between requests.
 """
 
@@ -14,6 +15,7 @@ from conformance.findings.violations import Signature, Violation
 from conformance.model.ledger import Ledger
 from conformance.model.requests import Phase
 from conformance.observation.snapshot import Snapshot
+from conformance.trace.ops import WAIT
 from conformance.triage import causes
 
 # More than any pipeline of outstanding decisions, or one multi-step decision, takes to empty.
@@ -41,6 +43,10 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         cause = "nothing but stores and loads is under way"
         message = f"no progress in {ledger.steps_transferring} steps: {cause}"
         yield Violation(Signature("progress", "livelock", cause), message, labels)
+        return
+    if (pause := ledger.clearing) and not (pause.mode == WAIT and ledger.running()):
+        cause = "a pause never clears the caches"
+        yield Violation(Signature("progress", "stalled", cause), cause, labels)
         return
     if not live:
         return

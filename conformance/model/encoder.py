@@ -32,6 +32,9 @@ class EncoderCache:
     def admit(self, name: str, keys: tuple[str, ...], images: tuple[Image, ...]) -> None:
         self._images[name] = list(zip(keys, images, strict=True))
 
+    def clear(self) -> None:
+        self._outputs.clear()
+
     def play(self, execution: Executed) -> Encoding:
         for key in execution.dropped_images:
             self._outputs.pop(key, None)

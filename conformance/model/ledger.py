@@ -20,7 +20,9 @@ from conformance.observation.events import (
     Admitted,
     Called,
     Cleared,
+    Clearing,
     Deciding,
+    EncoderCleared,
     Ended,
     Executed,
     Failed,
@@ -71,6 +73,7 @@ class Ledger:
         self._unsettled_uses: dict[str, list[Request]] = {}
         self.runnable = 0
         self.paused = False
+        self.clearing: Pause | None = None  # a pause whose reset is still to come
         self.holds_outputs = False
         self.decisions = 0
         self.executed_decision = 0
@@ -169,10 +172,15 @@ class Ledger:
             self.holds_outputs &= not op.mid_step
             if call := self.latest_call.get(op.id):
                 last.call, call.aborted = call, call.aborted or call.is_open
-        elif op == Pause(ABORT_ALL):
+        elif type(op) is Pause:
+            self._pausing(op)
+
+    def _pausing(self, pause: Pause) -> None:
+        self.clearing = pause if pause.clears else None
+        if pause.mode == ABORT_ALL:
             self.holds_outputs = False
-            last.dismissed = self.live()
-            for request in last.dismissed:
+            self.last.dismissed = self.live()
+            for request in self.last.dismissed:
                 request.call.is_dismissed = True
 
     def _compiled(self, call: Call, fails: bool) -> None:
@@ -204,13 +212,14 @@ class Ledger:
     def _count_step(self) -> None:
         last = self.last
         moved = last.advanced or bool(last.ended)
-        if moved or self.paused:
+        is_at_rest = self.paused and not self.clearing
+        if moved or is_at_rest:
             self.steps_transferring = 0
         elif last.before.is_transferring:
             self.steps_transferring += 1
             self.steps_without_work = 0
             return
-        if moved or self.paused or not self.runnable:
+        if moved or is_at_rest or not (self.runnable or self.clearing):
             self.steps_without_work = self.steps_without_advance = 0
             return
         self.steps_without_work = 0 if last.ran else self.steps_without_work + 1
@@ -256,8 +265,20 @@ class Ledger:
         self.last.decided = True
         self._for_shadow(event)
 
-    def _cache_changed(self, event: Published | Cleared) -> None:
+    def _published(self, event: Published) -> None:
         self._for_shadow(event)
+
+    def _clearing(self, event: Clearing) -> None:
+        self.last.is_resetting = True
+
+    def _cleared(self, event: Cleared) -> None:
+        self.last.is_resetting = False
+        self._for_shadow(event)
+
+    def _encoder_cleared(self, event: EncoderCleared) -> None:
+        self.clearing = None
+        if self._encoder:
+            self._encoder.clear()
 
     def _ids_taken(self, event: IdsTaken) -> None:
         self.last.ids_taken_by = event.by
@@ -397,8 +418,10 @@ class Ledger:
 
 _HANDLERS: dict[type, Callable[[Ledger, Any], None]] = {
     Called: Ledger._called,
-    Published: Ledger._cache_changed,
-    Cleared: Ledger._cache_changed,
+    Published: Ledger._published,
+    Clearing: Ledger._clearing,
+    Cleared: Ledger._cleared,
+    EncoderCleared: Ledger._encoder_cleared,
     Admitted: Ledger._admitted,
     Ended: Ledger._ended,
     Preempted: Ledger._preempted,

@@ -21,8 +21,11 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
                 reached["hang-up" if call.reads else "hang-up: never read"] += 1
             if all(request.phase is Phase.ENDED for request in call.requests) and call.reads:
                 reached["abort: ended, its output on the way"] += 1
-    elif isinstance(op, Pause) and op.mode != KEEP and ledger.runnable:
-        reached[f"pause: {op.mode}, with requests live"] += 1
+    elif isinstance(op, Pause) and ledger.runnable:
+        if op.mode != KEEP:
+            reached[f"pause: {op.mode}, with requests live"] += 1
+        if op.clears:
+            reached[f"pause: {'sleep' if op.sleep else 'clear_cache'}, with requests live"] += 1
     elif isinstance(op, Read) and ledger.latest_call[op.id].answered:
         reached["read: a session's answers, late"] += 1
     elif isinstance(op, Compile) and op.fails:

@@ -18,7 +18,7 @@ from conformance.observation.events import (
 )
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
-from conformance.trace.ops import OP_NAMES, Abort, Add, Op, Step
+from conformance.trace.ops import OP_NAMES, Abort, Add, Op, ResetPrefixCache, Step
 
 
 def sort_of(op: Op) -> str:
@@ -47,6 +47,7 @@ class Transition:
     legal = True
     is_silent = False  # no probe fired, though the call may have failed
     failure: Failed | None = None
+    is_resetting = False  # the prefix cache, and it has not succeeded
     decided = False
     executed = False  # the worker received a batch, which may be empty
     ran = False  # the model
@@ -74,6 +75,11 @@ class Transition:
         self.answers: list[Answer] = []
         self.ended: list[Request] = []
         self.delivered: list[tuple[str, Request | None]] = []
+
+    @property
+    def at_fault(self) -> Op:
+        """For a failure. The reset that a pause makes is one like any other, whenever it comes."""
+        return ResetPrefixCache(force=True) if self.is_resetting else self.op
 
     @property
     def sort(self) -> str:

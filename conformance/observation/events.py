@@ -41,8 +41,16 @@ class Deciding(NamedTuple):
     """The scheduler starts on a decision."""
 
 
+class Clearing(NamedTuple):
+    """The scheduler starts on a reset of the prefix cache."""
+
+
 class Cleared(NamedTuple):
     """The scheduler says that it has reset the prefix cache."""
+
+
+class EncoderCleared(NamedTuple):
+    """The workers were told to drop every image's output."""
 
 
 class IdsTaken(NamedTuple):
@@ -182,7 +190,9 @@ Event = (
     | Ended
     | Preempted
     | Deciding
+    | Clearing
     | Cleared
+    | EncoderCleared
     | IdsTaken
     | Executed
     | Sampled

@@ -32,6 +32,7 @@ class Feature(StrEnum):
     RESUMABLE = "resumable requests"
     CACHE_RESET = "a prefix cache to reset"
     PAUSE = "pausing"
+    SLEEP = "sleeping, which takes V1, and on a GPU enable_sleep_mode = true"
     SALT = "cache salts"
     ADAPTERS = "LoRA adapters, which take V1, the sim backend and enable_lora = true"
     IMAGES = "images, which take V1 and qwen3.5, or on sim any model that has an encoder"

@@ -74,8 +74,9 @@ def _operation(row: Row) -> str:
             text = "reset_prefix_cache" + " (force)" * op.force + ", offloaded too" * op.offloaded
         case Compile():
             text = f"the grammar of {op.id} {'fails to compile' if op.fails else 'compiles'}"
-        case Pause() if op.mode != KEEP:
-            text = f"pause ({op.mode})"
+        case Pause():
+            text = ("sleep" if op.sleep else "pause") + f" ({op.mode})" * (op.mode != KEEP)
+            text += ", clearing the caches" * op.clear_cache
         case _:
             text = OP_NAMES[type(op)] + (f" {op.id}" if hasattr(op, "id") else "")
     return f"drain: {text}" if row.in_drain else text

@@ -63,6 +63,7 @@ _FOR_AN_ADD: tuple[tuple[Feature, Callable[[Add], object]], ...] = (
     (Feature.PENALTIES, attrgetter("penalties")),
     (Feature.OUTPUT_KINDS, lambda add: add.outputs != CUMULATIVE),
 )
+_TO_COMPARE = {Feature.LOGPROBS, Feature.STEADY_LOGPROBS}
 
 
 def needs(op: Op) -> Iterable[Feature]:
@@ -73,9 +74,10 @@ def needs(op: Op) -> Iterable[Feature]:
             return [Feature.STREAMS]
         case ResetPrefixCache():
             return [Feature.CACHE_RESET]
-        case Pause() if op.mode != KEEP:
-            return [Feature.PAUSE, Feature.STREAMS]
-        case Pause() | Resume():
+        case Pause():
+            extras = {Feature.STREAMS: op.mode != KEEP, Feature.SLEEP: op.sleep}
+            return [Feature.PAUSE, *filter(extras.get, extras)]
+        case Resume():
             return [Feature.PAUSE]
     return []
 
@@ -178,7 +180,7 @@ class Run:
         end = Drained(snapshot, ledger.calls[-1], tables)
         self._note([v for check in invariants.AFTER_DRAIN for v in check(ledger, end)], True)
         self.stopped = True
-        can_compare = compare_outputs and Feature.STEADY_LOGPROBS in self.profile.features
+        can_compare = compare_outputs and self.profile.features >= _TO_COMPARE
         return output_isolation.comparable(ledger) if can_compare else []
 
     def fail(self, violation: Violation) -> None:
@@ -219,7 +221,10 @@ class Run:
             case Compile():
                 if (call := self.ledger.latest_call.get(op.id)) and call.is_compiling:
                     self._transition(op)
-            case ResetPrefixCache() | Pause() | Resume():
+            case Pause() | Resume():
+                self._await_clearing()
+                self._transition(op)
+            case ResetPrefixCache():
                 self._transition(op)
             case _:
                 assert_never(op)
@@ -241,6 +246,12 @@ class Run:
             holder = IMAGE_TOKEN if add.images else EMBEDDED_TOKEN
             prompt = prompt[: inset.at] + (holder,) * inset.tokens + prompt[inset.end :]
         self._transition(add, prompt)
+
+    def _await_clearing(self) -> None:
+        """A caller waits for the answer to such a pause before it asks for more."""
+        while self.ledger.clearing and not self.stopped:
+            self._transition(STEP)
+            self.stopped |= progress.is_stuck(self.ledger)
 
     def _read(self, request_id: str) -> None:
         call = self.ledger.latest_call.get(request_id)

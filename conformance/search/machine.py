@@ -24,12 +24,13 @@ from conformance.search.strategies import (
     few_steps,
     manners,
     once_in,
+    pauses,
     picks,
     plain_shapes,
     shapes,
     shapes_that_share,
 )
-from conformance.trace.ops import PAUSE_MODES, STEP, Finish, Step
+from conformance.trace.ops import STEP, Finish, Pause, Step
 
 PHASES = (Phase.WAITING, Phase.PREFILL, Phase.DECODE, Phase.ENDED)
 
@@ -255,9 +256,9 @@ class Lifecycle(RuleBasedStateMachine):
         shape=shapes,
         which=picks,
         manner=manners,
-        pause=among(*PAUSE_MODES),
+        pause=pauses,
     )
-    def interrupt(self, what: str, shape: Shape, which: int, manner: Manner, pause: str) -> None:
+    def interrupt(self, what: str, shape: Shape, which: int, manner: Manner, pause: Pause) -> None:
         """The rarer things that a client or an operator does."""
         shape = self._named(shape)
         if what == "unknown abort":

@@ -1,6 +1,7 @@
 """Beside the engine: what the machine's rules do, where that depends on the engine's state."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from conformance.model.requests import Phase
@@ -10,6 +11,7 @@ from conformance.search.shapes import Manner, Shape, chosen, length_for, longest
 from conformance.trace.ops import (
     CUMULATIVE,
     FINAL,
+    KEEP,
     STEP,
     Add,
     Append,
@@ -153,9 +155,10 @@ def add_illegal(client: Client, shape: Shape) -> None:
 
 
 def while_paused(
-    client: Client, mode: str, move: Callable[..., object], *arguments: object
+    client: Client, pause: Pause, move: Callable[..., object], *arguments: object
 ) -> None:
     if client.can(Pause()):
-        client.do(Pause(mode) if client.can(Pause(mode)) else Pause(), STEP)
+        plainer = (pause, replace(pause, mode=KEEP), Pause(clear_cache=pause.clears))
+        client.do(next(filter(client.can, plainer)), STEP)
         move(client, *arguments)
         client.do(STEP, Resume())

@@ -13,7 +13,7 @@ from conformance import invariants
 from conformance.engines import EngineLost, StandInFault, StartCrashed
 from conformance.engines.topology import devices_for
 from conformance.extensions import ADDED
-from conformance.findings.results import CORE_SITUATIONS, STARTED_WITH, Finding, Result
+from conformance.findings.results import CORE_SITUATIONS, OF_SAMPLING, STARTED_WITH, Finding, Result
 from conformance.findings.violations import Signature, Violation
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.remote import RemoteRun
@@ -101,6 +101,9 @@ class Search:
         for first in self._rota.firsts.values():
             self.result.skipped |= invariants.skipped(first)
             self._add_notes([note for name, note in first.altered if name in plan.pinned])
+        if {first.pools for first in self._rota.firsts.values()} == {True}:
+            for situation in OF_SAMPLING:
+                del self._reached[situation]
         self._add_notes(self._rota.notes)
         self._replay_earlier()
         if self._rota.models:
@@ -143,7 +146,7 @@ class Search:
                 is_spent = result.seconds >= plan.seconds or result.transitions >= plan.transitions
                 if self.is_over or is_spent:
                     return None
-                missing = [each for each in CORE_SITUATIONS if not self._reached[each]]
+                missing = [each for each in CORE_SITUATIONS if self._reached.get(each) == 0]
                 self._rota.wants_tight = not NEED_TIGHT_ENGINE.isdisjoint(missing)
                 self._rota.start_next()
                 self._run = self._new_run()

@@ -21,7 +21,7 @@ from conformance.search.shapes import (
     Stops,
     Trait,
 )
-from conformance.trace.ops import CUMULATIVE, DELTA, FINAL, STRING
+from conformance.trace.ops import CUMULATIVE, DELTA, FINAL, PAUSE_MODES, STRING, Pause
 
 _T = TypeVar("_T")
 
@@ -62,6 +62,8 @@ picks = st.integers(0, PICKS - 1)
 few_steps = st.integers(0, 3)
 beginnings = among(*_BEGINNINGS)
 manners = among(*(Manner(*each) for each in product((False, True), (False, False, True))))
+_CLEARINGS = ((False, False), (False, False), (True, False), (False, True))
+pauses = among(*(Pause(mode, *clearing) for clearing in _CLEARINGS for mode in PAUSE_MODES))
 
 
 @st.composite

@@ -169,6 +169,13 @@ class ResetPrefixCache:
 @dataclass(frozen=True)
 class Pause:
     mode: str = KEEP
+    clear_cache: bool = False
+    sleep: bool = False
+
+    @property
+    def clears(self) -> bool:
+        """Once it has paused, the core makes a forced reset and empties the encoder's cache."""
+        return self.clear_cache or self.sleep
 
 
 @dataclass(frozen=True)

@@ -157,6 +157,8 @@ _FIELDS: dict[str, Callable[[object], object]] = {
     "grammar": values.flag,
     "penalties": values.flag,
     "fails": values.flag,
+    "clear_cache": values.flag,
+    "sleep": values.flag,
     "times": _positive,
     **dict.fromkeys(("force", "offloaded", "reads", "hold", "hang_up", "mid_step"), values.flag),
 }

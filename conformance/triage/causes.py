@@ -31,8 +31,8 @@ def of_ending(request: Request) -> str:
 def of_crash(ledger: Ledger) -> tuple[str, tuple[str, ...]]:
     """The circumstance, and the requests that led to it."""
     circumstance, culprits = _slot_shortage(ledger)
-    known_before, suspects = before_crash(ledger, ledger.last.op)
-    is_reset = isinstance(ledger.last.op, ResetPrefixCache)
+    known_before, suspects = before_crash(ledger, op := ledger.last.at_fault)
+    is_reset = isinstance(op, ResetPrefixCache)
     return known_before if is_reset else circumstance, culprits or suspects
 
 

@@ -186,6 +186,13 @@ FIXES = {
         "self.scheduler_config.long_prefill_token_threshold "
         "< num_encoder_tokens + shift_computed_tokens",
     ),
+    "aborting-pause-kills-pooling": _fix(
+        "v1.engine.output_processor:OutputProcessor.process_outputs",
+        "if pooling_output is None:",
+        "if pooling_output is None and req_state.detokenizer is None "
+        "and finish_reason == FinishReason.ABORT: pooling_output = EMPTY_CPU_TENSOR\n"
+        "            if pooling_output is None:",
+    ),
     "sync-load-misses-state-copy": _fix(
         f"{_RUNNER}.execute_model",
         "self.model_state.preprocess_state(",

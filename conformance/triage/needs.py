@@ -15,7 +15,7 @@ from conformance.findings.violations import Signature
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.replay import CANNOT_RUN, shows
 from conformance.trace.model import Settings, Trace
-from conformance.trace.ops import OP_NAMES, Add, Finish, Op, Step
+from conformance.trace.ops import OP_NAMES, Add, Finish, Op, Pause, Step
 
 _POOL, PRESSURE = "num_gpu_blocks_override", "pool pressure"
 _ROOMY_TIMES = 16
@@ -37,7 +37,7 @@ def traits(trace: Trace) -> dict[str, Trace]:
     return {
         **{trait: replace(trace, engine=rest) for trait, rest in _of_settings(trace.engine)},
         **({"async front": replace(trace, front="sync")} if trace.front == "async" else {}),
-        **{trait: replace(trace, ops=rest) for trait, rest in _of_operations(trace.ops)},
+        **{trait: replace(trace, ops=rest) for trait, rest in _with_pauses(trace.ops).items()},
     }
 
 
@@ -56,6 +56,16 @@ def _of_settings(settings: Settings) -> Iterator[tuple[str, Settings]]:
 def _spelled(name: str, value: object) -> str:
     """A choice is part of the trait, and an amount is not."""
     return f"{name}={str(value).lower()}" if isinstance(value, bool | str) else name
+
+
+def _with_pauses(ops: tuple[Op, ...]) -> dict[str, tuple[Op, ...]]:
+    """A pause that clears the caches makes a forced reset, and counts as one."""
+    found = dict(_of_operations(ops))
+    if any(isinstance(op, Pause) and op.clears for op in ops):
+        for trait in ("reset_prefix_cache", "reset_prefix_cache.force"):
+            rest = found.get(trait, ops)
+            found[trait] = tuple(Pause(op.mode) if isinstance(op, Pause) else op for op in rest)
+    return found
 
 
 def _of_operations(ops: tuple[Op, ...]) -> Iterator[tuple[str, tuple[Op, ...]]]:

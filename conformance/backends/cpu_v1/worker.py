@@ -71,6 +71,15 @@ class StandInWorker(Worker):
         transfers.next_step()
         return super().execute_model(scheduler_output)
 
+    def sleep(self, level: int = 1) -> None:
+        """A device gives the caches' memory back. At level 1 the weights return as they were."""
+        with torch.inference_mode():
+            for cache in self.model_runner.kv_caches:
+                cache.zero_()
+
+    def wake_up(self, tags: object = None) -> None:
+        """No memory has to be mapped again."""
+
     def determine_available_memory(self) -> int:
         """Room for a few requests of the greatest length, unless the settings name a size."""
         if self.cache_config.kv_cache_memory_bytes:

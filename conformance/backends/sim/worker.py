@@ -40,6 +40,9 @@ class SimWorker(StandInWorker):
     def reset_mm_cache(self) -> None:
         """No encoder runs."""
 
+    def reset_encoder_cache(self) -> None:
+        """Nor is any output of one kept."""
+
     def shutdown(self) -> None:
         """There is no device memory to give back."""
         ensure_kv_transfer_shutdown()

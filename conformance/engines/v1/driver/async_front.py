@@ -45,7 +45,9 @@ from conformance.trace.ops import (
 def _lets_outputs_arrive(op: Op) -> bool:
     if isinstance(op, Step):
         return not op.hold
-    return op.mid_step if isinstance(op, Abort) else op == Pause(ABORT_ALL)
+    if isinstance(op, Pause):
+        return op.mode == ABORT_ALL
+    return isinstance(op, Abort) and op.mid_step
 
 
 class AsyncAdapter(Adapter):
@@ -58,7 +60,8 @@ class AsyncAdapter(Adapter):
         self._streams: dict[str, Stream] = {}
         self._background: list[asyncio.Future[Any]] = []
         self._in_transit: list[Any] = []
-        self._has_sent = False
+        self._pausing: asyncio.Future[Any] | None = None
+        self._has_sent = self._is_asleep = False
         with recipes_of(OutputProcessor) as self._recipes:
             arguments = AsyncEngineArgs(**front.engine_arguments(setup, base))
             self._engine = AsyncLLM.from_engine_args(arguments)
@@ -107,6 +110,7 @@ class AsyncAdapter(Adapter):
         await self._quiesce()
         _, self._seen = await self._ask("reset")
         self._streams, self._background = {}, []
+        self._pausing, self._is_asleep = None, False
         self._in_transit.clear()
         self._engine.output_handler = None
         self._engine.output_processor = self._recipes[OutputProcessor]()
@@ -125,6 +129,9 @@ class AsyncAdapter(Adapter):
             await self._act(op, tokens)
             await self._quiesce()
         self._take(observed or await self._ask("observe"))
+        if self._pausing and not self._pausing.done():
+            # The core ends a pause between two steps.
+            self._take(await self._ask("observe"))
         if _lets_outputs_arrive(op):
             while self._in_transit:
                 self._hand_over(self._in_transit.pop(0))
@@ -170,16 +177,25 @@ class AsyncAdapter(Adapter):
                 await self._while_alive(self._engine.reset_prefix_cache(op.force, op.offloaded))
             case Pause():
                 # It is answered once the steps in flight are done, which later operations take.
-                # The scheduler's own pause queues new requests in every mode, as a sleep does.
-                pause = "pause_scheduler_async"
-                if op.mode == KEEP:
-                    pause = first_of(self._client, "pause_generation_async", pause)
-                pausing = getattr(self._client, pause)(mode=op.mode, clear_cache=False)
-                self._background.append(asyncio.ensure_future(pausing))
+                self._background.append(pausing := asyncio.ensure_future(self._pause(op)))
+                self._pausing = pausing if op.clears else None
+                self._is_asleep |= op.sleep
+            case Resume() if self._is_asleep:
+                self._is_asleep = False
+                await self._while_alive(self._engine.wake_up())
             case Resume():
                 await self._while_alive(self._engine.resume_generation())
             case _:
                 raise unhandled(op)
+
+    def _pause(self, op: Pause) -> Any:
+        if op.sleep:
+            return self._client.sleep_async(level=1, mode=op.mode)
+        # The scheduler's own pause queues new requests in every mode, as a sleep does.
+        pause = "pause_scheduler_async"
+        if op.mode == KEEP:
+            pause = first_of(self._client, "pause_generation_async", pause)
+        return getattr(self._client, pause)(mode=op.mode, clear_cache=op.clear_cache)
 
     def _note_output(self, output: Any) -> None:
         self._note_outputs((output,))

@@ -20,6 +20,8 @@ class Emptier:
         if self._is_used:
             while core.batch_queue:
                 core.batch_queue.pop()[0].result()
+            if core.model_executor.is_sleeping:
+                core.model_executor.wake_up()
             core.aborts_queue.queue.clear()
             core.num_executed_steps = 0
             core.scheduler.shutdown()

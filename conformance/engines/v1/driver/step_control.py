@@ -59,7 +59,8 @@ class _StepControl:
         watch(core, in_step, before=self._halt_if_asked)
         self._deferred_inputs = core._deferred_inputs if in_step == "_wait_for_output" else ()
         setattr(core, CALL, self._call)
-        for method in ("run_busy_loop", "reset_prefix_cache", "pause_scheduler", CALL):
+        pausing = ("pause_scheduler", "_reset_caches", "sleep", "wake_up")
+        for method in ("run_busy_loop", "reset_prefix_cache", *pausing, CALL):
             self._leave_word_from(method)
 
     def attach(self, options: WorkerOptions, *for_profile: Any) -> Profile:
@@ -68,6 +69,7 @@ class _StepControl:
         return profile_of(self._core, *for_profile)
 
     def reset(self) -> tuple[list[Event], Snapshot]:
+        self._core._idle_state_callbacks.clear()
         self._emptier.empty()
         self._events.clear()
         return self.observe()

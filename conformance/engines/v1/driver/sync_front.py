@@ -84,8 +84,12 @@ class SyncAdapter(Adapter):
                 self._engine.abort_request([op.id])
             case ResetPrefixCache():
                 self._engine.reset_prefix_cache(op.force, op.offloaded)
+            case Pause(sleep=True):
+                self._engine.sleep(level=1, mode=op.mode)
             case Pause():
-                self._core.pause_scheduler(mode="keep", clear_cache=False)
+                self._core.pause_scheduler(mode=op.mode, clear_cache=op.clear_cache)
+            case Resume() if self._core.model_executor.is_sleeping:
+                self._engine.wake_up()
             case Resume():
                 self._core.resume_scheduler()
             case _:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from conformance.engines import tables
+from conformance.engines.probing import watch
 from conformance.engines.v1.probes.blocks import BlockProbe
 from conformance.engines.v1.probes.connectors import SchedulerSide, probes_for
 from conformance.engines.v1.probes.encoder import EncoderProbe
@@ -11,7 +12,7 @@ from conformance.engines.v1.probes.pace import Pace
 from conformance.engines.v1.probes.scheduler import SchedulerProbe
 from conformance.engines.v1.probes.worker import WorkerOptions
 from conformance.engines.v1.probes.workers import OwnWorker, WorkerProcesses
-from conformance.observation.events import Event
+from conformance.observation.events import EncoderCleared, Event
 from conformance.observation.snapshot import Snapshot
 
 # A pool up to this size is read whole after every transition. Beside a model's step, that is cheap.
@@ -26,6 +27,7 @@ class CoreProbe:
         executor = core.model_executor
         kind = WorkerProcesses if hasattr(executor, "workers") else OwnWorker
         self.workers = kind(executor, options, events)
+        watch(executor, "reset_encoder_cache", before=lambda: events.append(EncoderCleared()))
         self.watch_scheduler()
 
     def watch_scheduler(self) -> None:

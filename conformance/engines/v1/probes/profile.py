@@ -43,6 +43,8 @@ def profile_of(
         features.remove(Feature.IMAGES)
     if model.skip_tokenizer_init or setup.model not in PRESETS:
         features.remove(Feature.TEXT)
+    if not (model.enable_sleep_mode or config.device_config.device.type == "cpu"):
+        features.remove(Feature.SLEEP)
     if not model.enable_prompt_embeds:
         features.remove(Feature.EMBEDS)
     features -= _OF_SAMPLING if model.runner_type == "pooling" else {Feature.POOLING}

@@ -10,6 +10,7 @@ from conformance.engines.v1.probes.pace import Pace
 from conformance.observation.events import (
     Admitted,
     Cleared,
+    Clearing,
     Deciding,
     Ended,
     Event,
@@ -46,7 +47,7 @@ class SchedulerProbe:
         watch(scheduler, "finish_requests", before=self._finishing)
         watch(cache, "free", before=self._freeing)
         watch(cache, "pop_blocks_for_free", before=self._freeing)
-        watch(scheduler, "reset_prefix_cache", after=self._was_reset)
+        watch(scheduler, "reset_prefix_cache", before=self._resetting, after=self._was_reset)
         if scheduler.connector:
             watch(cache, "allocate_slots", after=self._allocated)
 
@@ -92,6 +93,9 @@ class SchedulerProbe:
 
     def _preempted(self, _: object, request: Any, *__: object, **___: object) -> None:
         self._emit(Preempted(request.request_id))
+
+    def _resetting(self, *_: object, **__: object) -> None:
+        self._emit(Clearing())
 
     def _was_reset(self, has_succeeded: bool, *_: object, **__: object) -> None:
         if has_succeeded:
