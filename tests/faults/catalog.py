@@ -6,6 +6,7 @@ from typing import NamedTuple
 from conformance.engines.edits import Changes, Edit
 from conformance.triage import fixes_v0, fixes_v1
 from tests.faults.lookalikes import LOOKALIKES
+from tests.faults.reported import REPORTED
 
 FIXES = fixes_v0.FIXES | fixes_v1.FIXES
 PLANTED = Changes()  # in an engine's process
@@ -397,6 +398,30 @@ STREAM_FAULTS = {
 
 _ON_ABORT = f"{_SCHEDULER}.finish_requests", "valid_requests.append(request)"
 OTHER_EDITS = {
+    "embeds-left-out-of-hash": Edit(
+        "v1.core.kv_cache_utils:_gen_prompt_embeds_extra_hash_keys",
+        "if request.prompt_embeds is None:",
+        "if True:",
+    ),
+    "token-vectors-read-the-cache": Edit(
+        "pooling_params:PoolingParams._merge_default_parameters",
+        "self.skip_reading_prefix_cache = True",
+        "self.skip_reading_prefix_cache = False",
+    ),
+    "vector-of-the-first-in-batch": Edit(
+        f"{_SCHEDULER}.update_from_output", "pooler_outputs[req_index]", "pooler_outputs[0]"
+    ),
+    "pause-keeps-encoder-entries": Edit(
+        f"{_SCHEDULER}.reset_encoder_cache", "self.encoder_cache_manager.reset()", "pass"
+    ),
+    "pause-is-never-answered": Edit(
+        "v1.engine.core:EngineCoreProc._process_input_queue",
+        "self._notify_idle_state_callbacks()",
+        "pass",
+    ),
+    "waking-leaves-it-paused": Edit(
+        "v1.engine.core:EngineCore.wake_up", "self.resume_scheduler()", "pass"
+    ),
     "merged-deltas-lose-tokens": Edit(
         "outputs:RequestOutput.add",
         "completion.token_ids.extend(next_completion.token_ids)",
@@ -473,6 +498,8 @@ def edits_for(name):
         return FIXES[name.removeprefix("fix ")].edits
     if name.startswith("like "):
         return [LOOKALIKES[name.removeprefix("like ")].edit]
+    if name.startswith("report "):
+        return REPORTED[name.removeprefix("report ")].edits
     faults = FAULTS | OFFLOADING_FAULTS | LOCAL_FAULTS | REQUEST_FAULTS
     faults |= ADAPTER_FAULTS | STREAM_FAULTS | IMAGE_FAULTS | TEXT_FAULTS
     faults |= {name: fault for name, (fault, _) in SERVER_FAULTS.items()}

@@ -49,6 +49,7 @@ class _StepControl:
     def __init__(self, core: Any, new_scheduler: Callable[[], Any]) -> None:
         self._core, self._new_scheduler = core, new_scheduler
         self._events: list[Event] = []
+        self._before_failure: list[Event] = []
         self._probe: CoreProbe | None = None
         self._permit: Future[bytes] | None = None
         self._halts_in_step = False
@@ -72,6 +73,7 @@ class _StepControl:
         self._core._idle_state_callbacks.clear()
         self._emptier.empty()
         self._events.clear()
+        self._before_failure.clear()
         return self.observe()
 
     def observe(self, whole: bool = False) -> tuple[list[Event], Snapshot]:
@@ -133,9 +135,14 @@ class _StepControl:
             try:
                 return original(*args, **kwargs)
             except Exception as error:
+                # The core outlives a pause that fails, and must not tell these a second time.
+                self._before_failure += self._events
+                self._events.clear()
                 try:
                     in_worker = self._probe.workers.failure() if self._probe else None
-                    last_words.leave([*self._events, in_worker or failures.failed(error)])
+                    last_words.leave(
+                        [*self._before_failure, *self._events, in_worker or failures.failed(error)]
+                    )
                 except EngineError as ours:
                     last_words.leave(ours, unless_left=True)
                 raise

@@ -1,0 +1,62 @@
+"""Prompts that are embeddings, whole or in part."""
+
+import pytest
+
+from conformance.engines import Unsupported
+from conformance.trace.errors import BadInput
+from conformance.trace.model import Trace
+from conformance.trace.ops import Add, Embeds, Finish, Prefix
+from conformance.trace.read import read_op, read_trace
+from conformance.trace.write import dumps
+from tests.harness import IN_PROCESS, hunt, known_on
+from tests.test_requests import MODEL, SETTINGS, VERSION, result_of
+
+EMBEDS = {"enable_prompt_embeds": True}
+
+
+def in_turn(*embeds):
+    for place, each in enumerate(embeds):
+        yield Add(f"r{place}", 20, 2, prefix=Prefix("text", 20), embeds=(each,))
+        yield Finish(f"r{place}")
+
+
+@pytest.mark.parametrize(("backend", "front"), [("sim", "sync"), ("sim", "async"), ("cpu", "sync")])
+@pytest.mark.parametrize(("at", "tokens", "how"), [(0, 20, "alone"), (2, 3, "among tokens")])
+def test_only_equal_embeddings_share_a_prefix(engine_for, backend, front, at, tokens, how):
+    ops = in_turn(*(Embeds(which, at, tokens) for which in (1, 2, 1)))
+    engine = engine_for(VERSION, backend)
+    result = result_of(engine, *ops, front=front, model="llama", settings=SETTINGS | EMBEDS)
+    assert result.findings == []
+    assert (result.reached["prefix cache hit"], result.reached[f"add: embeddings {how}"]) == (1, 3)
+
+
+def test_a_hit_across_embeddings_is_found_and_named(engine_for):
+    engine = engine_for(VERSION, "sim", "embeds-left-out-of-hash")
+    quarry = {"it": lambda found: found.signature.cause.endswith("under another embedding")}
+    plan = {**IN_PROCESS, "pinned": IN_PROCESS["pinned"] | EMBEDS, "known": known_on(VERSION)}
+    assert hunt(engine, MODEL, 1, 120, quarry, shrinks=False, **plan)
+
+
+def test_embeddings_are_refused_by_name_without_their_setting(engine_for):
+    with pytest.raises(Unsupported, match="enable_prompt_embeds"):
+        result_of(engine_for(VERSION, "sim"), *in_turn(Embeds(1, 0, 20)))
+
+
+def test_embeddings_are_written_and_read(tmp_path):
+    trace = Trace(tuple(in_turn(Embeds(1, 2, 3))), {})
+    (path := tmp_path / "trace.toml").write_text(dumps(trace))
+    assert read_trace(path) == trace
+
+
+@pytest.mark.parametrize(
+    ("fields", "error"),
+    [
+        ({"prompt": 2}, "does not fit"),
+        ({"resumable": True}, "cannot have embeds"),
+        ({"images": [{"id": 1, "at": 0, "tokens": 1}]}, "images cannot have embeds"),
+    ],
+)
+def test_embeddings_that_cannot_be_are_named(fields, error):
+    add = {"op": "add", "id": "a", "prompt": 4, "max_tokens": 1}
+    with pytest.raises(BadInput, match=error):
+        read_op(add | {"embeds": [{"id": 1, "at": 1, "tokens": 2}]} | fields)
