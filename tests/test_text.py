@@ -55,6 +55,13 @@ def test_a_planted_fault_is_found(engine_for, name):
     assert name in hunt(engine_for(VERSION, "sim", name), MODEL, 1, 180, quarry, **plan)
 
 
+def test_the_grammar_holds_to_the_end_of_a_long_answer(engine_for):
+    """A grammar that could be complete would let the model end its text, and then say anything."""
+    ops = [Add(f"r{number}", 3, 50, grammar=True) for number in range(12)]
+    result = result_of(engine_for(VERSION, "cpu"), *ops, model="llama", settings=WITH_TEXT)
+    assert (result.findings, result.reached["ended: length"]) == ([], 13)
+
+
 @pytest.mark.parametrize("fields", [{"grammar": True}, {"stop_after": 1, "stop_on": "string"}])
 def test_with_no_tokenizer_they_are_refused_by_name(engine_for, fields):
     with pytest.raises(Unsupported, match="skip_tokenizer_init = false"):

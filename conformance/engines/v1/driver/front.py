@@ -26,7 +26,8 @@ from conformance.trace.ops import CUMULATIVE, DELTA, FINAL, PENALTY, STOP_TOKEN,
 AVAILABLE = settings.names_of(EngineArgs)
 # In the presets' tokenizer: an even token and then an odd one, for as long as it is asked.
 _EVEN, _ODD = ("".join(map(chr, range(0x4E00 + first, 0x4F00, 2))) for first in (8, 9))
-_GRAMMAR = f"([{_EVEN}][{_ODD}])*"
+# No token can complete it. Once complete, it would allow the end of text, and then anything.
+_GRAMMAR = f"([{_EVEN}][{_ODD}])*#"
 _OUTPUT_KINDS = {
     CUMULATIVE: RequestOutputKind.CUMULATIVE,
     DELTA: RequestOutputKind.DELTA,
