@@ -59,6 +59,14 @@ def test_a_real_runner_accepts_drafts(engine_for):
     assert result.reached["drafts accepted"]
 
 
+@pytest.mark.parametrize("change", ["", "state-keeps-rejected-drafts"])
+def test_a_fault_that_spoils_a_lone_run_alike_is_found(engine_for, change):
+    settings = speculating("ngram", 2, prompt_lookup_max=2) | {"enable_prefix_caching": False}
+    engine, add = engine_for(VERSION, "cpu", change), Add("a", 5, 14, penalties=True)
+    causes = [each.signature.cause for each in result_of(engine, add, settings=settings).findings]
+    assert causes == ["speculation: not as from a prompt"] * bool(change)
+
+
 def test_export_names_the_head_that_it_cannot_take_along():
     with pytest.raises(BadInput, match="EAGLE"):
         refuse_undrivable(Trace((), speculating("eagle"), "llama"), is_v0=False)

@@ -2,7 +2,8 @@
 
 They must agree within the profile's tolerance up to the first token that differs, and that token
 may differ only at a near tie. Penalties count toward a logprob. Each token is among its own
-logprobs.
+logprobs. With speculation the lone run has drafts too, so the last token is also compared with what
+follows the same tokens given as one prompt.
 
 The lone run is on the same engine, emptied, so a fault that spoils both alike is not seen. Only the
 last eight requests are compared, and in a search only those of every third example. Not checked:
@@ -36,10 +37,11 @@ class Comparable(NamedTuple):
     output: Output
     label: str
     cause: str
+    given: int = 0  # tokens of its answer that are in the prompt
 
 
 def comparable(ledger: Ledger, most: int = _MOST_RUN_ALONE) -> list[Comparable]:
-    return [
+    requests = [
         Comparable(
             replace(call.add, prefix=None, reads=True, priority=0, outputs=CUMULATIVE),
             call.prompt,
@@ -49,6 +51,22 @@ def comparable(ledger: Ledger, most: int = _MOST_RUN_ALONE) -> list[Comparable]:
         )
         for call in list(filter(_is_comparable, ledger.calls))[-most:]
     ]
+    profile = ledger.profile
+    if profile.lookahead and profile.steps_per_decision == 1:
+        answers = (each for each in requests if len(each.output.logprobs) > 1)
+        requests += [
+            each for each in map(_as_one_prompt, answers) if profile.admits(each.add.prompt)
+        ]
+    return requests
+
+
+def _as_one_prompt(request: Comparable) -> Comparable:
+    *given, _ = request.output.tokens
+    prompt, top = (*request.prompt, *given), request.output.logprobs[-1]
+    # Logprobs come from before the penalties, so the best need not be the token that was chosen.
+    last = request.output._replace(tokens=(max(top, key=top.__getitem__),), logprobs=(top,))
+    add = replace(request.add, prompt=len(prompt), max_tokens=1, penalties=False)
+    return Comparable(add, prompt, last, request.label, causes.OF_DRAFTS, len(given))
 
 
 def _is_comparable(call: Call) -> bool:
@@ -84,7 +102,7 @@ def compare(request: Comparable, alone: Output, tolerance: float) -> Iterator[Vi
     together = request.output
     if request.add.penalties:
         together, alone = _penalized(together), _penalized(alone)
-    if difference := first_difference(together, alone, tolerance):
+    if difference := first_difference(together, alone, tolerance, request.given):
         signature = Signature("output-isolation", "differs", request.cause)
         yield Violation(signature, f'"{request.label}" {difference}', (request.label,))
 
@@ -113,21 +131,24 @@ def _vector_gaps(together: Output, alone: Output) -> Iterator[float]:
     return map(math.dist, together.vectors, alone.vectors)
 
 
-def first_difference(together: Output, alone: Output, tolerance: float) -> str | None:
+def first_difference(
+    together: Output, alone: Output, tolerance: float, given: int = 0
+) -> str | None:
+    when = "with the tokens before it as the prompt" if given else "when run alone"
     for position, gap in enumerate(_vector_gaps(together, alone), 1):
         if not gap <= tolerance:
             return f"has vector {position} off by {gap:.4f} from alone (tolerance {tolerance:g})"
     pairs = zip(together.tokens, together.logprobs, alone.tokens, alone.logprobs, strict=False)
-    for position, (token, top, lone_token, lone_top) in enumerate(pairs, 1):
+    for position, (token, top, lone_token, lone_top) in enumerate(pairs, given + 1):
         # Each side's best logprob. Written so that a NaN is a difference.
         if not abs(top[token] - lone_top[lone_token]) <= tolerance:
             return (
                 f"gave token {position} a logprob of {top[token]:.4f}, "
-                f"and {lone_top[lone_token]:.4f} when run alone (tolerance {tolerance:g})"
+                f"and {lone_top[lone_token]:.4f} {when} (tolerance {tolerance:g})"
             )
         if token != lone_token:
             runner_up = min(lone_top.values())
             if lone_top[lone_token] - runner_up <= 2 * tolerance:
                 return None
-            return f"chose {token} as token {position}, and {lone_token} when run alone, at no tie"
+            return f"chose {token} as token {position}, and {lone_token} {when}, at no tie"
     return None

@@ -83,7 +83,7 @@ def draw_settings(
     seldom("stream_interval", 2, 3)
     may_pool = first.model_has_tokenizer and build.backend != "gpu"
     pools = draw("runner", *[None] * 15, "pooling" if may_pool else None) == "pooling"
-    drafters = [] if pools or first.pools else _drafters(random, first)
+    drafters = _drafters(random, first) if first.can_speculate and not pools else []
     speculation = draw("speculative_config", *[None] * max(2, len(drafters)), *drafters)
     drafts = speculation.get("num_speculative_tokens", 0) if isinstance(speculation, dict) else 0
 

@@ -11,6 +11,7 @@ from conformance.observation.events import Preempted
 from conformance.trace.ops import Op, ResetPrefixCache
 
 _PREEMPTED, _SHARING = "a preempted request", "a waiting request that shares a prefix"
+OF_DRAFTS = "speculation: not as from a prompt"
 
 
 def of_lost_id(ledger: Ledger, request: Request) -> str:

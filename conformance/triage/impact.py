@@ -38,6 +38,7 @@ _HARMS: dict[str, Harm] = {
 _HARMS_BY_KIND: dict[str, Harm] = {"wrong-token": "wrong output"}
 _RESET = "reset_prefix_cache"
 _MOST_CROWDING = 200
+_OF_THE_MODEL = {*SIZES, "hf_overrides", "runner", "enable_prompt_embeds"}
 # vLLM's server has these only among its development routes.
 _OF_ADMINISTRATORS = {_RESET, "pause", "resume"}
 _OF_SESSIONS = {"add.resumable", "append"}
@@ -123,10 +124,8 @@ def logprob_shift(engine: SupervisedEngine, trace: Trace) -> float | None:
         run.play(trace.ops)
         run.settle()
         requests = run.call(beside.comparable) or ()
-        sizes = {
-            name: trace.engine[name] for name in trace.engine.keys() & {*SIZES, "hf_overrides"}
-        }
-        plain = {**sizes, "enable_prefix_caching": False}
+        kept = {name: trace.engine[name] for name in trace.engine.keys() & _OF_THE_MODEL}
+        plain = {**kept, "enable_prefix_caching": False}
         start_for(engine, replace(trace, front="sync", engine=plain))
         shifts = [
             output_isolation.greatest_shift(request.output, alone)

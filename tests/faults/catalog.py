@@ -398,6 +398,12 @@ STREAM_FAULTS = {
 
 _ON_ABORT = f"{_SCHEDULER}.finish_requests", "valid_requests.append(request)"
 OTHER_EDITS = {
+    "state-keeps-rejected-drafts": Edit(
+        "model_executor.layers.mamba.mamba_mixer2:MambaMixer2.conv_ssm_forward",
+        "= attn_metadata.num_accepted_tokens",
+        "= attn_metadata.num_accepted_tokens; "
+        "num_accepted_tokens is None or (num_accepted_tokens := num_accepted_tokens.clamp(min=2))",
+    ),
     "embeds-left-out-of-hash": Edit(
         "v1.core.kv_cache_utils:_gen_prompt_embeds_extra_hash_keys",
         "if request.prompt_embeds is None:",
