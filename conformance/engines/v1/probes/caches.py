@@ -3,7 +3,6 @@
 from typing import Any
 
 from vllm.v1.core import single_type_kv_cache_manager as managers
-from vllm.v1.kv_cache_interface import MambaSpec
 
 from conformance.engines import EngineError
 from conformance.observation.profile import Checkpoints, Group
@@ -28,12 +27,6 @@ def group_of(manager: Any) -> Group:
         f"cannot observe a model with a {type(manager).__name__}: only Mamba layers and full, "
         "sliding-window and chunked-local attention are modelled"
     )
-
-
-def has_mamba_1(scheduler: Any) -> bool:
-    """Its layer tells its kernels of no drafts, and takes none back. vLLM lets it speculate."""
-    specs = (group.kv_cache_spec for group in scheduler.kv_cache_config.kv_cache_groups)
-    return any(isinstance(spec, MambaSpec) and spec.mamba_type.name == "MAMBA1" for spec in specs)
 
 
 def _mamba(manager: Any) -> Group:

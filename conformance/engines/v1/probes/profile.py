@@ -5,7 +5,7 @@ from typing import Any
 from conformance.engines import settings
 from conformance.engines.precision import is_steady, tolerance_for
 from conformance.engines.v1.probes.blocks import managers_of
-from conformance.engines.v1.probes.caches import group_of, has_mamba_1
+from conformance.engines.v1.probes.caches import group_of
 from conformance.engines.v1.probes.connectors import probes_for
 from conformance.observation.profile import Feature, Profile, Setup
 from conformance.trace.model import PRESETS, PRESETS_WITH_EAGLE
@@ -20,6 +20,12 @@ _OF_SAMPLING = {
     Feature.PENALTIES,
     Feature.OUTPUT_KINDS,
 }
+
+
+def _has_mamba_1(config: Any) -> bool:
+    """Its layer tells its kernels of no drafts, and takes none back. vLLM lets it speculate."""
+    layers = config.compilation_config.static_forward_context.values()
+    return any(type(layer).__name__ == "MambaMixer" for layer in layers)
 
 
 def profile_of(
@@ -82,7 +88,7 @@ def profile_of(
         ),
         connector=probes_for(scheduler.connector).KIND if scheduler.connector else "",
         makes_up_tokens=not computes,
-        can_speculate=Feature.SAMPLING in features and not (computes and has_mamba_1(scheduler)),
+        can_speculate=Feature.SAMPLING in features and not (computes and _has_mamba_1(config)),
         has_mtp_head=bool(getattr(model.hf_text_config, "num_nextn_predict_layers", 0)),
         fits_eagle_head=setup.model in PRESETS_WITH_EAGLE,
         model_has_tokenizer=setup.model in PRESETS,
