@@ -7,7 +7,7 @@ from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
-from conformance.backends import accelerator, models, on_device
+from conformance.backends import accelerator, models, on_device, scaling
 from conformance.engines import EngineError
 from conformance.engines.adapter import Adapter
 from conformance.engines.edits import Changes, DoesNotApply, Edit
@@ -45,6 +45,9 @@ class Loader:
         if self.build.backend == "sim":
             # It computes nothing, so a model's config is enough.
             base["load_format"] = "dummy"
+        is_cpu_v1 = (self.build.backend, self._generation) == ("cpu", "v1")
+        if is_cpu_v1 and "load_format" not in setup.settings and scaling.lacks_weights(setup.model):
+            base |= {"model": scaling.scaled_copy(setup.model), "load_format": "dummy"}
         if self.build.backend == "gpu":
             base |= on_device.defaults(
                 setup.model, self._generation, setup.settings, self.build.settings

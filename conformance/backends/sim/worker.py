@@ -16,6 +16,8 @@ class SimWorker(StandInWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         # Layers that never run need no adapters, whose kernels this device lacks.
         self.model_runner.lora_config = None
+        # Nor do they need memory, so a model of any size fits.
+        self.vllm_config.load_config.device = "meta"
         super().load_model(*args, **kwargs)
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:

@@ -15,7 +15,7 @@ from conformance.engines.v1.probes.connectors import offloading
 from conformance.engines.v1.probes.worker import WorkerOptions
 from conformance.observation.events import Failed
 from conformance.observation.profile import Build, Setup
-from conformance.trace.model import FRONTS, PRESETS
+from conformance.trace.model import FRONTS
 
 _MOST_SIM_WORKERS = 8
 
@@ -38,7 +38,7 @@ def describe(version: str, backend: str) -> Build:
 
 def start(setup: Setup, base: dict[str, object], backend: str, probe: str | None) -> Adapter:
     computes = backend != "sim"
-    options = WorkerOptions(computes, computes and setup.model in PRESETS, probe)
+    options = WorkerOptions(computes, computes and base.get("load_format") == "dummy", probe)
     last_words.listen()
     last_words.leave_if_start_fails(WorkerProc)
     try:

@@ -1,0 +1,72 @@
+"""A model by its config alone: whole on `sim`, and with one layer of each kind on `cpu`."""
+
+import json
+
+import pytest
+
+from conformance.backends.scaling import lacks_weights, scaled
+from conformance.trace.ops import Add, Finish, Prefix
+from tests.test_requests import VERSION, kinds, result_of
+
+# About 70 billion parameters, though with narrow heads.
+LARGE = {
+    "architectures": ["Gemma3ForCausalLM"],
+    "model_type": "gemma3_text",
+    "vocab_size": 262_144,
+    "hidden_size": 256,
+    "intermediate_size": 1_500_000,
+    "num_hidden_layers": 60,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "sliding_window": 16,
+    "max_position_embeddings": 4096,
+    "torch_dtype": "float32",
+}
+SIZES = {"block_size": 16, "max_model_len": 128, "max_num_seqs": 2}
+
+
+@pytest.mark.parametrize(
+    ("config", "changes"),
+    [
+        ({"num_hidden_layers": 9}, {"num_hidden_layers": 1}),
+        (
+            {"num_hidden_layers": 5, "hybrid_override_pattern": "M-M*-", "model_type": "five!"},
+            {"num_hidden_layers": 3, "hybrid_override_pattern": "M-*"},
+        ),
+        (
+            {"num_hidden_layers": 3, "layer_types": ["a", "a", "a"], "no_rope_layers": [1, 1, 0]},
+            {"num_hidden_layers": 2, "layer_types": ["a", "a"], "no_rope_layers": [1, 0]},
+        ),
+        (
+            {"num_hidden_layers": 32, "attn_layer_period": 8, "num_experts": 16},
+            {"num_hidden_layers": 2, "attn_layer_period": 2, "attn_layer_offset": 1}
+            | {"num_experts": 2},
+        ),
+        (
+            {"num_hidden_layers": 2, "intermediate_size": 1536, "state_size": 16},
+            {"num_hidden_layers": 1},
+        ),
+    ],
+)
+def test_one_layer_of_each_kind_is_kept(config, changes):
+    assert scaled(config) == changes
+
+
+def test_only_a_folder_with_no_weights_is_scaled(tmp_path):
+    assert lacks_weights(str(tmp_path))
+    assert not lacks_weights("org/name")
+    (tmp_path / "model.safetensors").touch()
+    assert not lacks_weights(str(tmp_path))
+
+
+@pytest.mark.parametrize("backend", ["sim", "cpu"])
+@pytest.mark.parametrize("change", ["", "window-never-freed"])
+def test_a_large_model_runs_by_its_config(engine_for, tmp_path, backend, change):
+    (tmp_path / "config.json").write_text(json.dumps(LARGE))
+    ops = Add("a", 70, 20), Finish("a"), Add("b", 70, 2, prefix=Prefix("a", 70))
+    engine = engine_for(VERSION, backend, change)
+    result = result_of(engine, *ops, model=str(tmp_path), settings=SIZES)
+    assert bool(kinds(result)) == bool(change)
+    assert change or (result.reached["blocks left behind"] and result.reached["prefix cache hit"])
+    assert change or ("outputs compared" in result.reached) == (backend == "cpu")
