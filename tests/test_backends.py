@@ -67,7 +67,9 @@ def test_sim_gets_the_same_decisions_as_the_real_runner(engine_for):
     compared = 0
     for setup, ops in search.operations:
         # Sampled children agree or part by chance, and so share cached blocks or do not.
-        if any(isinstance(op, Add) and op.n > 1 for op in ops):
+        # So are drafts accepted or not.
+        has_children = any(isinstance(op, Add) and op.n > 1 for op in ops)
+        if has_children or "speculative_config" in setup.settings:
             continue
         real = decisions(cpu, setup, ops)
         assert real == decisions(sim, setup, ops), (setup, ops)

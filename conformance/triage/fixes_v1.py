@@ -193,6 +193,11 @@ FIXES = {
         "and finish_reason == FinishReason.ABORT: pooling_output = EMPTY_CPU_TENSOR\n"
         "            if pooling_output is None:",
     ),
+    "padded-prompt-keeps-its-drafts": _fix(
+        f"{_SCHEDULER}.schedule",
+        "and not prefill_scheduled",
+        "and not prefill_scheduled and (num_computed_tokens > 0 or not self.has_mamba_layers)",
+    ),
     "sync-load-misses-state-copy": _fix(
         f"{_RUNNER}.execute_model",
         "self.model_state.preprocess_state(",
