@@ -351,7 +351,10 @@ IMAGE_FAULTS = {
 # Each takes a tokenizer.
 TEXT_FAULTS = {
     "stop-string-leaves-it-running": _fault(
-        "request-records", f"{_OUTPUTS}.process_outputs", "reqs_to_abort.append(req_id)", "pass"
+        "request-records",
+        f"{_OUTPUTS}.process_outputs",
+        " or not engine_core_output.finished:",
+        ":",
     ),
     "failed-grammar-waits-for-ever": _fault(
         "progress",
