@@ -66,6 +66,7 @@ _NO_SCRIPT = (
     "session-stalls-on-draft-blocks",
     "unchunked-image-never-scheduled",  # export refuses a model that needs a processor
     "unsplit-image-outgrows-chunk",
+    "unchunked-pooling-loses-vectors",
     # Each is another trace of a bug whose script is tested.
     "async-prefill-preempts-itself",
     "chained-block-copy-in-one-burst",

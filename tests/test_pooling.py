@@ -33,7 +33,7 @@ def test_a_hit_that_costs_vectors_is_found(engine_for):
     assert found.signature.cause == "pooling: too few vectors"
 
 
-@pytest.mark.parametrize(("backend", "kind"), [("sim", "wrong-token"), ("cpu", "differs")])
+@pytest.mark.parametrize(("backend", "kind"), [("sim", "wrong-vectors"), ("cpu", "differs")])
 def test_anothers_vector_is_found(engine_for, backend, kind):
     engine = engine_for(VERSION, backend, "vector-of-the-first-in-batch")
     assert kinds(pooled(engine, Add("a", 5, 1), Add("b", 5, 1))) == [kind]

@@ -160,9 +160,9 @@ def _check_vectors(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
     due = call.prompt if call.add.per_token else (MadeUpTokens(0, call.prompt).following(),)
     if len(vectors) != len(due) or not answer.output.finished:
         cause = f"pooling: too {'many' if len(vectors) > len(due) else 'few'} vectors"
-        yield _violation("wrong-ending", cause, call, f"has {len(vectors)} vectors for {len(due)}")
+        yield _violation("wrong-vectors", cause, call, f"has {len(vectors)} of {len(due)} vectors")
     elif ledger.profile.makes_up_tokens and vectors != tuple(zip(due)):
-        yield _violation("wrong-token", "pooling: not its vector", call, "got another's vector")
+        yield _violation("wrong-vectors", "pooling: not its vector", call, "got another's vector")
 
 
 def _check_tokens(ledger: Ledger, answer: Answer) -> Iterator[Violation]:

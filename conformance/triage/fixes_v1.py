@@ -198,6 +198,12 @@ FIXES = {
         "and not prefill_scheduled",
         "and not prefill_scheduled and (num_computed_tokens > 0 or not self.has_mamba_layers)",
     ),
+    "unchunked-pooling-loses-vectors": _fix(
+        "model_executor.layers.pooler.tokwise.methods:AllPool.forward",
+        "if not self.enable_chunked_prefill:",
+        "if False:",
+        on=("0.35.0",),
+    ),
     "sync-load-misses-state-copy": _fix(
         f"{_RUNNER}.execute_model",
         "self.model_state.preprocess_state(",

@@ -35,7 +35,7 @@ _HARMS: dict[str, Harm] = {
     "finished-id-delivery": "leak",
     "request-records": "leak",
 }
-_HARMS_BY_KIND: dict[str, Harm] = {"wrong-token": "wrong output"}
+_HARMS_BY_KIND: dict[str, Harm] = {"wrong-token": "wrong output", "wrong-vectors": "wrong output"}
 _RESET = "reset_prefix_cache"
 _MOST_CROWDING = 200
 _OF_THE_MODEL = {*SIZES, "hf_overrides", "runner", "enable_prompt_embeds"}
