@@ -12,6 +12,7 @@ what can be expressed and reached, and not how the search does on unseen bugs.
 from statistics import median
 
 from conformance.run.model_choice import choose_models
+from tests.faults.catalog import patch_for
 from tests.faults.reported import REPORTED
 from tests.harness import engine_on, hunt, known_on
 from tests.measure import tables
@@ -28,11 +29,12 @@ def first_sighting(number, seed):
     bug = REPORTED[number]
     model, pinned = bug.on_cpu or ("all", {})
     quarry = {number: lambda found: found.signature.invariant in bug.invariants}
-    with engine_on(VERSION, "cpu" if bug.on_cpu else "sim", f"report {number}") as engine:
+    with engine_on(VERSION, "cpu" if bug.on_cpu else "sim") as engine:
+        engine.patch(patch_for(f"report {number}"))
         first, *more = choose_models(engine.build, [model], seed)
         plan = {"known": known_on(VERSION), "more_models": tuple(more), "pinned": pinned}
         found = hunt(engine, first, seed, SECONDS, quarry, shrinks=False, **plan).get(number)
-    return found and (found.first_seen_s, str(found.signature))
+    return found and (found.first_seen_s, "{}: {}; {}".format(*found.signature))
 
 
 def _link(number):
