@@ -101,8 +101,9 @@ def test_a_model_of_ones_own_does_not_fill_the_device(newest):
 @pytest.mark.vllm
 def test_the_suite_passes_in_few_processes(tmp_path):
     environment = paper_cuda.environment("0.35.0", tmp_path)
-    # The fronts are compared off the device.
-    flags = "--vllm-release=0.35.0 --vllm-shards=4 -k not(fronts)"
+    # The fronts are compared off the device. A gated delta net cannot run without a real one.
+    chosen = "not(fronts)and(not(unchunked-pooling-loses-vectors))"
+    flags = f"--vllm-release=0.35.0 --vllm-shards=4 -k {chosen}"
     done, outcomes = suite(tmp_path, flags, **environment)
     assert done.returncode == 0, done.stdout
     assert "gpu backend" in done.stdout
