@@ -67,11 +67,15 @@ def hunt(engine, model, seed, seconds, quarry, *, shrinks=True, search_class=Sea
 class Counted(Search):
     """Stops after a number of examples, so that a slow machine tests as much as a fast one."""
 
-    def __init__(self, engine, plan, examples):
+    def __init__(self, engine, plan, examples, at_most=0):
+        """Up to `at_most`, it goes on while anything that it has tried was never reached."""
         self.operations = []
-        super().__init__(
-            engine, plan, lambda _: setattr(self, "is_over", self.examples >= examples)
-        )
+
+        def check(_):
+            limit = examples if all(self.result.reached.values()) else max(examples, at_most)
+            self.is_over = self.examples >= limit
+
+        super().__init__(engine, plan, check)
 
     def _conclude(self, run):
         run.call()

@@ -16,7 +16,7 @@ from conformance.observation.events import (
     Preempted,
     Work,
 )
-from conformance.observation.profile import Profile
+from conformance.observation.profile import Feature, Profile
 from conformance.observation.snapshot import Pool, Snapshot
 from conformance.run.record import Record
 from conformance.run.run import Run
@@ -24,7 +24,7 @@ from conformance.trace.errors import BadInput
 from conformance.trace.ops import Abort, Add, Step
 from conformance.triage.known import known_for
 
-PROFILE = Profile(4, 16, 2, 16, 16, 0, 2, (), frozenset(), "pending")
+PROFILE = Profile(4, 16, 2, 16, 16, 0, 2, (), frozenset({Feature.SAMPLING}), "pending")
 
 
 def seen(*events, slots="", pending="", free=None):

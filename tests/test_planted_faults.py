@@ -54,10 +54,12 @@ def test_a_planted_fault_is_found_named_and_shrunk(engine_for, name):
 )
 def test_a_clean_search_finds_nothing_new(engine_for, version, backend, model, examples):
     plan = Plan(model, 3600, seed=1, known=known_on(version))
-    result = Counted(engine_for(version, backend), plan, examples).run()
+    # A rare setting may first be drawn beside one that vLLM refuses.
+    at_most = 4 * examples if examples >= 400 else 0
+    result = Counted(engine_for(version, backend), plan, examples, at_most).run()
     assert [finding.signature for finding in result.findings if not finding.known_as] == []
     assert result.reached["ended: length"] > examples
-    if examples >= 400:
+    if at_most:
         assert [situation for situation, times in result.reached.items() if not times] == []
 
 
