@@ -142,7 +142,7 @@ SIGNATURES = {
         Signature(t.expect.invariant, t.expect.kind, t.expect.cause)
         for t in shipped_fixtures().values()
         if "speculation" not in t.expect.cause
-        and t.expect.kind not in ("impossible-batch", "merged-answers")
+        and t.expect.kind not in ("impossible-batch", "merged-answers", "wrong-vectors")
     ),
     *(Signature("slot-count", "leaked", pool) for pool in ("worker rows", "cache blocks")),
     *(Signature("finished-id-delivery", kind, HOSTILE) for kind in ("late", "duplicate")),

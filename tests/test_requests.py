@@ -22,6 +22,7 @@ from conformance.trace.ops import (
 )
 from conformance.trace.read import read_op
 from tests.faults.catalog import ADAPTER_FAULTS, REQUEST_FAULTS, STREAM_FAULTS
+from tests.faults.reported import REPORTED
 from tests.harness import IN_PROCESS, hunt, known_on
 
 VERSION, MODEL = "0.35.0", "nemotron-h"
@@ -180,6 +181,11 @@ def test_a_planted_fault_of_the_async_front_is_found(engine_for, name):
     quarry = {name: lambda found: found.signature.invariant == STREAM_FAULTS[name].invariant}
     plan = {**IN_PROCESS, "front": "async", "known": known_on(VERSION), "shrinks": False}
     assert name in hunt(engine_for(VERSION, "sim", name), MODEL, 1, 180, quarry, **plan)
+
+
+@pytest.mark.parametrize("number", REPORTED)
+def test_a_reported_bug_can_be_put_back_and_spares_a_plain_request(engine_for, number):
+    assert result_of(engine_for(VERSION, "sim", f"report {number}"), Add("a", 5, 2)).findings == []
 
 
 @pytest.mark.parametrize(
