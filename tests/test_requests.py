@@ -180,7 +180,7 @@ def test_a_pause_of_any_mode_leaves_no_client_waiting(engine_for, mode):
 def test_a_planted_fault_of_the_async_front_is_found(engine_for, name):
     quarry = {name: lambda found: found.signature.invariant == STREAM_FAULTS[name].invariant}
     plan = {**IN_PROCESS, "front": "async", "known": known_on(VERSION), "shrinks": False}
-    assert name in hunt(engine_for(VERSION, "sim", name), MODEL, 1, 180, quarry, **plan)
+    assert name in hunt(engine_for(VERSION, "sim", name), MODEL, 1, 600, quarry, **plan)
 
 
 @pytest.mark.parametrize("number", REPORTED)

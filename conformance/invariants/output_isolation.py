@@ -52,7 +52,7 @@ def comparable(ledger: Ledger, most: int = _MOST_RUN_ALONE) -> list[Comparable]:
         for call in list(filter(_is_comparable, ledger.calls))[-most:]
     ]
     profile = ledger.profile
-    if profile.lookahead and profile.steps_per_decision == 1:
+    if profile.speculates:
         answers = (each for each in requests if len(each.output.logprobs) > 1)
         requests += [
             each for each in map(_as_one_prompt, answers) if profile.admits(each.add.prompt)

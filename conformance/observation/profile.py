@@ -74,6 +74,7 @@ class Profile(NamedTuple):
     altered: tuple[tuple[str, str], ...] = ()
     connector: str = ""  # it names a model in `conformance.model.transfers`
     makes_up_tokens: bool = False  # by `MadeUpTokens`
+    speculates: bool = False
     can_speculate: bool = True
     has_mtp_head: bool = False
     fits_eagle_head: bool = False  # ours

@@ -88,6 +88,7 @@ def profile_of(
         ),
         connector=probes_for(scheduler.connector).KIND if scheduler.connector else "",
         makes_up_tokens=not computes,
+        speculates=bool(speculation),
         can_speculate=Feature.SAMPLING in features and not (computes and _has_mamba_1(config)),
         has_mtp_head=bool(getattr(model.hf_text_config, "num_nextn_predict_layers", 0)),
         fits_eagle_head=setup.model in PRESETS_WITH_EAGLE,
