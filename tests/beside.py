@@ -57,6 +57,16 @@ def calls_of(server, ops):
     return None if run.stopped else engine.calls
 
 
+class _LiveNames:
+    """With no probe to say what vLLM has named a request, its front end is asked."""
+
+    def __init__(self, output_processor):
+        self._names = output_processor.external_req_ids
+
+    def pop(self, request_id):
+        return list(self._names.get(request_id, ()))
+
+
 def time_calls(server, calls):
     """CPU seconds for those calls on a sync V1 engine, which may have been started bare."""
     from vllm.exceptions import VLLMValidationError
@@ -67,6 +77,7 @@ def time_calls(server, calls):
         apply = adapter._call
         del adapter._core.scheduler.kv_cache_manager.block_pool.free_blocks
         adapter._probe.scheduler.note_endings = adapter._note_outputs = _nothing
+        adapter._compiling = _LiveNames(adapter._engine.output_processor)
     began = time.process_time()
     for call in calls:
         try:  # noqa: SIM105 - `suppress` would be timed too
