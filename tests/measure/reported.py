@@ -1,15 +1,15 @@
 """Bugs from vLLM's tracker that take more than plain requests. Each is put back into 0.35.0 in
 memory, by an edit in `tests/faults/reported.py` that follows the report's account, so it is a
 likeness of the bug and not the release that had it. Each search is that of
-`fuzz --model all --backend sim --seed N`, with seeds 1 to 3 and a limit of 120 s. A fault in the
-model runner is searched for on `cpu`, with the model and settings shown. Times are search time
-until a finding that no fixture explains.
+`fuzz --model all --backend sim --seed 1`, with a limit of 120 s, and two run at a time. A fault in
+the model runner is searched for on `cpu`, with the model and settings shown. Times are search time
+until a finding that no fixture explains. With one seed they are rough.
 
 These reports were read before the requests that they need were added to the search, so this shows
 what can be expressed and reached, and not how the search does on unseen bugs.
 """
 
-from statistics import median
+from concurrent.futures import ProcessPoolExecutor
 
 from conformance.run.model_choice import choose_models
 from tests.faults.catalog import patch_for
@@ -17,7 +17,7 @@ from tests.faults.reported import REPORTED
 from tests.harness import engine_on, hunt, known_on
 from tests.measure import tables
 
-VERSION, SEEDS, SECONDS = "0.35.0", (1, 2, 3), 120
+VERSION, SEED, SECONDS = "0.35.0", 1, 120
 NOT_CAUGHT = {
     "53912": "The report shows corrupt output with MTP and prefix caching, and names no fault.",
     "42571": "It takes `SimpleCPUOffloadConnector`, which the probes do not observe.",
@@ -43,25 +43,23 @@ def _link(number):
 
 def row_for(number):
     bug = REPORTED[number]
-    hunts = [tables.part(f"report {number} {s}", first_sighting, number, s) for s in SEEDS]
-    found = [each for each in hunts if each]
-    seconds = median(each[0] if each else float("inf") for each in hunts)
+    found = tables.part(f"report {number}", first_sighting, number, SEED)
     model, pinned = bug.on_cpu or ("", {})
     where = ["`cpu`", model, *(f"`{k}={v}`" for k, v in pinned.items())] if model else ["`sim`"]
     return [
         _link(number),
         bug.what,
         ", ".join(where),
-        f"{len(found)} of {len(SEEDS)}",
-        f"{seconds:.0f}" if seconds <= 2 * SECONDS else f"over {SECONDS}",
-        found[0][1] if found else "",
+        f"{found[0]:.0f}" if found else "not found",
+        found[1] if found else "",
     ]
 
 
 def main():
-    header = ["report", "what goes wrong", "searched on", "seeds", "median, s", "first named as"]
+    header = ["report", "what goes wrong", "searched on", "seconds", "first named as"]
     missed = [[_link(number), reason] for number, reason in NOT_CAUGHT.items()]
-    sections = [tables.table(header, list(map(row_for, REPORTED))), "## Not caught"]
+    with ProcessPoolExecutor(2) as pool:
+        sections = [tables.table(header, list(pool.map(row_for, REPORTED))), "## Not caught"]
     sections.append(tables.table(["report", "why"], missed))
     tables.write("reported", "Reported bugs of V1, put back", __doc__, *sections)
 
