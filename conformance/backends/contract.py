@@ -9,6 +9,14 @@ _Error = TypeVar("_Error", bound=Exception)
 _NOTE = "vLLM asked for this, and a real device would have failed too."
 
 
+class Lacks(NotImplementedError):
+    """This backend cannot run this model with that setting."""
+
+    def __init__(self, setting: str, why: str) -> None:
+        super().__init__(f"{why}, so it cannot take {setting}; the sim backend can")
+        self.setting = setting
+
+
 def breach(error: _Error) -> _Error:
     error.add_note(_NOTE)
     return error

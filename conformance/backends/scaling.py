@@ -6,8 +6,11 @@ Its caches keep their shapes. What is cut is what no cache depends on.
 import json
 import tempfile
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
+
+from conformance.trace.model import PRESETS
 
 _WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".gguf"}
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok")
@@ -18,8 +21,15 @@ _WIDEST_MLP = 64
 
 def lacks_weights(model: str) -> bool:
     """A folder's path is absolute, and no other model's name is."""
-    folder = Path(model)
-    return folder.is_absolute() and _WEIGHTS.isdisjoint(path.suffix for path in folder.rglob("*"))
+    if Path(model).is_absolute():
+        return _WEIGHTS.isdisjoint(path.suffix for path in Path(model).rglob("*"))
+    if model in PRESETS:
+        return False
+    from vllm.transformers_utils.repo_utils import list_repo_files
+
+    # With the hub switched off there is no list, and the weights may be in its cache.
+    files = list_repo_files(model)
+    return bool(files) and _WEIGHTS.isdisjoint(Path(name).suffix for name in files)
 
 
 @cache
@@ -27,6 +37,8 @@ def scaled_copy(model: str) -> str:
     """A folder that goes when the engine server does."""
     from vllm.transformers_utils.config import get_config
 
+    if not Path(model).is_absolute():
+        model = import_module("huggingface_hub").snapshot_download(model, allow_patterns="*.json")
     config = json.loads((Path(model) / "config.json").read_bytes())
     config.pop("quantization_config", None)
     text = config.get("text_config", config)

@@ -48,6 +48,17 @@ class Unsupported(EngineError):
     """The engine lacks a front, or something that an operation needs."""
 
 
+class SettingUnsupported(Unsupported):
+    """The backend cannot run this model with one of its settings."""
+
+    def __init__(self, message: str, setting: str) -> None:
+        super().__init__(message, setting)
+        self.setting = setting
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class EngineLost(EngineError):
     """The engine's process hung or ended outside a transition."""
 

@@ -13,7 +13,7 @@ _sources: dict[int, tuple[CodeType, str]] = {}
 
 
 class Edit(NamedTuple):
-    function: str  # module:Class.method, below vllm
+    function: str  # module:Class.method, below vllm unless it is one of our stand-ins
     old: str
     new: str
 
@@ -62,7 +62,9 @@ class Changes:
 def resolve(name: str) -> FunctionType:
     module, _, qualname = name.partition(":")
     try:
-        found: Any = import_module(f"vllm.{module}")
+        found: Any = import_module(
+            module if module.startswith("conformance.") else f"vllm.{module}"
+        )
         for part in qualname.split("."):
             found = getattr(found, part)
     except (AttributeError, ImportError):

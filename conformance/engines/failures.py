@@ -14,6 +14,7 @@ from conformance.backends import contract
 from conformance.engines import (
     EngineError,
     SettingsRefused,
+    SettingUnsupported,
     StandInFault,
     StartCrashed,
     Unsupported,
@@ -74,6 +75,8 @@ def raise_if_ours(error: BaseException) -> None:
     owners = [e for e in entries if _is_vllms(e) or _module(e).startswith(_STAND_INS)]
     owner = owners[-1] if owners else last
     if _module(owner).startswith(_STAND_INS):
+        if isinstance(error, contract.Lacks):
+            raise SettingUnsupported(str(error), error.setting) from error
         if isinstance(error, NotImplementedError):
             raise Unsupported(str(error)) from error
         raise _stand_in_fault(f"a stand-in failed, in {_place(owner)}: {what}", error)

@@ -1,7 +1,5 @@
 """Which settings we can observe an engine under. The others are refused by name."""
 
-from typing import Any
-
 from conformance.engines import Unsupported
 from conformance.engines.topology import devices_for, has_worker_processes
 from conformance.observation.profile import Build, Setup
@@ -9,9 +7,9 @@ from conformance.trace.model import Settings
 
 _OTHER_PROCESS = "the probes reach only the workers of one core, on one machine"
 _OTHER_HOLDER = "a connector holds blocks where the probes cannot count them"
-_OFFLOADING = "OffloadingConnector"
-OFFLOADING_SETTINGS = frozenset({"kv_offloading_size", "kv_transfer_config"})
-NEED_OWN_WORKER = OFFLOADING_SETTINGS | {"worker_extension_cls"}
+CONNECTOR_SETTINGS = frozenset({"kv_offloading_size", "kv_transfer_config"})
+_OPTIONS = "kv_connector_extra_config"
+NEED_OWN_WORKER = frozenset({"worker_extension_cls"})
 _OTHER_WORKER = "it puts another worker in place of the one that the probes watch"
 
 # For each setting, the values that leave the engine observable, and why others do not.
@@ -35,30 +33,15 @@ def refuse_unobservable(settings: Settings) -> None:
             raise Unsupported(
                 f"cannot observe an engine with {name} = {value!r}: {_UNOBSERVABLE[name][1]}"
             )
-    if "kv_transfer_config" in settings and not _only_offloads(settings):
-        raise Unsupported(
-            "cannot observe an engine with this kv_transfer_config: of the connectors, only "
-            "OffloadingConnector with host memory, which kv_offloading_size switches on"
-        )
-
-
-def _only_offloads(settings: Settings) -> bool:
-    transfer: Any = settings["kv_transfer_config"]
-    if not isinstance(transfer, dict):
-        return False
-    implied = _OFFLOADING if "kv_offloading_size" in settings else None
-    extra = transfer.get("kv_connector_extra_config", {})
-    return (
-        transfer.get("kv_connector", implied) == _OFFLOADING
-        and isinstance(extra, dict)
-        and extra.get("spec_name", "CPUOffloadingSpec") == "CPUOffloadingSpec"
-    )
+    transfer = settings.get("kv_transfer_config", {})
+    if not isinstance(transfer, dict) or not isinstance(transfer.get(_OPTIONS, {}), dict):
+        raise Unsupported("kv_transfer_config must be a table, as vLLM's KVTransferConfig has it")
 
 
 def refuse_unfit(setup: Setup, build: Build) -> None:
     refuse_unobservable(setup.settings)
-    if setup.settings.keys() & OFFLOADING_SETTINGS and not build.tunable >= OFFLOADING_SETTINGS:
-        raise Unsupported("cannot observe offloading in this release")
+    if setup.settings.keys() & CONNECTOR_SETTINGS and not build.tunable >= CONNECTOR_SETTINGS:
+        raise Unsupported("cannot observe a connector in this release")
     if not has_worker_processes(setup.settings):
         return
     if not build.has_core_process:

@@ -10,6 +10,7 @@ _CONTAINERS = (dict, list, set, frozenset, deque, tuple)
 # Settings, models and pools hold no requests, or are counted by `slot-count`. An object cache
 # is scratch space, overwritten before it is read.
 _NOT_ENTERED = ("Config", "Module", "KVCacheBlock", "BlockPool", "Allocator", "PyObjectCache")
+_PACKAGES = ["vllm", "conformance.backends"]
 _CONTAINER, _TEXT, _ENTERED = "container", "text", "entered"
 
 
@@ -91,11 +92,18 @@ def _ids_of(item: object) -> list[str]:
     return [str(getattr(item, name)) for name in attributes if hasattr(item, name)]
 
 
+def enter_package_of(cls: type) -> None:
+    """A connector from elsewhere has tables too."""
+    if not cls.__module__.startswith(tuple(_PACKAGES)):
+        _PACKAGES.append(cls.__module__.partition(".")[0])
+        _SORTS.clear()
+
+
 class _Sorts(dict[type, str | None]):
     """What the walk does with the instances of each class."""
 
     def __missing__(self, cls: type) -> str | None:
-        is_entered = cls.__module__.startswith(("vllm", "conformance.backends")) and not any(
+        is_entered = cls.__module__.startswith(tuple(_PACKAGES)) and not any(
             base.__name__.endswith(_NOT_ENTERED) for base in cls.__mro__
         )
         if issubclass(cls, _CONTAINERS):

@@ -18,7 +18,14 @@ from conformance.invariants import progress
 from conformance.observation.profile import Build, Feature, Profile
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.trace.errors import BadInput
-from conformance.trace.model import PRESETS, PRESETS_WITH_IMAGES, Settings, Trace, takes_eagle_head
+from conformance.trace.model import (
+    PRESETS,
+    PRESETS_WITH_IMAGES,
+    SCRIPTED_CONNECTOR,
+    Settings,
+    Trace,
+    takes_eagle_head,
+)
 from conformance.trace.ops import (
     CUMULATIVE,
     OP_NAMES,
@@ -27,11 +34,15 @@ from conformance.trace.ops import (
     Append,
     Compile,
     EndInput,
+    LoadAdapter,
     Op,
     Pause,
+    RemoveAdapter,
+    Transfer,
 )
 
 _BACKENDS = Path(__file__).parents[1] / "backends"
+_WITHOUT_CALL = (EndInput, Compile, Transfer, LoadAdapter, RemoveAdapter)
 # Every value passes through `literal`, so nobody's text can become code by being forgotten.
 _TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")),
@@ -65,6 +76,9 @@ def refuse_undrivable(trace: Trace, is_v0: bool) -> None:
             raise BadInput(f"export cannot write a script for {name} = {value!r}, only for 1")
     if trace.model in PRESETS_WITH_IMAGES:
         raise BadInput(f"export cannot write a script for {trace.model}, which needs a processor")
+    transfer = trace.engine.get("kv_transfer_config")
+    if isinstance(transfer, dict) and transfer.get("kv_connector") == SCRIPTED_CONNECTOR:
+        raise BadInput("export cannot write a script for the scripted connector")
     if trace.engine.get("runner") == "pooling":
         raise BadInput("export cannot write a script for pooling")
     if takes_eagle_head(trace.model, trace.engine.get("speculative_config")):
@@ -83,7 +97,7 @@ def _undrivable(op: Op) -> str | None:
     if isinstance(op, Pause) and op.clears:
         return "a pause that clears the caches"
     if not isinstance(op, Add):
-        return OP_NAMES[type(op)] if isinstance(op, EndInput | Compile) else None
+        return OP_NAMES[type(op)] if isinstance(op, _WITHOUT_CALL) else None
     has = {
         f"outputs = {op.outputs!r}": op.outputs != CUMULATIVE,
         "an adapter": op.adapter,

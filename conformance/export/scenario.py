@@ -12,12 +12,15 @@ from conformance.trace.ops import (
     Compile,
     EndInput,
     Finish,
+    LoadAdapter,
     Op,
     Pause,
     Read,
+    RemoveAdapter,
     ResetPrefixCache,
     Resume,
     Step,
+    Transfer,
 )
 
 DEFAULTS = {"n": 1, "priority": 0, "stop_after": None, "resumable": False, "salt": 0}
@@ -67,5 +70,5 @@ def _call(op: Op) -> str:
             return f"engine.reset_prefix_cache(reset_running_requests={op.force}{offloaded})"
         case Pause() | Resume():
             return f"pause({isinstance(op, Pause)})"
-        case Read() | EndInput() | Compile():
+        case Read() | EndInput() | Compile() | Transfer() | LoadAdapter() | RemoveAdapter():
             raise AssertionError("a trace with this operation is refused before this")

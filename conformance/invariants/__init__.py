@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from conformance.findings.violations import Violation
 from conformance.invariants import (
     bounded_hold,
+    connector_contract,
     finished_id_delivery,
     no_crash,
     output_isolation,
@@ -26,8 +27,10 @@ from conformance.observation.snapshot import Snapshot
 # Causes come before their effects, since a later violation is put down to an earlier one.
 # These read events alone, and so still hold good when the engine has failed half-way.
 ON_EVENTS: tuple[Callable[[Ledger], Iterator[Violation]], ...] = (
+    connector_contract.check,
     single_free.check,
     state_provenance.check_images,
+    state_provenance.check_bad_loads,
     no_crash.check,
 )
 ON_SNAPSHOT: tuple[Callable[[Ledger, Snapshot], Iterator[Violation]], ...] = (
@@ -38,6 +41,7 @@ ON_SNAPSHOT: tuple[Callable[[Ledger, Snapshot], Iterator[Violation]], ...] = (
     slot_count.check,
     state_provenance.check,
     bounded_hold.check,
+    connector_contract.check_silence,
     progress.check,
     output_isolation.check,
 )
@@ -49,6 +53,7 @@ AFTER_DRAIN: tuple[Callable[[Ledger, Drained], Iterator[Violation]], ...] = (
 # Where an invariant lacks several, the last is given as the reason.
 _NEEDS = (
     ("state-provenance", Feature.PROVENANCE),
+    ("output-isolation", Feature.TRUE_STATE),
     ("output-isolation", Feature.STEADY_LOGPROBS),
     ("output-isolation", Feature.LOGPROBS),
 )

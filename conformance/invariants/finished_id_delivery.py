@@ -1,9 +1,9 @@
 """Every ended request is reported to the worker exactly once, on time, and no live one is.
 
-The worker frees a request's slot only when it is told. The ID is due with the first decision
-that begins after the scheduler learned of the ending and that reaches the model runner. Where
-there are several workers, each must be told. Not checked: requests that ended before the worker
-saw them, which hold nothing there.
+The worker frees a request's slot only when it is told. The ID is due with the first decision that
+begins after the scheduler learned of the ending and that reaches the model runner. Where there are
+several workers, each must be told. A connector is told of every ending, once and at once. Not
+checked: requests that ended before the worker saw them, which hold nothing there.
 """
 
 from collections.abc import Iterator
@@ -31,6 +31,14 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
             yield _violation("lost", causes.of_lost_id(ledger, request), request, "was never told")
         elif ledger.executed_decision > request.ended_after:
             yield _violation("late", f"step: left in {table}", request, "ran on without being told")
+    for request in last.ended if ledger.transfers.hears_endings else ():
+        if request.handovers != 1:
+            kind, how = ("duplicate", "twice") if request.handovers else ("lost", "never")
+            yield Violation(
+                Signature("finished-id-delivery", kind, f"connector: {how} told"),
+                f'"{request.label}" has ended, and the connector was {how} told',
+                (request.label,),
+            )
     for name, rank in last.untold_ranks:
         if (missed := ledger.latest_request.get(name)) and missed.on_worker:
             cause = "executor: told to some ranks only"

@@ -4,12 +4,15 @@ An input is illegal if it is empty, or with its first token would pass the model
 may be refused with an exception, or be accepted and then ended without running, as V0 does.
 Nor may more input take a session past that length, or a batch have no real token for a request,
 or more adapters than fit. An engine starts, or vLLM refuses its settings on purpose.
+
+What fails in a step in which a connector broke its contract is put down to that.
 """
 
 import signal
 from collections.abc import Iterator
 
 from conformance.findings.violations import Signature, Violation
+from conformance.invariants import connector_contract
 from conformance.model.ledger import Ledger
 from conformance.observation.events import Failed
 from conformance.observation.snapshot import Snapshot
@@ -22,7 +25,7 @@ def check(ledger: Ledger) -> Iterator[Violation]:
     yield from _impossible_work(ledger)
     if failure := last.failure:
         is_refusal = not last.legal and failure.how == "exception" and last.is_silent
-        if not is_refusal:
+        if not (is_refusal or any(connector_contract.check(ledger))):
             yield in_transition(last.at_fault, failure, *causes.of_crash(ledger))
 
 

@@ -1,19 +1,20 @@
 """While admitted work remains, some request advances within a bounded number of steps.
 
-Advancing is computing a token never computed before, giving output, or ending. Recomputing after
-a preemption is not, so that bound allows for redoing everything that is live, twice. Steps that
-wait for a store or a load have a far wider bound of their own. A pause that clears the caches does
-so within the same bounds, once no request that it waits for is left.
+Advancing is computing a token never computed before, giving output, or ending. Recomputing after a
+preemption is not, so that bound allows for redoing everything that is live, twice. Steps that wait
+for a store or a load have a far wider bound of their own. A pause that clears the caches does so
+within the same bounds, once no request that it waits for is left.
 
-Not checked: once the engine has paused; while a resumable request awaits input, since it keeps
-its place and its blocks, and others may have to wait for them; and fairness between requests.
+Not checked: once the engine has paused; while a resumable request awaits input, since it keeps its
+place and its blocks, and others may have to wait for them; and, for the same reason, while a
+transfer of the scripted connector waits for the trace to end it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from conformance.findings.violations import Signature, Violation
 from conformance.model.ledger import Ledger
-from conformance.model.requests import Phase
+from conformance.model.requests import Phase, Request
 from conformance.observation.snapshot import Snapshot
 from conformance.trace.ops import WAIT
 from conformance.triage import causes
@@ -32,8 +33,27 @@ def is_stuck(ledger: Ledger) -> bool:
     return beyond > 0 and ledger.last.ran and beyond > 2 * sum(r.furthest for r in ledger.live())
 
 
+def owed_by_connector(ledger: Ledger) -> dict[str, Collection[Request]]:
+    """What holds everything up though the connector is asked in each step, and for whom."""
+    if ledger.steps_transferring <= TRANSFER_STEPS:
+        return {}
+    transfers = ledger.transfers
+    if not (transfers.hears_endings and ledger.last.executed and ledger.profile.workers == 1):
+        return {}
+    silent = {request for request in transfers.in_use if request.name not in transfers.announced}
+    owed: dict[str, Collection[Request]] = {
+        "a load is never reported": silent & transfers.loading,
+        "a send is never reported": silent & transfers.sending,
+        "a lookup is never answered": transfers.unanswered & ledger.last.looked_up,
+    }
+    owed = {cause: requests for cause, requests in owed.items() if requests}
+    if not owed and any(pool.borrowed for pool in ledger.snapshot.pools):
+        return {"a block that it took is never given back": ()}
+    return owed
+
+
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
-    if not is_stuck(ledger):
+    if not is_stuck(ledger) or owed_by_connector(ledger):
         return
     live = ledger.live()
     if any(request.phase is Phase.AWAITING for request in live):
@@ -41,6 +61,8 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     labels = tuple(request.label for request in live)
     if ledger.steps_transferring > TRANSFER_STEPS:
         cause = "nothing but stores and loads is under way"
+        if ledger.transfers.in_use and not ledger.last.executed:
+            cause = "the engine is idle while a connector holds blocks"
         message = f"no progress in {ledger.steps_transferring} steps: {cause}"
         yield Violation(Signature("progress", "livelock", cause), message, labels)
         return

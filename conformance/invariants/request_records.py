@@ -2,16 +2,17 @@
 
 Outputs only ever grow, by tokens that the worker sampled for that request, and come as those are
 sampled. On `sim` a token follows from those before it, so each one that a client gets is checked.
-Deltas are joined first, and a request that asked for only a final output gets no other.
-The last output echoes the prompt. Each input of a session has its own limit, and one that
-would not fit the model gets an empty answer. Once its input has ended, it ends with the last
-answer, or at once if that has been given. A client that reads a session late gets each answer
-apart. An abort ends the request in the scheduler, and after it comes at most one output, with
-reason abort. A pause that aborts ends every request, and tells each client. A stop string ends its
-request in the scheduler too. Each token obeys its grammar, and a grammar that fails to compile ends
-its request with an error. A pooling request gets one output, with one vector or one for each token
-of its prompt, and on `sim` each is checked. After the drain no table in the front end, core or
-worker keeps an ended request. Tables are found by walking the engine's objects.
+Deltas are joined first, and a request that asked for only a final output gets no other. The last
+output echoes the prompt. Each input of a session has its own limit, and one that would not fit the
+model gets an empty answer. Once its input has ended, it ends with the last answer, or at once if
+that has been given. A client that reads a session late gets each answer apart. An abort ends the
+request in the scheduler, and after it comes at most one output, with reason abort. A pause that
+aborts ends every request, and tells each client. A stop string ends its request in the scheduler
+too. Each token obeys its grammar, and a grammar that fails to compile ends its request with an
+error, as a failed load may where that is the policy. A pooling request gets one output, with one
+vector or one for each token of its prompt, and on `sim` each is checked. After the drain no table
+in the front end, core or worker keeps an ended request. Tables are found by walking the engine's
+objects.
 
 Not checked: tables keyed by anything but a request's ID, such as V0's sequence numbers; which
 tokens V0 sampled, and when; and the exact length of a request that runs into the model's length,
@@ -91,6 +92,8 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
         if not (call.aborted and is_last_word and call.endings <= 1):
             sort = "abort" if call.aborted else "finish"
             yield _violation("late-output", f"after {sort}", call, f"got output after its {sort}")
+        return
+    if call.may_end_in_error and output.reason == "error":
         return
     if ledger.profile.pools:
         yield from _check_vectors(ledger, answer)

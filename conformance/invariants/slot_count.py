@@ -1,18 +1,19 @@
 """In each pool, free, held and reserved add up to capacity, and every holder has a right to hold.
 
-The pools are Mamba slots, worker rows, cache blocks, encoder tokens and offloaded chunks. What is
-cached and has no holder is free; the null block is reserved. The worker keeps no more encoder
-outputs than that pool has room for. A holder is a live request, an ended or preempted one
-whose release is still on its way to the worker, a pending copy, a deferred free, or a store or a
-load that is under way. Reference counts equal holders. Each running request has its slot, and no
-two write to the same one. After the drain, only the drain's own request may hold anything, and
-a pending copy or a deferred free only what that request took, with its last steps still in flight.
+The pools are Mamba slots, worker rows, cache blocks, encoder tokens, adapter slots and offloaded
+chunks. What is cached and has no holder is free; the null block is reserved. The worker keeps no
+more encoder outputs than that pool has room for. A holder is a live request, an ended or preempted
+one whose release is still on its way to the worker, a pending copy, a deferred free, or a store or
+a load that is under way. Reference counts equal holders, a connector's own references included. No
+block is freed while a transfer uses it. Each running request has its slot, and no two write to the
+same one. After the drain, only the drain's own request may hold anything, and a pending copy or a
+deferred free only what that request took, with its last steps still in flight.
 
 Of a large pool, the units that a transition touched are checked after it, and all the others at
 intervals and after the drain.
 
-Not checked: two requests writing to one block where there is no shadow memory (V0). There, only
-the sequences of one request share blocks.
+Not checked: two requests writing to one block where there is no shadow memory (V0). There, only the
+sequences of one request share blocks.
 """
 
 from collections import Counter
@@ -33,6 +34,10 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         # Most steps leave a pool as it was, and a probe then shows the same object.
         if is_new := pool not in before.pools:
             yield from _arithmetic(ledger, pool)
+        if not pool.of_requests:
+            continue
+        if is_new and ledger.transfers.in_use and pool.for_running and not pool.on_worker:
+            yield from _in_transfer(ledger, pool)
         if is_new or last.changed_rights or (pool.on_worker and seen[1:] != before[1:]):
             running = running or {request.name for request in ledger.running()}
             yield from _holders(ledger, seen, pool, running)
@@ -57,7 +62,7 @@ def check_drained(ledger: Ledger, end: Drained) -> Iterator[Violation]:
     for pool, last_read in zip(end.snapshot.pools, ledger.snapshot.pools, strict=True):
         if pool is not last_read:
             yield from _arithmetic(ledger, pool)
-        for name in sorted({*chain(*pool.holders)} - allowed):
+        for name in sorted({*chain(*pool.holders)} - allowed) if pool.of_requests else ():
             yield _leak(ledger, pool, name)
         overdue = tuple(
             unit
@@ -73,7 +78,7 @@ def check_drained(ledger: Ledger, end: Drained) -> Iterator[Violation]:
 
 def _arithmetic(ledger: Ledger, pool: Pool) -> Iterator[Violation]:
     units = range(pool.capacity) if pool.looked_at is None else pool.looked_at
-    holdings, reserved = [*pool.deferred, *pool.holdings()], pool.reserved
+    holdings, reserved = [*pool.deferred, *pool.borrowed, *pool.holdings()], pool.reserved
     if pool.looked_at is not None:
         holdings = list(filter(pool.looked_at.__contains__, holdings))
         reserved = tuple(pool.looked_at.intersection(reserved))
@@ -132,6 +137,16 @@ def _holders(ledger: Ledger, seen: Snapshot, pool: Pool, running: set[str]) -> I
         reused = any(name == delivered for delivered, _ in ledger.last.delivered)
         cause = f"{'reused ID' if reused else 'running'}: not in {pool.table}"
         yield _violation("missing", pool, cause, f'"{label}" is running with none', (label,))
+
+
+def _in_transfer(ledger: Ledger, pool: Pool) -> Iterator[Violation]:
+    for request, units in ledger.transfers.in_use.items():
+        if gone := set(units).difference(*(table.get(request.name, ()) for table in pool.holders)):
+            way = "load" if request in ledger.transfers.loading else "send"
+            message = (
+                f'"{request.label}" no longer holds {sorted(gone)}, which its {way} still uses'
+            )
+            yield _violation("missing", pool, f"freed during a {way}", message, (request.label,))
 
 
 def _may_hold(ledger: Ledger, seen: Snapshot, pool: Pool, name: str) -> bool:

@@ -5,6 +5,9 @@ from what the worker was sent decides this, for attention blocks and Mamba state
 computes an image's tokens also finds that image's output in the worker's encoder cache. No hit is
 on state from before a reset that succeeded, since a reset is how new weights are made to count.
 
+A request that has run on a block that failed to load ends, or is preempted. vLLM's model runner
+keeps each request's position and tokens itself, and goes back only when it is sent one afresh.
+
 Not checked: whether the worker and its kernels then do as they were told, which
 is `output-isolation`'s part; V0, whose Mamba state is outside its block tables; any drafter but
 n-grams, MTP and EAGLE; that a head's entry was also computed from the right token after it; and
@@ -32,6 +35,17 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
             f"{place}, where {by} has left them",
             (label,),
         )
+
+
+def check_bad_loads(ledger: Ledger) -> Iterator[Violation]:
+    for request in ledger.last.ran_on_bad_load:
+        if request.is_running and not ledger.last.failure:
+            yield Violation(
+                Signature("state-provenance", "unwritten", "connector: goes on past a failed load"),
+                f'"{request.label}" has run on a block that failed to load, and the worker is not '
+                "sent it afresh",
+                (request.label,),
+            )
 
 
 def check_images(ledger: Ledger) -> Iterator[Violation]:

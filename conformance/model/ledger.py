@@ -6,7 +6,7 @@ proportion to its events, however many requests there are.
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from conformance.model.caches import caches_of
 from conformance.model.caches.local import Local
@@ -14,22 +14,28 @@ from conformance.model.encoder import EncoderCache
 from conformance.model.requests import Call, Phase, Request
 from conformance.model.shadow import Awaiting, Shadow
 from conformance.model.transfers import transfers_of
+from conformance.model.transfers.any_connector import AnyConnector, Scripted
 from conformance.model.transition import Answer, Transition
 from conformance.observation.events import (
     Acquired,
     Admitted,
+    Announced,
     Called,
     Cleared,
     Clearing,
+    ConnectorRaised,
     Deciding,
     EncoderCleared,
     Ended,
     Executed,
     Failed,
+    Filling,
     FreeCalled,
+    HandedOver,
     IdsTaken,
     Loaded,
     Loading,
+    LookedUp,
     Moved,
     Observation,
     Output,
@@ -37,6 +43,7 @@ from conformance.observation.events import (
     Published,
     Received,
     Released,
+    Reported,
     Sampled,
 )
 from conformance.observation.profile import Feature, Profile
@@ -52,6 +59,7 @@ from conformance.trace.ops import (
     Read,
     Resume,
     Step,
+    Transfer,
 )
 
 
@@ -80,6 +88,7 @@ class Ledger:
         self.steps_without_work = 0
         self.steps_without_advance = 0
         self.steps_transferring = 0
+        self.steps_awaiting_trace = 0
         is_shadowed = Feature.PROVENANCE in profile.features
         self._shadow = Shadow(profile, self.transfers) if is_shadowed else None
         self._for_shadow: Callable[[Awaiting], None] = (
@@ -98,6 +107,10 @@ class Ledger:
 
     def running(self) -> list[Request]:
         return [*self.in_phase[Phase.DECODE], *self.in_phase[Phase.PREFILL]]
+
+    @property
+    def is_transferring(self) -> bool:
+        return self.snapshot.is_transferring or bool(self.transfers.in_use)
 
     def label(self, name: str) -> str:
         return self.latest_request[name].label if name in self.latest_request else name
@@ -149,6 +162,8 @@ class Ledger:
         op, tokens = event
         last = self.last = Transition(op, self.snapshot, tokens)
         if type(op) is Step:
+            if self.profile.connector:
+                last.was_transferring = self.is_transferring
             self.holds_outputs = op.hold
             for request in self.unsettled if op.hold else ():
                 request.call.has_lagged = True
@@ -174,6 +189,8 @@ class Ledger:
                 last.call, call.aborted = call, call.aborted or call.is_open
         elif type(op) is Pause:
             self._pausing(op)
+        elif type(op) is Transfer:
+            cast(Scripted, self.transfers).let_end(op)
 
     def _pausing(self, pause: Pause) -> None:
         self.clearing = pause if pause.clears else None
@@ -213,9 +230,13 @@ class Ledger:
         last = self.last
         moved = last.advanced or bool(last.ended)
         is_at_rest = self.paused and not self.clearing
+        self.steps_awaiting_trace = 0 if moved else self.steps_awaiting_trace + 1
         if moved or is_at_rest:
             self.steps_transferring = 0
-        elif last.before.is_transferring:
+        elif self.transfers.awaited:
+            self.steps_without_work = 0
+            return
+        elif last.was_transferring or not last.looked_up.isdisjoint(self.transfers.unanswered):
             self.steps_transferring += 1
             self.steps_without_work = 0
             return
@@ -253,7 +274,7 @@ class Ledger:
 
     def _preempted(self, event: Preempted) -> None:
         request = self.latest_request[event.name]
-        request.reached = 0
+        request.reached = request.loaded = 0
         request.preemptions += 1
         if request.phase is not Phase.ENDED:
             self._move(request, Phase.PREEMPTED)
@@ -273,7 +294,8 @@ class Ledger:
 
     def _cleared(self, event: Cleared) -> None:
         self.last.is_resetting = False
-        self._for_shadow(event)
+        if event.has_succeeded:
+            self._for_shadow(event)
 
     def _encoder_cleared(self, event: EncoderCleared) -> None:
         self.clearing = None
@@ -371,6 +393,45 @@ class Ledger:
         self.transfers.end_load(self.latest_request[event.name])
         self.last.changed_rights = True
 
+    def _looked_up(self, event: LookedUp) -> None:
+        self.last.from_connector += (event,)
+        self.last.looked_up |= {request := self.latest_request[event.name]}
+        cast(AnyConnector, self.transfers).look_up(request, event)
+
+    def _filling(self, event: Filling) -> None:
+        self.last.from_connector += (event,)
+        name, tokens = event.name, event.tokens
+        self.latest_request[name].loaded = len(tokens)
+        own = self._shadow.own_tokens(name, tokens) if self._shadow else list(tokens)
+        load = cast(AnyConnector, self.transfers).fill(self.latest_request[name], event, own)
+        if not event.is_async:
+            self._for_shadow(load)
+
+    def _handed_over(self, event: HandedOver) -> None:
+        self.last.from_connector += (event,)
+        request = self.latest_request[event.name]
+        request.handovers += 1
+        cast(AnyConnector, self.transfers).hand_over(request, event)
+
+    def _announced(self, event: Announced) -> None:
+        self.transfers.announced.update(dict.fromkeys(event.names))
+
+    def _reported(self, event: Reported) -> None:
+        last, requests = self.last, self.latest_request
+        completions, loads = cast(AnyConnector, self.transfers).report(event, requests)
+        last.from_connector += (event,)
+        last.completions += tuple(completions)
+        last.changed_rights = True
+        for load in loads:
+            self._for_shadow(load)
+        for name in requests.keys() & (*event.failed, *event.holding_bad_blocks):
+            requests[name].call.may_end_in_error = self.profile.fails_bad_loads
+            if requests[name].is_running:
+                last.ran_on_bad_load += (requests[name],)
+
+    def _connector_raised(self, event: ConnectorRaised) -> None:
+        self.last.from_connector += (event,)
+
     def _moved(self, event: Moved) -> None:
         self.last.moved += (event,)
         self._for_shadow(event)
@@ -434,6 +495,12 @@ _HANDLERS: dict[type, Callable[[Ledger, Any], None]] = {
     FreeCalled: Ledger._free_called,
     Loading: Ledger._loading,
     Loaded: Ledger._loaded,
+    LookedUp: Ledger._looked_up,
+    Filling: Ledger._filling,
+    HandedOver: Ledger._handed_over,
+    Announced: Ledger._announced,
+    Reported: Ledger._reported,
+    ConnectorRaised: Ledger._connector_raised,
     Moved: Ledger._moved,
     Output: Ledger._output,
     Received: Ledger._received,

@@ -39,7 +39,7 @@ def keyed(tokens: Iterable[int], key: int, insets: Iterable[Inset] = ()) -> list
     for inset in insets:
         size = inset.tokens if isinstance(inset, Image) else 1
         first = (inset.id * _PAST_ANY_TOKEN + size) * _PAST_ANY_TOKEN
-        for part in range(inset.tokens):
+        for part in range(min(inset.tokens, len(own) - inset.at)):
             own[inset.at + part] += (first + part) * _PAST_ANY_KEY
     return own
 

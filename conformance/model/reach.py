@@ -4,7 +4,19 @@ from collections import Counter
 
 from conformance.model.ledger import Ledger
 from conformance.model.requests import Phase
-from conformance.trace.ops import CUMULATIVE, KEEP, Abort, Add, Compile, Op, Pause, Read, Step
+from conformance.observation.events import Event, Filling, HandedOver, LookedUp, Reported
+from conformance.trace.ops import (
+    CUMULATIVE,
+    KEEP,
+    Abort,
+    Add,
+    Compile,
+    Op,
+    Pause,
+    Read,
+    RemoveAdapter,
+    Step,
+)
 
 ILLEGAL = "illegal input"
 
@@ -17,6 +29,8 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
         if call and call.is_open:
             if not ledger.transfers.loading.isdisjoint(call.requests):
                 reached["abort: loading"] += 1
+            if not ledger.transfers.unanswered.isdisjoint(call.requests):
+                reached["abort: awaiting a lookup"] += 1
             if op.hang_up:
                 reached["hang-up" if call.reads else "hang-up: never read"] += 1
             if all(request.phase is Phase.ENDED for request in call.requests) and call.reads:
@@ -30,6 +44,9 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
         reached["read: a session's answers, late"] += 1
     elif isinstance(op, Compile) and op.fails:
         reached["compile: fails"] += 1
+    elif isinstance(op, RemoveAdapter):
+        if any(request.call.add.adapter == op.adapter for request in ledger.running()):
+            reached["remove_adapter: in use"] += 1
     elif isinstance(op, Add):
         if op.images:
             reached["add: images"] += 1
@@ -84,6 +101,9 @@ def count_after(ledger: Ledger, reached: Counter[str]) -> None:
         reached["encoder cache hit"] += 1
     for moved in last.moved:
         reached["offloading: store" if moved.stores else "offloading: load"] += 1
+    for event in last.from_connector:
+        if situation := _of_connector(event):
+            reached[f"connector: {situation}"] += 1
     for work in last.work:
         if work.tokens is not None and work.start:
             resumed = ledger.latest_request[work.name].call.answered
@@ -96,3 +116,16 @@ def count_after(ledger: Ledger, reached: Counter[str]) -> None:
             size, end = cache.block_size, work.start + work.length
             if passed := cache.first_read(end) // size - cache.first_read(work.start) // size:
                 reached["blocks left behind"] += passed
+
+
+def _of_connector(event: Event) -> str | None:
+    match event:
+        case LookedUp(tokens=None):
+            return "lookup not yet known"
+        case Filling():
+            return "later load" if event.is_async else "load at once"
+        case HandedOver(keeps=True):
+            return "send"
+        case Reported() if event.failed or event.bad_blocks:
+            return "failed load" if event.failed else "failed block"
+    return None

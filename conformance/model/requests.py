@@ -34,6 +34,7 @@ class Call:
     is_dismissed: bool = False  # a pause aborted everything, and it is owed word of that
     is_compiling: bool = False
     grammar_has_failed: bool = False
+    may_end_in_error: bool = False  # a load has failed, and the policy is to fail
     reads: bool = True
     has_lagged: bool = False  # outputs have waited for it, or on their way to it
     endings: int = 0  # outputs that said the request had finished
@@ -146,6 +147,7 @@ class Request:
     preemptions: int = 0
     reached: int = 0  # the furthest token computed since it was last admitted
     furthest: int = 0  # and ever
+    loaded: int = 0  # the tokens for which a connector was given blocks, since then
     starts: tuple[int, ...] = ()  # of its last works, as many as can be in flight
     sampled: list[int] = field(default_factory=list)  # by the worker, and in no output yet
     ended_by: str = ""
@@ -153,6 +155,7 @@ class Request:
     ended_after: int = 0  # decisions begun before the scheduler learned of the ending
     was_pending: bool = False
     deliveries: int = 0
+    handovers: int = 0  # how often a connector was told of its ending
 
     @property
     def is_running(self) -> bool:

@@ -12,6 +12,7 @@ from typing import NamedTuple, cast
 from conformance.model.caches import caches_of
 from conformance.model.caches.base import Cache, Misses, Task
 from conformance.model.memory import NOTHING, Clash, Content, Memory, Sequence, keyed
+from conformance.model.transfers.any_connector import AnyConnector, Load
 from conformance.model.transfers.base import Transfers
 from conformance.observation.events import (
     Cleared,
@@ -27,7 +28,7 @@ from conformance.observation.profile import Profile
 from conformance.observation.tokens import Tokens
 from conformance.trace.ops import Inset
 
-Awaiting = Deciding | Published | Cleared | Preempted | Executed | Moved
+Awaiting = Deciding | Published | Cleared | Preempted | Executed | Moved | Load
 
 
 class Publication(NamedTuple):
@@ -86,6 +87,8 @@ class Shadow:
                 self._published_in_decision = []
             elif type(event) is Moved:
                 self._transfers.move(event)
+            elif type(event) is Load:
+                cast(AnyConnector, self._transfers).land(event)
             elif type(event) is Published:
                 publication = Publication(event.name, event.by, self._decision, [], self._resets)
                 self._publications.update(dict.fromkeys(event.units, publication))
@@ -113,6 +116,7 @@ class Shadow:
         if execution.copies:
             self._copy(execution.copies)
         self._move_until(Moment.AFTER_ZEROING)
+        self._transfers.load_at_once()
         tasks = [self._task(work, sampled.get(work.name, ())) for work in execution.work]
         # Work that no model could do is for `no-crash` to report.
         tasks = [task for task in tasks if task.end - task.start > task.drafts]
@@ -130,6 +134,8 @@ class Shadow:
             for cache in self._caches:
                 if misses := cache.read_last(memory, tasks):
                     bad += self._bad_reads(cache, misses)
+        if void := self._transfers.void_blocks():
+            bad = [read for read in bad if read.block not in void]
         return self._hits_from_before_reset(tasks) if self._resets and not bad else bad
 
     def _hits_from_before_reset(self, tasks: list[Task]) -> list[BadRead]:
@@ -158,6 +164,10 @@ class Shadow:
             if made := self._publications.get(source):
                 self._publications[target] = made._replace(source=source, copies=copies)
 
+    def own_tokens(self, name: str, tokens: Tokens) -> list[int]:
+        key, insets = self.keys.get(name, (0, ()))
+        return keyed(tokens, key, insets)
+
     def _drop(self, name: str) -> None:
         if sequence := self._sequences.pop(name, None):
             self._memory.forget(sequence)
@@ -166,7 +176,7 @@ class Shadow:
         name, start, length, blocks, tokens, drafts, _ = work
         if tokens is not None:
             self._drop(name)
-            own = keyed(tokens, *self.keys.get(name, (0, ())))
+            own = self.own_tokens(name, tokens)
             self._sequences[name] = Sequence(name, own, start, len(self._caches))
             for cache in self._caches:
                 cache.admit(self._sequences[name])

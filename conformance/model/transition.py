@@ -7,7 +7,9 @@ from conformance.model.encoder import Encoding
 from conformance.model.memory import Clash
 from conformance.model.requests import Call, Request
 from conformance.model.shadow import BadRead
+from conformance.model.transfers.base import Completion
 from conformance.observation.events import (
+    Event,
     Failed,
     FreeCalled,
     Moved,
@@ -47,7 +49,7 @@ class Transition:
     legal = True
     is_silent = False  # no probe fired, though the call may have failed
     failure: Failed | None = None
-    is_resetting = False  # the prefix cache, and it has not succeeded
+    is_resetting = False  # the prefix cache, and that has not returned
     decided = False
     executed = False  # the worker received a batch, which may be empty
     ran = False  # the model
@@ -63,6 +65,11 @@ class Transition:
     clashes: tuple[Clash, ...] = ()
     preempted: tuple[Request, ...] = ()
     moved: tuple[Moved, ...] = ()
+    was_transferring = False
+    looked_up: frozenset[Request] = frozenset()
+    from_connector: tuple[Event, ...] = ()
+    ran_on_bad_load: tuple[Request, ...] = ()
+    completions: tuple[Completion, ...] = ()
     untold_ranks: tuple[tuple[str, int], ...] = ()  # of a name that others got
     received: tuple[Received, ...] = ()
     strays: tuple[Output, ...] = ()

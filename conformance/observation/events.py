@@ -46,7 +46,9 @@ class Clearing(NamedTuple):
 
 
 class Cleared(NamedTuple):
-    """The scheduler says that it has reset the prefix cache."""
+    """That reset has returned."""
+
+    has_succeeded: bool = True
 
 
 class EncoderCleared(NamedTuple):
@@ -133,6 +135,49 @@ class Loaded(NamedTuple):
     name: str
 
 
+class LookedUp(NamedTuple):
+    """A connector said how many more of a request's tokens it has. None if it does not yet know."""
+
+    name: str
+    room: int  # the tokens that the request lacks
+    tokens: int | None
+    is_async: bool
+
+
+class Filling(NamedTuple):
+    """A connector was given blocks, to load these tokens into from `start` on."""
+
+    name: str
+    tokens: Tokens
+    start: int
+    blocks: tuple[Units, ...]  # the whole table of each cache group
+    is_async: bool
+
+
+class HandedOver(NamedTuple):
+    """A connector was told of an ending."""
+
+    name: str
+    keeps: bool  # these blocks, until it reports a send
+    blocks: Units
+
+
+class Announced(NamedTuple):
+    """A connector told its worker that these requests' transfers are over."""
+
+    names: tuple[str, ...]
+
+
+class Reported(NamedTuple):
+    """What reached the scheduler of that, from all workers."""
+
+    loaded: tuple[str, ...]
+    sent: tuple[str, ...]
+    failed: tuple[str, ...]
+    bad_blocks: Units
+    holding_bad_blocks: tuple[str, ...]
+
+
 class Moment(IntEnum):
     """When, in the latest execution."""
 
@@ -184,6 +229,12 @@ class Failed(NamedTuple):
     rank: int | None = None  # of the worker, where there are several
 
 
+class ConnectorRaised(NamedTuple):
+    connector: str
+    method: str
+    failure: Failed
+
+
 Event = (
     Called
     | Admitted
@@ -202,6 +253,12 @@ Event = (
     | FreeCalled
     | Loading
     | Loaded
+    | LookedUp
+    | Filling
+    | HandedOver
+    | Announced
+    | Reported
+    | ConnectorRaised
     | Moved
     | Output
     | Received

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 from conformance.trace.model import Settings
 from conformance.trace.ops import Image, tokens_of_distinct
 
+# The kinds of connector. Each names a model in `conformance.model.transfers`.
+OFFLOADING, SCRIPTED, ANY_CONNECTOR = "offloading", "scripted", "connector"
+
 
 class Checkpoints(NamedTuple):
     """Where, inside one prefill, a Mamba layer can save its state."""
@@ -34,7 +37,8 @@ class Feature(StrEnum):
     PAUSE = "pausing"
     SLEEP = "sleeping, which takes V1, and on a GPU enable_sleep_mode = true"
     SALT = "cache salts"
-    ADAPTERS = "LoRA adapters, which take V1, the sim backend and enable_lora = true"
+    ADAPTERS = "LoRA adapters, which take V1 and enable_lora = true"
+    SCRIPT = 'the scripted connector, which takes kv_connector = "ScriptedConnector"'
     IMAGES = "images, which take V1 and qwen3.5, or on sim any model that has an encoder"
     TEXT = "stop strings and grammars, which take V1, a preset and skip_tokenizer_init = false"
     EMBEDS = "prompt embeddings, which take V1 and enable_prompt_embeds = true"
@@ -45,6 +49,7 @@ class Feature(StrEnum):
     STREAMS = "streams, which only V1's async front has"
     LOGPROBS = "a model that computes logprobs"
     STEADY_LOGPROBS = "steady logprobs: rounding picks among its experts, unless dtype is float32"
+    TRUE_STATE = "true state in what is loaded, since the scripted connector moves no bytes"
     PROVENANCE = "a cache layout that the shadow memory models"
 
 
@@ -72,10 +77,11 @@ class Profile(NamedTuple):
     tolerance: float = 0.0  # for logprobs, at the model's precision
     # Requested settings that the engine lacks or changed, each with what became of it.
     altered: tuple[tuple[str, str], ...] = ()
-    connector: str = ""  # it names a model in `conformance.model.transfers`
+    connector: str = ""  # its kind
+    fails_bad_loads: bool = False  # and does not compute them
+    workers: int = 1
     makes_up_tokens: bool = False  # by `MadeUpTokens`
     speculates: bool = False
-    can_speculate: bool = True
     has_mtp_head: bool = False
     fits_eagle_head: bool = False  # ours
     model_has_tokenizer: bool = False  # ours, whether or not it is loaded
@@ -87,7 +93,7 @@ class Profile(NamedTuple):
 
     @property
     def offloads(self) -> bool:
-        return self.connector == "offloading"
+        return self.connector == OFFLOADING
 
     @property
     def pools(self) -> bool:

@@ -27,6 +27,8 @@ class Pool(NamedTuple):
     for_transfers: bool = False  # held by a request's stores and loads, which may outlast it
     # In a large pool, the units that `free` and `ref_counts` speak of. None for all.
     looked_at: frozenset[int] | None = None
+    of_requests: bool = True  # otherwise its holders are adapters, which may stay
+    borrowed: Units = ()  # held by a connector's own references
 
     @property
     def title(self) -> str:

@@ -14,9 +14,12 @@ from conformance.trace.ops import (
     Add,
     Append,
     Compile,
+    LoadAdapter,
     Pause,
+    RemoveAdapter,
     ResetPrefixCache,
     Step,
+    Transfer,
 )
 
 
@@ -55,6 +58,10 @@ def _operation(row: Row) -> str:
                 *(f"embeddings {e.id} of {counted(e.tokens, 'row')} at {e.at}" for e in op.embeds),
                 "a vector for each token" * op.per_token,
                 "" if (t := op.hang_up_after) is None else f"hangs up after {counted(t, 'turn')}",
+                f"{op.remote} remote, loaded {op.load}" * bool(op.remote),
+                f"{counted(op.unsure, 'lookup')} unanswered" * bool(op.unsure),
+                "" if op.bad_block is None else f"loaded block {op.bad_block} fails",
+                "sent when it ends" * op.sends,
                 "grammar" * op.grammar,
                 "penalties" * op.penalties,
                 f"{op.outputs} outputs" * (op.outputs != CUMULATIVE),
@@ -74,6 +81,11 @@ def _operation(row: Row) -> str:
             text = "reset_prefix_cache" + " (force)" * op.force + ", offloaded too" * op.offloaded
         case Compile():
             text = f"the grammar of {op.id} {'fails to compile' if op.fails else 'compiles'}"
+        case Transfer():
+            text = f"the transfer of {op.id} {'fails' if op.fails else 'ends'}"
+            text += "" if op.rank is None else f" on rank {op.rank}"
+        case LoadAdapter() | RemoveAdapter():
+            text = f"{OP_NAMES[type(op)]} {op.adapter}"
         case Pause():
             text = ("sleep" if op.sleep else "pause") + f" ({op.mode})" * (op.mode != KEEP)
             text += ", clearing the caches" * op.clear_cache

@@ -4,6 +4,7 @@ Fuzzing, replaying and shrinking all go through `Run`, so none can disagree with
 beside the engine, and logs each thing before it does it. `RemoteRun` is the supervisor's handle.
 """
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from operator import attrgetter
@@ -38,12 +39,15 @@ from conformance.trace.ops import (
     Compile,
     EndInput,
     Finish,
+    LoadAdapter,
     Op,
     Pause,
     Read,
+    RemoveAdapter,
     ResetPrefixCache,
     Resume,
     Step,
+    Transfer,
     tokens_of,
 )
 from conformance.triage import causes
@@ -58,12 +62,16 @@ _FOR_AN_ADD: tuple[tuple[Feature, Callable[[Add], object]], ...] = (
     (Feature.LATE_STOP, lambda add: (add.stops_at or 0) > 1 or add.stops_on_string),
     (Feature.SALT, attrgetter("salt")),
     (Feature.ADAPTERS, attrgetter("adapter")),
+    (Feature.SCRIPT, attrgetter("is_scripted")),
+    (Feature.SAMPLING, attrgetter("is_scripted")),
     (Feature.IMAGES, attrgetter("images")),
     (Feature.TEXT, lambda add: add.grammar or add.stops_on_string),
     (Feature.PENALTIES, attrgetter("penalties")),
     (Feature.OUTPUT_KINDS, lambda add: add.outputs != CUMULATIVE),
 )
-_TO_COMPARE = {Feature.LOGPROBS, Feature.STEADY_LOGPROBS}
+_TO_COMPARE = {Feature.LOGPROBS, Feature.STEADY_LOGPROBS, Feature.TRUE_STATE}
+# Empty steps follow one another faster than a thread or a device copies.
+_QUICK_POLLS, _POLL_SECONDS = 8, 0.01
 
 
 def needs(op: Op) -> Iterable[Feature]:
@@ -79,6 +87,10 @@ def needs(op: Op) -> Iterable[Feature]:
             return [Feature.PAUSE, *filter(extras.get, extras)]
         case Resume():
             return [Feature.PAUSE]
+        case Transfer():
+            return [Feature.SCRIPT]
+        case LoadAdapter() | RemoveAdapter():
+            return [Feature.ADAPTERS]
     return []
 
 
@@ -149,9 +161,9 @@ class Run:
             elif progress.is_stuck(ledger) or not ledger.runnable:
                 self.stopped = True
             else:
-                self.apply(STEP)
-        while ledger.snapshot.is_transferring and not self.stopped:
-            self.apply(STEP)
+                self._step_on(self.apply)
+        while ledger.is_transferring and not self.stopped:
+            self._step_on(self.apply)
             self.stopped |= progress.is_stuck(ledger)
         if ledger.holds_outputs:
             self.apply(STEP)
@@ -187,6 +199,16 @@ class Run:
         """For a check that a plugin makes between operations."""
         if not self.stopped:
             self._note([violation], needs_drain=True)
+
+    def _step_on(self, do: Callable[[Op], None]) -> None:
+        """A step toward an end. Transfers that everything waits for are let end first."""
+        ledger = self.ledger
+        if ledger.transfers.awaited and ledger.steps_awaiting_trace >= self.profile.in_flight:
+            for name in dict.fromkeys(request.call.add.id for request in ledger.transfers.awaited):
+                do(Transfer(name))
+        elif ledger.transfers.takes_time and ledger.steps_transferring > _QUICK_POLLS:
+            time.sleep(_POLL_SECONDS)
+        do(STEP)
 
     def _pass_fresh_request(self) -> None:
         name = "drain"
@@ -224,7 +246,9 @@ class Run:
             case Pause() | Resume():
                 self._await_clearing()
                 self._transition(op)
-            case ResetPrefixCache():
+            case Transfer():
+                self._end_transfer(op)
+            case ResetPrefixCache() | LoadAdapter() | RemoveAdapter():
                 self._transition(op)
             case _:
                 assert_never(op)
@@ -247,10 +271,17 @@ class Run:
             prompt = prompt[: inset.at] + (holder,) * inset.tokens + prompt[inset.end :]
         self._transition(add, prompt)
 
+    def _end_transfer(self, op: Transfer) -> None:
+        if op.rank is not None and op.rank >= self.profile.workers:
+            raise Unsupported(f"this engine has no worker of rank {op.rank}")
+        awaited = self.ledger.transfers.awaited.items()
+        if any(r.call.add.id == op.id and op.rank in (None, *ranks) for r, ranks in awaited):
+            self._transition(op)
+
     def _await_clearing(self) -> None:
         """A caller waits for the answer to such a pause before it asks for more."""
         while self.ledger.clearing and not self.stopped:
-            self._transition(STEP)
+            self._step_on(self._transition)
             self.stopped |= progress.is_stuck(self.ledger)
 
     def _read(self, request_id: str) -> None:
@@ -281,7 +312,7 @@ class Run:
         ledger = self.ledger
         call = ledger.latest_call.get(finish.id)
         while call and call.is_open and call.is_runnable and not (self.stopped or ledger.paused):
-            self._transition(STEP)
+            self._step_on(self._transition)
             if progress.is_stuck(ledger):
                 return
 

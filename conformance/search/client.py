@@ -11,6 +11,7 @@ from conformance.search.shapes import (
     Children,
     Constrained,
     HangsUp,
+    Link,
     Manner,
     NeverReads,
     Penalized,
@@ -24,6 +25,7 @@ from conformance.search.shapes import (
     length_for,
     longest_prompt,
     max_tokens_for,
+    remote_for,
 )
 from conformance.trace.ops import (
     CUMULATIVE,
@@ -36,9 +38,11 @@ from conformance.trace.ops import (
     Prefix,
     Read,
     Step,
+    Transfer,
 )
 
 _STEERING_STEPS = 16
+_STEPS_BETWEEN_TRANSFERS = 3
 
 
 def _embeds_beginning_as(earlier: Add, add: Add, differs: bool) -> tuple[Embeds, ...]:
@@ -65,13 +69,25 @@ class Client:
         """Step while there is work. Steps with nothing to do have rules of their own."""
         for _ in range(times):
             if self._has_work():
-                self.run.apply(STEP)
+                self._step(STEP)
 
     def step_until(self, condition: Callable[[], object], step: Step = STEP) -> None:
         for _ in range(_STEERING_STEPS):
             if condition() or not self._has_work():
                 return
-            self.run.apply(step)
+            self._step(step)
+
+    def _step(self, step: Step) -> None:
+        """Now and then the oldest transfer ends, so that every move gets on."""
+        if self.ledger.transfers.awaited and not self.ledger.decisions % _STEPS_BETWEEN_TRANSFERS:
+            self.end_transfer(0, on_one_rank=False, fails=False)
+        self.run.apply(step)
+
+    def end_transfer(self, which: int, on_one_rank: bool, fails: bool) -> None:
+        if awaited := list(self.ledger.transfers.awaited.items()):
+            request, ranks = chosen(awaited, which)
+            rank = chosen(sorted(ranks), which) if on_one_rank and len(ranks) > 1 else None
+            self.do(Transfer(request.call.add.id, rank, fails))
 
     def calls(self, phase: Phase | None = None) -> list[Call]:
         """Those with a request in this phase; with none given, all that are live."""
@@ -135,9 +151,17 @@ class Client:
             add = add.with_prompt(add.prompt)
             while not profile.admits_images(add.images):
                 add = replace(add, images=add.images[:-1])
-        self.do(add)
+        self.do(add := self.linked(add, shape.link))
         if add.grammar and isinstance(shape.trait, Constrained):
             self._compile(*shape.trait)
+        return add
+
+    def linked(self, add: Add, link: Link) -> Add:
+        if not {Feature.SCRIPT, Feature.SAMPLING} <= self.profile.features:
+            return add
+        add = replace(add, unsure=link.unsure, sends=link.sends)
+        if remote := remote_for(self.profile, add.prompt, link):
+            return replace(add, remote=remote, load=link.load, bad_block=link.bad_block)
         return add
 
     def _compile(self, after_steps: int | None, fails: bool) -> None:

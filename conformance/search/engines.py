@@ -1,11 +1,11 @@
 """Which engine serves the next example."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from random import Random
 from typing import NamedTuple
 
-from conformance.engines import SettingsRefused, StartCrashed
+from conformance.engines import SettingsRefused, SettingUnsupported, StartCrashed
 from conformance.engines.observable import NEED_OWN_WORKER
 from conformance.engines.topology import EXTENSIBLE_CACHE, is_small, needs_own_process
 from conformance.observation.profile import Profile, Setup
@@ -72,6 +72,7 @@ class EngineRota:
         self.firsts: dict[str, Profile] = {}
         self.notes: list[str] = []
         self._unfit: set[tuple[str, _Shape]] = set()
+        self._beyond_backend: defaultdict[str, set[str]] = defaultdict(set)  # each model's settings
         self._engine, self._pinned, self._random = engine, pinned, random
         build = engine.build
         is_large = build.backend == "gpu" and not all(is_small(each, build) for each in models)
@@ -164,7 +165,8 @@ class EngineRota:
         draws = _DRAWS_IF_SPREAD if needs_own_process(plainest, build) else _DRAWS
         for _ in range(0 if shape.is_as_deployed else draws):
             pinned = self._pinned | split
-            settings = draw_settings(self._random, build, self.firsts[model], pinned, is_tight)
+            within = build._replace(tunable=build.tunable - self._beyond_backend[model])
+            settings = draw_settings(self._random, within, self.firsts[model], pinned, is_tight)
             if not self._why_not(drawn := Setup(model, shape.front, settings)):
                 return drawn
         if reason := self._why_not(plainest):
@@ -182,6 +184,10 @@ class EngineRota:
         except SettingsRefused as refusal:
             self.refused[refusal.reason] += 1
             return str(refusal)
+        except SettingUnsupported as lack:
+            self._beyond_backend[setup.model].add(lack.setting)
+            self.notes.append(f"{setup.model} was not searched with {lack.setting}: {lack}")
+            return str(lack)
         except StartCrashed as crash:
             self._on_crash(crash)
             return str(crash)

@@ -30,7 +30,7 @@ from conformance.search.strategies import (
     shapes,
     shapes_that_share,
 )
-from conformance.trace.ops import STEP, Finish, Pause, Step
+from conformance.trace.ops import STEP, Finish, LoadAdapter, Pause, RemoveAdapter, Step
 
 PHASES = (Phase.WAITING, Phase.PREFILL, Phase.DECODE, Phase.ENDED)
 
@@ -246,6 +246,33 @@ class Lifecycle(RuleBasedStateMachine):
         self._run.move(Client.step, steps)
         if then_ends_input:
             self._run.move(moves.end_a_sessions_input)
+
+    @rule(
+        shape=shapes,
+        gives_up=once_in(3),
+        manner=manners,
+        which=picks,
+        on_one_rank=st.booleans(),
+        fails=once_in(3),
+        steps=few_steps,
+    )
+    def transfer(
+        self,
+        shape: Shape,
+        gives_up: bool,
+        manner: Manner,
+        which: int,
+        on_one_rank: bool,
+        fails: bool,
+        steps: int,
+    ) -> None:
+        """A load or a send of the scripted connector ends, perhaps after its request has."""
+        self._run.move(moves.meet_transfer, self._named(shape), gives_up, manner)
+        self._run.move(moves.end_transfer, which, on_one_rank, fails, steps)
+
+    @rule(change=among(LoadAdapter, RemoveAdapter, RemoveAdapter), adapter=st.integers(1, 3))
+    def change_adapters(self, change: type[LoadAdapter | RemoveAdapter], adapter: int) -> None:
+        self._run.move(Client.do, change(adapter))
 
     @rule(force=st.booleans(), offloaded=st.booleans())
     def reset_prefix_cache(self, force: bool, offloaded: bool) -> None:

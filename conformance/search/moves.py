@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from conformance.model.requests import Phase
+from conformance.observation.profile import Feature
 from conformance.run.run import Run
 from conformance.search.client import Client
 from conformance.search.shapes import Manner, Shape, chosen, length_for, longest_prompt
@@ -127,7 +128,7 @@ def open_session(client: Client, shape: Shape, max_tokens: int, steps: int, anyw
         prompt = (length_for(client.profile, shape.prompt) + 1) // 2
         outputs = CUMULATIVE if shape.outputs == FINAL else shape.outputs
         add = Add(shape.id, prompt, max_tokens, resumable=True, outputs=outputs)
-        client.do(client.with_trait(add, shape.trait))
+        client.do(client.linked(client.with_trait(add, shape.trait), shape.link))
         client.step(steps)
 
 
@@ -147,6 +148,23 @@ def end_a_sessions_input(client: Client) -> None:
 
 def reset_prefix_cache(client: Client, force: bool, offloaded: bool) -> None:
     client.do(ResetPrefixCache(force, offloaded and client.profile.offloads))
+
+
+def meet_transfer(client: Client, shape: Shape, victim: bool, manner: Manner) -> None:
+    """Bring a transfer under way if none is. Its client may then give up."""
+    awaited = client.ledger.transfers.awaited
+    if not awaited and Feature.SCRIPT in client.profile.features:
+        has = "all" if shape.link.has == "nothing" else shape.link.has
+        client.add(shape._replace(link=shape.link._replace(has=has)))
+        client.step_until(lambda: awaited)
+    if awaited and victim:
+        client.abort(next(reversed(awaited)).call.add.id, manner)
+
+
+def end_transfer(client: Client, which: int, on_one_rank: bool, fails: bool, steps: int) -> None:
+    if client.ledger.transfers.awaited:
+        client.end_transfer(which, on_one_rank, fails)
+        client.do(*[STEP] * steps)
 
 
 def add_illegal(client: Client, shape: Shape) -> None:

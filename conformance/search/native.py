@@ -9,7 +9,7 @@ from typing import Any
 import hypothesis
 from hypothesis.stateful import run_state_machine_as_test
 
-from conformance.engines import SettingsRefused
+from conformance.engines import SettingsRefused, SettingUnsupported
 from conformance.findings.violations import Signature
 from conformance.observation.profile import Setup
 from conformance.printable import printable
@@ -42,7 +42,7 @@ def setups(engine: SupervisedEngine, model: str, pinned: Settings, number: int) 
             settings = draw_settings(random, engine.build, profile, pinned, place % 2 == 0)
             try:
                 engine.start(drawn := first._replace(settings=settings))
-            except SettingsRefused:
+            except (SettingsRefused, SettingUnsupported):
                 continue
             chosen = drawn
             break

@@ -10,7 +10,7 @@ from conformance.engines.topology import EXTENSIBLE_CACHE, has_worker_processes
 from conformance.model.caches import caches_of
 from conformance.model.caches.base import Sizes
 from conformance.observation.profile import Build, Profile
-from conformance.trace.model import Settings
+from conformance.trace.model import SCRIPTED_CONNECTOR, Settings
 
 _WIDE = 256  # vLLM's long-standing default batch
 _BUDGET = "max_num_batched_tokens"
@@ -84,7 +84,7 @@ def draw_settings(
     may_pool = first.model_has_tokenizer and build.backend != "gpu"
     may_pool &= "speculative_config" not in pinned
     pools = draw("runner", *[None] * 15, "pooling" if may_pool else None) == "pooling"
-    drafters = _drafters(random, first) if first.can_speculate and not pools else []
+    drafters = _drafters(random, first) if not pools else []
     speculation = draw("speculative_config", *[None] * max(2, len(drafters)), *drafters)
     drafts = speculation.get("num_speculative_tokens", 0) if isinstance(speculation, dict) else 0
 
@@ -111,10 +111,16 @@ def draw_settings(
 
     # A device's copies take their own time, so what it finds with them may not replay.
     may_offload = caching and build.backend != "gpu" and not has_worker_processes(pinned)
-    if may_offload and "kv_transfer_config" not in pinned:
-        gibibytes = draw("kv_offloading_size", None, None, random.choice(_OFFLOADING_GIB))
-        if gibibytes:
-            draw("kv_transfer_config", None, *[_offloading_options(random)] * 3)
+    may_offload = may_offload and "kv_transfer_config" not in pinned
+    if may_offload and draw("kv_offloading_size", *[None] * 3, random.choice(_OFFLOADING_GIB)):
+        draw("kv_transfer_config", None, *[_offloading_options(random)] * 3)
+    elif "kv_offloading_size" not in pinned and not pools:
+        # A real runner's outputs cannot be compared under it, so there it gets less of the time.
+        without = [None] * (3 if build.backend == "sim" else 7)
+        draw("kv_transfer_config", *without, _scripted_connector(random))
+    if "kv_transfer_config" in settings:
+        seldom("max_num_inflight_kv_loads", 1, 2)
+        seldom("max_async_kv_loads_per_step", 1)
 
     if first.blocks and not pinned.get(EXTENSIBLE_CACHE):
         in_flight = budget * (depth if isinstance(depth, int) else 1)
@@ -129,8 +135,8 @@ def draw_settings(
             "num_gpu_blocks_override",
             *((one + 2 * batch,) if is_wide else (one + s for s in spare)),
         )
-    if build.backend == "sim" and first.model_takes_adapters and seldom("enable_lora", True):
-        draw("max_loras", 1, 2)
+    if build.backend != "gpu" and first.model_takes_adapters and seldom("enable_lora", True):
+        draw("max_cpu_loras", None, size("max_loras", 1, 2) + 1)
     if first.encoder_cache:
         draw("encoder_cache_size", None, block + 2, 2 * block, 3 * block)
         seldom("disable_chunked_mm_input", True)
@@ -138,6 +144,14 @@ def draw_settings(
         draw("skip_tokenizer_init", None, None, None, False)
         seldom("enable_prompt_embeds", True)
     return {**settings, **pinned}
+
+
+def _scripted_connector(random: Random) -> dict[str, object]:
+    return {
+        "kv_connector": SCRIPTED_CONNECTOR,
+        "kv_role": random.choice(("kv_both", "kv_consumer")),
+        "kv_load_failure_policy": random.choice(("fail", "recompute")),
+    }
 
 
 def _offloading_options(random: Random) -> dict[str, object]:

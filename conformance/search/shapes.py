@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple, TypeVar
 
 from conformance.observation.profile import Profile
-from conformance.trace.ops import CUMULATIVE, TOKEN, Embeds, Image
+from conformance.trace.ops import CUMULATIVE, LATER, TOKEN, Embeds, Image
 
 _T = TypeVar("_T")
 PICKS = 120  # has many divisors, so that short lists are chosen from evenly
@@ -71,6 +71,16 @@ class Picture(NamedTuple):
     after: Gap
 
 
+class Link(NamedTuple):
+    """What the scripted connector does for a request, on an engine that has it."""
+
+    has: Literal["nothing", "a block", "half", "whole blocks", "all"] = "nothing"
+    load: str = LATER
+    unsure: int = 0
+    bad_block: int | None = None
+    sends: bool = False
+
+
 class Shape(NamedTuple):
     prompt: int  # a pick
     output: int  # a pick
@@ -79,6 +89,7 @@ class Shape(NamedTuple):
     adapter: int = 0
     trait: Trait = None
     pictures: tuple[Picture, ...] = ()
+    link: Link = Link()
     id: str = ""
 
 
@@ -111,6 +122,12 @@ def length_for(profile: Profile, pick: int) -> int:
     if pick < PICKS // 2:
         return chosen(_edges(profile), pick)
     return 1 + (pick - PICKS // 2) * 2 * longest_prompt(profile) // PICKS
+
+
+def remote_for(profile: Profile, prompt: int, link: Link) -> int:
+    block = profile.block_size
+    tokens = {"a block": block, "half": prompt // 2, "whole blocks": prompt // block * block}
+    return {"nothing": 0, "all": prompt, **tokens}[link.has]
 
 
 def images_for(profile: Profile, pictures: Sequence[Picture]) -> Iterator[Image]:

@@ -12,6 +12,7 @@ from conformance.search.shapes import (
     Constrained,
     Gap,
     HangsUp,
+    Link,
     Manner,
     NeverReads,
     Penalized,
@@ -21,7 +22,16 @@ from conformance.search.shapes import (
     Stops,
     Trait,
 )
-from conformance.trace.ops import CUMULATIVE, DELTA, FINAL, PAUSE_MODES, STRING, Pause
+from conformance.trace.ops import (
+    AT_ONCE,
+    CUMULATIVE,
+    DELTA,
+    FINAL,
+    LATER,
+    PAUSE_MODES,
+    STRING,
+    Pause,
+)
 
 _T = TypeVar("_T")
 
@@ -58,6 +68,11 @@ _LAYOUTS = [
     *list(product(_PICTURES, repeat=3))[::23],
 ]
 _layouts = among(*_LAYOUTS)
+_HAS = ("nothing", "nothing", "nothing", "a block", "half", "whole blocks", "whole blocks", "all")
+_LOADS = (LATER, LATER, LATER, AT_ONCE)
+_UNSURE, _BAD_BLOCKS = (0, 0, 0, 0, 1, 3), (None,) * 6 + (0, 1)
+_LINKS = product(_HAS, _LOADS, _UNSURE, _BAD_BLOCKS, (False, False, True))
+_links = among(*(Link(*each) for each in _LINKS))
 picks = st.integers(0, PICKS - 1)
 few_steps = st.integers(0, 3)
 beginnings = among(*_BEGINNINGS)
@@ -68,7 +83,9 @@ pauses = among(*(Pause(mode, *clearing) for clearing in _CLEARINGS for mode in P
 
 @st.composite
 def _shapes(draw: st.DrawFn, traits: st.SearchStrategy[Trait]) -> Shape:
-    return Shape(draw(picks), draw(picks), *draw(_options), draw(traits), draw(_layouts))
+    prompt, output, (priority, outputs, adapter) = draw(picks), draw(picks), draw(_options)
+    trait, pictures = draw(traits), draw(_layouts)
+    return Shape(prompt, output, priority, outputs, adapter, trait, pictures, draw(_links))
 
 
 # One draw for priority, outputs and adapter, since draws are a good part of a search's time.

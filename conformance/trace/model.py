@@ -21,7 +21,9 @@ INVARIANTS = (
     "progress",
     "bounded-hold",
     "output-isolation",
+    "connector-contract",
 )
+SCRIPTED_CONNECTOR = "ScriptedConnector"
 
 Settings = dict[str, object]
 

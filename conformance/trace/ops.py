@@ -16,6 +16,7 @@ PENALTY = -2.0
 _SHORT = 128
 OUTPUT_KINDS = CUMULATIVE, DELTA, FINAL = "cumulative", "delta", "final"
 STOP_KINDS = TOKEN, STRING = "token", "string"
+LOADS = LATER, AT_ONCE = "later", "at once"
 PAUSE_MODES = KEEP, WAIT, ABORT_ALL = "keep", "wait", "abort"
 
 
@@ -71,6 +72,16 @@ class Add:
     embeds: tuple[Embeds, ...] = ()
     per_token: bool = False
     hang_up_after: int | None = None
+    remote: int = 0
+    load: str = LATER
+    unsure: int = 0
+    bad_block: int | None = None
+    sends: bool = False
+
+    @property
+    def is_scripted(self) -> bool:
+        """Whether the scripted connector has a part in it."""
+        return bool(self.remote or self.unsure or self.sends)
 
     @property
     def insets(self) -> tuple[Inset, ...]:
@@ -161,6 +172,25 @@ class Compile:
 
 
 @dataclass(frozen=True)
+class Transfer:
+    """Its load or its send ends."""
+
+    id: str
+    rank: int | None = None
+    fails: bool = False
+
+
+@dataclass(frozen=True)
+class LoadAdapter:
+    adapter: int
+
+
+@dataclass(frozen=True)
+class RemoveAdapter:
+    adapter: int
+
+
+@dataclass(frozen=True)
 class ResetPrefixCache:
     force: bool = False
     offloaded: bool = False
@@ -183,8 +213,8 @@ class Resume:
     pass
 
 
-Named = Add | Abort | Read | Finish | Append | EndInput | Compile
-Op = Named | Step | ResetPrefixCache | Pause | Resume
+Named = Add | Abort | Read | Finish | Append | EndInput | Compile | Transfer
+Op = Named | Step | ResetPrefixCache | Pause | Resume | LoadAdapter | RemoveAdapter
 STEP = Step()
 
 OPS: dict[str, type[Op]] = {
@@ -196,6 +226,9 @@ OPS: dict[str, type[Op]] = {
     "append": Append,
     "end_input": EndInput,
     "compile": Compile,
+    "transfer": Transfer,
+    "load_adapter": LoadAdapter,
+    "remove_adapter": RemoveAdapter,
     "reset_prefix_cache": ResetPrefixCache,
     "pause": Pause,
     "resume": Resume,

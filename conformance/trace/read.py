@@ -11,6 +11,7 @@ from conformance.trace.errors import BadInput, shown
 from conformance.trace.model import BACKENDS, FORMAT, FRONTS, Expect, Trace
 from conformance.trace.ops import (
     FINAL,
+    LOADS,
     OPS,
     OUTPUT_KINDS,
     PAUSE_MODES,
@@ -21,8 +22,10 @@ from conformance.trace.ops import (
     Embeds,
     Image,
     Inset,
+    LoadAdapter,
     Op,
     Prefix,
+    RemoveAdapter,
     Step,
 )
 from conformance.trace.settings import parse_settings
@@ -30,6 +33,7 @@ from conformance.trace.settings import parse_settings
 MAX_OPERATIONS = 100_000
 MAX_LENGTH = 1_000_000
 MAX_PROMPT_TOKENS = 20_000_000
+MOST_LOOKUPS = 100  # well within the steps that a connector is given to answer
 
 
 def read_trace(path: Path, extra_settings: Collection[str] = ()) -> Trace:
@@ -86,6 +90,8 @@ def read_op(entry: object) -> Op:
     op = kind(**document.parsed(given, _FIELDS, required))
     if isinstance(op, Add):
         _refuse_contradictions(op)
+    if isinstance(op, LoadAdapter | RemoveAdapter) and not op.adapter:
+        raise BadInput("adapters are numbered from 1")
     return op
 
 
@@ -152,6 +158,10 @@ _FIELDS: dict[str, Callable[[object], object]] = {
     "images": partial(_insets, Image),
     "embeds": partial(_insets, Embeds),
     "per_token": values.flag,
+    **dict.fromkeys(("remote", "bad_block", "rank"), _length),
+    "load": lambda value: values.choice(value, "kind of load", LOADS),
+    "unsure": lambda value: values.whole(value, 0, MOST_LOOKUPS),
+    "sends": values.flag,
     "hang_up_after": _length,
     "stop_on": lambda value: values.choice(value, "kind of stop", STOP_KINDS),
     "grammar": values.flag,

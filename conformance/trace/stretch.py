@@ -93,6 +93,7 @@ def _ops(ops: tuple[Op, ...], stretch: _Stretch, steps_times: int) -> Iterator[O
             stop = op.stop_after and answer(op.prompt, prompt, op.stop_after)
             prefix = op.prefix and Prefix(op.prefix.of, stretch(op.prefix.tokens))
             lifted = replace(op, prompt=prompt, max_tokens=most, stop_after=stop, prefix=prefix)
+            lifted = replace(lifted, remote=stretch(op.remote))
             images, embeds = tuple(_insets(op.images, stretch)), tuple(_insets(op.embeds, stretch))
             lifted = replace(lifted, images=images, embeds=embeds).with_prompt(prompt)
             old, new = asked[op.id] = op.stops_at or op.max_tokens, lifted.stops_at or most

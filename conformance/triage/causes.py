@@ -8,6 +8,7 @@ from conformance.model.ledger import Ledger
 from conformance.model.requests import Call, Phase, Request
 from conformance.model.shadow import BadRead
 from conformance.observation.events import Preempted
+from conformance.observation.profile import OFFLOADING
 from conformance.trace.ops import Op, ResetPrefixCache
 
 _PREEMPTED, _SHARING = "a preempted request", "a waiting request that shares a prefix"
@@ -52,6 +53,8 @@ def _other_holders(ledger: Ledger, live: list[Request]) -> str:
         return ""
     if ledger.transfers.loading or not loads.isdisjoint(live):
         return " with blocks held for a load"
+    if ledger.transfers.sending:
+        return " with blocks held for a send"
     return " with frees deferred" if ledger.profile.in_flight > 1 else ""
 
 
@@ -113,7 +116,10 @@ def of_bad_read(ledger: Ledger, read: BadRead) -> tuple[str, str]:
         return "foreign", f"prefix hit: {layer} block cached under another {read.other_key}"
     # A session that has kept its blocks loads nothing, whatever they once held.
     if read.suspect and (request.preemptions or not call.answered):
-        return "unwritten", f"{ledger.transfers.kind}: {read.suspect}"
+        return (
+            "unwritten",
+            f"{OFFLOADING if ledger.profile.offloads else 'connector'}: {read.suspect}",
+        )
     if call.answered:
         profile = ledger.profile
         sort = "append with a step in flight" if profile.in_flight > 1 else "append"

@@ -269,6 +269,27 @@ FIXES = {
         "(r.priority, r.arrival_time)",
         "(r.priority, r.arrival_time, r.request_id)",
     ),
+    "failed-sync-load-is-not-taken-back": _fix(
+        f"{_SCHEDULER}.update_from_output",
+        "error_req_ids = set(",
+        "for spoilt in [each for each in self.running if self.recompute_kv_load_failures "
+        "and each.request_id in failed_kv_load_req_ids]: "
+        "self.kv_cache_manager.evict_blocks(set(self.kv_cache_manager.get_block_ids("
+        "spoilt.request_id)[0][spoilt.num_computed_tokens // self.block_size :]) - {0}); "
+        "self.running.remove(spoilt); self._preempt_request(spoilt, 0.0, drop_stale_output=True)\n"
+        "        error_req_ids = set(",
+    ),
+    "failed-block-resumes-without-state": _fix(
+        f"{_SCHEDULER}._update_requests_with_invalid_blocks",
+        "request.num_computed_tokens = idx * self.block_size",
+        "request.num_computed_tokens = idx * self.block_size * (not self.has_mamba_layers)",
+    ),
+    "load-never-fits-beside-draft-reserve": _fix(
+        f"{_SCHEDULER}.schedule",
+        "self._spec_decode_step_blocks",
+        "self._spec_decode_step_blocks * bool(self.running or self.kv_holding_waiting)",
+        on=("0.35.0",),
+    ),
     "session-outgrows-model-length": _INPUT_IS_CUT_SHORT,
     "session-outgrows-token-budget": _INPUT_IS_CUT_SHORT,
 }

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from conformance.engines.observable import OFFLOADING_SETTINGS
 from conformance.findings.impact import Caller, Harm, Impact
 from conformance.findings.results import Finding
 from conformance.findings.violations import Signature
@@ -61,7 +60,7 @@ def weigh(engine: SupervisedEngine, finding: Finding, seconds: float) -> Trace |
     if finding.needs is not None:
         caller = _caller(engine, trace, signature, set(finding.needs))
         impact = impact._replace(caller=caller, roomy_pool=PRESSURE not in finding.needs)
-    if engine.build.backend != "gpu" and trace.engine.keys() & OFFLOADING_SETTINGS:
+    if engine.build.backend != "gpu" and "kv_offloading_size" in trace.engine:
         with engine.copying_at_once():
             impact = impact._replace(instant_copies=still_shows(engine, trace, signature))
     with suppress(NotTried):

@@ -1,7 +1,7 @@
 """What a finding needs: take each setting and each sort of operation away, and replay.
 
 A trace's traits are spelled `scheduling_policy=priority`, `kv_offloading_size`, `abort`, `add.n`,
-`async front` and `pool pressure`. Fixtures store them, so the spellings stay.
+`connector`, `async front` and `pool pressure`. Fixtures store them, so the spellings stay.
 """
 
 import time
@@ -10,7 +10,7 @@ from dataclasses import fields, replace
 from math import inf
 from typing import Any
 
-from conformance.engines.observable import OFFLOADING_SETTINGS
+from conformance.engines.observable import CONNECTOR_SETTINGS
 from conformance.findings.violations import Signature
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.replay import CANNOT_RUN, shows
@@ -23,12 +23,13 @@ _ROOMY_TIMES = 16
 SIZES = {"block_size", "max_model_len", "max_num_seqs", _POOL}
 # Each is a shorter way to write several operations.
 _REPEATS = {"count", "times"}
-_OPTIONS = "kv_connector_extra_config"
+_OPTIONS, _POLICY = "kv_connector_extra_config", "kv_load_failure_policy"
+CONNECTOR = "connector"
 
 
 def without_setting(settings: Settings, name: str) -> Settings:
     # The connector's options mean nothing without it.
-    gone = OFFLOADING_SETTINGS if name == "kv_offloading_size" else {name}
+    gone = CONNECTOR_SETTINGS if name == "kv_offloading_size" else {name}
     return {key: value for key, value in settings.items() if key not in gone}
 
 
@@ -42,11 +43,15 @@ def traits(trace: Trace) -> dict[str, Trace]:
 
 
 def _of_settings(settings: Settings) -> Iterator[tuple[str, Settings]]:
+    if not CONNECTOR_SETTINGS.isdisjoint(settings):
+        yield CONNECTOR, without_setting(settings, "kv_offloading_size")
     for name, value in settings.items():
         if name == _POOL and isinstance(value, int):
             yield PRESSURE, {**settings, name: _ROOMY_TIMES * value}
-        elif isinstance(value, dict) and isinstance(value.get(_OPTIONS), dict):
-            for option, chosen in value[_OPTIONS].items():
+        elif name == "kv_transfer_config" and isinstance(value, dict):
+            if policy := value.get(_POLICY):
+                yield _spelled(_POLICY, policy), {**settings, name: without_setting(value, _POLICY)}
+            for option, chosen in value.get(_OPTIONS, {}).items():
                 rest = {**value, _OPTIONS: without_setting(value[_OPTIONS], option)}
                 yield _spelled(option, chosen), {**settings, name: rest}
         elif name not in SIZES:

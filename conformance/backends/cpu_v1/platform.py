@@ -29,6 +29,11 @@ class StandInPlatform(Platform):
         return f"{__package__}.kernels.attention.SmallBlockBackend"
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        """vLLM's own, in plain torch."""
+        return "vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU"
+
+    @classmethod
     def import_kernels(cls) -> None:
         """The compiled kernels need a CUDA driver to load."""
 

@@ -15,9 +15,21 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from conformance.backends.contract import Lacks
 from conformance.backends.cpu_v1 import block_copies, transfers
 
 _DEFAULT_POOL_REQUESTS = 4
+
+
+def _refuse_experts_with_adapters(runner: Any) -> None:
+    adapt = runner.load_lora_model
+
+    def load_lora_model(model: Any, *arguments: object) -> Any:
+        if any(name.endswith(".experts") for name, _ in model.named_modules()):
+            raise Lacks("enable_lora", "the cpu kernels for experts take no adapters")
+        return adapt(model, *arguments)
+
+    runner.load_lora_model = load_lora_model
 
 
 class StandInWorker(Worker):
@@ -49,14 +61,19 @@ class StandInWorker(Worker):
             self.model_runner = GPUModelRunner(self.vllm_config, self.device)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        if self.computes and self.lora_config:
+            _refuse_experts_with_adapters(self.model_runner)
         super().load_model(*args, **kwargs)
         if not self.computes:
             return
         # Importing the kernels takes time, which `sim` need not spend.
-        from conformance.backends.cpu_v1.kernels import STATE_LAYERS
+        from conformance.backends.cpu_v1.kernels import STATE_LAYERS, TAKE_NO_DRAFTS
 
         for layer in self.get_model().modules():
-            if isinstance(layer, MambaBase) and (kind := type(layer).__name__) not in STATE_LAYERS:
+            kind = type(layer).__name__
+            if self.speculative_config and kind in TAKE_NO_DRAFTS:
+                raise Lacks("speculative_config", f"the cpu kernels for {kind} take no drafts")
+            if isinstance(layer, MambaBase) and kind not in STATE_LAYERS:
                 raise NotImplementedError(
                     f"the cpu backend has no kernels for this model's {kind}; "
                     "the sim backend needs none"

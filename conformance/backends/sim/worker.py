@@ -30,7 +30,7 @@ class SimWorker(StandInWorker):
         self.model_runner = SimRunner(self.vllm_config, self.model_runner.get_model(), connector)
 
     def next_kv_transfer_poll_time(self) -> None:
-        """Only a worker in a process of its own is asked, and that has no connector."""
+        """A poll between steps would go by the clock, and a trace would not replay."""
 
     def execute_model(self, scheduler_output: Any) -> Any:
         transfers.next_step()
@@ -38,6 +38,13 @@ class SimWorker(StandInWorker):
 
     def sample_tokens(self, grammar_output: object) -> Any:
         return self.model_runner.sample_tokens(grammar_output)
+
+    def add_lora(self, lora_request: object) -> bool:
+        """With no layers to adapt, there is always room."""
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return True
 
     def reset_mm_cache(self) -> None:
         """No encoder runs."""

@@ -18,12 +18,12 @@ class Attention(Cache):
     cuda_block = 16
 
     def most_blocks(self, request: Request) -> int:
-        call, tokens = request.call, request.reached
+        call, tokens = request.call, max(request.reached, request.loaded)
         if self.profile.reserves_prompt:
             tokens = max(request.furthest + 1, call.inputs[0])
         elif call.answered:
             # A session keeps its blocks from one input to the next.
-            tokens = request.furthest
+            tokens = max(request.furthest, request.loaded)
         sequences = call.add.n if len(call.requests) == 1 else 1
         return sequences * -(-(tokens + self.profile.lookahead) // self.block_size)
 
@@ -36,6 +36,9 @@ class Attention(Cache):
 
     def hit_needs(self, length: int) -> Iterator[Need]:
         return self._between(self.first_read(length), length)
+
+    def _to_load(self, start: int, end: int) -> Iterator[Need]:
+        return self._between(start, end)
 
     def _between(self, start: int, end: int) -> Iterator[Need]:
         while start < end:

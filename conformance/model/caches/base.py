@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import ClassVar, NamedTuple
 
-from conformance.model.memory import Memory, Sequence
+from conformance.model.memory import Content, Memory, Sequence, Span
 from conformance.model.requests import Request
 from conformance.observation.profile import Profile
 
@@ -69,6 +69,17 @@ class Cache(ABC):
     @abstractmethod
     def hit_needs(self, length: int) -> Iterable[Need]:
         """What must be there for a sequence to go on after so many tokens."""
+
+    def loaded(self, table: tuple[int, ...], start: int, tokens: list[int]) -> dict[int, Content]:
+        """What a connector puts in which blocks, to load these tokens from `start` on."""
+        return {
+            table[column]: Content(self.index, (Span(first, end, tokens),))
+            for column, first, end in self._to_load(start, len(tokens))
+            if column < len(table) and table[column]
+        }
+
+    def _to_load(self, start: int, end: int) -> Iterable[Need]:
+        return self.hit_needs(end)
 
     def admit(self, sequence: Sequence) -> None:  # noqa: B027
         """The worker has been sent this sequence afresh."""

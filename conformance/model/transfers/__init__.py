@@ -11,4 +11,4 @@ for _module in iter_modules(__path__):
 
 
 def transfers_of(profile: Profile) -> Transfers:
-    return Transfers.KINDS[profile.connector]() if profile.connector else Transfers()
+    return Transfers.KINDS.get(profile.connector, Transfers)(profile)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from conformance.model.memory import NOTHING, Content, Memory
 from conformance.model.transfers.base import Transfers
 from conformance.observation.events import Moment, Moved
+from conformance.observation.profile import OFFLOADING
 
 
 class _Change(NamedTuple):
@@ -13,7 +14,7 @@ class _Change(NamedTuple):
 
 
 class Offloading(Transfers):
-    kind = "offloading"
+    kind = OFFLOADING
 
     def attach(self, memory: Memory) -> None:
         self._device, memory.on_change = memory, self._note_change

@@ -13,6 +13,8 @@ from conformance.backends.cpu_v1.kernels import attention, convolution, experts,
 
 # The layers with a state whose kernels all have stand-ins.
 STATE_LAYERS = {"MambaMixer", "MambaMixer2", "ShortConv"}
+# These tell their kernels of no drafts, so no stand-in could take any back.
+TAKE_NO_DRAFTS = {"MambaMixer"}
 
 
 def install() -> None:

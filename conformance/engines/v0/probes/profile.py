@@ -18,7 +18,7 @@ def profile_of(
     limits, cache, model = engine.scheduler_config, engine.cache_config, engine.model_config
     resolved = {"enable_chunked_prefill": limits.chunked_prefill_enabled}
     steps = limits.num_scheduler_steps if "num_scheduler_steps" in available else 1
-    features = {Feature.LOGPROBS, Feature.SAMPLING}
+    features = {Feature.LOGPROBS, Feature.SAMPLING, Feature.TRUE_STATE}
     if is_steady(model):
         features.add(Feature.STEADY_LOGPROBS)
     # Multi-step scheduling takes no logits processor, and samples ahead of min_tokens.

@@ -33,12 +33,15 @@ from conformance.trace.ops import (
     Append,
     Compile,
     EndInput,
+    LoadAdapter,
     Op,
     Pause,
     Read,
+    RemoveAdapter,
     ResetPrefixCache,
     Resume,
     Step,
+    Transfer,
 )
 
 
@@ -165,6 +168,12 @@ class AsyncAdapter(Adapter):
                 self._streams[op.id].end_input()
             case Compile():
                 await self._ask("compile", self._compiling.pop(op.id), op.fails)
+            case Transfer():
+                await self._ask("end_transfer", op)
+            case LoadAdapter():
+                await self._while_alive(self._engine.add_lora(front.adapter_request(op.adapter)))
+            case RemoveAdapter():
+                await self._while_alive(self._engine.remove_lora(op.adapter))
             case Read():
                 if op.id in self._streams:
                     self._streams[op.id].read()

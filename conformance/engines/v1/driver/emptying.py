@@ -26,6 +26,9 @@ class Emptier:
             core.num_executed_steps = 0
             core.scheduler.shutdown()
             core.scheduler = self._new_scheduler()
+            if core.scheduler.connector:
+                # It counts the workers that have reported each transfer.
+                core.model_executor.init_kv_output_aggregator(core.scheduler.connector)
             self._probe.watch_scheduler()
         self.compiler.shutdown()
         self._probe.workers.reset()

@@ -2,6 +2,7 @@
 
 import itertools
 from copy import deepcopy
+from importlib import import_module
 from typing import Any
 
 from vllm import EngineArgs, PoolingParams, SamplingParams
@@ -21,9 +22,11 @@ from conformance.engines.v1.driver.embeds import embedded_prompt
 from conformance.engines.v1.probes import worker
 from conformance.observation.profile import Profile, Setup
 from conformance.observation.tokens import Tokens
+from conformance.trace.model import SCRIPTED_CONNECTOR
 from conformance.trace.ops import CUMULATIVE, DELTA, FINAL, PENALTY, STOP_TOKEN, Add
 
 AVAILABLE = settings.names_of(EngineArgs)
+_SCRIPTED = "conformance.backends.scripted_connector"  # older releases lack what it imports
 # In the presets' tokenizer: an even token and then an odd one, for as long as it is asked.
 _EVEN, _ODD = ("".join(map(chr, range(0x4E00 + first, 0x4F00, 2))) for first in (8, 9))
 # No token can complete it. Once complete, it would allow the end of text, and then anything.
@@ -42,7 +45,9 @@ def engine_arguments(setup: Setup, base: dict[str, object]) -> dict[str, object]
         given.setdefault("mamba_cache_mode", "align")
     if isinstance(transfer := given.get("kv_transfer_config"), dict):
         # vLLM writes into it.
-        given["kv_transfer_config"] = KVTransferConfig(**deepcopy(transfer))
+        ours = {"kv_connector_module_path": _SCRIPTED, "kv_role": "kv_both"}
+        implied = ours if transfer.get("kv_connector") == SCRIPTED_CONNECTOR else {}
+        given["kv_transfer_config"] = KVTransferConfig(**implied | deepcopy(transfer))
     if isinstance(speculation := given.get("speculative_config"), dict):
         given["speculative_config"] = models.with_drafter(setup.model, speculation)
     if has_worker_processes(setup.settings):
@@ -62,9 +67,12 @@ def prompt_of(tokens: Tokens, add: Add, engine: Any) -> dict[str, object]:
 
 def routing_of(add: Add) -> dict[str, object]:
     """The arguments that every way of adding a request takes."""
-    name = f"adapter-{add.adapter}"
-    lora = LoRARequest(name, add.adapter, lora_path=name) if add.adapter else None
+    lora = adapter_request(add.adapter) if add.adapter else None
     return {"priority": add.priority, "lora_request": lora}
+
+
+def adapter_request(number: int) -> Any:
+    return LoRARequest(name := f"adapter-{number}", number, lora_path=name)
 
 
 def params_for(add: Add, profile: Profile, engine: Any) -> Any:
@@ -78,6 +86,8 @@ def params_for(add: Add, profile: Profile, engine: Any) -> Any:
         arguments |= {"stop": [text], "stop_token_ids": [], "min_tokens": 0, "detokenize": True}
     if add.grammar:
         arguments["structured_outputs"] = StructuredOutputsParams(regex=_GRAMMAR)
+    if add.is_scripted:
+        arguments["extra_args"] = import_module(_SCRIPTED).params_for(add)
     if add.penalties:
         arguments |= {"frequency_penalty": PENALTY, "presence_penalty": PENALTY}
     return SamplingParams(**arguments, output_kind=_OUTPUT_KINDS[add.outputs])

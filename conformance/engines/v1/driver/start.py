@@ -6,12 +6,12 @@ from vllm.v1.executor.multiproc_executor import WorkerProc
 from conformance.backends import accelerator, models
 from conformance.engines import StartCrashed
 from conformance.engines.adapter import Adapter
-from conformance.engines.observable import OFFLOADING_SETTINGS
+from conformance.engines.observable import CONNECTOR_SETTINGS
 from conformance.engines.v1.driver import last_words
 from conformance.engines.v1.driver.async_front import AsyncAdapter
 from conformance.engines.v1.driver.front import AVAILABLE
 from conformance.engines.v1.driver.sync_front import SyncAdapter
-from conformance.engines.v1.probes.connectors import offloading
+from conformance.engines.v1.probes.connectors import any_connector, offloading
 from conformance.engines.v1.probes.worker import WorkerOptions
 from conformance.observation.events import Failed
 from conformance.observation.profile import Build, Setup
@@ -21,7 +21,8 @@ _MOST_SIM_WORKERS = 8
 
 
 def describe(version: str, backend: str) -> Build:
-    tunable = AVAILABLE if offloading.is_observable() else AVAILABLE - OFFLOADING_SETTINGS
+    is_observable = offloading.is_observable() and any_connector.is_observable()
+    tunable = AVAILABLE if is_observable else AVAILABLE - CONNECTOR_SETTINGS
     return Build(
         version=version,
         backend=backend,

@@ -26,6 +26,7 @@ from conformance.engines.v1.probes.worker import WorkerOptions
 from conformance.observation.events import Event
 from conformance.observation.profile import Profile
 from conformance.observation.snapshot import Snapshot
+from conformance.trace.ops import Transfer
 
 CALL = "conformance_call"
 _run_engine_core = EngineCoreProc.run_engine_core
@@ -86,6 +87,9 @@ class _StepControl:
 
     def compile(self, names: list[str], fails: bool) -> None:
         self._emptier.compiler.compile(names, fails)
+
+    def end_transfer(self, op: Transfer) -> None:
+        self._core.scheduler.connector.end(op)
 
     def tables_holding(self, names: Collection[str]) -> Tables:
         assert self._probe

@@ -26,11 +26,14 @@ from conformance.trace.ops import (
     Append,
     Compile,
     EndInput,
+    LoadAdapter,
     Op,
     Pause,
+    RemoveAdapter,
     ResetPrefixCache,
     Resume,
     Step,
+    Transfer,
 )
 
 
@@ -80,6 +83,12 @@ class SyncAdapter(Adapter):
                 self._send_input(replace(add, resumable=False), (0,), name)
             case Compile():
                 self._emptier.compiler.compile(self._compiling.pop(op.id), op.fails)
+            case Transfer():
+                self._core.scheduler.connector.end(op)
+            case LoadAdapter():
+                self._engine.add_lora(front.adapter_request(op.adapter))
+            case RemoveAdapter():
+                self._engine.remove_lora(op.adapter)
             case Abort():
                 self._engine.abort_request([op.id])
             case ResetPrefixCache():

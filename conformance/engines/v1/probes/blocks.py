@@ -75,10 +75,11 @@ class BlockProbe:
     def holds(self, name: str) -> bool:
         return any(group.now.get(name) for group in self._groups)
 
-    def pool(self) -> Pool:
+    def pool(self, borrowed: Units = ()) -> Pool:
         pool, last, touched = self._pool, self._last, self._touched
         deferred, free_count = self._deferred(), pool.get_num_free_blocks()
         has_changed = deferred != last.deferred or free_count != last.free_count
+        has_changed |= borrowed != last.borrowed
         for group in self._groups:
             has_changed |= group.read(touched)
         found: _Reading | None
@@ -105,6 +106,7 @@ class BlockProbe:
                 free_count=free_count,
                 ref_counts=counts,
                 looked_at=looked_at,
+                borrowed=borrowed,
             )
         return self._last
 

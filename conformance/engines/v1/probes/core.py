@@ -40,13 +40,14 @@ class CoreProbe:
         self._encoder = EncoderProbe(images) if images.cache_size else None
         self._connector: SchedulerSide | None = None
         if scheduler.connector:
-            probes = probes_for(scheduler.connector)
+            probes = probes_for(self._core.vllm_config)
             self._connector = probes.SchedulerSide(scheduler, emit, for_connector)
 
     def snapshot(self, whole: bool = False) -> Snapshot:
         for pace in self._paces if whole else ():
             pace.hasten()
-        pools = (*self.workers.pools(), self._blocks.pool())
+        borrowed = self._connector.borrowed() if self._connector else ()
+        pools = (*self.workers.pools(), self._blocks.pool(borrowed))
         if self._encoder:
             pools += (self._encoder.pool(),)
         if connector := self._connector:

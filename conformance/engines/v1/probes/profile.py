@@ -6,8 +6,8 @@ from conformance.engines import settings
 from conformance.engines.precision import is_steady, tolerance_for
 from conformance.engines.v1.probes.blocks import managers_of
 from conformance.engines.v1.probes.caches import group_of
-from conformance.engines.v1.probes.connectors import probes_for
-from conformance.observation.profile import Feature, Profile, Setup
+from conformance.engines.v1.probes.connectors import kind_of
+from conformance.observation.profile import SCRIPTED, Feature, Profile, Setup
 from conformance.trace.model import PRESETS, PRESETS_WITH_EAGLE
 
 # N-grams have no cache. An MTP or EAGLE head's holds the same positions as the model's attention.
@@ -22,12 +22,6 @@ _OF_SAMPLING = {
 }
 
 
-def _has_mamba_1(config: Any) -> bool:
-    """Its layer tells its kernels of no drafts, and takes none back. vLLM lets it speculate."""
-    layers = config.compilation_config.static_forward_context.values()
-    return any(type(layer).__name__ == "MambaMixer" for layer in layers)
-
-
 def profile_of(
     core: Any, setup: Setup, available: frozenset[str], computes: bool, takes_logit_bias: bool
 ) -> Profile:
@@ -40,9 +34,10 @@ def profile_of(
         features.remove(Feature.STREAMS)
     if not computes:
         features.remove(Feature.LOGPROBS)
-    # An adapter has no weights here, so a real runner could not load it.
-    if computes or not config.lora_config:
+    if not config.lora_config:
         features.remove(Feature.ADAPTERS)
+    connector = kind_of(config)
+    features.remove(Feature.TRUE_STATE if connector == SCRIPTED else Feature.SCRIPT)
     encoder_cache = scheduler.encoder_cache_manager.cache_size
     # Only a preset's processor is known to make an image of any number of tokens.
     if not encoder_cache or (computes and setup.model not in PRESETS):
@@ -86,10 +81,11 @@ def profile_of(
             (limits, config.cache_config, model),
             {"scheduling_policy": limits.policy},
         ),
-        connector=probes_for(scheduler.connector).KIND if scheduler.connector else "",
+        connector=connector,
+        fails_bad_loads=bool(connector) and not scheduler.recompute_kv_load_failures,
+        workers=config.parallel_config.world_size,
         makes_up_tokens=not computes,
         speculates=bool(speculation),
-        can_speculate=Feature.SAMPLING in features and not (computes and _has_mamba_1(config)),
         has_mtp_head=bool(getattr(model.hf_text_config, "num_nextn_predict_layers", 0)),
         fits_eagle_head=setup.model in PRESETS_WITH_EAGLE,
         model_has_tokenizer=setup.model in PRESETS,

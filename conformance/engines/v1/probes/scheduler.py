@@ -16,7 +16,6 @@ from conformance.observation.events import (
     Event,
     Executed,
     FreeCalled,
-    Loaded,
     Loading,
     Preempted,
     Sampled,
@@ -98,8 +97,7 @@ class SchedulerProbe:
         self._emit(Clearing())
 
     def _was_reset(self, has_succeeded: bool, *_: object, **__: object) -> None:
-        if has_succeeded:
-            self._emit(Cleared())
+        self._emit(Cleared(bool(has_succeeded)))
 
     def _allocated(self, blocks: object, request: Any, *_: object, **options: object) -> None:
         if blocks is not None and options.get("delay_cache_blocks"):
@@ -107,9 +105,6 @@ class SchedulerProbe:
 
     def _told(self, decision: Any, output: Any) -> None:
         self._may_have_ended.update(decision.num_scheduled_tokens)
-        if (transfers := output.kv_connector_output) and transfers.finished_recving:
-            for name in sorted(transfers.finished_recving):
-                self._emit(Loaded(name))
         tokens = map(tuple, output.sampled_token_ids)
         self._emit(Sampled(dict(zip(output.req_ids, tokens, strict=False))))
 

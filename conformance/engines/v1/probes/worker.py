@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from vllm import EngineArgs
 
+from conformance.backends.adapters import serve_seeded_adapters
 from conformance.backends.weights import redraw_weights
 from conformance.engines import EngineError, failures, tables
 from conformance.engines.probing import watch
+from conformance.engines.v1.probes.adapters import AdapterProbe
 from conformance.engines.v1.probes.connectors import WorkerSide, probes_for
 from conformance.engines.v1.probes.scheduler import execution
-from conformance.observation.events import Event, Executed, Failed
+from conformance.observation.events import ConnectorRaised, Event, Executed, Failed
 from conformance.observation.snapshot import Pool
 
 _MAY_BE_EXTENSIBLE = hasattr(EngineArgs, "enable_extensible_kv_cache")
@@ -113,17 +115,26 @@ class WorkerProbe:
 
         watch(self._receiver, "execute_model", before=executing)
         self._last: Pool | None = None
+        self._adapters: AdapterProbe | None = None
+        if options.computes and worker.vllm_config.lora_config and not options.slots_class:
+            serve_seeded_adapters(worker.model_runner.lora_manager)
+            self._adapters = AdapterProbe(worker.model_runner, rank)
         self._transfers: WorkerSide | None = None
         if worker.vllm_config.kv_transfer_config:
-            probes = probes_for(worker.model_runner.kv_connector.kv_connector)
+            probes = probes_for(worker.vllm_config)
             self._transfers = probes.WorkerSide(worker.model_runner, options.computes, emit)
 
     def reset(self) -> None:
         if self._transfers:
             self._transfers.reset()
+        if self._adapters:
+            self._adapters.reset()
         self._slots.reset()
 
-    def pool(self) -> Pool:
+    def pools(self) -> tuple[Pool, ...]:
+        return (self._rows(), self._adapters.pool()) if self._adapters else (self._rows(),)
+
+    def _rows(self) -> Pool:
         if self._last and self._slots.is_as_it_was():
             return self._last
         capacity, holders, free = self._slots.slots()
@@ -147,7 +158,8 @@ class Report(NamedTuple):
 
     executions: list[Executed]
     failure: Failed | EngineError | None
-    pool: Pool
+    pools: tuple[Pool, ...]
+    raised: list[ConnectorRaised]
 
 
 class Extension:
@@ -173,7 +185,8 @@ class Extension:
         return Report(
             [event for event in events if isinstance(event, Executed)],
             next((event for event in events if isinstance(event, Failed | EngineError)), None),
-            self._conformance_probe.pool(),
+            self._conformance_probe.pools(),
+            [event for event in events if isinstance(event, ConnectorRaised)],
         )
 
     def conformance_tables(self, names: Collection[str]) -> dict[str, tuple[str, ...]]:

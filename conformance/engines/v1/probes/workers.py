@@ -20,9 +20,7 @@ class OwnWorker:
     def __init__(self, executor: Any, options: WorkerOptions, events: list[Event]) -> None:
         self._probe = WorkerProbe(executor.driver_worker.worker, options, events.append, None)
         self.reset, self.tables_holding = self._probe.reset, self._probe.tables_holding
-
-    def pools(self) -> tuple[Pool, ...]:
-        return (self._probe.pool(),)
+        self.pools = self._probe.pools
 
     def failure(self) -> Failed | None:
         return None
@@ -51,10 +49,11 @@ class WorkerProcesses:
         for rank, report in enumerate(reports):
             if isinstance(report.failure, EngineError):
                 raise report.failure
+            self._events += report.raised
             if report.failure:
                 self._events.append(_on_rank(report.failure, rank))
                 break
-        return tuple(report.pool for report in reports)
+        return tuple(pool for report in reports for pool in report.pools)
 
     def failure(self) -> Failed | None:
         """What went wrong in a worker, of which the core's own exception says little."""

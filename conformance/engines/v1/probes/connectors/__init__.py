@@ -1,16 +1,14 @@
-"""One file for each connector, which needs no mention anywhere else.
+"""Probes for connectors. Any is observed through the base class, and offloading more closely.
 
-It names vLLM's class in `CONNECTOR` and its model in `KIND`, and has a `SchedulerSide` and a
-`WorkerSide` as described here.
+Each file has a `SchedulerSide` and a `WorkerSide` as described here.
 """
 
-from functools import cache
-from importlib import import_module
-from pkgutil import iter_modules
 from typing import Any, Protocol
 
-from conformance.engines import Unsupported
-from conformance.observation.snapshot import Pool
+from conformance.engines.v1.probes.connectors import any_connector, offloading
+from conformance.observation.profile import ANY_CONNECTOR, OFFLOADING, SCRIPTED
+from conformance.observation.snapshot import Pool, Units
+from conformance.trace.model import SCRIPTED_CONNECTOR
 
 
 class SchedulerSide(Protocol):
@@ -21,6 +19,9 @@ class SchedulerSide(Protocol):
 
     def pools(self) -> tuple[Pool, ...]: ...
 
+    def borrowed(self) -> Units:
+        """The cache blocks to which the connector holds references of its own."""
+
 
 class WorkerSide(Protocol):
     """Made from the model runner, whether that computes, and a function that takes events."""
@@ -29,14 +30,17 @@ class WorkerSide(Protocol):
         """End every transfer, and drop what the next scheduler would be told of them."""
 
 
-@cache
-def _known() -> dict[str, Any]:
-    modules = (import_module(f"{__name__}.{each.name}") for each in iter_modules(__path__))
-    return {module.CONNECTOR: module for module in modules}
+def kind_of(config: Any) -> str:
+    """The model in `conformance.model.transfers` for an engine with this `VllmConfig`."""
+    if not (transfer := config.kv_transfer_config):
+        return ""
+    if transfer.kv_connector == SCRIPTED_CONNECTOR:
+        return SCRIPTED
+    is_to_host = transfer.get_from_extra_config("spec_name", None) in (None, "CPUOffloadingSpec")
+    is_near = config.parallel_config.distributed_executor_backend == "uni"
+    is_offloading = transfer.kv_connector == "OffloadingConnector"
+    return OFFLOADING if is_offloading and is_to_host and is_near else ANY_CONNECTOR
 
 
-def probes_for(connector: object) -> Any:
-    known = _known()
-    if (name := type(connector).__name__) not in known:
-        raise Unsupported(f"cannot observe {name}: of the connectors, only {', '.join(known)}")
-    return known[name]
+def probes_for(config: Any) -> Any:
+    return offloading if kind_of(config) == OFFLOADING else any_connector

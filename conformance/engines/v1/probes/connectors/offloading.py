@@ -7,10 +7,8 @@ from typing import Any
 
 from conformance.engines.probing import first_of, watch
 from conformance.engines.v1.probes.pace import Pace
-from conformance.observation.events import Event, Moment, Moved
+from conformance.observation.events import Event, Loaded, Moment, Moved
 from conformance.observation.snapshot import Pool, Units
-
-CONNECTOR, KIND = "OffloadingConnector", "offloading"
 
 
 def is_observable() -> bool:
@@ -29,6 +27,12 @@ class SchedulerSide:
         def made(chunks: list[Any], _: object) -> None:
             self._chunks.update((chunk.chunk_id, chunk) for chunk in chunks)
 
+        def told(_: object, output: Any) -> None:
+            if (transfers := output.kv_connector_output) and transfers.finished_recving:
+                for name in sorted(transfers.finished_recving):
+                    emit(Loaded(name))
+
+        watch(scheduler, "update_from_output", before=told)
         manager = self._connector.manager
         watch(manager, "_allocate_chunks", after=made)
         watch(manager, "_free_chunk", before=lambda chunk: self._chunks.pop(chunk.chunk_id, None))
@@ -37,6 +41,9 @@ class SchedulerSide:
     @property
     def is_transferring(self) -> bool:
         return bool(self._connector.has_pending_push_work())
+
+    def borrowed(self) -> Units:
+        return ()
 
     def pools(self) -> tuple[Pool, ...]:
         """Only a transfer holds a chunk. One that is merely cached is free."""

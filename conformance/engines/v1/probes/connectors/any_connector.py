@@ -1,0 +1,172 @@
+"""Watch any connector through vLLM's base class alone: what it is asked, and what it answers."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+
+from conformance.engines import EngineError, failures, tables
+from conformance.engines.probing import watch
+from conformance.engines.v1.probes.pace import Pace
+from conformance.observation.events import (
+    Announced,
+    ConnectorRaised,
+    Event,
+    Failed,
+    Filling,
+    HandedOver,
+    LookedUp,
+    Reported,
+)
+from conformance.observation.snapshot import Pool, Units
+from conformance.trace.model import SCRIPTED_CONNECTOR
+
+_ON_SCHEDULER = (
+    "on_new_request",
+    "get_num_new_matched_tokens",
+    "update_state_after_alloc",
+    "build_connector_meta",
+    "update_connector_output",
+    "request_finished",
+    "request_finished_all_groups",
+    "register_finished_partial_tail",
+    "reset_cache",
+)
+_ON_WORKER = (
+    "handle_preemptions",
+    "bind_connector_metadata",
+    "start_load_kv",
+    "wait_for_layer_load",
+    "save_kv_layer",
+    "wait_for_save",
+    "get_transfer_results",
+    "get_block_ids_with_load_errors",
+    "build_connector_worker_meta",
+)
+
+
+def is_observable() -> bool:
+    """Earlier releases have no way to say that a request's load has failed."""
+    return hasattr(base, "KVConnectorTransferResults")
+
+
+def _note_exceptions(
+    connector: Any, methods: tuple[str, ...], emit: Callable[[Event], None]
+) -> None:
+    def note(method: str, failure: Failed | EngineError) -> None:
+        if isinstance(failure, Failed):
+            emit(ConnectorRaised(type(connector).__name__, method, failure))
+
+    tables.enter_package_of(type(connector))
+    for method in methods:
+        if hasattr(connector, method):
+            failures.note_those_of(connector, method, partial(note, method))
+
+
+class SchedulerSide:
+    def __init__(self, scheduler: Any, emit: Callable[[Event], None], pace: Pace) -> None:
+        self._scheduler, self._emit = scheduler, emit
+        connector = self._connector = scheduler.connector
+        self._lookup: tuple[str, int, bool] = ("", 0, False)
+        self._keeps_tail = False
+        self._depth = 0
+        self._borrowed: Counter[int] = Counter()
+        _note_exceptions(connector, _ON_SCHEDULER, emit)
+        watch(connector, "get_num_new_matched_tokens", after=self._looked_up)
+        watch(connector, "update_state_after_alloc", before=self._allocated)
+        is_for_groups = isinstance(connector, base.SupportsHMA)
+        finished = "request_finished_all_groups" if is_for_groups else "request_finished"
+        watch(connector, finished, after=self._finished)
+        watch(connector, "register_finished_partial_tail", after=self._offered_tail)
+        watch(scheduler, "update_from_output", before=self._told)
+        self._watch_borrowing(scheduler.kv_cache_manager.block_pool)
+
+    @property
+    def is_transferring(self) -> bool:
+        return bool(self._borrowed or self._connector.has_pending_push_work())
+
+    def pools(self) -> tuple[Pool, ...]:
+        return ()
+
+    def borrowed(self) -> Units:
+        return tuple(self._borrowed.elements())
+
+    def _looked_up(self, answer: tuple[int | None, bool], request: Any, had: int) -> None:
+        tokens, is_async = answer
+        self._lookup = request.request_id, had, is_async
+        self._emit(LookedUp(request.request_id, request.num_tokens - had, tokens, is_async))
+
+    def _allocated(self, request: Any, blocks: Any, tokens: int) -> None:
+        name, had, is_async = self._lookup
+        if tokens and name == request.request_id:
+            known = tuple(request.all_token_ids[: had + tokens])
+            table = tuple(map(tuple, blocks.get_block_ids()))
+            self._emit(Filling(name, known, had, table, is_async))
+
+    def _offered_tail(self, keeps: bool, *_: object) -> None:
+        self._keeps_tail = keeps
+
+    def _finished(self, answer: tuple[bool, object], request: Any, blocks: Any) -> None:
+        groups = blocks if isinstance(blocks, tuple) else (blocks,)
+        units = tuple(unit for group in groups for unit in group if unit)
+        self._emit(HandedOver(request.request_id, bool(answer[0] or self._keeps_tail), units))
+        self._keeps_tail = False
+
+    def _told(self, decision: object, output: Any) -> None:
+        if not (told := output.kv_connector_output):
+            return
+        bad, cache = told.invalid_block_ids, self._scheduler.kv_cache_manager
+        holding = [
+            name
+            for name in (self._scheduler.requests if bad else ())
+            if not all(map(bad.isdisjoint, cache.get_block_ids(name)))
+        ]
+        parts = told.finished_recving, told.finished_sending, told.failed_recving, bad, holding
+        if any(parts):
+            self._emit(Reported(*(tuple(sorted(part or ())) for part in parts)))
+
+    def _watch_borrowing(self, pool: Any) -> None:
+        """The base class lets a connector take references of its own to blocks."""
+
+        def within(change: int) -> Callable[..., None]:
+            return lambda *_, **__: setattr(self, "_depth", self._depth + change)
+
+        def units_of(blocks: Any) -> Counter[int]:
+            return Counter(block.block_id for block in blocks if not block.is_null)
+
+        def taking(blocks: Any, *_: object, **__: object) -> None:
+            if self._depth:
+                self._borrowed += units_of(blocks)
+
+        free_blocks = pool.free_blocks
+
+        def freeing(ordered_blocks: Any, *args: object, **kwargs: object) -> object:
+            if self._depth:
+                self._borrowed -= units_of(ordered_blocks := list(ordered_blocks))
+            return free_blocks(ordered_blocks, *args, **kwargs)
+
+        for method in _ON_SCHEDULER:
+            if hasattr(self._connector, method):
+                watch(self._connector, method, before=within(1), after=within(-1))
+        watch(pool, "touch", before=taking)
+        watch(pool, "get_new_blocks", after=taking)
+        pool.free_blocks = freeing
+
+
+class WorkerSide:
+    def __init__(self, runner: Any, computes: bool, emit: Callable[[Event], None]) -> None:
+        self._connector = runner.kv_connector.kv_connector
+
+        def announcing(results: Any, *_: object) -> None:
+            if names := results.finished_recving | results.finished_sending:
+                emit(Announced(tuple(sorted(names))))
+
+        _note_exceptions(self._connector, _ON_WORKER, emit)
+        watch(self._connector, "get_transfer_results", after=announcing)
+
+    def reset(self) -> None:
+        """Only ours can be emptied. Any other gets a new engine for each example."""
+        if type(self._connector).__name__ == SCRIPTED_CONNECTOR:
+            self._connector.forget()
