@@ -20,6 +20,7 @@ from conformance.engines import EngineError
 SILENT_SECONDS = 180
 _CONNECT_SECONDS = 600
 _LEAVE_SECONDS = 20.0
+_LISTENING_SECONDS = 2
 # Where pytest-xdist puts a process on another machine, so that a spec means the same to both.
 _REMOTE_FOLDER = "pyexecnetcache"
 _START = """
@@ -44,10 +45,10 @@ class _Link:
         self._channel: execnet.Channel | None = None
         threading.Thread(target=self._listen, args=(shard.next_order(),), daemon=True).start()
 
-    def ask_to_stop(self) -> None:
+    def send(self, message: str | bytes) -> None:
         if self._channel:
             with suppress(OSError):
-                self._channel.send("stop")
+                self._channel.send(message)
 
     def hang_up(self) -> None:
         if self._channel:
@@ -130,7 +131,17 @@ class Cluster:
 
     def ask_to_stop(self) -> None:
         for link in self._links:
-            link.ask_to_stop()
+            link.send("stop")
+
+    def tell_others(self, shard: Shard, what: object) -> None:
+        for link in self._links:
+            # A process that has stopped reading would block the sender too.
+            if (
+                link.shard is not shard
+                and link.shard.news
+                and link.silent_seconds < _LISTENING_SECONDS
+            ):
+                link.send(pickle.dumps(what))
 
     def _connect(self, shard: Shard) -> None:
         self._links.append(_Link(shard, [each.spec for each in self._shards], self._inbox))

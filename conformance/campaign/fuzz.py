@@ -3,8 +3,10 @@
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from heapq import nlargest
 from pathlib import Path
 
+from conformance.campaign import corpus_folder
 from conformance.campaign.cluster import Cluster
 from conformance.campaign.folder import Folder
 from conformance.campaign.merge import merged
@@ -14,17 +16,23 @@ from conformance.engines import EngineError
 from conformance.findings.results import Outcome, Result, now
 from conformance.report import formats
 from conformance.report.wording import replay_flags
+from conformance.search.corpus import Entry
 from conformance.trace.errors import BadInput
 from conformance.trace.model import PRESETS, Trace
 from conformance.triage.known import quiet_entries
 
-_SAVE_SECONDS = 20.0
+_SAVE_SECONDS, _CORPUS_SECONDS = 20.0, 600.0
 _UNFINISHED = "it was still running, or was killed"
 
 
 class Campaign:
     def __init__(
-        self, order: Order, folder: Path, strict: bool, extra_settings: Collection[str] = ()
+        self,
+        order: Order,
+        folder: Path,
+        strict: bool,
+        extra_settings: Collection[str] = (),
+        reads_corpus: bool = True,
     ) -> None:
         self.outcome: Outcome | None = None
         self._order, self._strict = order, strict
@@ -44,6 +52,11 @@ class Campaign:
                 self.notes.append(f"a trace is not replayed: {path}: its model is not this run's")
             elif trace.ops or trace.engine:
                 self._earlier.append((path, trace))
+        stored = corpus_folder.read(folder, extra_settings) if reads_corpus else []
+        # Those of one engine stay together, and so go to one shard.
+        self._stored = sorted(stored, key=lambda trace: repr((trace.engine, trace.model)))
+        self._entries: list[Entry] = []
+        self._corpus_due = time.monotonic() + _CORPUS_SECONDS
 
     @property
     def notes(self) -> list[str]:
@@ -60,6 +73,7 @@ class Campaign:
         If this raises, `outcome` still has all that was found, and the folder has it too.
         """
         self._say, self._on_progress = say, on_progress
+        share = -(-len(self._stored) // len(specs))
         for number, (spec, backend) in enumerate(specs):
             earlier = tuple(self._earlier[number :: len(specs)])
             order = replace(
@@ -67,6 +81,7 @@ class Campaign:
                 backend=backend,
                 earlier=earlier,
                 transitions=self._order.transitions / len(specs),
+                corpus=tuple(self._stored[number * share : (number + 1) * share]),
                 fixtures=self._order.fixtures[number :: len(specs)],
             )
             self._shards.append(Shard(number, spec, order))
@@ -104,6 +119,11 @@ class Campaign:
         assert shard.news
         if shard.news.result:
             self._releases.add(shard.news.release)
+        if entries := shard.news.new_entries:
+            self._entries = nlargest(
+                corpus_folder.MOST_FROM_A_RUN, self._entries + entries, key=lambda each: each.worth
+            )
+            self._cluster.tell_others(shard, entries)
         for line in shard.news.lines:
             self._say(line)
         if shard.news.error and len(self._shards) > 1 and not all(p.is_done for p in self._shards):
@@ -155,6 +175,9 @@ class Campaign:
             folder.keep(outcome, {path for shard in self._shards for path in shard.replayed})
             if is_last or self._saved is None or outcome.new:
                 formats.write_all(outcome, folder.path)
+            if is_last or time.monotonic() >= self._corpus_due:
+                corpus_folder.add(folder.path, (entry.trace for entry in self._entries))
+                self._corpus_due = time.monotonic() + _CORPUS_SECONDS
         except OSError as error:
             note = f"not everything could be saved in {folder.path}: {error.strerror}"
             outcome.result.notes.append(note)

@@ -7,6 +7,7 @@ from pathlib import Path
 from conformance.engines.renames import Rename
 from conformance.findings.results import KnownEntry, Result
 from conformance.releases.catalog import Release
+from conformance.search.corpus import Entry
 from conformance.trace.model import Settings, Trace
 
 
@@ -32,6 +33,7 @@ class Order:
     baseline: Release | None = None
     fixtures: tuple[str, ...] = ()  # this shard's share of those to compare with the baseline
     ends_at_first_failure: bool = False
+    corpus: tuple[Trace, ...] = ()  # this shard's share of what earlier runs have kept
     # The same for each process of one shard, and for no other.
     name: str = ""
 
@@ -49,5 +51,6 @@ class News:
     unplayable: tuple[int, ...] = ()  # the places of those that could not run
     # The operations and stacks that the process before this one left.
     legacy: tuple[Trace | None, str] | None = None
+    new_entries: list[Entry] = field(default_factory=list)  # of its corpus, and sent once
     error: Exception | None = None
     is_last: bool = False

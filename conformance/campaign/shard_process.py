@@ -41,10 +41,11 @@ class _ShardProcess:
         self._news = News(os.getpid())
         self._due = 0.0
         self._findings = 0
+        self._searching: Search | None = None
         self._is_asked_to_stop = False
 
     def run(self, given: bytes) -> None:
-        self._channel.setcallback(self._ask_to_stop)
+        self._channel.setcallback(self._hear)
         journal = None
         try:
             order: Order = pickle.loads(given)
@@ -94,8 +95,9 @@ class _ShardProcess:
                 tuple(trace for _, trace in order.earlier),
                 order.transitions,
                 order.fixtures,
+                order.corpus,
             )
-            search = Search(engine, plan, self._progressed, baseline)
+            search = self._searching = Search(engine, plan, self._progressed, baseline)
             self._news.result = search.result
             self._tell()
             search.run()
@@ -109,11 +111,18 @@ class _ShardProcess:
             self._due = 0.0
         news.activity, self._findings = search.activity, findings
         news.replayed, news.unplayable = search.replayed, search.unplayable
+        if search.guide:
+            news.new_entries += search.guide.unshared
+            search.guide.unshared = []
         self._pulse()
         search.is_over = self._is_asked_to_stop
 
-    def _ask_to_stop(self, _: object) -> None:
-        self._is_asked_to_stop = True
+    def _hear(self, message: bytes | None) -> None:
+        """Other shards' new traces, or else word to stop."""
+        if not isinstance(message, bytes):
+            self._is_asked_to_stop = True
+        elif self._searching:
+            self._searching.from_other_shards.append(pickle.loads(message))
 
     def _say(self, line: str) -> None:
         self._news.lines.append(line)
@@ -129,5 +138,5 @@ class _ShardProcess:
         except OSError:
             # The campaign has been stopped, or is gone.
             raise KeyboardInterrupt from None
-        self._news.lines, self._news.legacy = [], None
+        self._news.lines, self._news.legacy, self._news.new_entries = [], None, []
         self._due = time.monotonic() + _PULSE_SECONDS

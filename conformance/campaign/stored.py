@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from conformance.findings.impact import Impact
-from conformance.findings.results import Finding, KnownEntry, Outcome, Result
+from conformance.findings.results import Coverage, Finding, KnownEntry, Outcome, Result
 from conformance.findings.timeline import Lane, Row
 from conformance.findings.violations import Signature, Violation
 from conformance.trace.model import Settings, Trace
@@ -108,6 +108,8 @@ class _Run(msgspec.Struct):
     triage_seconds: float = 0.0
     baseline: str | None = None
     fixed: list[str] = []
+    coverage: dict[str, Coverage] = {}
+    growth: list[tuple[float, int]] = []
 
 
 class _Index(msgspec.Struct):

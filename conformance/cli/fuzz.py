@@ -77,7 +77,9 @@ def run(options: Namespace) -> int:
         fixtures=tuple(fixture_paths()) if flags.baseline else (),
         ends_at_first_failure=bool(flags.baseline and not (asked_seconds or transitions)),
     )
-    campaign = Campaign(order, options.out, options.strict, flags.extra_settings)
+    # A seed promises the same run again, which what earlier runs have kept would change.
+    reads_corpus = options.seed is None
+    campaign = Campaign(order, options.out, options.strict, flags.extra_settings, reads_corpus)
     for note in campaign.notes:
         say(f"warning: {one_line(note)}")
     if release and not flags.vllm and release.version != VERSIONS[-1]:

@@ -32,7 +32,9 @@ class Loader:
             os.environ["VLLM_USE_V1"] = "0"
         self._backend_args = _install(backend, generation)
         self._adapter = import_module(f"conformance.engines.{generation}.driver.start")
-        self.build: Build = self._adapter.describe(_version(Path(spec.origin).parents[1]), backend)
+        root = Path(spec.origin).parent
+        build = self._adapter.describe(_version(root.parent), backend)
+        self.build: Build = build._replace(root=str(root))
 
     def script_args(self, model: str | None) -> dict[str, object]:
         return {**(models.engine_args(model) if model else {}), **self._backend_args}

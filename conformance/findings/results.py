@@ -54,6 +54,14 @@ class Finding:
         return strict or self.violation.severity == "error"
 
 
+class Coverage(NamedTuple):
+    """Of one of vLLM's functions."""
+
+    lines: int
+    missed: tuple[int, ...]
+    changed: tuple[int, ...] = ()  # from the baseline
+
+
 @dataclass
 class Result:
     """What a search or a replay ran on, reached and found."""
@@ -71,6 +79,14 @@ class Result:
     triage_seconds: float = 0.0
     baseline: str | None = None  # its version
     fixed: list[str] = field(default_factory=list)  # they show on the baseline, and not here
+    coverage: dict[str, Coverage] = field(default_factory=dict)  # by file:function
+    # Seconds, and the branches and states that had been reached by then.
+    growth: list[tuple[float, int]] = field(default_factory=list)
+
+    @property
+    def changed_and_never_run(self) -> dict[str, list[int]]:
+        lines = {name: sorted({*of.changed} & {*of.missed}) for name, of in self.coverage.items()}
+        return {name: missed for name, missed in lines.items() if missed}
 
     @property
     def theirs(self) -> list[Finding]:
@@ -210,11 +226,19 @@ def summed(results: Sequence[Result]) -> Result:
         total.notes += [note for note in result.notes if note not in total.notes]
         total.triage_seconds += result.triage_seconds
         total.baseline = total.baseline or result.baseline
+        total.growth = max(total.growth, result.growth, key=_height)
+        for name, own in result.coverage.items():
+            missed = set(total.coverage.get(name, own).missed).intersection(own.missed)
+            total.coverage[name] = own._replace(missed=tuple(sorted(missed)))
         total.fixed = sorted({*total.fixed, *result.fixed})
         for sums, counts in ((total.reached, result.reached), (total.refused, result.refused)):
             for what, times in counts.items():
                 sums[what] = sums.get(what, 0) + times
     return total
+
+
+def _height(growth: list[tuple[float, int]]) -> int:
+    return growth[-1][1] if growth else 0
 
 
 def now() -> str:

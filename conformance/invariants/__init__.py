@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator
 from conformance.findings.violations import Violation
 from conformance.invariants import (
     bounded_hold,
+    cache_reuse,
     connector_contract,
+    fair_scheduling,
     finished_id_delivery,
     no_crash,
     output_isolation,
@@ -44,6 +46,8 @@ ON_SNAPSHOT: tuple[Callable[[Ledger, Snapshot], Iterator[Violation]], ...] = (
     connector_contract.check_silence,
     progress.check,
     output_isolation.check,
+    cache_reuse.check,
+    fair_scheduling.check,
 )
 AFTER_DRAIN: tuple[Callable[[Ledger, Drained], Iterator[Violation]], ...] = (
     slot_count.check_drained,
@@ -53,6 +57,8 @@ AFTER_DRAIN: tuple[Callable[[Ledger, Drained], Iterator[Violation]], ...] = (
 # Where an invariant lacks several, the last is given as the reason.
 _NEEDS = (
     ("state-provenance", Feature.PROVENANCE),
+    ("cache-reuse", Feature.PROVENANCE),
+    ("fair-scheduling", Feature.TURNS),
     ("output-isolation", Feature.TRUE_STATE),
     ("output-isolation", Feature.STEADY_LOGPROBS),
     ("output-isolation", Feature.LOGPROBS),

@@ -11,11 +11,13 @@ from typing import Any, cast
 from conformance.model.caches import caches_of
 from conformance.model.caches.local import Local
 from conformance.model.encoder import EncoderCache
+from conformance.model.prefix_cache import EvictionOrder, is_followed
 from conformance.model.requests import Call, Phase, Request
 from conformance.model.shadow import Awaiting, Shadow
 from conformance.model.transfers import transfers_of
 from conformance.model.transfers.any_connector import AnyConnector, Scripted
 from conformance.model.transition import Answer, Transition
+from conformance.model.turns import Turns
 from conformance.observation.events import (
     Acquired,
     Admitted,
@@ -27,6 +29,7 @@ from conformance.observation.events import (
     Deciding,
     EncoderCleared,
     Ended,
+    Evicted,
     Executed,
     Failed,
     Filling,
@@ -96,6 +99,8 @@ class Ledger:
         )
         # For each pool and unit, the decisions begun when it was last taken.
         self.acquired_after: dict[tuple[str, int], int] = {}
+        self._evictions = EvictionOrder(profile) if is_shadowed and is_followed(profile) else None
+        self._turns = Turns(profile, self.in_phase) if Feature.TURNS in profile.features else None
         self._encoder: EncoderCache | None = None
         self._uses: Counter[str] = Counter()
         self._acquisitions: dict[str, dict[int, int]] = {}
@@ -169,7 +174,7 @@ class Ledger:
                 request.call.has_lagged = True
         elif type(op) is Add:
             uses = self._uses[op.id]
-            last.call = Call(op, f"{op.id}#{uses + 1}" if uses else op.id, tokens)
+            last.call = Call(op, f"{op.id}#{uses + 1}" if uses else op.id, tokens, len(self.calls))
             last.legal = self.profile.admits(op.prompt)
             if op.images:
                 last.legal &= self.profile.admits_images(op.images)
@@ -254,6 +259,9 @@ class Ledger:
         call.requests += (request,)
         if self._shadow and (call.add.cache_key or call.add.insets):
             self._shadow.keys[event.name] = call.add.cache_key, call.add.insets
+        has_own_rules = call.add.resumable or call.add.insets or call.add.per_token
+        if has_own_rules and self._shadow and self._shadow.residents:
+            self._shadow.residents.ignored.add(event.name)
         if call.add.images:
             self._encoder = self._encoder or EncoderCache()
             self._encoder.admit(event.name, event.image_keys, call.add.images)
@@ -276,6 +284,9 @@ class Ledger:
         request = self.latest_request[event.name]
         request.reached = request.loaded = 0
         request.preemptions += 1
+        if self._turns and self.last.decided and not self.last.is_resetting:
+            self.last.out_of_turn += tuple(self._turns.of_preemption(request))
+        request.preempted_in = self.decisions
         if request.phase is not Phase.ENDED:
             self._move(request, Phase.PREEMPTED)
         self.last.preempted += (request,)
@@ -286,7 +297,14 @@ class Ledger:
         self.last.decided = True
         self._for_shadow(event)
 
+    def _evicted(self, event: Evicted) -> None:
+        if self._evictions:
+            self._evictions.evict(event.units)
+            self._for_shadow(event)
+
     def _published(self, event: Published) -> None:
+        if self._evictions:
+            self._evictions.publish(event)
         self._for_shadow(event)
 
     def _clearing(self, event: Clearing) -> None:
@@ -295,6 +313,8 @@ class Ledger:
     def _cleared(self, event: Cleared) -> None:
         self.last.is_resetting = False
         if event.has_succeeded:
+            if self._evictions:
+                self._evictions.clear()
             self._for_shadow(event)
 
     def _encoder_cleared(self, event: EncoderCleared) -> None:
@@ -319,6 +339,8 @@ class Ledger:
         last.ran |= bool(event.work)
         if self._encoder:
             last.encoding = self._encoder.play(event)
+        if self._turns:
+            self._take_turns(self._turns, event)
         for work in event.work:
             request = self.latest_request[work.name]
             # Otherwise a decision that lasts several steps still runs an earlier use of the name.
@@ -327,6 +349,15 @@ class Ledger:
                 request.starts = (work.start, *request.starts[: self.profile.in_flight - 1])
                 self._ran(request, work.start + work.length)
         self._for_shadow(event)
+
+    def _take_turns(self, turns: Turns, event: Executed) -> None:
+        last, running = self.last, self.in_phase
+        admitted = [self.latest_request[w.name] for w in event.work if w.tokens is not None]
+        if admitted:
+            last.out_of_turn += tuple(turns.of_admissions(admitted, self.decisions))
+        could_run = len(running[Phase.DECODE]) + len(running[Phase.PREFILL]) + len(admitted)
+        if could_run > len(event.work) and not (last.preempted or self.paused):
+            last.out_of_turn += tuple(turns.of_batch(event.work))
 
     def _ran(self, request: Request, end: int) -> None:
         if end > request.reached:
@@ -362,12 +393,20 @@ class Ledger:
             if bad_reads or clashes:
                 self.last.bad_reads += tuple(bad_reads)
                 self.last.clashes += tuple(clashes)
+            if self._shadow.lost_hits:
+                self.last.lost_hits += tuple(self._shadow.lost_hits)
 
     def _acquired(self, event: Acquired) -> None:
         counts = self._acquisitions.setdefault(event.pool, {})
         for unit in event.units:
             counts[unit] = counts.get(unit, 0) + 1
             self.acquired_after[event.pool, unit] = self.decisions
+        if self._evictions and event.are_new:
+            if early := self._evictions.out_of_turn(event.units):
+                self.last.early_evictions += (early,)
+            self._evicted(Evicted(event.units))
+        elif self._evictions:
+            self._evictions.hold(event.units)
 
     def _released(self, event: Released) -> None:
         counts = self._acquisitions.setdefault(event.pool, {})
@@ -376,6 +415,8 @@ class Ledger:
                 counts[unit] -= 1
             else:
                 self.last.over_released += ((event, unit),)
+        if self._evictions:
+            self._evictions.release([unit for unit in event.units if not counts.get(unit)])
 
     def _free_called(self, event: FreeCalled) -> None:
         ending = (self.latest_request.get(event.name), event.sequence)
@@ -491,6 +532,7 @@ _HANDLERS: dict[type, Callable[[Ledger, Any], None]] = {
     Executed: Ledger._executed,
     Sampled: Ledger._sampled,
     Acquired: Ledger._acquired,
+    Evicted: Ledger._evicted,
     Released: Ledger._released,
     FreeCalled: Ledger._free_called,
     Loading: Ledger._loading,

@@ -28,6 +28,7 @@ class Call:
     add: Add
     label: str
     tokens: InitVar[Tokens]
+    number: int = 0  # of the calls before it
     requests: tuple["Request", ...] = ()
     outputs: dict[int, Output] = field(default_factory=dict)  # the latest of each child
     aborted: bool = False
@@ -145,6 +146,8 @@ class Request:
     phase: Phase = Phase.WAITING
     on_worker: bool = False  # the worker has ever seen it
     preemptions: int = 0
+    preempted_in: int = -1  # the decisions begun by then
+    place: int = 0  # among all admissions, of its latest
     reached: int = 0  # the furthest token computed since it was last admitted
     furthest: int = 0  # and ever
     loaded: int = 0  # the tokens for which a connector was given blocks, since then

@@ -12,11 +12,13 @@ from typing import NamedTuple, cast
 from conformance.model.caches import caches_of
 from conformance.model.caches.base import Cache, Misses, Task
 from conformance.model.memory import NOTHING, Clash, Content, Memory, Sequence, keyed
+from conformance.model.prefix_cache import LostHit, Residents, is_followed
 from conformance.model.transfers.any_connector import AnyConnector, Load
 from conformance.model.transfers.base import Transfers
 from conformance.observation.events import (
     Cleared,
     Deciding,
+    Evicted,
     Executed,
     Moment,
     Moved,
@@ -28,7 +30,7 @@ from conformance.observation.profile import Profile
 from conformance.observation.tokens import Tokens
 from conformance.trace.ops import Inset
 
-Awaiting = Deciding | Published | Cleared | Preempted | Executed | Moved | Load
+Awaiting = Deciding | Published | Cleared | Preempted | Executed | Moved | Load | Evicted
 
 
 class Publication(NamedTuple):
@@ -64,6 +66,8 @@ class Shadow:
         self._speculates = profile.lookahead > 0
         self._memory, self._transfers = Memory(), transfers
         transfers.attach(self._memory)
+        self.residents = Residents(profile, self._memory) if is_followed(profile) else None
+        self.lost_hits: list[LostHit] = []  # of the execution that was last played
         self._backlog: deque[Awaiting] = deque()
         self.note = self._backlog.append
         # Each request's, where its client gave any.
@@ -78,6 +82,7 @@ class Shadow:
 
     def play(self, sampled: Mapping[str, Tokens]) -> tuple[list[BadRead], list[Clash]]:
         """Up to and including the oldest execution that was noted, which sampled these."""
+        residents, self.lost_hits = self.residents, []
         while self._backlog:
             event = self._backlog.popleft()
             if type(event) is Executed:
@@ -89,11 +94,17 @@ class Shadow:
                 self._transfers.move(event)
             elif type(event) is Load:
                 cast(AnyConnector, self._transfers).land(event)
+            elif type(event) is Evicted and residents:
+                residents.evict(event.units)
             elif type(event) is Published:
+                if residents:
+                    residents.publish(event)
                 publication = Publication(event.name, event.by, self._decision, [], self._resets)
                 self._publications.update(dict.fromkeys(event.units, publication))
                 self._published_in_decision.append(publication)
             elif type(event) is Cleared and self._follows_resets:
+                if residents:
+                    residents.clear()
                 self._resets += 1
                 self._before_reset = {
                     id(each): each for each in self._memory.contents() if each.spans
@@ -126,11 +137,16 @@ class Shadow:
             self._move_until(Moment.AFTER_STATE_COPY)
         bad: list[BadRead] = []
         if tasks:
+            if residents := self.residents:
+                lost = (residents.lost_hit(task) for task in tasks if task.sent)
+                self.lost_hits += filter(None, lost)
             for cache in self._caches:
                 if misses := cache.read_first(memory, tasks):
                     bad += self._bad_reads(cache, misses)
             for cache in self._caches:
                 cache.write(memory, tasks)
+            if residents:
+                residents.note_writes(tasks)
             for cache in self._caches:
                 if misses := cache.read_last(memory, tasks):
                     bad += self._bad_reads(cache, misses)
@@ -171,6 +187,8 @@ class Shadow:
     def _drop(self, name: str) -> None:
         if sequence := self._sequences.pop(name, None):
             self._memory.forget(sequence)
+            if self.residents:
+                self.residents.forget(name)
 
     def _task(self, work: Work, sampled: Tokens) -> Task:
         name, start, length, blocks, tokens, drafts, _ = work
@@ -189,7 +207,7 @@ class Shadow:
             start = sequence.computed
         sequence.tokens += sampled
         sequence.computed = start + length - drafts + (len(sampled) - 1 if sampled else 0)
-        return Task(sequence, start, start + length, drafts, tokens is not None)
+        return Task(sequence, start, start + length, drafts, len(tokens or ()))
 
     def _bad_reads(self, cache: Cache, misses: Misses) -> list[BadRead]:
         bad = []

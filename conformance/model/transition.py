@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from conformance.model.encoder import Encoding
 from conformance.model.memory import Clash
+from conformance.model.prefix_cache import EarlyEviction, LostHit
 from conformance.model.requests import Call, Request
 from conformance.model.shadow import BadRead
 from conformance.model.transfers.base import Completion
+from conformance.model.turns import OutOfTurn
 from conformance.observation.events import (
     Event,
     Failed,
@@ -63,6 +65,9 @@ class Transition:
     encoding: Encoding | None = None
     bad_reads: tuple[BadRead, ...] = ()
     clashes: tuple[Clash, ...] = ()
+    lost_hits: tuple[LostHit, ...] = ()
+    early_evictions: tuple[EarlyEviction, ...] = ()
+    out_of_turn: tuple[OutOfTurn, ...] = ()
     preempted: tuple[Request, ...] = ()
     moved: tuple[Moved, ...] = ()
     was_transferring = False

@@ -98,6 +98,13 @@ class Sampled(NamedTuple):
 class Acquired(NamedTuple):
     pool: str
     units: Units
+    are_new: bool = False  # so whatever was cached in them is evicted
+
+
+class Evicted(NamedTuple):
+    """Blocks were taken out of the prefix cache by name."""
+
+    units: Units
 
 
 class Released(NamedTuple):
@@ -112,6 +119,8 @@ class Published(NamedTuple):
     name: str
     units: Units
     by: str
+    group: int = -1
+    ends: tuple[tuple[int, int], ...] = ()  # each whole block that it kept, and its prefix's length
 
 
 class FreeCalled(NamedTuple):
@@ -248,6 +257,7 @@ Event = (
     | Executed
     | Sampled
     | Acquired
+    | Evicted
     | Released
     | Published
     | FreeCalled

@@ -50,6 +50,7 @@ class Feature(StrEnum):
     LOGPROBS = "a model that computes logprobs"
     STEADY_LOGPROBS = "steady logprobs: rounding picks among its experts, unless dtype is float32"
     TRUE_STATE = "true state in what is loaded, since the scripted connector moves no bytes"
+    TURNS = "an order of scheduling that we model, which takes V1"
     PROVENANCE = "a cache layout that the shadow memory models"
 
 
@@ -80,6 +81,11 @@ class Profile(NamedTuple):
     connector: str = ""  # its kind
     fails_bad_loads: bool = False  # and does not compute them
     workers: int = 1
+    policy: str = ""  # of scheduling, where we follow it
+    reorders_queue: bool = False  # by what is cached
+    lets_requests_rest: bool = False  # a running one may be left out of a decision on purpose
+    caches_prefixes: bool = False
+    has_drafter_cache: bool = False
     makes_up_tokens: bool = False  # by `MadeUpTokens`
     speculates: bool = False
     has_mtp_head: bool = False
@@ -128,6 +134,7 @@ class Build(NamedTuple):
     slow_batches: bool  # a step's cost grows steeply with the batch
     has_core_process: bool = False  # behind its async front
     most_workers: int = 1
+    root: str = ""  # the folder of its package
 
 
 class Devices(NamedTuple):

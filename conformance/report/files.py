@@ -7,13 +7,14 @@ from pathlib import Path
 _PARTIAL = ".vllm-conformance-part"
 
 
-def write(path: Path, text: str) -> None:
+def write(path: Path, text: str, is_durable: bool = True) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}{_PARTIAL}")
     try:
         with partial.open("wb") as file:
             file.write(text.encode(errors="backslashreplace"))
             file.flush()
-            os.fsync(file.fileno())
+            if is_durable:
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from conformance.findings.results import Outcome
 from conformance.printable import printable
-from conformance.report import lanes, text, wording
+from conformance.report import growth, lanes, text, wording
 from conformance.report.excerpts import excerpt, shorten
 from conformance.trace.model import INVARIANTS
 from conformance.trace.write import dumps
@@ -30,6 +30,8 @@ def page(outcome: Outcome) -> str:
             new=new,
             invariants=_invariants(outcome),
             most_in_full=MOST_IN_FULL,
+            plot=growth.plot(outcome.result),
+            files=growth.by_file(outcome.result),
         )
     )
 

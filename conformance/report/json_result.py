@@ -22,6 +22,7 @@ def search_json(outcome: Outcome) -> str:
         "refused": outcome.result.refused,
         "triage_seconds": round(outcome.result.triage_seconds, 1),
         "harness_faults": list(map(_finding, outcome.result.ours)),
+        "changed_and_never_run": outcome.result.changed_and_never_run,
         "seed": outcome.seed,
         "started": outcome.started,
         "workers": outcome.workers,

@@ -26,6 +26,7 @@ GONE = "Earlier runs' findings that did not show again"
 PRE_EXISTING = "Pre-existing findings, which the baseline has too"
 FIXED = "Fixed: these show on the baseline, and not here"
 OURS = "Faults of vllm-conformance or of this machine, and not of vLLM"
+NEVER_RUN = "Changed lines that no example was seen to run"
 REFUSED = "Settings that vLLM refused, by its reason"
 ADVICE = "What would make this run conclusive"
 NOTHING_RAN = "no transition was made"
@@ -78,6 +79,10 @@ def lists(outcome: Outcome) -> dict[str, list[str]]:
         OURS: [_with_trace(f, f.violation.message.partition("\n")[0]) for f in result.ours],
         FIXED: result.fixed,
         PRE_EXISTING: [_with_trace(f, signature_line(f.signature)) for f in outcome.pre_existing],
+        NEVER_RUN: [
+            f"{function}, {'line' if len(lines) == 1 else 'lines'} {', '.join(map(str, lines))}"
+            for function, lines in result.changed_and_never_run.items()
+        ],
         REFUSED: [f"{times:,} x {reason}" for reason, times in refusals],
     }
     return {title: lines for title, lines in every.items() if lines}

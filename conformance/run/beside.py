@@ -6,26 +6,37 @@ from typing import Any, NamedTuple
 
 from conformance.invariants import output_isolation
 from conformance.model.timeline import Rows
+from conformance.run.novelty import Explorer, Novelty
 from conformance.run.run import Run
 
 Action = Callable[[Run], Any]  # it is pickled, so it is made of what a module names
+
+
+class Exploring(NamedTuple):
+    search: str  # no other has this name
+    root: str
+    more_files: tuple[str, ...]
+    traces_branches: bool
 
 
 class Opening(NamedTuple):
     go_on: bool
     rows: Rows | None
     has_own_checks: bool
+    exploring: Exploring | None = None
 
 
 class Standing(NamedTuple):
     answer: Any  # of the last action
     stopped: bool
     reached: Counter[str]
+    found: dict[Novelty, int]
 
 
 def act(server: Any, opening: Opening | None, actions: Sequence[Action]) -> Standing:
     if opening:
         own_checks = server.ask if opening.has_own_checks else None
+        exploring = opening.exploring
         server.kept = Run(
             server,
             server.empty,
@@ -33,11 +44,23 @@ def act(server: Any, opening: Opening | None, actions: Sequence[Action]) -> Stan
             go_on=opening.go_on,
             rows=opening.rows,
             own_checks=own_checks,
+            explorer=exploring and _explorer(server, exploring),
+            traces_branches=bool(exploring and exploring.traces_branches),
         )
     run, answer = server.kept, None
     for action in actions:
         answer = action(run)
-    return Standing(answer, run.stopped, run.reached)
+    return Standing(answer, run.stopped, run.reached, run.explorer.found if run.explorer else {})
+
+
+def _explorer(server: Any, exploring: Exploring) -> Explorer:
+    """One serves all of a search's examples in this process, so that it tells only what is new."""
+    search, root, more_files, _ = exploring
+    if server.lasting[0] != search:
+        server.lasting = search, Explorer(root, more_files)
+    explorer: Explorer = server.lasting[1]
+    explorer.begin()
+    return explorer
 
 
 def held(run: Run) -> list[tuple[str, int, int]]:

@@ -22,7 +22,8 @@ from conformance.observation.events import Failed, Output
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.process.supervisor.visit import IN_THE_RUN
 from conformance.run import beside
-from conformance.run.beside import Action, Opening
+from conformance.run.beside import Action, Exploring, Opening
+from conformance.run.novelty import Novelty
 from conformance.run.record import Attempt, Record
 from conformance.run.run import Run
 from conformance.trace.ops import Op
@@ -32,15 +33,21 @@ class RemoteRun(Record):
     """It empties the engine, and is of no more use once anything else has used that."""
 
     def __init__(
-        self, engine: SupervisedEngine, *, go_on: bool = False, rows: Rows | None = None
+        self,
+        engine: SupervisedEngine,
+        *,
+        go_on: bool = False,
+        rows: Rows | None = None,
+        exploring: Exploring | None = None,
     ) -> None:
         super().__init__()
         engine.reset()
         self.profile = engine.profile
         self.stopped = False
         self.reached: Counter[str] = Counter()
+        self.found: dict[Novelty, int] = {}
         self._engine = engine
-        self._opening: Opening | None = Opening(go_on, rows, bool(ADDED.invariants))
+        self._opening: Opening | None = Opening(go_on, rows, bool(ADDED.invariants), exploring)
         self._has_rows = rows is not None
         self._queued: list[Action] = []
         self._is_gone = self._is_ahead = False
@@ -65,7 +72,7 @@ class RemoteRun(Record):
         self._is_ahead = False
         opening, self._opening, self.attempt = self._opening, None, None
         try:
-            answer, self.stopped, self.reached = self._engine.visit(
+            answer, self.stopped, self.reached, self.found = self._engine.visit(
                 self.take, _own_checks, beside.act, opening, actions
             )
         except EngineLost as lost:

@@ -25,6 +25,7 @@ from conformance.observation.profile import Feature
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
 from conformance.run import record
+from conformance.run.novelty import Explorer
 from conformance.run.record import AS_APPLIED, ONE_MORE_STEP, ONE_STEP, Attempt, Entry, Found
 from conformance.trace.errors import BadInput
 from conformance.trace.ops import (
@@ -106,6 +107,8 @@ class Run:
         go_on: bool = False,
         rows: Rows | None = None,
         own_checks: Callable[[Row], list[Violation]] | None = None,
+        explorer: Explorer | None = None,
+        traces_branches: bool = False,
     ) -> None:
         self.profile = engine.profile
         self.ledger = Ledger(self.profile, empty)
@@ -114,6 +117,8 @@ class Run:
         self.stopped = False
         self._engine, self._log = engine, log
         self._go_on, self._rows, self._own_checks = go_on, rows, own_checks
+        self.explorer = explorer
+        self._apply = explorer.tracing(engine.apply) if explorer and traces_branches else None
         self._transitions = 0
         self._applied: Op = STEP
         self._draining = self._has_failed = False
@@ -332,9 +337,11 @@ class Run:
 
     def _observe(self, op: Op, tokens: Tokens) -> None:
         ledger = self.ledger
-        seen = self._engine.apply(op, tokens)
+        seen = (self._apply or self._engine.apply)(op, tokens)
         ledger.record(seen)
         reach.count_after(ledger, self.reached)
+        if self.explorer:
+            self.explorer.note(ledger, self.operations)
         if self._rows:
             if row := self._rows(ledger, self._transitions, self._draining):
                 self._log(row)

@@ -2,16 +2,18 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import suppress
+from itertools import chain
 from random import Random
 from typing import NamedTuple
 
-from conformance.engines import SettingsRefused, SettingUnsupported, StartCrashed
+from conformance.engines import SettingsRefused, SettingUnsupported, StartCrashed, Unsupported
 from conformance.engines.observable import NEED_OWN_WORKER
 from conformance.engines.topology import EXTENSIBLE_CACHE, is_small, needs_own_process
 from conformance.observation.profile import Profile, Setup
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.remote import RemoteRun
-from conformance.search.settings import as_deployed, draw_settings, first_settings
+from conformance.search.settings import as_deployed, draw_settings, first_settings, varied
 from conformance.trace.model import Settings, Trace
 from conformance.triage.needs import traits
 
@@ -36,7 +38,7 @@ _PACES = {
 # Where every engine takes a process and loads its model again.
 _LARGE_ON_DEVICE = _Pace(4000, 4000, 0, 1, costly_every=3, costly_steps=4000)
 _SPLITS = ("tensor_parallel_size", "pipeline_parallel_size")
-_DRAWS, _DRAWS_IF_SPREAD = 40, 6
+_DRAWS, _DRAWS_IF_SPREAD, _VARIANTS = 40, 6, 3
 
 
 class _Shape(NamedTuple):
@@ -63,7 +65,7 @@ class EngineRota:
     ) -> None:
         """Searches with consecutive seeds begin with different costly engines."""
         self._seed = seed
-        self.started = 1
+        self.started = self._drawn_so_far = 1
         self.refused: Counter[str] = Counter()  # by vLLM's reason
         # For each feature that was drawn, the engines that started with it.
         self.started_with: Counter[str] = Counter()
@@ -103,15 +105,46 @@ class EngineRota:
     def move_on(self) -> None:
         self._steps_left = 0
 
+    @property
+    def is_due(self) -> bool:
+        return self._steps_left <= 0
+
     def start_next(self) -> None:
-        if self._steps_left <= 0:
-            self._current, pace = self._drawn(), self._pace
-            most, ramp = pace.steps, pace.ramp
-            if needs_own_process(self._current, self._engine.build):
-                most, ramp = pace.costly_steps, 2 * ramp if pace.costly_every else pace.costly_steps
-            self._steps_left = min(most, self.started * ramp)
-            self.started += 1
+        if self.is_due:
+            self._serve(self._drawn())
+            self._drawn_so_far += 1
+        self.start_current()
+
+    def start_current(self) -> None:
+        """Triage may have run others meanwhile."""
         self._engine.start(self._current)
+
+    def start_like(self, setup: Setup, varies: bool) -> bool:
+        """A trace's own engine, within what is pinned, and perhaps with other settings."""
+        model, front, settings = setup
+        if model not in self.models:
+            return False
+        build, settings = self._engine.build, settings | self._pinned
+        setup = Setup(model, front if front in self._fronts else self._fronts[0], settings)
+        within = build._replace(tunable=build.tunable - self._beyond_backend[model])
+        variants = (
+            varied(self._random, within, self.firsts[model], settings, self._pinned)
+            for _ in range(_VARIANTS * varies)
+        )
+        for each in chain((setup._replace(settings=each) for each in variants), [setup]):
+            with suppress(Unsupported):
+                if not self._why_not(each):
+                    self._serve(each)
+                    return True
+        return False
+
+    def _serve(self, setup: Setup) -> None:
+        self._current, pace = setup, self._pace
+        most, ramp = pace.steps, pace.ramp
+        if needs_own_process(setup, self._engine.build):
+            most, ramp = pace.costly_steps, 2 * ramp if pace.costly_every else pace.costly_steps
+        self._steps_left = min(most, self.started * ramp)
+        self.started += 1
 
     def _start_first(self, model: str) -> Setup:
         engine, (front, *others), pinned = self._engine, self._usual_fronts, self._pinned
@@ -126,7 +159,7 @@ class EngineRota:
         return engine.setup
 
     def _next_shape(self) -> _Shape:
-        turn, pace = self.started + self._phase, self._pace
+        turn, pace = self._drawn_so_far + self._phase, self._pace
         if pace.costly_every:
             return self._next_on_device()
         if self._splits and turn % pace.workers_every == 1:
@@ -145,7 +178,7 @@ class EngineRota:
         costly += [_Shape("async")] * (self._fronts != self._usual_fronts)
         if self._pinned.get("enforce_eager") is not True:
             costly.append(usual._replace(is_as_deployed=True))
-        turn, place = divmod(self.started, self._pace.costly_every)
+        turn, place = divmod(self._drawn_so_far, self._pace.costly_every)
         return costly[(turn + self._seed) % len(costly)] if costly and place == 2 else usual
 
     def _drawn(self) -> Setup:
@@ -161,7 +194,7 @@ class EngineRota:
                 split.pop(EXTENSIBLE_CACHE, None)
             plainest = plainest._replace(settings=split)
         # Not every time, since pinned settings may put what is wanted out of reach.
-        is_tight = self.wants_tight and self.started % 2 == 1
+        is_tight = self.wants_tight and self._drawn_so_far % 2 == 1
         draws = _DRAWS_IF_SPREAD if needs_own_process(plainest, build) else _DRAWS
         for _ in range(0 if shape.is_as_deployed else draws):
             pinned = self._pinned | split

@@ -1,7 +1,8 @@
-"""Run the machine for a time, past each finding, and report every distinct one."""
+"""Generate and mutate examples for a time, past each finding, and report every distinct one."""
 
+import secrets
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
@@ -16,10 +17,14 @@ from conformance.extensions import ADDED
 from conformance.findings.results import CORE_SITUATIONS, OF_SAMPLING, STARTED_WITH, Finding, Result
 from conformance.findings.violations import Signature, Violation
 from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.beside import Exploring
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import CANNOT_RUN, CRASHES, sighting_of, start_for
+from conformance.search import fitting, source
+from conformance.search.corpus import Entry
 from conformance.search.engines import EngineRota
 from conformance.search.examples import GeneratedRun, Mover, generate, generate_ahead
+from conformance.search.guide import Guide
 from conformance.search.machine import Lifecycle
 from conformance.search.steering import NEED_TIGHT_ENGINE, steer
 from conformance.trace.model import Settings, Trace
@@ -34,6 +39,8 @@ _COMPARE_OUTPUTS_EVERY = 3
 # Starting engines comes on top of the search time, up to this. A night has to end.
 _FREE_START_SECONDS, _FREE_START_SHARE = 300.0, 0.1
 _MOST_LOSSES_IN_A_ROW = 3
+# Following branches slows an example down, so only one in so many does it.
+_TRACE_EVERY = 3
 # After so many examples, what is still missing may be out of reach, and gets fewer of them.
 _EAGER_EXAMPLES, _STEER_EVERY = 40, 8
 
@@ -51,6 +58,8 @@ class Plan:
     earlier: tuple[Trace, ...] = ()  # replayed before anything is generated
     transitions: float = inf
     fixtures: tuple[str, ...] = ()  # to compare with a baseline, once the search is over
+    corpus: tuple[Trace, ...] = ()  # what earlier runs have kept
+    mutates: bool = True
 
 
 class Search:
@@ -85,6 +94,10 @@ class Search:
         )
         self._random = Random(plan.seed)
         self._run: GeneratedRun | None = None
+        self.from_other_shards: deque[list[Entry]] = deque()
+        self.guide: Guide | None = None
+        self._name = secrets.token_hex(8)
+        self._changed: dict[str, set[int]] = {}
         self._losses = 0
         self._last_trace: Trace | None = None
 
@@ -105,6 +118,11 @@ class Search:
             for situation in OF_SAMPLING:
                 del self._reached[situation]
         self._add_notes(self._rota.notes)
+        # V0's search is of a few settings and short traces, which generating covers.
+        if plan.mutates and engine.build.has_core_process and not ADDED.machine:
+            if self._baseline:
+                self._changed = source.changed_lines(engine.build.root, self._baseline.root)
+            self.guide = Guide(Random(self._random.getrandbits(64)), plan.corpus, self._changed)
         self._replay_earlier()
         if self._rota.models:
             self.result.seconds = 0.0
@@ -113,6 +131,9 @@ class Search:
                 generate(ADDED.machine, self._next_run, self._random)
             else:
                 generate_ahead(type(self).machine, self._next_run, self._random)
+        if self.guide:
+            reached = self.guide.corpus.reached
+            self.result.coverage = source.coverage_of(engine.build.root, reached, self._changed)
         if self._baseline:
             self._report("replaying the fixtures on both builds")
             compare_fixtures(engine, self._baseline, plan.fixtures, self.result, self._docket)
@@ -148,8 +169,10 @@ class Search:
                     return None
                 missing = [each for each in CORE_SITUATIONS if self._reached.get(each) == 0]
                 self._rota.wants_tight = not NEED_TIGHT_ENGINE.isdisjoint(missing)
+                if self._mutate():
+                    continue
                 self._rota.start_next()
-                self._run = self._new_run()
+                self._run = self._new_run(explores=True)
                 if self.examples < _EAGER_EXAMPLES or self.examples % _STEER_EVERY == 0:
                     steer(self._run, missing, self._for_steering)
                 return self._run
@@ -157,8 +180,38 @@ class Search:
                 run, self._run = self._run, None
                 self._note_loss(lost, run)
 
-    def _new_run(self) -> GeneratedRun:
-        return GeneratedRun(self._engine)
+    def _mutate(self) -> bool:
+        """Make the next example a mutant, if it is their turn."""
+        if not (guide := self.guide):
+            return False
+        while self.from_other_shards:
+            guide.corpus.adopt(self.from_other_shards.popleft())
+        if self._rota.is_due and not guide.has_replays_left:
+            guide.start_engine(self._rota)
+        if guide.is_mutating and not (guide.has_replays_left or guide.corpus.entries):
+            guide.is_mutating = False
+        if guide.is_mutating:
+            self._rota.start_current()
+            self._run = self._new_run(explores=True)
+            self._run.move(fitting.play, guide.next_operations(self._engine.profile))
+        return guide.is_mutating
+
+    def _new_run(self, explores: bool = False) -> GeneratedRun:
+        if not (explores and self.guide):
+            return GeneratedRun(self._engine)
+        # What has changed is followed always, since the report says which of it never ran.
+        traces = bool(self._changed) or self.examples % _TRACE_EVERY == 0
+        root, files = self._engine.build.root, tuple(self._changed)
+        return GeneratedRun(self._engine, Exploring(self._name, root, files, traces))
+
+    def _learn(self, guide: Guide, run: RemoteRun, trace: Trace) -> None:
+        result, corpus = self.result, guide.corpus
+        is_repeat = any(finding.signature in run.sightings for finding in result.findings)
+        guide.learn(trace, run.found, run.transitions, is_repeat)
+        if guide.is_mutating:
+            self._reached["transitions in mutated traces"] += run.transitions
+        if not result.growth or result.seconds >= 1.02 * result.growth[-1][0] + 0.5:
+            result.growth.append((round(result.seconds, 1), len(corpus.reached)))
 
     def _conclude(self, run: GeneratedRun) -> None:
         self.examples += 1
@@ -169,6 +222,8 @@ class Search:
         self._rota.spend(run)
         self._count(run)
         self._read_clock()
+        if self.guide:
+            self._learn(self.guide, run, self._last_trace)
         self._note_sightings(run)
         self._docket.sit()
         self._report("searching")

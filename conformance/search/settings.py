@@ -15,6 +15,8 @@ from conformance.trace.model import SCRIPTED_CONNECTOR, Settings
 _WIDE = 256  # vLLM's long-standing default batch
 _BUDGET = "max_num_batched_tokens"
 _OFFLOADING_GIB = (2**-14, 2**-12, 2**-10)  # from a few of a preset's blocks to all of them
+# What a trace's operations most depend on.
+_KEPT = {"block_size", "max_model_len", "max_num_seqs", "scheduling_policy", "async_scheduling"}
 
 
 def first_settings(build: Build) -> Settings:
@@ -144,6 +146,23 @@ def draw_settings(
         draw("skip_tokenizer_init", None, None, None, False)
         seldom("enable_prompt_embeds", True)
     return {**settings, **pinned}
+
+
+def varied(
+    random: Random, build: Build, first: Profile, settings: Settings, pinned: Settings
+) -> Settings:
+    """With a slightly other pool or budget, or with some settings drawn again."""
+    sizes = sorted(settings.keys() & {"num_gpu_blocks_override", _BUDGET} - pinned.keys())
+    if (
+        sizes
+        and random.random() < 0.4
+        and isinstance(size := settings[name := random.choice(sizes)], int)
+    ):
+        return {**settings, name: max(1, size + random.choice((-2, -1, -1, 1, 2)))}
+    # The pool follows from the others, and the rest depend on one another.
+    kept = {name: value for name, value in settings.items() if name in _KEPT}
+    kept = {name: value for name, value in kept.items() if random.random() < 0.85}
+    return draw_settings(random, build, first, kept | pinned)
 
 
 def _scripted_connector(random: Random) -> dict[str, object]:

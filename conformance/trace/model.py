@@ -22,6 +22,8 @@ INVARIANTS = (
     "bounded-hold",
     "output-isolation",
     "connector-contract",
+    "cache-reuse",
+    "fair-scheduling",
 )
 SCRIPTED_CONNECTOR = "ScriptedConnector"
 

@@ -89,13 +89,13 @@ def read_op(entry: object) -> Op:
     required = [field.name for field in fields(kind) if field.default is MISSING]
     op = kind(**document.parsed(given, _FIELDS, required))
     if isinstance(op, Add):
-        _refuse_contradictions(op)
+        refuse_contradictions(op)
     if isinstance(op, LoadAdapter | RemoveAdapter) and not op.adapter:
         raise BadInput("adapters are numbered from 1")
     return op
 
 
-def _refuse_contradictions(add: Add) -> None:
+def refuse_contradictions(add: Add) -> None:
     if add.prefix and add.prefix.tokens > add.prompt:
         raise BadInput(f"a prefix of {add.prefix.tokens} does not fit a prompt of {add.prompt}")
     if add.images and add.embeds:

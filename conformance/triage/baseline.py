@@ -40,6 +40,11 @@ class Baseline:
         with self.engine() as engine:
             return engine.build.version
 
+    @property
+    def root(self) -> str:
+        with self.engine() as engine:
+            return engine.build.root
+
     @contextmanager
     def engine(self) -> Iterator[SupervisedEngine]:
         """On a device, the two builds take turns."""

@@ -288,7 +288,14 @@ FIXES = {
         f"{_SCHEDULER}.schedule",
         "self._spec_decode_step_blocks",
         "self._spec_decode_step_blocks * bool(self.running or self.kv_holding_waiting)",
-        on=("0.35.0",),
+    ),
+    "whole-load-loses-window-edge": _fix(
+        f"{_SCHEDULER}.schedule",
+        "connector_prefix_cache_hits = num_external_computed_tokens",
+        "num_external_computed_tokens -= load_kv_async and "
+        "num_new_local_computed_tokens + num_external_computed_tokens == request.num_tokens; "
+        "load_kv_async &= num_external_computed_tokens > 0; "
+        "connector_prefix_cache_hits = num_external_computed_tokens",
     ),
     "session-outgrows-model-length": _INPUT_IS_CUT_SHORT,
     "session-outgrows-token-budget": _INPUT_IS_CUT_SHORT,

@@ -21,7 +21,10 @@ class UniformMachine(RuleBasedStateMachine):
 class Uniform(Search):
     machine = UniformMachine
 
-    def _new_run(self):
+    def _mutate(self):
+        return False
+
+    def _new_run(self, explores=False):
         run = super()._new_run()
         let_import_tests(self._engine)
         return run

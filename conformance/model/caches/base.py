@@ -24,7 +24,11 @@ class Task(NamedTuple):
     start: int
     end: int
     drafts: int = 0  # the last so many positions
-    is_admission: bool = False
+    sent: int = 0  # for an admission, the tokens that the worker was sent
+
+    @property
+    def is_admission(self) -> bool:
+        return bool(self.sent)
 
 
 class Sizes(NamedTuple):

@@ -33,6 +33,7 @@ class EngineServer:
     log: Callable[[object], None]
     empty: Snapshot  # as the last reset left it
     kept: Any = None  # for visitors, from one call to the next
+    lasting: tuple[object, Any] = None, None  # the same, from one engine to the next, and whose
     is_spoilt = False
     _outcome: object = None
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from conformance.engines.probing import caller, watch
 from conformance.engines.v1.probes.pace import Pace
-from conformance.observation.events import Acquired, Event, Published, Released
+from conformance.observation.events import Acquired, Event, Evicted, Published, Released
 from conformance.observation.snapshot import Pool, Units
 
 _BLOCKS = "cache blocks"
@@ -152,14 +152,14 @@ class BlockProbe:
             block = block.next_free_block
         return free
 
-    def _acquired(self, blocks: Iterable[Any]) -> None:
+    def _acquired(self, blocks: Iterable[Any], are_new: bool = False) -> None:
         if units := _ids(blocks):
             self._touched.update(units)
-            self._emit(Acquired(_BLOCKS, units))
+            self._emit(Acquired(_BLOCKS, units, are_new))
 
-    def _published(self, request: Any, blocks: Iterable[Any]) -> None:
+    def _published(self, request: Any, blocks: Iterable[Any], *whole: Any) -> None:
         if units := _ids(blocks):
-            self._emit(Published(request.request_id, units, caller(_CACHING)))
+            self._emit(Published(request.request_id, units, caller(_CACHING), *whole))
 
     def _watch(self, pool: Any) -> None:
         def cached_full(
@@ -168,14 +168,28 @@ class BlockProbe:
             blocks: Any,
             num_cached_blocks: int,
             num_full_blocks: int,
+            block_size: int,
+            kv_cache_group_id: int,
             **__: Any,
         ) -> None:
-            self._published(request, blocks[num_cached_blocks:num_full_blocks])
+            new = blocks[num_cached_blocks:num_full_blocks]
+            ends = [
+                (block.block_id, count * block_size)
+                for count, block in enumerate(new, num_cached_blocks + 1)
+                if block.block_hash is not None
+            ]
+            self._published(request, new, kv_cache_group_id, tuple(ends))
 
         def cached_partial(
             _: object, request: Any, *blocks: Any, block: Any = None, **__: Any
         ) -> None:
+            self._emit(Evicted(_ids([block] if block else blocks)))
             self._published(request, [block] if block else blocks)
+
+        def moving_hashes(source: Any, _: object) -> None:
+            # A pending copy takes one more reference to the block that its request goes on using.
+            self._acquired([source])
+            self._emit(Evicted(_ids([source])))
 
         free_blocks = pool.free_blocks
 
@@ -189,12 +203,12 @@ class BlockProbe:
 
         pool.free_blocks = freeing
         acquired = self._acquired
-        watch(pool, "get_new_blocks", after=lambda blocks, *_, **__: acquired(blocks))
+        watch(pool, "get_new_blocks", after=lambda blocks, *_, **__: acquired(blocks, True))
+        watch(pool, "evict_blocks", before=lambda units: self._emit(Evicted(tuple(units))))
         watch(pool, "touch", before=acquired)
         watch(pool, "cache_full_blocks", after=cached_full)
         watch(pool, "cache_partial_block", after=cached_partial)
-        # A pending copy takes one more reference to the block that its request goes on using.
-        watch(pool, "move_block_hashes", before=lambda source, _: acquired([source]))
+        watch(pool, "move_block_hashes", before=moving_hashes)
         for group in self._groups:
             watch(group.manager, "_apply_cow", before=lambda _, __, ___, copy: acquired([copy]))
 

@@ -83,6 +83,14 @@ def profile_of(
         ),
         connector=connector,
         fails_bad_loads=bool(connector) and not scheduler.recompute_kv_load_failures,
+        policy=str(scheduler.policy.value),
+        reorders_queue=bool(setup.settings.get("cache_aware_admission_window")),
+        lets_requests_rest=bool(connector)
+        or config.parallel_config.pipeline_parallel_size > 1
+        or setup.settings.get("prefill_schedule_interval", 1) != 1
+        or "max_num_scheduled_tokens" in setup.settings,
+        caches_prefixes=config.cache_config.enable_prefix_caching,
+        has_drafter_cache=bool(speculation) and not speculation.method.startswith("ngram"),
         workers=config.parallel_config.world_size,
         makes_up_tokens=not computes,
         speculates=bool(speculation),

@@ -1,0 +1,39 @@
+"""The corpus in a campaign's folder: one trace to a file, named by its text."""
+
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from hashlib import sha256
+from pathlib import Path
+
+from conformance.report import files
+from conformance.trace.errors import BadInput
+from conformance.trace.model import Trace
+from conformance.trace.read import read_trace
+from conformance.trace.write import dumps
+from conformance.triage.simpler import merged
+
+MOST_FROM_A_RUN, _MOST_KEPT = 300, 600
+_NAMES = "corpus/" + "[0-9a-f]" * 12 + ".toml"
+
+
+def read(folder: Path, extra_settings: Collection[str]) -> list[Trace]:
+    """One that this release cannot read costs only what it would have taught."""
+    traces = []
+    for path in sorted(folder.glob(_NAMES)):
+        with suppress(BadInput):
+            traces.append(read_trace(path, extra_settings))
+    return traces
+
+
+def add(folder: Path, traces: Iterable[Trace]) -> None:
+    """Those that have gone longest without being of use make room. May raise OSError."""
+    for trace in traces:
+        text = dumps(replace(trace, ops=merged(trace.ops)))
+        name = sha256(text.encode(errors="replace")).hexdigest()[:12]
+        (path := folder / "corpus" / f"{name}.toml").parent.mkdir(exist_ok=True)
+        files.write(path, text, is_durable=False)
+    # Another campaign may be doing the same.
+    with suppress(FileNotFoundError):
+        for path in sorted(folder.glob(_NAMES), key=lambda p: -p.stat().st_mtime)[_MOST_KEPT:]:
+            path.unlink()

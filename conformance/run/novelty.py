@@ -1,0 +1,137 @@
+"""Beside the engine: what an example reaches that none before it has, in this process.
+
+That is a branch of vLLM's request and cache code, or a pair of things that happen to one request in
+a row. Branches come from Python's own tracing hook, so no code is changed.
+"""
+
+import sys
+from collections.abc import Callable
+from itertools import islice
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from conformance.model.ledger import Ledger
+from conformance.model.requests import Request
+from conformance.observation.events import Filling, HandedOver, Observation
+from conformance.observation.tokens import Tokens
+from conformance.trace.ops import Append, Op
+
+# Below vllm/.
+WATCHED = (
+    "v1/core/",
+    "v1/request.py",
+    "v1/engine/output_processor.py",
+    "v1/engine/parallel_sampling.py",
+)
+_LINE_BITS = 20
+
+
+class Branch(NamedTuple):
+    file: str
+    source: int  # a line, or 0 as its function begins
+    target: int
+
+
+Novelty = Branch | tuple[object, ...]
+
+
+class Explorer:
+    def __init__(self, root: str, more_files: tuple[str, ...]) -> None:
+        self._root = f"{root}/"
+        self._prefixes = tuple(self._root + place for place in (*WATCHED, *more_files))
+        self._files: list[str] = []
+        self._numbers: dict[str, int | None] = {}
+        self._branches: dict[int, None] = {}
+        self._states: set[tuple[object, ...]] = set()
+        self.begin()
+
+    def begin(self) -> None:
+        self.found: dict[Novelty, int] = {}  # each with the operations that it took
+        self._latest: dict[Request, tuple[object, int]] = {}
+        self._counted = len(self._branches)
+
+    def tracing(
+        self, apply: Callable[[Op, Tokens], Observation]
+    ) -> Callable[[Op, Tokens], Observation]:
+        numbers, branches = self._numbers, self._branches
+
+        def entering(frame: FrameType, *_: object) -> Any:
+            try:
+                file = numbers[frame.f_code.co_filename]
+            except KeyError:
+                file = self._number(frame.f_code)
+            if file is None:
+                return None
+            start = file
+
+            def moving(frame: FrameType, *_: object) -> Any:
+                nonlocal start
+                line = frame.f_lineno or 0
+                branches[start | line] = None
+                start = file | line << _LINE_BITS
+                return moving
+
+            return moving
+
+        def traced(op: Op, tokens: Tokens) -> Observation:
+            before = sys.gettrace()
+            sys.settrace(entering)
+            try:
+                return apply(op, tokens)
+            finally:
+                sys.settrace(before)
+
+        return traced
+
+    def note(self, ledger: Ledger, operations: int) -> None:
+        """After each transition."""
+        if new := len(self._branches) - self._counted:
+            self._counted += new
+            for packed in islice(reversed(self._branches), new):
+                rest, target = divmod(packed, 1 << _LINE_BITS)
+                file, source = divmod(rest, 1 << _LINE_BITS)
+                self.found[Branch(self._files[file], source, target)] = operations
+        for request, what in _happenings(ledger):
+            before, when = self._latest.get(request, (None, ledger.decisions))
+            self._latest[request] = what, ledger.decisions
+            is_in_flight = ledger.decisions - when < ledger.profile.in_flight
+            state = (*_sort_of_engine(ledger), before, is_in_flight, what)
+            if state not in self._states:
+                self._states.add(state)
+                self.found[state] = operations
+
+    def _number(self, code: CodeType) -> int | None:
+        path = code.co_filename
+        self._numbers[path] = None
+        if path.startswith(self._prefixes):
+            self._numbers[path] = len(self._files) << 2 * _LINE_BITS
+            self._files.append(path.removeprefix(self._root))
+        return self._numbers[path]
+
+
+def _sort_of_engine(ledger: Ledger) -> tuple[object, ...]:
+    profile = ledger.profile
+    kinds = tuple(sorted({group.kind for group in profile.groups}))
+    return kinds, profile.in_flight, profile.speculates, profile.connector
+
+
+def _happenings(ledger: Ledger) -> list[tuple[Request, object]]:
+    last, block = ledger.last, ledger.profile.block_size
+    happened: list[tuple[Request, object]] = []
+    for request in last.preempted:
+        is_in_prompt = request.furthest < request.call.context
+        happened.append((request, ("preempted", last.decided, is_in_prompt)))
+    for work in last.work:
+        if work.tokens is not None:
+            hit = "inside a block" if work.start % block else bool(work.start)
+            is_whole = work.start + work.length >= len(work.tokens)
+            request = ledger.latest_request[work.name]
+            happened.append((request, ("admitted", hit, is_whole, bool(request.call.answered))))
+    for event in last.from_connector:
+        if type(event) is Filling or (type(event) is HandedOver and event.keeps):
+            happened.append((ledger.latest_request[event.name], type(event).__name__))
+    if type(last.op) is Append and last.call:
+        happened += [(each, ("appended", each.phase.value)) for each in last.call.requests]
+    for request in last.ended:
+        happened.append((request, (request.ended_by, str(request.ended_while))))
+    return happened
