@@ -14,7 +14,8 @@ from conformance.trace.write import dumps
 from conformance.triage.simpler import merged
 
 MOST_FROM_A_RUN, _MOST_KEPT = 300, 600
-_NAMES = "corpus/" + "[0-9a-f]" * 12 + ".toml"
+_SUFFIX = ".trace"  # so that replaying the folder replays only its findings
+_NAMES = "corpus/" + "[0-9a-f]" * 12 + _SUFFIX
 
 
 def read(folder: Path, extra_settings: Collection[str]) -> list[Trace]:
@@ -31,7 +32,7 @@ def add(folder: Path, traces: Iterable[Trace]) -> None:
     for trace in traces:
         text = dumps(replace(trace, ops=merged(trace.ops)))
         name = sha256(text.encode(errors="replace")).hexdigest()[:12]
-        (path := folder / "corpus" / f"{name}.toml").parent.mkdir(exist_ok=True)
+        (path := folder / "corpus" / f"{name}{_SUFFIX}").parent.mkdir(exist_ok=True)
         files.write(path, text, is_durable=False)
     # Another campaign may be doing the same.
     with suppress(FileNotFoundError):

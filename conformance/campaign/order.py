@@ -34,6 +34,7 @@ class Order:
     fixtures: tuple[str, ...] = ()  # this shard's share of those to compare with the baseline
     ends_at_first_failure: bool = False
     corpus: tuple[Trace, ...] = ()  # this shard's share of what earlier runs have kept
+    draws_only_sizes: bool = False
     # The same for each process of one shard, and for no other.
     name: str = ""
 

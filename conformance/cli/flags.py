@@ -9,15 +9,18 @@ from typing import TypeVar
 
 from conformance import extensions
 from conformance.cli.output import say
+from conformance.deployment.resolve import Deployment, resolve
+from conformance.deployment.words import read_words
 from conformance.engines import EngineError, renames
 from conformance.observation.profile import Devices
+from conformance.printable import one_line
 from conformance.process.supervisor.supervised import (
     SupervisedEngine,
     Target,
     patch_from_environment,
 )
-from conformance.releases import choice
-from conformance.releases.catalog import Release
+from conformance.releases import choice, installed
+from conformance.releases.catalog import VERSIONS, Release, release_for
 from conformance.trace import values
 from conformance.trace.fixtures import find_trace
 from conformance.trace.model import BACKENDS, Trace
@@ -52,6 +55,7 @@ class EngineFlags:
         self.model = parsed("--model", options.model, values.model)
         self.hang_seconds = parsed("--hang-time", options.hang_time, values.seconds)
         self.extra_settings = choice.extra_settings(self.vllm)
+        self.config = parsed("--config", options.config, read_words)
         self.plugins = tuple(options.plugin or ())
         extensions.load(self.plugins)
 
@@ -65,9 +69,9 @@ class EngineFlags:
                 raise EngineError(f"the sim backend needs the V1 engine, not {each}")
 
     @contextmanager
-    def engine(self, release: Release | None) -> Iterator[SupervisedEngine]:
+    def engine(self, release: Release | None, backend: str = "") -> Iterator[SupervisedEngine]:
         self.refuse_unfit(release)
-        backend = self.backend_for(release)
+        backend = backend or self.backend_for(release)
         like = Target(backend, None, self.hang_seconds, patch_from_environment())
         target = choice.target_for(release, replace(like, renames=self.renames), say)
         say(f"Loading {release or 'the installed vLLM'}")
@@ -75,6 +79,24 @@ class EngineFlags:
             if backend == "auto":
                 say_backend_taken(engine.found_devices)
             yield engine
+
+    def release_for_config(self) -> Release | None:
+        """Its model is not known yet, so with no other word it is the newest."""
+        release = self.vllm or (None if installed.installed_folder() else release_for(VERSIONS[-1]))
+        if release.has_v0 if release else installed.installed_has_v0():
+            raise EngineError("--config takes a release with the V1 engine alone")
+        return release
+
+    def deployment(self) -> Deployment | None:
+        """From here on, the release is the one that it was read with."""
+        if not self.config:
+            return None
+        self.vllm = self.release_for_config()
+        with self.engine(self.vllm, "sim") as engine:
+            deployment = resolve(engine, self.config)
+        for note in deployment.notes:
+            say(f"note: {one_line(note)}")
+        return deployment
 
     def backend_for(self, release: Release | None) -> str:
         return choice.backend_for(

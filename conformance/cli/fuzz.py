@@ -12,6 +12,7 @@ from conformance.cli.flags import EngineFlags, parsed, say_backend_taken
 from conformance.cli.output import say
 from conformance.cli.progress import progress_display
 from conformance.cli.report import exit_status, show_outcome
+from conformance.deployment.resolve import BLOCK
 from conformance.engines import EngineError
 from conformance.engines.observable import refuse_unobservable
 from conformance.engines.topology import devices_for
@@ -52,8 +53,11 @@ def run(options: Namespace) -> int:
     )
     front = parsed("--front", options.front, lambda name: values.choice(name, "front", FRONTS))
     known = read_known(options.known) if options.known else ()
-    release = choice.choose_for_all(flags.vllm, models)
     refuse_unobservable(pinned)
+    if deployment := flags.deployment():
+        models = models or (deployment.preset,)
+        pinned = {"block_size": BLOCK} | deployment.features | pinned
+    release = choice.choose_for_all(flags.vllm, models)
     flags.refuse_unfit(release)
 
     order = Order(
@@ -75,6 +79,7 @@ def run(options: Namespace) -> int:
         renames=flags.renames,
         baseline=flags.baseline,
         fixtures=tuple(fixture_paths()) if flags.baseline else (),
+        draws_only_sizes=bool(deployment),
         ends_at_first_failure=bool(flags.baseline and not (asked_seconds or transitions)),
     )
     # A seed promises the same run again, which what earlier runs have kept would change.

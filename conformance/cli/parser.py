@@ -87,9 +87,41 @@ def build_parser() -> ArgumentParser:
     )
     _engine_flags(fuzz)
 
+    affects = _command(commands, "affects", "list the open bugs that a deployment can meet")
+    affects.epilog = "exit codes: 0 none was confirmed; 1 one was; 2 bad input; 3 no engine"
+    _engine_flags(affects, "--vllm", "--assume-version", "--config", "--json")
+    affects.set_defaults(backend="sim")
+
     replay = _command(commands, "replay", "run traces, and list every invariant that they violate")
     replay.add_argument(
-        "traces", nargs="+", metavar="TRACE", help="a file, a folder or a shipped fixture's name"
+        "traces",
+        nargs="+",
+        metavar="TRACE",
+        help="a file, a folder, a shipped fixture's name, or a log of requests that ends in .jsonl",
+    )
+    replay.add_argument(
+        "--engine",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="one of vLLM's EngineArgs, in place of the trace's; may be repeated",
+    )
+    for_logs = replay.add_argument_group("for a log of requests")
+    for_logs.add_argument(
+        "--aborts", metavar="SHARE", help="abort this share of them, such as 0.1 (default: 0)"
+    )
+    for_logs.add_argument("--seed", metavar="N", help="decides which, and when (default: 0)")
+    for_logs.add_argument(
+        "--pool",
+        metavar="N",
+        help="size the pool for this many requests of the model's length, from 1 (default: 8)",
+    )
+    for_logs.add_argument(
+        "--out",
+        type=Path,
+        default=Path("reports/latest"),
+        metavar="DIR",
+        help="where a finding's shrunk trace is saved (default: %(default)s)",
     )
     replay.add_argument(
         "--front",
@@ -178,6 +210,12 @@ def _engine_flags(command: ArgumentParser, *only: str) -> None:
         metavar="FULL.NAME=NEW",
         help="a private name of vLLM's that a probe reads, and that this build has changed; "
         "may be repeated",
+    )
+    add(
+        "--config",
+        metavar="FILE",
+        required=command.prog.endswith("affects"),
+        help='a `vllm serve` YAML file, or the command itself, as "vllm serve MODEL --flags"',
     )
     add("--git-bisect", action="store_true", help="exit with 125 in place of 2 or 3")
     add(

@@ -9,6 +9,8 @@ from pathlib import Path
 from conformance.cli import BAD_INPUT, FOUND, NO_ENGINE
 from conformance.cli.flags import EngineFlags, parsed
 from conformance.cli.output import say, show
+from conformance.cli.workloads import Workloads, is_workload
+from conformance.deployment.resolve import FEATURES, Deployment
 from conformance.engines import EngineError
 from conformance.engines.observable import refuse_unobservable
 from conformance.findings.results import Replay, Status
@@ -23,6 +25,7 @@ from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import find_traces
 from conformance.trace.model import FRONTS, Trace
 from conformance.trace.read import read_trace
+from conformance.trace.settings import parse_assignments
 from conformance.triage import replays as triage
 from conformance.triage.baseline import Baseline
 
@@ -30,9 +33,18 @@ from conformance.triage.baseline import Baseline
 def run(options: Namespace) -> int:
     flags = EngineFlags(options)
     front = parsed("--front", options.front, lambda f: values.choice(f, "front", (*FRONTS, "both")))
+    with values.at("--engine"):
+        pinned = parse_assignments(options.engine, flags.extra_settings)
+    paths = [path for given in options.traces for path in find_traces(given)]
+    logs = Workloads(options, [path for path in paths if is_workload(path)])
+    read = [
+        (p, Trace(()) if is_workload(p) else read_trace(p, flags.extra_settings)) for p in paths
+    ]
+    deployment = flags.deployment()
     by_release: dict[Release | None, list[tuple[Path, Trace]]] = {}
-    for path in (path for given in options.traces for path in find_traces(given)):
-        trace = read_trace(path, flags.extra_settings)
+    for path, trace in read:
+        trace = _as_deployed(trace, deployment, is_workload(path)) if deployment else trace
+        trace = replace(trace, engine=trace.engine | pinned)
         refuse_unobservable(trace.engine)
         release = choice.choose_for_trace(flags.vllm, flags.model, trace)
         by_release.setdefault(release, []).append((path, trace))
@@ -50,7 +62,11 @@ def run(options: Namespace) -> int:
                     baseline = stack.enter_context(Baseline(target, engine))
                 for path, trace in traces:
                     with _going_on(statuses, f"{path}: "):
-                        for done in _replays(engine, baseline, flags, path, trace, front):
+                        for done in (
+                            _of_workload(engine, baseline, flags, logs, path, trace, front)
+                            if is_workload(path)
+                            else _replays(engine, baseline, flags, path, trace, front)
+                        ):
                             if not options.json:
                                 show(("\n" if replays else "") + text.describe_replay(done))
                             replays.append(done)
@@ -71,6 +87,33 @@ def _going_on(statuses: list[int], where: str = "") -> Iterator[None]:
     except (BadInput, EngineError) as error:
         say(f"error: {where}{error}")
         statuses.append(BAD_INPUT if isinstance(error, BadInput) else NO_ENGINE)
+
+
+def _as_deployed(trace: Trace, deployment: Deployment, is_full_size: bool) -> Trace:
+    if is_full_size:
+        return replace(trace, model=deployment.model, engine=deployment.settings)
+    sizes = {name: value for name, value in trace.engine.items() if name not in FEATURES}
+    return replace(trace, model=deployment.preset, engine=sizes | deployment.features)
+
+
+def _of_workload(
+    engine: SupervisedEngine,
+    baseline: Baseline | None,
+    flags: EngineFlags,
+    logs: Workloads,
+    path: Path,
+    trace: Trace,
+    front: str | None,
+) -> Iterator[Replay]:
+    for each in FRONTS if front == "both" else (front or trace.front,):
+        done = logs.replay(engine, path, replace(trace, model=flags.model or trace.model), each)
+        for finding in done.result.findings:
+            alone = replace(done, trace=finding.trace)
+            triage.judge(engine, alone, flags.known(engine), [finding])
+            if baseline:
+                baseline.place(finding)
+        logs.save(done)
+        yield done
 
 
 def _replays(

@@ -12,6 +12,7 @@ from conformance.engines import EngineError
 from conformance.engines.adapter import Adapter
 from conformance.engines.edits import Changes, DoesNotApply, Edit
 from conformance.observation.profile import Build, Devices, Setup
+from conformance.trace.model import Settings
 
 
 def devices() -> Devices:
@@ -38,6 +39,11 @@ class Loader:
 
     def script_args(self, model: str | None) -> dict[str, object]:
         return {**(models.engine_args(model) if model else {}), **self._backend_args}
+
+    def serve_settings(self, words: tuple[str, ...]) -> Settings:
+        reader = import_module("conformance.engines.v1.driver.serve_args")
+        settings: Settings = reader.engine_settings(words)
+        return settings
 
     def start(self, setup: Setup, probe: str | None, copies_at_once: bool) -> Adapter:
         if self._generation == "v1" and self.build.backend != "gpu":

@@ -101,6 +101,7 @@ def _undrivable(op: Op) -> str | None:
     has = {
         f"outputs = {op.outputs!r}": op.outputs != CUMULATIVE,
         "an adapter": op.adapter,
+        "hash_ids": op.hash_ids,
         "images": op.images,
         "embeddings": op.embeds,
         "a stop string": op.stops_on_string,

@@ -120,6 +120,11 @@ class Call:
             self._made_up.clear()
         return due
 
+    def shed_tokens(self) -> None:
+        """Once it has ended, where no later request will begin as it does."""
+        self._prompt = self._before_answer = ()
+        self.outputs, self._made_up = {}, {}
+
     def _take_next_input(self) -> None:
         start = sum(self.inputs[1 : self.answered])
         length = sum(self.inputs[self.answered : self.answered + 1])

@@ -17,6 +17,7 @@ class Checkpoints(NamedTuple):
     grid: int  # a checkpoint is a multiple of this
     start_grid: int  # so must the prefill's start be, and at least this far before it
     stride: int  # and the distance between the two
+    drops_one: bool = False  # it comes a place earlier, for a drafter that cannot use the last
 
 
 class Group(NamedTuple):
@@ -86,6 +87,8 @@ class Profile(NamedTuple):
     lets_requests_rest: bool = False  # a running one may be left out of a decision on purpose
     caches_prefixes: bool = False
     has_drafter_cache: bool = False
+    has_delta_net: bool = False
+    schedules_ahead: bool = False  # by async scheduling
     makes_up_tokens: bool = False  # by `MadeUpTokens`
     speculates: bool = False
     has_mtp_head: bool = False

@@ -8,6 +8,7 @@ from conformance.invariants import output_isolation
 from conformance.model.timeline import Rows
 from conformance.run.novelty import Explorer, Novelty
 from conformance.run.run import Run
+from conformance.trace.ops import STEP, Op, Step
 
 Action = Callable[[Run], Any]  # it is pickled, so it is made of what a module names
 
@@ -61,6 +62,26 @@ def _explorer(server: Any, exploring: Exploring) -> Explorer:
     explorer: Explorer = server.lasting[1]
     explorer.begin()
     return explorer
+
+
+def serve(run: Run, ops: Sequence[Op]) -> None:
+    """For a log that may have no end. Time passes in steps only while there is work."""
+    for op in ops:
+        if not isinstance(op, Step):
+            run.apply(op)
+            _shed_what_has_ended(run)
+            continue
+        for _ in range(op.times):
+            if run.stopped or not run.ledger.runnable:
+                break
+            run.apply(STEP)
+            _shed_what_has_ended(run)
+
+
+def _shed_what_has_ended(run: Run) -> None:
+    for request in run.ledger.last.ended:
+        if not request.call.is_open:
+            request.call.shed_tokens()
 
 
 def held(run: Run) -> list[tuple[str, int, int]]:

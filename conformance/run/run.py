@@ -268,7 +268,7 @@ class Run:
             if call := calls.get(of):
                 shared = call.prompt + (call.outputs[0].tokens if 0 in call.outputs else ())
             shared = shared[:length] + tokens_of(of, length)[len(shared) :]
-        prompt = shared + tokens_of(add.id, add.prompt)[len(shared) :]
+        prompt = shared + add.own_tokens()[len(shared) :]
         for inset in add.insets:
             if add.images and inset.tokens > (most := self.profile.largest_image):
                 raise Unsupported(f"this engine has no room for an image of over {most} tokens")

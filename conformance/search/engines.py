@@ -10,10 +10,10 @@ from typing import NamedTuple
 from conformance.engines import SettingsRefused, SettingUnsupported, StartCrashed, Unsupported
 from conformance.engines.observable import NEED_OWN_WORKER
 from conformance.engines.topology import EXTENSIBLE_CACHE, is_small, needs_own_process
-from conformance.observation.profile import Profile, Setup
+from conformance.observation.profile import Build, Profile, Setup
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.remote import RemoteRun
-from conformance.search.settings import as_deployed, draw_settings, first_settings, varied
+from conformance.search.settings import SIZES, as_deployed, draw_settings, first_settings, varied
 from conformance.trace.model import Settings, Trace
 from conformance.triage.needs import traits
 
@@ -62,6 +62,7 @@ class EngineRota:
         random: Random,
         seed: int,
         on_crash: Callable[[StartCrashed], None],
+        draws_only_sizes: bool = False,
     ) -> None:
         """Searches with consecutive seeds begin with different costly engines."""
         self._seed = seed
@@ -77,12 +78,15 @@ class EngineRota:
         self._beyond_backend: defaultdict[str, set[str]] = defaultdict(set)  # each model's settings
         self._engine, self._pinned, self._random = engine, pinned, random
         build = engine.build
+        self._tunable = build.tunable & SIZES if draws_only_sizes else build.tunable
+        self._keeps_features = draws_only_sizes
         is_large = build.backend == "gpu" and not all(is_small(each, build) for each in models)
         self._pace = _LARGE_ON_DEVICE if is_large else _PACES[build.backend]
         self._fronts = (front,) if front else build.fronts
         # Fronts that cost alike, and share the time evenly.
         self._usual_fronts = self._fronts[:1] if build.has_core_process else self._fronts
         can_split = build.most_workers > 1 and not pinned.keys() & {*_SPLITS, *NEED_OWN_WORKER}
+        can_split &= not draws_only_sizes
         self._splits = list(_SPLITS) if can_split and self._pace.workers_every else []
         random.shuffle(self._splits)
         self._phase = random.randrange(120)
@@ -124,9 +128,11 @@ class EngineRota:
         model, front, settings = setup
         if model not in self.models:
             return False
-        build, settings = self._engine.build, settings | self._pinned
+        if self._keeps_features:
+            settings = {name: value for name, value in settings.items() if name in SIZES}
+        settings = settings | self._pinned
         setup = Setup(model, front if front in self._fronts else self._fronts[0], settings)
-        within = build._replace(tunable=build.tunable - self._beyond_backend[model])
+        within = self._within(model)
         variants = (
             varied(self._random, within, self.firsts[model], settings, self._pinned)
             for _ in range(_VARIANTS * varies)
@@ -137,6 +143,9 @@ class EngineRota:
                     self._serve(each)
                     return True
         return False
+
+    def _within(self, model: str) -> Build:
+        return self._engine.build._replace(tunable=self._tunable - self._beyond_backend[model])
 
     def _serve(self, setup: Setup) -> None:
         self._current, pace = setup, self._pace
@@ -198,7 +207,7 @@ class EngineRota:
         draws = _DRAWS_IF_SPREAD if needs_own_process(plainest, build) else _DRAWS
         for _ in range(0 if shape.is_as_deployed else draws):
             pinned = self._pinned | split
-            within = build._replace(tunable=build.tunable - self._beyond_backend[model])
+            within = self._within(model)
             settings = draw_settings(self._random, within, self.firsts[model], pinned, is_tight)
             if not self._why_not(drawn := Setup(model, shape.front, settings)):
                 return drawn

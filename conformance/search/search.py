@@ -59,6 +59,7 @@ class Plan:
     transitions: float = inf
     fixtures: tuple[str, ...] = ()  # to compare with a baseline, once the search is over
     corpus: tuple[Trace, ...] = ()  # what earlier runs have kept
+    draws_only_sizes: bool = False  # every feature that is not pinned is left to vLLM
     mutates: bool = True
 
 
@@ -109,7 +110,14 @@ class Search:
         self._free_seconds = max(_FREE_START_SECONDS, _FREE_START_SHARE * plan.seconds)
         self._restart_clock()
         self._rota = EngineRota(
-            engine, models, plan.front, plan.pinned, for_settings, plan.seed, self._note_start_crash
+            engine,
+            models,
+            plan.front,
+            plan.pinned,
+            for_settings,
+            plan.seed,
+            self._note_start_crash,
+            plan.draws_only_sizes,
         )
         for first in self._rota.firsts.values():
             self.result.skipped |= invariants.skipped(first)

@@ -15,6 +15,17 @@ from conformance.trace.model import SCRIPTED_CONNECTOR, Settings
 _WIDE = 256  # vLLM's long-standing default batch
 _BUDGET = "max_num_batched_tokens"
 _OFFLOADING_GIB = (2**-14, 2**-12, 2**-10)  # from a few of a preset's blocks to all of them
+SIZES = {
+    "block_size",
+    "max_model_len",
+    "max_num_seqs",
+    _BUDGET,
+    "num_gpu_blocks_override",
+    "encoder_cache_size",
+    # These change no behaviour of a deployment: the presets' tokenizer, and no time for graphs.
+    "skip_tokenizer_init",
+    "enforce_eager",
+}
 # What a trace's operations most depend on.
 _KEPT = {"block_size", "max_model_len", "max_num_seqs", "scheduling_policy", "async_scheduling"}
 

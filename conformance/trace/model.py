@@ -45,6 +45,7 @@ class Expect:
     vllm: tuple[str, ...] = ()
     backends: tuple[str, ...] = ()  # where it is sure to show, if that is not everywhere
     needs: tuple[str, ...] = ()  # what no trace of this bug does without
+    takes: tuple[str, ...] = ()  # kinds of cache, and defaults, without which it cannot happen
     same_bug_as: str | None = None  # the fixture that it is another trace of
     other_causes: tuple[str, ...] = ()  # that other traces of this bug have
 

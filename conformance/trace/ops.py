@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from hashlib import shake_128
-from itertools import count, product
+from itertools import chain, count, product
 from string import ascii_lowercase
 
 # Prompts stay clear of the special tokens, and inside the presets' vocabulary.
@@ -14,6 +14,7 @@ _PROMPT_TOKENS = bytes(8 + byte % 248 for byte in range(256))
 # answer, and answers repeat themselves, so that n-gram drafts are accepted.
 PENALTY = -2.0
 _SHORT = 128
+HASHED_TOKENS = 512  # for each of a request's `hash_ids`
 OUTPUT_KINDS = CUMULATIVE, DELTA, FINAL = "cumulative", "delta", "final"
 STOP_KINDS = TOKEN, STRING = "token", "string"
 LOADS = LATER, AT_ONCE = "later", "at once"
@@ -77,6 +78,7 @@ class Add:
     unsure: int = 0
     bad_block: int | None = None
     sends: bool = False
+    hash_ids: tuple[int, ...] = ()
 
     @property
     def is_scripted(self) -> bool:
@@ -115,7 +117,17 @@ class Add:
             for each in self.embeds
             if each.at < length
         )
-        return replace(self, prompt=length, prefix=prefix, images=images, embeds=embeds)
+        fitted = replace(self, prompt=length, prefix=prefix, images=images, embeds=embeds)
+        ids = self.hash_ids[: -(-length // HASHED_TOKENS)]
+        return replace(fitted, hash_ids=ids) if ids != self.hash_ids else fitted
+
+    def own_tokens(self) -> tuple[int, ...]:
+        """Its prompt, before a prefix, images or embeddings take their places."""
+        if not self.hash_ids:
+            return tokens_of(self.id, self.prompt)
+        parts = (tokens_of(f"#{each}", HASHED_TOKENS) for each in self.hash_ids)
+        hashed = tuple(chain.from_iterable(parts))[: self.prompt]
+        return hashed + tokens_of(self.id, self.prompt - len(hashed))
 
     def singles(self) -> list["Add"]:
         """One operation for each request that this one adds."""

@@ -162,6 +162,7 @@ _FIELDS: dict[str, Callable[[object], object]] = {
     "load": lambda value: values.choice(value, "kind of load", LOADS),
     "unsure": lambda value: values.whole(value, 0, MOST_LOOKUPS),
     "sends": values.flag,
+    "hash_ids": lambda given: tuple(map(values.whole, values.many(given))),
     "hang_up_after": _length,
     "stop_on": lambda value: values.choice(value, "kind of stop", STOP_KINDS),
     "grammar": values.flag,
@@ -186,6 +187,7 @@ def _expect(given: object) -> Expect:
         "same_bug_as": values.text,
         "vllm": values.ranges,
         "needs": _texts,
+        "takes": _texts,
         "other_causes": _texts,
         "backends": lambda value: tuple(
             values.choice(v, "backend", BACKENDS) for v in values.many(value)

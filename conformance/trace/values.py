@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -39,6 +39,13 @@ def whole(value: object, least: int | None = None, most: int | None = None) -> i
     if most is not None and number > most:
         raise BadInput(f"{number:,} is over the limit of {most:,}")
     return number
+
+
+def number(value: str, least: float, most: float) -> float:
+    with suppress(ValueError):
+        if least <= (amount := float(value)) <= most:
+            return amount
+    raise BadInput(f"expected a number from {least:g} to {most:g}, got {shown(value)}")
 
 
 def flag(value: object) -> bool:

@@ -37,6 +37,8 @@ def _inline(item: Op | Prefix | Inset) -> str:
         value = getattr(item, field.name)
         if isinstance(value, Prefix):
             pairs.append(f"{field.name} = {_inline(value)}")
+        elif value and field.name == "hash_ids":
+            pairs.append(f"{field.name} = {list(value)}")
         elif value and isinstance(value, tuple):
             pairs.append(f"{field.name} = [{', '.join(map(_inline, value))}]")
         elif value != field.default:

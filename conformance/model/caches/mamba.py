@@ -114,7 +114,7 @@ class MovingState(FixedState):
                 if boundary // size - 1 == first:
                     table.column = first
         elif (rule := self.details) and first - 1 >= start // size:
-            position = (end - 1) // rule.grid * rule.grid
+            position = (end - (rule.grid if rule.drops_one else 1)) // rule.grid * rule.grid
             if (
                 start % rule.start_grid == 0
                 and position - start >= rule.start_grid

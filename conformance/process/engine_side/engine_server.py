@@ -19,6 +19,7 @@ from conformance.observation.tokens import Tokens
 from conformance.process.engine_side import inherited, script_runner
 from conformance.process.wire import AHEAD, Doing, HarnessFault, Question, Wire
 from conformance.trace.errors import BadInput
+from conformance.trace.model import Settings
 from conformance.trace.ops import Op
 
 # With Python's 700, the collector takes a twentieth of a search on `sim`.
@@ -50,6 +51,9 @@ class EngineServer:
     def patch(self, spelled: str) -> None:
         path, _, argument = spelled.partition("::")
         runpy.run_path(path, {"ARGUMENT": argument}, run_name="__patch__")
+
+    def serve_settings(self, words: tuple[str, ...]) -> Settings:
+        return self._loader.serve_settings(words)
 
     def run_script(self, path: str, output: str, model: str | None) -> int:
         return script_runner.run_script(path, output, self._loader.script_args(model))

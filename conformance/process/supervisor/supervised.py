@@ -19,7 +19,7 @@ from conformance.extensions import ADDED
 from conformance.observation.profile import ANY_CONNECTOR, Build, Devices, Profile, Setup
 from conformance.process.supervisor.child import Child, ChildLost
 from conformance.process.supervisor.visit import BRIEF_CALL_HANGS, Visit
-from conformance.trace.model import PRESETS
+from conformance.trace.model import PRESETS, Settings
 
 PATCH_VARIABLE = "VLLM_CONFORMANCE_PATCH"
 # A GPU compiles kernels on first use, and may have a large model to download and load.
@@ -202,6 +202,11 @@ class SupervisedEngine:
         if self._child:
             self._child.end_server()
         self._has_server, self._needs_start = False, True
+
+    def serve_settings(self, words: tuple[str, ...]) -> Settings:
+        """What vLLM's parser makes of the words after `vllm serve`."""
+        settings: Settings = self._call("serve_settings", words)
+        return settings
 
     def run_script(self, path: str, output: str, model: str | None) -> int:
         """Its exit status. It gets an engine server in which no engine has run, and uses it up."""

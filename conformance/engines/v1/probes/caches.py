@@ -40,5 +40,6 @@ def _mamba(manager: Any) -> Group:
             manager.cache_hit_alignment_tokens,
             manager.block_pool.hash_block_size,
             declared.prefill_checkpoint_alignment,
+            vars(manager).get("drop_eagle_checkpoint_block", False),
         )
     return Group("moving state" if moves else "fixed state", manager.block_size, checkpoints)

@@ -91,6 +91,8 @@ def profile_of(
         or "max_num_scheduled_tokens" in setup.settings,
         caches_prefixes=config.cache_config.enable_prefix_caching,
         has_drafter_cache=bool(speculation) and not speculation.method.startswith("ngram"),
+        has_delta_net=hasattr(model.hf_text_config, "linear_num_value_heads"),
+        schedules_ahead=bool(limits.async_scheduling),
         workers=config.parallel_config.world_size,
         makes_up_tokens=not computes,
         speculates=bool(speculation),

@@ -1,0 +1,49 @@
+"""`vllm-conformance replay`, for logs of requests."""
+
+from argparse import Namespace
+from collections.abc import Iterable
+from pathlib import Path
+
+from conformance.cli.flags import parsed
+from conformance.cli.output import say
+from conformance.findings.results import Replay
+from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.report import traces
+from conformance.run.model_choice import choose_model
+from conformance.run.workload import Load, replay_workload, setup_for
+from conformance.trace import values, workload
+from conformance.trace.model import Trace
+from conformance.triage.shrink import shrink
+
+_POOL, _LARGEST_POOL = 8.0, 10_000
+_SHRINK_SECONDS = 120.0
+
+
+def is_workload(path: Path) -> bool:
+    return path.suffix.lower() == workload.SUFFIX
+
+
+class Workloads:
+    def __init__(self, options: Namespace, paths: Iterable[Path]) -> None:
+        """Every line is checked here, before any engine starts."""
+        self._aborts = parsed("--aborts", options.aborts, lambda v: values.number(v, 0, 1)) or 0.0
+        self._seed = parsed("--seed", options.seed, lambda v: values.whole(v, 0)) or 0
+        pool = parsed("--pool", options.pool, lambda v: values.number(v, 1, _LARGEST_POOL))
+        self._loads = {path: Load(workload.longest_request(path), pool or _POOL) for path in paths}
+        self._out: Path = options.out
+
+    def replay(self, engine: SupervisedEngine, path: Path, on: Trace, front: str) -> Replay:
+        """`on` has the model and the settings that were asked for."""
+        model, _ = choose_model(engine.build, on.model)
+        setup = setup_for(engine, model, front, on.engine, self._loads[path])
+        done = replay_workload(engine, setup, workload.operations(path, self._aborts, self._seed))
+        done.path = path
+        for finding in done.result.findings:
+            say(f"Shrinking a {finding.signature.invariant} finding")
+            shrink(engine, finding, setup.settings, _SHRINK_SECONDS)
+        return done
+
+    def save(self, done: Replay) -> None:
+        if done.result.findings:
+            traces.prepare_folder(self._out)
+            traces.Saver(self._out).save(done.result.findings)

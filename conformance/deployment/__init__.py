@@ -1,0 +1,1 @@
+"""What a `vllm serve` configuration is, and which open bugs it can meet."""

@@ -1,0 +1,193 @@
+"""Which of the bugs that are open in a release a deployment can meet.
+
+"No" goes by what a bug takes, which its fixture says. "Yes" is a replay that shows the bug with the
+deployment's features, on its kinds of cache. Anything else is "unknown".
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from random import Random
+from typing import Literal, NamedTuple
+
+from conformance.deployment.resolve import AMOUNTS, FEATURES, Deployment
+from conformance.findings.impact import Impact
+from conformance.findings.violations import Signature
+from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.remote import RemoteRun
+from conformance.run.replay import CANNOT_RUN, start_for
+from conformance.search import fitting, moves
+from conformance.search.mutation import Mutator
+from conformance.trace.fixtures import shipped_fixtures
+from conformance.trace.model import SCRIPTED_CONNECTOR, Expect, Trace
+from conformance.trace.ops import OPS
+from conformance.triage.evidence import Judge
+from conformance.triage.impact import impact_of_fixture
+from conformance.triage.known import known_for
+from conformance.triage.needs import CONNECTOR, PRESSURE, traits
+from conformance.versions import in_range
+
+_POOL = "num_gpu_blocks_override"
+# Other features and cache groups take other blocks, so pools near the fixture's are tried too.
+_MORE_BLOCKS, _ROOM = (0, 1, 2, -1, 4, -2, 6, -4, 9, -6, 13, -9), 64
+_MOST_POOLS, _MUTANTS = 4, 30
+_OPPOSITES = {"true": "false", "false": "true", "priority": "fcfs", "recompute": "fail"}
+
+
+class Answer(NamedTuple):
+    name: str
+    affected: Literal["yes", "no", "unknown"]
+    reason: str
+    title: str
+    avoid: tuple[str, ...]  # any one of these changes
+    impact: Impact | None
+    source: str | None
+
+
+def answers(
+    deployment: Deployment, version: str, engine_for: Callable[[str], SupervisedEngine]
+) -> list[Answer]:
+    """`engine_for` gives the engine of a backend."""
+    found = []
+    for name, traces in _open_bugs(version).items():
+        main, impact = shipped_fixtures()[name], impact_of_fixture(name)
+        lacks = [_lacking(deployment, trace) for trace in traces]
+        candidates = [trace for trace, lack in zip(traces, lacks, strict=True) if not lack]
+        answer = Answer(name, "no", "", main.title or name, (), impact, main.source)
+        if not candidates:
+            fewest: list[str] = min(lacks, key=len)
+            found.append(answer._replace(reason=f"it takes {' and '.join(fewest)}"))
+            continue
+        answer = answer._replace(avoid=tuple(_ways_round(candidates[0])))
+        if any(_shows(deployment, version, engine_for, trace) for trace in candidates):
+            reason = f"a replay on {deployment.preset} shows it with this configuration's features"
+            found.append(answer._replace(affected="yes", reason=reason))
+        else:
+            reason = "this configuration has all that it is known to take, but no replay showed it"
+            found.append(answer._replace(affected="unknown", reason=reason))
+    return sorted(found, key=_worst_first)
+
+
+def _worst_first(answer: Answer) -> tuple[object, ...]:
+    rank = answer.impact.rank if answer.impact else (True,)
+    return ("yes", "unknown", "no").index(answer.affected), rank, answer.name
+
+
+def _open_bugs(version: str) -> dict[str, list[Trace]]:
+    bugs: dict[str, list[Trace]] = {}
+    for name, trace in shipped_fixtures().items():
+        if trace.expect and in_range(version, trace.expect.vllm):
+            bugs.setdefault(trace.expect.same_bug_as or name, []).append(trace)
+    # Those that show on `sim` are quicker to try.
+    return {name: sorted(traces, key=_backend_for, reverse=True) for name, traces in bugs.items()}
+
+
+def _backend_for(trace: Trace) -> str:
+    expect = trace.expect or Expect()
+    return "cpu" if expect.lack_on("sim") or expect.invariant == "output-isolation" else "sim"
+
+
+def _settings_taken(trace: Trace) -> list[str]:
+    """Its other needs are up to the clients and the load."""
+    assert trace.expect
+    up_to_others = (*OPS, PRESSURE, "async front")
+    return [need for need in trace.expect.needs if need.partition(".")[0] not in up_to_others]
+
+
+def _lacking(deployment: Deployment, trace: Trace) -> list[str]:
+    assert trace.expect
+    has = {*traits(Trace((), deployment.features)), *deployment.layers}
+    lacking = [
+        "a connector" if need == CONNECTOR else need
+        for need in (*_settings_taken(trace), *trace.expect.takes)
+        if has.isdisjoint(need.split(" or "))
+    ]
+    if "add.images" in trace.expect.needs and not deployment.profile.encoder_cache:
+        lacking.append("a model that sees images")
+    is_scripted = SCRIPTED_CONNECTOR in str(deployment.features.get("kv_transfer_config"))
+    if "add.remote" in trace.expect.needs and CONNECTOR in has and not is_scripted:
+        lacking.append("another connector than offloading")
+    if "add.resumable" in trace.expect.needs and deployment.profile.pools:
+        lacking.append("a model that generates")
+    return lacking
+
+
+def _ways_round(trace: Trace) -> Iterator[str]:
+    assert trace.expect
+    for need in (*_settings_taken(trace), *trace.expect.takes):
+        name, _, value = need.partition("=")
+        if value in _OPPOSITES:
+            yield f"set {name}={_OPPOSITES[value]}"
+        elif name in FEATURES or need in _settings_taken(trace):
+            yield f"do without {'a connector' if need == CONNECTOR else need}"
+    if PRESSURE in trace.expect.needs:
+        yield "keep the KV cache from filling"
+    if "add.resumable" in trace.expect.needs:
+        yield "take no streamed input"
+    if {"pause", "reset_prefix_cache"}.intersection(trace.expect.needs):
+        yield "neither pause nor reset the cache while requests are live"
+
+
+def _shows(
+    deployment: Deployment,
+    version: str,
+    engine_for: Callable[[str], SupervisedEngine],
+    fixture: Trace,
+) -> bool:
+    engine = engine_for(_backend_for(fixture))
+    judge = Judge(engine, known_for(version))
+    with engine.throwaway():
+        for signature, trace in _sightings(engine, deployment, fixture):
+            # Another bug may have the same signature.
+            name = judge.rule(signature, trace, tries_needs=False).known_as
+            engine.fix(())
+            if name and _bug_of(shipped_fixtures()[name]) == _bug_of(fixture):
+                return True
+    return False
+
+
+def _bug_of(fixture: Trace) -> Trace:
+    first = fixture.expect and fixture.expect.same_bug_as
+    return shipped_fixtures()[first] if first else fixture
+
+
+def _sightings(
+    engine: SupervisedEngine, deployment: Deployment, fixture: Trace
+) -> Iterator[tuple[Signature, Trace]]:
+    """The fixture's own operations, and then a few that are like them."""
+    expect = fixture.expect or Expect()
+    random, pools = Random(0), 0
+    for trace in _variants(deployment, fixture):
+        with suppress(*CANNOT_RUN):
+            start_for(engine, trace)
+            pools += 1
+            mutator = Mutator(random, engine.profile, lambda: fixture.ops)
+            mutants = _MUTANTS if engine.build.backend == "sim" else _MUTANTS // 10
+            for ops in (fixture.ops, *(mutator.mutated(fixture.ops) for _ in range(mutants))):
+                start_for(engine, trace)
+                run = RemoteRun(engine)
+                run.queue(partial(moves.play, fitting.play, (ops,)))
+                run.drain(compare_outputs=expect.invariant == "output-isolation")
+                for signature, seen in run.sightings.items():
+                    if signature[:2] == (expect.invariant, expect.kind):
+                        yield signature, replace(trace, ops=seen.ops)
+        if pools >= (_MOST_POOLS if PRESSURE in expect.needs else 1):
+            return
+
+
+def _variants(deployment: Deployment, fixture: Trace) -> Iterator[Trace]:
+    assert fixture.expect
+    own, features = fixture.engine, deployment.features
+    sizes = {name: value for name, value in own.items() if name not in FEATURES}
+    # How large a feature is set is part of the fixture's arithmetic.
+    settings = sizes | features | {n: own[n] for n in AMOUNTS.keys() & own.keys() & features.keys()}
+    if not features["enable_chunked_prefill"]:
+        settings.pop("max_num_batched_tokens", None)
+    trace = Trace(fixture.ops, settings, deployment.preset, fixture.front)
+    if not isinstance(blocks := own.get(_POOL), int):
+        yield trace
+        return
+    for more in _MORE_BLOCKS if PRESSURE in fixture.expect.needs else (_ROOM,):
+        if blocks + more > 0:
+            yield replace(trace, engine=settings | {_POOL: blocks + more})

@@ -1,0 +1,67 @@
+"""Replay a log of real requests, a few at a time, and check every transition."""
+
+import time
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+from conformance import invariants
+from conformance.findings.results import Replay, Result
+from conformance.model.caches import caches_of
+from conformance.model.caches.base import Sizes
+from conformance.observation.profile import Setup
+from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run import beside
+from conformance.run.remote import RemoteRun
+from conformance.run.replay import finding_from
+from conformance.trace.model import PRESETS, Settings, Trace
+from conformance.trace.ops import HASHED_TOKENS, Op
+
+_POOL, _LENGTH = "num_gpu_blocks_override", "max_model_len"
+_OPERATIONS_AT_ONCE = 20
+_AS_SERVED: Settings = {"max_num_seqs": 256, "max_num_batched_tokens": 8192}
+
+
+class Load(NamedTuple):
+    longest: int  # request, in tokens
+    pool: float  # in requests of the model's length
+
+
+def setup_for(
+    engine: SupervisedEngine, model: str, front: str, given: Settings, load: Load
+) -> Setup:
+    """Large enough for the log, but for what is given."""
+    settings = _AS_SERVED | {_LENGTH: load.longest}
+    if model in PRESETS:
+        positions = {"max_position_embeddings": given.get(_LENGTH, load.longest)}
+        settings |= {"block_size": HASHED_TOKENS, "hf_overrides": positions}
+        settings["enable_prefix_caching"] = True
+    settings |= given
+    if _POOL not in settings:
+        engine.start(Setup(model, "sync", settings))
+        profile = engine.profile
+        in_flight = profile.token_budget * profile.in_flight
+        sizes = Sizes(profile.block_size, profile.max_model_len, in_flight, profile.lookahead, True)
+        one = sum(cache.blocks_to_start(sizes) for cache in caches_of(profile))
+        settings[_POOL] = 1 + round(one * load.pool)
+    return Setup(model, front, settings)
+
+
+def replay_workload(engine: SupervisedEngine, setup: Setup, ops: Iterable[Op]) -> Replay:
+    """It stops at its first error. A finding has all the operations up to it."""
+    engine.start(setup)
+    run, began, rest = RemoteRun(engine), time.monotonic(), iter(ops)
+    some: Sequence[Op]
+    while not run.stopped and (some := tuple(islice(rest, _OPERATIONS_AT_ONCE))):
+        run.call(partial(beside.serve, ops=some))
+    run.drain(compare_outputs=False)
+    result = Result(engine.build.version, engine.build.backend, setup.model, notes=engine.notes)
+    result.transitions, result.seconds = run.transitions, time.monotonic() - began
+    result.reached, result.skipped = dict(run.reached), invariants.skipped(engine.profile)
+    result.skipped.setdefault("output-isolation", "a workload's outputs are not kept")
+    for seen in run.sightings.values():
+        if not seen.follows:
+            trace = Trace(seen.ops, setup.settings, setup.model, setup.front)
+            result.findings.append(finding_from(seen, trace))
+    return Replay(Trace((), setup.settings, setup.model, setup.front), result, (), {})
