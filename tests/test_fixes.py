@@ -57,6 +57,10 @@ def test_a_fixture_does_not_show_without_what_it_needs(engine_for, name):
 _NO_SCRIPT = (
     "aborting-pause-kills-pooling",  # export drives neither pooling nor the async front
     "checkpoint-overwrites-last-state",  # a lone run has the same fault
+    "failed-block-resumes-without-state",  # export has no scripted connector
+    "failed-sync-load-is-not-taken-back",
+    "load-never-fits-beside-draft-reserve",
+    "whole-load-loses-window-edge",
     "offload-stores-reused-state-block",  # on `cpu`, no draft of its trace is accepted
     "pipeline-runs-drafts-alone",
     "session-resumes-from-wrong-draft",

@@ -107,10 +107,8 @@ def test_a_search_loads_and_finds_nothing_new(engine_for):
 @pytest.mark.parametrize(
     ("more", "says"),
     [
-        ({"kv_transfer_config": {"kv_connector": "NixlConnector"}}, "only Offloading"),
-        ({"kv_transfer_config": "text"}, "only Offloading"),
+        ({"kv_transfer_config": "text"}, "must be a table"),
         ({"kv_offloading_backend": "lmcache"}, "lmcache"),
-        ({"tensor_parallel_size": 2}, "kv_offloading_size"),
     ],
 )
 def test_what_the_probes_cannot_follow_is_refused_by_name(engine_for, more, says):

@@ -12,14 +12,15 @@ from conformance.search.search import Plan
 from conformance.trace.model import INVARIANTS, Trace
 from conformance.trace.ops import Abort, Add, Append, Prefix, Step
 from conformance.trace.read import read_trace
-from tests.faults.catalog import FAULTS
+from tests.faults.catalog import CONNECTOR_FAULTS, COSTLY_FAULTS, FAULTS
 from tests.harness import IN_PROCESS, Counted, hunt, known_on
 
 VERSION, MODEL = "0.34.0", "jamba"
 
 
 def test_every_invariant_has_a_fault():
-    assert {fault.invariant for fault in FAULTS.values()} == set(INVARIANTS)
+    faults = FAULTS | CONNECTOR_FAULTS | COSTLY_FAULTS
+    assert {fault.invariant for fault in faults.values()} == set(INVARIANTS)
 
 
 @pytest.mark.parametrize("name", FAULTS)

@@ -36,6 +36,8 @@ def adds(draw, ids):
     prefix = st.builds(ops.Prefix, ids, st.integers(0, add.prompt))
     add = replace(add, priority=draw(st.integers(-2, 2)), prefix=draw(maybe(prefix)))
     add = replace(add, salt=draw(st.integers(0, 2)), adapter=draw(st.integers(0, 2)))
+    add = replace(add, remote=draw(st.integers(0, 9)), load=draw(st.sampled_from(ops.LOADS)))
+    add = replace(add, bad_block=draw(maybe(sizes)), hash_ids=draw(st.sampled_from([(), (7,)])))
     if draw(flags):
         return replace(add, resumable=True, reads=draw(flags), stop_after=draw(maybe(sizes)))
     starts = draw(st.lists(st.integers(0, add.prompt // 3), max_size=2, unique=True))
@@ -56,6 +58,9 @@ def operations(ids):
         "append": st.builds(ops.Append, ids, sizes, maybe(sizes)),
         "end_input": st.builds(ops.EndInput, ids),
         "compile": st.builds(ops.Compile, ids, flags),
+        "transfer": st.builds(ops.Transfer, ids, maybe(sizes), flags),
+        "load_adapter": st.builds(ops.LoadAdapter, sizes),
+        "remove_adapter": st.builds(ops.RemoveAdapter, sizes),
         "reset_prefix_cache": st.builds(ops.ResetPrefixCache, flags, flags),
         "pause": st.builds(ops.Pause, st.sampled_from(ops.PAUSE_MODES)),
         "resume": st.just(ops.Resume()),

@@ -13,15 +13,17 @@ from conformance.trace.ops import (
     Append,
     EndInput,
     Finish,
+    LoadAdapter,
     Pause,
     Prefix,
     Read,
+    RemoveAdapter,
     ResetPrefixCache,
     Resume,
     Step,
 )
 from conformance.trace.read import read_op
-from tests.faults.catalog import ADAPTER_FAULTS, REQUEST_FAULTS, STREAM_FAULTS
+from tests.faults.catalog import ADAPTER_FAULTS, ADAPTER_SLOT_FAULTS, REQUEST_FAULTS, STREAM_FAULTS
 from tests.faults.reported import REPORTED
 from tests.harness import IN_PROCESS, hunt, known_on
 
@@ -96,6 +98,44 @@ def test_adapters_take_turns_and_share_no_prefix(engine_for, front):
     assert result.findings == []
     assert result.reached["add: more adapters than fit"] == 1
     assert result.reached["prefix cache hit"] == 1
+
+
+_CHANGING_ADAPTERS = (
+    *(LoadAdapter(3), Add("a", 5, 6, adapter=1), Add("b", 5, 4, adapter=2), Step(2)),
+    *(RemoveAdapter(1), Step(), LoadAdapter(2), Finish("a"), Finish("b"), RemoveAdapter(9)),
+    *(Add("c", 5, 6, adapter=2), Add("d", 5, 3), Finish("c")),
+)
+
+
+@pytest.mark.parametrize(("backend", "front"), [("sim", "async"), ("cpu", "sync")])
+def test_adapters_come_and_go_while_requests_run(engine_for, backend, front):
+    engine, settings = engine_for(VERSION, backend), SETTINGS | LORA
+    result = result_of(engine, *_CHANGING_ADAPTERS, front=front, model="llama", settings=settings)
+    assert (result.findings, result.reached["remove_adapter: in use"]) == ([], 1)
+    assert result.reached.get("outputs compared") == (4 if backend == "cpu" else None)
+
+
+@pytest.mark.parametrize("name", ADAPTER_SLOT_FAULTS)
+def test_a_planted_fault_of_the_workers_adapters_is_named(engine_for, name):
+    engine, settings = engine_for(VERSION, "cpu", name), SETTINGS | LORA | {"max_loras": 2}
+    result = result_of(engine, *_CHANGING_ADAPTERS, model="llama", settings=settings)
+    assert result.findings[0].signature.invariant == ADAPTER_SLOT_FAULTS[name].invariant
+
+
+@pytest.mark.parametrize(
+    ("version", "model", "setting"),
+    [
+        (VERSION, "qwen3-next", LORA),
+        (
+            "0.34.0",
+            "mamba",
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 1}},
+        ),
+    ],
+)
+def test_what_the_cpu_kernels_lack_is_refused_by_name(engine_for, version, model, setting):
+    with pytest.raises(Unsupported, match=f"cannot take {next(iter(setting))}"):
+        result_of(engine_for(version, "cpu"), model=model, settings=SETTINGS | setting)
 
 
 def test_an_adapter_is_refused_by_name_without_lora(engine_for):

@@ -1,11 +1,14 @@
 """A model by its config alone: whole on `sim`, and with one layer of each kind on `cpu`."""
 
 import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from conformance.backends.scaling import lacks_weights, scaled
 from conformance.trace.ops import Add, Finish, Prefix
+from tests.harness import command_json
 from tests.test_requests import VERSION, kinds, result_of
 
 # About 70 billion parameters, though with narrow heads.
@@ -55,7 +58,7 @@ def test_one_layer_of_each_kind_is_kept(config, changes):
 
 def test_only_a_folder_with_no_weights_is_scaled(tmp_path):
     assert lacks_weights(str(tmp_path))
-    assert not lacks_weights("org/name")
+    assert not lacks_weights("llama")
     (tmp_path / "model.safetensors").touch()
     assert not lacks_weights(str(tmp_path))
 
@@ -70,3 +73,45 @@ def test_a_large_model_runs_by_its_config(engine_for, tmp_path, backend, change)
     assert bool(kinds(result)) == bool(change)
     assert change or (result.reached["blocks left behind"] and result.reached["prefix cache hit"])
     assert change or ("outputs compared" in result.reached) == (backend == "cpu")
+
+
+class _Hub(BaseHTTPRequestHandler):
+    """It has one model, of which it has only the config."""
+
+    def do_GET(self):
+        path, commit = self.path.partition("?")[0], "0" * 40
+        config = json.dumps(LARGE).encode()
+        if path.endswith("/config.json"):
+            body = config
+        elif "/tree/" in path:
+            file = {"type": "file", "path": "config.json", "size": len(config), "oid": commit}
+            body = json.dumps([file]).encode()
+        elif path.startswith("/api/models/"):
+            about = {"id": "org/large", "sha": commit, "siblings": [{"rfilename": "config.json"}]}
+            body = json.dumps(about).encode()
+        else:
+            body = b""
+        self.send_response(200 if body else 404)
+        self.send_header(*(("ETag", commit) if body else ("X-Error-Code", "EntryNotFound")))
+        self.send_header("X-Repo-Commit", commit)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+
+@pytest.mark.vllm
+def test_a_hub_id_with_no_weights_runs_scaled_down(tmp_path):
+    (trace := tmp_path / "one.toml").write_text(
+        'format = 1\nops = [{ op = "add", id = "a", prompt = 5, max_tokens = 2 }]\n'
+        "engine = { max_model_len = 64, max_num_seqs = 2 }"
+    )
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        env |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "no_proxy": "127.0.0.1"}
+        flags = "--vllm", VERSION, "--backend", "cpu", "--model", "org/large"
+        status, result = command_json("replay", trace, *flags, env=env)
+        hub.shutdown()
+    assert (status, result["reached"]["outputs compared"]) == (0, 2)

@@ -31,7 +31,7 @@ class _Pace(NamedTuple):
 
 
 _PACES = {
-    "sim": _Pace(1500, 100, 20, 40, costly_steps=900),
+    "sim": _Pace(600, 50, 20, 40, costly_steps=600),
     "cpu": _Pace(250, 250, 6, 0, costly_steps=250),
     "gpu": _Pace(400, 100, 0, 1, costly_every=24, costly_steps=3000),
 }

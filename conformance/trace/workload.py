@@ -1,5 +1,6 @@
 """Request logs in the Mooncake format: JSON Lines, one request to a line, read as a stream."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,6 @@ _KEYS = ("timestamp", "input_length", "output_length", "hash_ids")
 
 
 class Line(NamedTuple):
-    number: int
     milliseconds: float
     add: Add
 
@@ -31,13 +31,15 @@ def longest_request(path: Path) -> int:
 
 
 def lines(path: Path) -> Iterator[Line]:
+    # IDs that differ only in their last digits would pass for one burst.
+    names = (f"r{count}_" for count in itertools.count(1))
     with values.at(str(path)):
         try:
             with path.open(encoding="utf-8-sig", errors="replace") as file:
                 for number, text in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
                     if text.strip():
                         with values.at(f"line {number}"):
-                            line = _line(number, text)
+                            line = _line(next(names), text)
                         yield line
         except OSError as error:
             raise BadInput(f"cannot be read: {error.strerror}") from None
@@ -47,7 +49,7 @@ def operations(path: Path, abort_share: float, seed: int) -> Iterator[Op]:
     """Requests come in the file's order, with a step for each 30 ms between them."""
     random, now = Random(seed), None
     aborts: dict[int, list[Abort]] = {}  # by the step before which they come
-    for _, milliseconds, add in lines(path):
+    for milliseconds, add in lines(path):
         due = int(milliseconds // STEP_MILLISECONDS)
         now = due if now is None else now
         for step in (*sorted(step for step in aborts if step < due), due):
@@ -64,7 +66,7 @@ def operations(path: Path, abort_share: float, seed: int) -> Iterator[Op]:
         now = step
 
 
-def _line(number: int, text: str) -> Line:
+def _line(name: str, text: str) -> Line:
     try:
         given = values.table(json.loads(text))
     except (ValueError, RecursionError) as error:
@@ -73,9 +75,7 @@ def _line(number: int, text: str) -> Line:
     parsers = dict(zip(_KEYS, (_time, _prompt, _answer, _ids), strict=True))
     read = document.parsed({key: given[key] for key in _KEYS if key in given}, parsers, _KEYS)
     time, prompt, answer, ids = map(read.__getitem__, _KEYS)
-    return Line(
-        number, time, Add(f"line{number}_", prompt, answer, hash_ids=ids).with_prompt(prompt)
-    )
+    return Line(time, Add(name, prompt, answer, hash_ids=ids).with_prompt(prompt))
 
 
 def _time(value: object) -> float:

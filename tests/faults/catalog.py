@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from conformance.engines.edits import Changes, Edit
 from conformance.triage import fixes_v0, fixes_v1
+from tests.faults.connectors import IN_A_CONNECTOR, IN_THE_SCHEDULER
 from tests.faults.lookalikes import LOOKALIKES
 from tests.faults.reported import REPORTED
 
@@ -473,6 +474,11 @@ OTHER_EDITS = {
         "future.set_result(",
         "assert method != 'sample_tokens'; future.set_result(",
     ),
+    "stale-outputs-add-up": Edit(
+        f"{_SCHEDULER}._preempt_request",
+        "request.num_stale_output_tokens = ",
+        "request.num_stale_output_tokens += ",
+    ),
     "moved-internals": Edit(f"{_SCHEDULER}.__init__", "self.deferred_frees", "self.renamed_frees"),
     "typo-with-speculation": Edit(
         f"{_SCHEDULER}.__init__",
@@ -502,6 +508,62 @@ OTHER_EDITS = {
 }
 
 
+CONNECTOR_FAULTS = {
+    name: Fault(*fault) for name, fault in (IN_THE_SCHEDULER | IN_A_CONNECTOR).items()
+}
+# They cost time, and leave every count and every output right.
+COSTLY_FAULTS = {
+    "hit-stops-a-block-short": _fault(
+        "cache-reuse",
+        "v1.core.kv_cache_manager:KVCacheManager.get_computed_blocks",
+        "request.get_max_cache_hit_length(max_cache_hit_length)",
+        "max(0, request.get_max_cache_hit_length(max_cache_hit_length) - 1)",
+    ),
+    "generated-blocks-are-not-cached": _fault(
+        "cache-reuse",
+        "v1.core.kv_cache_manager:KVCacheManager.allocate_slots",
+        "cache_blocks(request, num_tokens_to_cache)",
+        "cache_blocks(request, min(num_tokens_to_cache, request.num_prompt_tokens))",
+    ),
+    "newest-block-is-evicted-first": _fault(
+        "cache-reuse",
+        f"{_POOL}.free_blocks",
+        "append_n(blocks_to_evict_last)",
+        "append_n(blocks_to_evict_last[::-1])",
+    ),
+    "victim-goes-to-the-back": _fault(
+        "fair-scheduling", f"{_SCHEDULER}._preempt_request", "prepend_request", "add_request"
+    ),
+    "most-urgent-is-the-victim": _fault(
+        "fair-scheduling",
+        f"{_SCHEDULER}.schedule",
+        "(r.priority, r.arrival_time)",
+        "(-r.priority, r.arrival_time)",
+    ),
+    "every-other-request-runs": _fault(
+        "fair-scheduling",
+        f"{_SCHEDULER}.schedule",
+        "prefill_scheduled |= request.is_prefill_chunk",
+        "prefill_scheduled |= request.is_prefill_chunk; req_index += 1",
+    ),
+}
+# Each takes a real runner.
+ADAPTER_SLOT_FAULTS = {
+    "removed-adapter-keeps-its-slot": _fault(
+        "slot-count",
+        "lora.model_manager:LoRAModelManager._deactivate_adapter",
+        "self.lora_index_to_id[index] = None",
+        "pass",
+    ),
+    "row-keeps-its-last-adapter": _fault(
+        "output-isolation",
+        "v1.worker.gpu.lora_utils:LoraState.add_request",
+        "self.lora_ids[req_index] = NO_LORA_ID",
+        "pass",
+    ),
+}
+
+
 def edits_for(name):
     if name.startswith("fix "):
         return FIXES[name.removeprefix("fix ")].edits
@@ -512,6 +574,7 @@ def edits_for(name):
     faults = FAULTS | OFFLOADING_FAULTS | LOCAL_FAULTS | REQUEST_FAULTS
     faults |= ADAPTER_FAULTS | STREAM_FAULTS | IMAGE_FAULTS | TEXT_FAULTS
     faults |= {name: fault for name, (fault, _) in SERVER_FAULTS.items()}
+    faults |= CONNECTOR_FAULTS | COSTLY_FAULTS | ADAPTER_SLOT_FAULTS
     return [faults[name].edit if name in faults else OTHER_EDITS[name]]
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from conformance.engines.edits import Edit
 
 _SCHEDULER = "v1.core.sched.scheduler:Scheduler"
+_SCRIPTED = "conformance.backends.scripted_connector:ScriptedConnector"
 _POOLING = "v1.worker.gpu.pool.pooling_runner:PoolingRunner"
 
 
@@ -159,6 +160,58 @@ REPORTED = {
                 f"{_SCHEDULER}._preempt_request",
                 "= request.num_in_flight_tokens",
                 "= request.num_in_flight_tokens * drop_stale_output",
+            ),
+        ),
+    ),
+    "41951": Reported(
+        "a preempted request loses its place among equal priorities",
+        ("fair-scheduling",),
+        (
+            Edit(
+                f"{_SCHEDULER}._preempt_request",
+                "request.num_preemptions += 1",
+                "request.num_preemptions += 1; request.arrival_time = time.time()",
+            ),
+        ),
+    ),
+    # The report is of a connector that reports both. Ours is made to do the same.
+    "46240": Reported(
+        "a request is aborted during a load, and the connector reports a send as well",
+        ("connector-contract",),
+        (
+            Edit(f"{_SCRIPTED}.request_finished", " and name not in self._under_way", ""),
+            Edit(
+                f"{_SCRIPTED}.end",
+                ".append((name, rank, op.fails))",
+                ".extend([(name, rank, op.fails)] * (1 + (name not in self._scripts)))",
+            ),
+        ),
+    ),
+    # The report is of NIXL's push connector, which does not run here. Ours is given its symptom.
+    "46283": Reported(
+        "the load of an aborted request is never reported, and its blocks leak",
+        ("connector-contract",),
+        (
+            Edit(
+                f"{_SCRIPTED}.request_finished",
+                "return keeps, None",
+                "keeps or self._under_way.pop(name, None); return keeps, None",
+            ),
+        ),
+    ),
+    "43433": Reported(
+        "the engine goes idle while a connector holds a finished request's blocks",
+        ("progress",),
+        (Edit(f"{_SCHEDULER}.has_finished_requests", "self.connector is None", "True"),),
+    ),
+    "50388": Reported(
+        "a failed load stops an engine with several cache groups",
+        ("no-crash",),
+        (
+            Edit(
+                f"{_SCHEDULER}._handle_failed_recving",
+                "affected_req_ids.add(req_id)",
+                "(_,) = self.kv_cache_manager.get_block_ids(req_id); affected_req_ids.add(req_id)",
             ),
         ),
     ),

@@ -1,6 +1,7 @@
 """Bugs from vLLM's tracker that take more than plain requests. Each is put back into 0.35.0 in
 memory, by an edit in `tests/faults/reported.py` that follows the report's account, so it is a
-likeness of the bug and not the release that had it. Each search is that of
+likeness of the bug and not the release that had it. For 46240 and 46283 it is the scripted
+connector that is given the reported connector's fault. Each search is that of
 `fuzz --model all --backend sim --seed 1`, with a limit of 120 s, and two run at a time. A fault in
 the model runner is searched for on `cpu`, with the model and settings shown. Times are search time
 until a finding that no fixture explains. With one seed they are rough.
@@ -20,8 +21,9 @@ from tests.measure import tables
 VERSION, SEED, SECONDS = "0.35.0", 1, 120
 NOT_CAUGHT = {
     "53912": "The report shows corrupt output with MTP and prefix caching, and names no fault.",
-    "42571": "It takes `SimpleCPUOffloadConnector`, which the probes do not observe.",
-    "41951": "A preempted request loses its place. No invariant checks the order of scheduling.",
+    "42571": "It is in `SimpleCPUOffloadConnector`, which needs CUDA's streams.",
+    "39833": "It is in the older model runner, which 0.35.0 lacks.",
+    "44100": "It is in LMCache's own package.",
 }
 
 

@@ -15,6 +15,9 @@ class Local(Attention):
     def most_blocks(self, request: Request) -> int:
         # A decision may begin after drafts that are then rejected.
         settled = min(request.starts, default=0) - self.profile.lookahead * self.profile.in_flight
+        if request.call.answered:
+            # Steps past the end of its last answer are in flight too, though they are dropped.
+            settled -= self.profile.in_flight - 1
         return super().most_blocks(request) - self.first_read(max(0, settled)) // self.block_size
 
     def blocks_to_start(self, sizes: Sizes) -> int:

@@ -1,0 +1,54 @@
+"""Faults to plant where a connector is in play, each with the invariant that must name it."""
+
+from conformance.engines.edits import Edit
+
+_SCHEDULER = "v1.core.sched.scheduler:Scheduler"
+_OURS = "conformance.backends.scripted_connector:ScriptedConnector"
+
+IN_THE_SCHEDULER = {
+    "abort-frees-blocks-under-a-load": (
+        "slot-count",
+        Edit(f"{_SCHEDULER}.finish_requests", "=delay_free_blocks)", "=False)"),
+    ),
+    "kept-blocks-are-freed-at-once": (
+        "slot-count",
+        Edit(f"{_SCHEDULER}._free_request", "|= connector_delay_free_blocks", "|= False"),
+    ),
+    "sent-blocks-are-never-freed": (
+        "slot-count",
+        Edit(
+            f"{_SCHEDULER}._update_from_kv_xfer_finished",
+            "kv_connector_output.finished_sending or ()",
+            "()",
+        ),
+    ),
+    "failed-load-counts-as-computed": (
+        "state-provenance",
+        Edit(f"{_SCHEDULER}._handle_failed_recving", "request.num_computed_tokens = 0", "pass"),
+    ),
+    "request-runs-before-its-load-ends": (
+        "state-provenance",
+        Edit(
+            f"{_SCHEDULER}._handle_blocked_waiting_request",
+            "request_id not in self.finished_recving_kv_req_ids",
+            "self.finished_recving_kv_req_ids.add(request_id)",
+        ),
+    ),
+    "connector-is-not-told-of-aborts": (
+        "finished-id-delivery",
+        Edit(
+            f"{_SCHEDULER}._connector_finished",
+            "self.connector is None",
+            "self.connector is None or request.status == RequestStatus.FINISHED_ABORTED",
+        ),
+    ),
+}
+IN_A_CONNECTOR = {
+    name: ("connector-contract", Edit(f"{_OURS}.{method}", old, new))
+    for name, (method, old, new) in {
+        "later-load-of-nothing": ("get_num_new_matched_tokens", " and tokens > 0", ""),
+        "send-reported-for-ever": ("get_transfer_results", "self._sent, set()", "[self._sent] * 2"),
+        "send-never-reported": ("_end_here", "self._sent.add(name)", "pass"),
+        "bad-blocks-named-with-several-groups": ("_end_here", "not self._is_one_table", "False"),
+    }.items()
+}

@@ -1,0 +1,119 @@
+"""What the search keeps, what it makes of that, and the faults that cost only time."""
+
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from conformance.campaign import corpus_folder
+from conformance.findings.results import Coverage, Result, summed
+from conformance.observation.profile import Feature, Group, Profile
+from conformance.report import html
+from conformance.run.novelty import Branch
+from conformance.search import source
+from conformance.search.corpus import Corpus
+from conformance.search.mutation import Mutator
+from conformance.search.search import Plan
+from conformance.trace.fixtures import shipped_fixtures
+from conformance.trace.model import Trace
+from conformance.trace.ops import STEP, Add
+from conformance.trace.read import read_trace
+from conformance.trace.write import dumps
+from tests.faults.catalog import COSTLY_FAULTS
+from tests.harness import IN_PROCESS, Counted, hunt, known_on
+from tests.outcomes import MARKUP, leak, outcome_of
+
+VERSION = "0.35.0"
+TRACE = Trace((Add("a", 5, 2), STEP, STEP, STEP), {"block_size": 4}, "llama")
+
+
+def test_only_what_reaches_something_new_is_kept():
+    corpus, branch = Corpus({}), Branch("file.py", 1, 2)
+    assert corpus.offer(TRACE, {branch: 2}).trace.ops == TRACE.ops[:2]
+    assert corpus.offer(TRACE, {branch: 4}) is None
+    other = Corpus({})
+    other.adopt(corpus.entries * 2)
+    assert (len(other.entries), other.offer(TRACE, {branch: 1})) == (1, None)
+
+
+def test_a_trace_that_runs_a_changed_line_is_worth_more():
+    corpus = Corpus({"file.py": {7}})
+    plain, changed = (corpus.offer(TRACE, {Branch("file.py", 1, line): 1}) for line in (2, 7))
+    assert changed.weight > 2 * plain.weight
+
+
+def test_every_mutant_can_be_saved_and_read(tmp_path):
+    groups = (Group("attention", 4),)
+    profile = Profile(4, 48, 4, 8, 8, 20, 4, groups, frozenset(Feature), "finished_req_ids")
+    random, parents = Random(0), [trace.ops for trace in shipped_fixtures().values()]
+    mutator, differing = Mutator(random, profile, lambda: random.choice(parents)), 0
+    for ops in parents * 4:
+        (path := tmp_path / "mutant.toml").write_text(dumps(Trace(mutant := mutator.mutated(ops))))
+        assert read_trace(path).ops == mutant
+        differing += mutant != ops
+    assert differing > 3 * len(parents)
+
+
+def test_the_folder_keeps_a_bounded_corpus_and_outlives_damage(tmp_path):
+    traces = [replace(TRACE, ops=(Add("a", length, 1),)) for length in range(1, 700)]
+    corpus_folder.add(tmp_path, traces)
+    assert len(kept := corpus_folder.read(tmp_path, ())) == 600
+    assert all(trace in traces for trace in kept)
+    next((tmp_path / "corpus").iterdir()).write_text("not a trace")
+    assert len(corpus_folder.read(tmp_path, ())) == 599
+
+
+def test_changed_lines_that_never_ran_are_reported(tmp_path):
+    before = "def f(x):\n    if x:\n        return 1\n    return 2\n"
+    for name, code in (("old", before), ("new", before.replace("1", "3").replace("2", "4"))):
+        (tmp_path / name / "v1").mkdir(parents=True)
+        (tmp_path / name / "v1/a.py").write_text(code)
+    changed = source.changed_lines(root := str(tmp_path / "new"), str(tmp_path / "old"))
+    assert changed == {"v1/a.py": {3, 4}}
+    outcome = outcome_of()
+    outcome.result.coverage = source.coverage_of(root, [Branch("v1/a.py", 2, 4)], changed)
+    assert outcome.result.changed_and_never_run == {"v1/a.py:f": [3]}
+    assert "v1/a.py:f, line 3" in html.page(outcome)
+
+
+def test_a_line_that_any_shard_ran_was_run():
+    one, other = (
+        Result("", "", "", coverage={"a.py:f": Coverage(3, missed)}) for missed in ((1, 2), (2, 3))
+    )
+    assert summed([one, other]).coverage == {"a.py:f": Coverage(3, (2,))}
+
+
+def test_the_page_plots_the_search_and_lists_functions():
+    outcome = outcome_of(leak(first_seen_s=30.0))
+    outcome.result.growth = [(15.0, 10), (45.0, 20)]
+    outcome.result.coverage = {f"a.py:{MARKUP}": Coverage(5, (1, 2))}
+    page = html.page(outcome)
+    assert 'points="0.0,158.0 200.0,80.0 600.0,2.0 800.0,2.0"' in page
+    assert "3 of 5" in page and "<script>" not in page
+
+
+@pytest.mark.parametrize("name", COSTLY_FAULTS)
+def test_a_fault_that_costs_only_time_is_a_warning(engine_for, name):
+    quarry = {name: lambda found: found.signature.invariant == COSTLY_FAULTS[name].invariant}
+    plan = {**IN_PROCESS, "known": known_on(VERSION), "shrinks": False}
+    found = hunt(engine_for(VERSION, "sim", name), "llama", 1, 300, quarry, **plan)[name]
+    assert found.violation.severity == "warning"
+
+
+def test_mutation_follows_from_the_seed_and_finds_nothing_new(engine_for):
+    def searched(**more):
+        plan = Plan("llama", 3600, 3, known=known_on(VERSION), **IN_PROCESS, **more)
+        search = Counted(engine_for(VERSION, "sim"), plan, 10 if more else 130)
+        assert not [finding.signature for finding in search.run().findings if finding.is_new]
+        return search
+
+    first = searched()
+    assert first.result.reached["transitions in mutated traces"] > 1000
+    assert searched().operations == first.operations
+    schedule = first.result.coverage["v1/core/sched/scheduler.py:Scheduler.schedule"]
+    assert 0 < len(schedule.missed) < schedule.lines / 2
+
+    # A later run begins with what this one has kept.
+    kept = first.guide.corpus.entries[-1].trace
+    (setup, ops), *_ = searched(corpus=(kept,)).operations
+    assert (setup.settings, ops[0]) == (kept.engine, kept.ops[0])
