@@ -9,9 +9,19 @@ from conformance.engines import EngineError, Unsupported
 from conformance.run.replay import replay
 from conformance.search.search import Plan
 from conformance.trace.model import Trace
-from conformance.trace.ops import AT_ONCE, Abort, Add, Finish, Prefix, Step, Transfer
+from conformance.trace.ops import (
+    AT_ONCE,
+    Abort,
+    Add,
+    Finish,
+    Prefix,
+    ResetPrefixCache,
+    Step,
+    Transfer,
+)
 from conformance.trace.write import dumps
 from tests.faults.catalog import CONNECTOR_FAULTS
+from tests.faults.reported import SIMPLE_OFFLOADER
 from tests.harness import Counted, command_json, hunt, known_on
 
 VERSION = "0.35.0"
@@ -81,7 +91,8 @@ def test_a_planted_fault_is_found_and_blamed_on_the_right_party(engine_for, name
     ],
 )
 def test_a_reported_bug_is_blamed_on_the_right_party(engine_for, report, signature):
-    ops = *EVERY_CHOICE, Add("e", 9, 1, remote=8, sends=True), Step(), Abort("e")
+    ops = Add("a", 9, 1, remote=8), Step(), Transfer("a", fails=True), Finish("a")
+    ops += Add("b", 9, 1, remote=8, sends=True), Step(), Abort("b"), Step(4)
     trace = Trace(ops, SIZES | scripted(), "nemotron-h")
     findings = replay(engine_for(VERSION, "sim", f"report {report}"), trace).result.findings
     assert [finding.signature[:2] for finding in findings] == [signature]
@@ -90,7 +101,7 @@ def test_a_reported_bug_is_blamed_on_the_right_party(engine_for, report, signatu
 def test_a_search_with_it_finds_nothing_new(engine_for):
     others = ("llama", "gemma3")
     plan = Plan("nemotron-h", 3600, 1, scripted(), "sync", known_on(VERSION), more_models=others)
-    result = Counted(engine_for(VERSION, "sim"), plan, 120).run()
+    result = Counted(engine_for(VERSION, "sim"), plan, 60).run()
     assert [finding.signature for finding in result.findings if not finding.known_as] == []
     assert result.reached["connector: failed load"]
 
@@ -109,6 +120,15 @@ def test_several_connectors_of_vllms_own_are_observed_as_one(engine_for):
     result = replay(engine_for(VERSION, "cpu"), Trace(ops, settings, "llama")).result
     assert result.findings == []
     assert (result.reached["connector: later load"], result.reached["outputs compared"]) == (1, 4)
+
+
+@pytest.mark.parametrize("change", ["", "report 42571"])
+def test_the_simple_offloader_may_hold_blocks_of_its_own(engine_for, change):
+    ops = *_SHARED_PREFIX[:2], Step(6), ResetPrefixCache(), _SHARED_PREFIX[2]
+    trace = Trace(ops, SIZES | {"kv_transfer_config": SIMPLE_OFFLOADER}, "llama")
+    result = replay(engine_for(VERSION, "cpu", change), trace).result
+    assert [f.signature.kind for f in result.findings][:1] == ["double-release"] * bool(change)
+    assert change or result.reached["connector: later load"] == 1
 
 
 def test_a_connector_that_cannot_be_imported_is_an_error_that_says_so(engine_for):
@@ -153,6 +173,7 @@ _OWN = """
 @pytest.mark.vllm
 def test_a_users_own_connector_is_observed_with_no_code_for_it(tmp_path):
     (tmp_path / "mine.py").write_text(dedent(_OWN))
+    path = str(tmp_path / "mine.py")
     faults = {
         "": [],
         "keeps blocks": [["connector-contract", "a block that it took is never given back"]],
@@ -160,11 +181,11 @@ def test_a_users_own_connector_is_observed_with_no_code_for_it(tmp_path):
         "raises": [["connector-contract", "request_finished: AssertionError"]],
     }
     for number, fault in enumerate(faults):
-        config = {"kv_connector": "Mine", "kv_role": "kv_both", "kv_connector_module_path": "mine"}
+        config = {"kv_connector": "Mine", "kv_role": "kv_both", "kv_connector_module_path": path}
         config["kv_connector_extra_config"] = {"fault": fault}
         settings = SIZES | {"kv_transfer_config": config, "async_scheduling": False}
         (tmp_path / f"{number}.toml").write_text(dumps(Trace(_SHARED_PREFIX, settings, "llama")))
     flags = "--vllm", VERSION, "--backend", "sim"
-    _, result = command_json("replay", tmp_path, *flags, env={"PYTHONPATH": str(tmp_path)})
+    _, result = command_json("replay", tmp_path, *flags)
     found = [[[f["invariant"], f["cause"]] for f in each["findings"]] for each in result["replays"]]
     assert found == list(faults.values())

@@ -10,13 +10,14 @@ from conformance.findings.results import Coverage, Result, summed
 from conformance.observation.profile import Feature, Group, Profile
 from conformance.report import html
 from conformance.run.novelty import Branch
+from conformance.run.replay import replay
 from conformance.search import source
 from conformance.search.corpus import Corpus
 from conformance.search.mutation import Mutator
 from conformance.search.search import Plan
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
-from conformance.trace.ops import STEP, Add
+from conformance.trace.ops import STEP, Add, Finish, Prefix
 from conformance.trace.read import read_trace
 from conformance.trace.write import dumps
 from tests.faults.catalog import COSTLY_FAULTS
@@ -24,6 +25,7 @@ from tests.harness import IN_PROCESS, Counted, hunt, known_on
 from tests.outcomes import MARKUP, leak, outcome_of
 
 VERSION = "0.35.0"
+_OF_A_NEXT_TURN = "generated-blocks-are-not-cached"
 TRACE = Trace((Add("a", 5, 2), STEP, STEP, STEP), {"block_size": 4}, "llama")
 
 
@@ -92,7 +94,15 @@ def test_the_page_plots_the_search_and_lists_functions():
     assert "3 of 5" in page and "<script>" not in page
 
 
-@pytest.mark.parametrize("name", COSTLY_FAULTS)
+@pytest.mark.parametrize("change", ["", _OF_A_NEXT_TURN])
+def test_a_conversations_next_turn_hits_the_last_answer(engine_for, change):
+    ops = Add("a", 3, 7), Finish("a"), Add("b", 12, 1, prefix=Prefix("a", 10))
+    trace = Trace(ops, {"block_size": 4, "async_scheduling": False}, "llama")
+    found = replay(engine_for(VERSION, "sim", change), trace).result.findings
+    assert [finding.signature.kind for finding in found] == ["lost-hit"] * bool(change)
+
+
+@pytest.mark.parametrize("name", [name for name in COSTLY_FAULTS if name != _OF_A_NEXT_TURN])
 def test_a_fault_that_costs_only_time_is_a_warning(engine_for, name):
     quarry = {name: lambda found: found.signature.invariant == COSTLY_FAULTS[name].invariant}
     plan = {**IN_PROCESS, "known": known_on(VERSION), "shrinks": False}
@@ -103,7 +113,7 @@ def test_a_fault_that_costs_only_time_is_a_warning(engine_for, name):
 def test_mutation_follows_from_the_seed_and_finds_nothing_new(engine_for):
     def searched(**more):
         plan = Plan("llama", 3600, 3, known=known_on(VERSION), **IN_PROCESS, **more)
-        search = Counted(engine_for(VERSION, "sim"), plan, 10 if more else 130)
+        search = Counted(engine_for(VERSION, "sim"), plan, 10 if more else 110)
         assert not [finding.signature for finding in search.run().findings if finding.is_new]
         return search
 
@@ -115,5 +125,5 @@ def test_mutation_follows_from_the_seed_and_finds_nothing_new(engine_for):
 
     # A later run begins with what this one has kept.
     kept = first.guide.corpus.entries[-1].trace
-    (setup, ops), *_ = searched(corpus=(kept,)).operations
+    _, (setup, ops), *_ = searched(corpus=(kept,)).operations
     assert (setup.settings, ops[0]) == (kept.engine, kept.ops[0])

@@ -112,7 +112,7 @@ def test_affects_exits_with_1_and_tells_no_secret():
 @pytest.mark.vllm
 def test_a_search_keeps_a_deployments_features_and_reaches_every_core_situation(tmp_path):
     flags = "--vllm", VERSION, "--backend", "sim", "--workers", 1, "--seed", 1, "--front", "sync"
-    flags += "--transitions", 3000, "--out", tmp_path / "out", "--config", saved(tmp_path, TYPED)
+    flags += "--transitions", 6000, "--out", tmp_path / "out", "--config", saved(tmp_path, TYPED)
     status, result = command_json("fuzz", *flags)
     assert (status, result["verdict"]) == (0, "passed")
     assert all(map(result["reached"].get, CORE_SITUATIONS))

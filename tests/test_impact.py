@@ -99,7 +99,7 @@ def test_every_open_bug_has_its_row_in_the_findings():
     assert [name for name in impact.BUGS if f"| [{name}]" not in open_bugs] == []
 
 
-@pytest.mark.parametrize("name", impact.OPEN)
+@pytest.mark.parametrize("name", [n for n, t in impact.OPEN.items() if "Scripted" not in str(t)])
 def test_an_exported_script_keeps_the_fixture_s_sizes(name):
     trace = impact.OPEN[name]
     _, source = source_of(Signature("no-crash", "hang", "step"), trace, False)

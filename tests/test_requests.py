@@ -112,13 +112,14 @@ def test_adapters_come_and_go_while_requests_run(engine_for, backend, front):
     engine, settings = engine_for(VERSION, backend), SETTINGS | LORA
     result = result_of(engine, *_CHANGING_ADAPTERS, front=front, model="llama", settings=settings)
     assert (result.findings, result.reached["remove_adapter: in use"]) == ([], 1)
-    assert result.reached.get("outputs compared") == (4 if backend == "cpu" else None)
+    assert result.reached.get("outputs compared") == (5 if backend == "cpu" else None)
 
 
 @pytest.mark.parametrize("name", ADAPTER_SLOT_FAULTS)
 def test_a_planted_fault_of_the_workers_adapters_is_named(engine_for, name):
     engine, settings = engine_for(VERSION, "cpu", name), SETTINGS | LORA | {"max_loras": 2}
-    result = result_of(engine, *_CHANGING_ADAPTERS, model="llama", settings=settings)
+    ops = LoadAdapter(3), RemoveAdapter(3), Add("a", 5, 3, adapter=1), Add("b", 5, 3, adapter=2)
+    result = result_of(engine, *ops, model="llama", settings=settings)
     assert result.findings[0].signature.invariant == ADAPTER_SLOT_FAULTS[name].invariant
 
 

@@ -96,7 +96,7 @@ def _stand_in_fault(what: str, error: BaseException) -> StandInFault:
 def _is_about_stand_in(error: BaseException) -> bool:
     """Python raises these in the caller: a missing attribute, and arguments that do not fit."""
     if isinstance(error, AttributeError):
-        kind = type(error.obj)
+        kind = error.obj if isinstance(error.obj, type) else type(error.obj)
         is_vllms_too = any(base.__module__.startswith("vllm") for base in kind.__mro__)
         return kind.__module__.startswith(_STAND_INS) and not is_vllms_too
     callee, is_call, _ = str(error).partition("() ")

@@ -47,7 +47,7 @@ def check_silence(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     for cause, requests in progress.owed_by_connector(ledger).items():
         yield Violation(
             Signature("connector-contract", "never-reported", cause),
-            f"the connector was asked in each of {ledger.steps_transferring} steps, but {cause}",
+            f"the connector had {ledger.steps_transferring} steps, but {cause}",
             tuple(sorted(request.label for request in requests)),
         )
 

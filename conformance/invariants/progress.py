@@ -34,10 +34,12 @@ def is_stuck(ledger: Ledger) -> bool:
 
 
 def owed_by_connector(ledger: Ledger) -> dict[str, Collection[Request]]:
-    """What holds everything up though the connector is asked in each step, and for whom."""
+    """What everything waits for that only the connector can give, and for whom."""
     if ledger.steps_transferring <= TRANSFER_STEPS:
         return {}
     transfers = ledger.transfers
+    if not transfers.in_use and any(pool.borrowed for pool in ledger.snapshot.pools):
+        return {"a block that it took is never given back": ()}
     if not (transfers.hears_endings and ledger.last.executed and ledger.profile.workers == 1):
         return {}
     silent = {request for request in transfers.in_use if request.name not in transfers.announced}
@@ -46,10 +48,7 @@ def owed_by_connector(ledger: Ledger) -> dict[str, Collection[Request]]:
         "a send is never reported": silent & transfers.sending,
         "a lookup is never answered": transfers.unanswered & ledger.last.looked_up,
     }
-    owed = {cause: requests for cause, requests in owed.items() if requests}
-    if not owed and any(pool.borrowed for pool in ledger.snapshot.pools):
-        return {"a block that it took is never given back": ()}
-    return owed
+    return {cause: requests for cause, requests in owed.items() if requests}
 
 
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:

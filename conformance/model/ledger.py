@@ -404,7 +404,7 @@ class Ledger:
         if self._evictions and event.are_new:
             if early := self._evictions.out_of_turn(event.units):
                 self.last.early_evictions += (early,)
-            self._evicted(Evicted(event.units))
+            self._evicted(Evicted(event.units, are_reused=True))
         elif self._evictions:
             self._evictions.hold(event.units)
 

@@ -7,7 +7,7 @@ something else, is evicted by name, or the cache is reset.
 
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import islice
+from itertools import chain, islice
 from math import lcm
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from conformance.model.caches import caches_of
 from conformance.model.caches.attention import Attention
 from conformance.model.caches.base import Cache, Task
 from conformance.model.memory import Memory, Sequence
-from conformance.observation.events import Published
+from conformance.observation.events import Evicted, Published
 from conformance.observation.profile import Profile
 
 _Key = tuple[int, int, int, int]  # a group, a prefix's length, and its first and last token
@@ -50,6 +50,7 @@ class Residents:
         self._blocks: defaultdict[_Key, set[int]] = defaultdict(set)
         self._keys: dict[int, _Key] = {}
         self._unwritten: dict[int, int] = {}  # cached for a prefix of this length
+        self._reused: set[int] = set()  # since the last step
         self._sent: dict[str, int] = {}  # how many tokens each was admitted with
         self.ignored: set[str] = set()  # requests whose hits have rules of their own
 
@@ -57,22 +58,44 @@ class Residents:
         if event.name not in self.ignored:
             self._unwritten.update(event.ends)
 
-    def evict(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
+    def note_eviction(self, event: Evicted) -> None:
+        for block in event.units:
             self._unwritten.pop(block, None)
+        if event.are_reused:
+            self._reused.update(event.units)
+        else:
+            self._evict(event.units)
+
+    def _evict(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
             if key := self._keys.pop(block, None):
                 self._blocks[key].remove(block)
                 if not self._blocks[key]:
                     del self._blocks[key]
 
     def clear(self) -> None:
-        self.evict([*self._keys, *self._unwritten])
+        self._evict(list(self._keys))
+        self._unwritten = {}
 
     def forget(self, name: str) -> None:
         self._sent.pop(name, None)
 
-    def lost_hit(self, task: Task) -> LostHit | None:
-        """For an admission, before its step has written anything."""
+    def lost_hits(self, tasks: list[Task]) -> list[LostHit]:
+        """Before their step has written anything. A request looks first, and then takes blocks."""
+        reused, self._reused = self._reused, set()
+        taken = [
+            (task, reused.intersection(chain(*(table.blocks for table in task.sequence.tables))))
+            for task in tasks
+            if task.sent
+        ]
+        self._evict(reused.difference(*(own for _, own in taken)))
+        lost = []
+        for task, own in taken:
+            lost.append(self._lost_hit(task))
+            self._evict(own)
+        return list(filter(None, lost))
+
+    def _lost_hit(self, task: Task) -> LostHit | None:
         sequence = task.sequence
         if sequence.name in self.ignored:
             return None

@@ -95,7 +95,7 @@ class Shadow:
             elif type(event) is Load:
                 cast(AnyConnector, self._transfers).land(event)
             elif type(event) is Evicted and residents:
-                residents.evict(event.units)
+                residents.note_eviction(event)
             elif type(event) is Published:
                 if residents:
                     residents.publish(event)
@@ -138,8 +138,7 @@ class Shadow:
         bad: list[BadRead] = []
         if tasks:
             if residents := self.residents:
-                lost = (residents.lost_hit(task) for task in tasks if task.sent)
-                self.lost_hits += filter(None, lost)
+                self.lost_hits += residents.lost_hits(tasks)
             for cache in self._caches:
                 if misses := cache.read_first(memory, tasks):
                     bad += self._bad_reads(cache, misses)

@@ -102,9 +102,10 @@ class Acquired(NamedTuple):
 
 
 class Evicted(NamedTuple):
-    """Blocks were taken out of the prefix cache by name."""
+    """Blocks were taken out of the prefix cache."""
 
     units: Units
+    are_reused: bool = False  # for a request, which has had its own look in the cache by then
 
 
 class Released(NamedTuple):

@@ -53,7 +53,7 @@ def _other_holders(ledger: Ledger, live: list[Request]) -> str:
         return ""
     if ledger.transfers.loading or not loads.isdisjoint(live):
         return " with blocks held for a load"
-    if ledger.transfers.sending:
+    if ledger.transfers.sending or any(pool.borrowed for pool in ledger.snapshot.pools):
         return " with blocks held for a send"
     return " with frees deferred" if ledger.profile.in_flight > 1 else ""
 

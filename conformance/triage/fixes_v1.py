@@ -227,6 +227,7 @@ FIXES = {
         f"{_SCHEDULER}.reset_prefix_cache",
         "if reset_running_requests and not reset_successful:",
         "if reset_running_requests and not reset_successful and not self.kv_holding_waiting "
+        "and not (self.connector and self.connector.has_pending_push_work()) "
         "and not any(request.is_finished() for request in self.requests.values()):",
     ),
     # A step in flight may have accepted drafts too.

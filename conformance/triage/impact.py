@@ -117,7 +117,7 @@ def logprob_shift(engine: SupervisedEngine, trace: Trace) -> float | None:
     """Against each request alone, on an engine with no feature that could be at fault."""
     with suppress(*CANNOT_RUN):
         start_for(engine, trace)
-        if Feature.LOGPROBS not in engine.profile.features:
+        if not engine.profile.features >= {Feature.LOGPROBS, Feature.TRUE_STATE}:
             return None
         run = RemoteRun(engine, go_on=True)
         run.play(trace.ops)

@@ -555,11 +555,11 @@ ADAPTER_SLOT_FAULTS = {
         "self.lora_index_to_id[index] = None",
         "pass",
     ),
-    "row-keeps-its-last-adapter": _fault(
+    "batch-swaps-its-adapters": _fault(
         "output-isolation",
-        "v1.worker.gpu.lora_utils:LoraState.add_request",
-        "self.lora_ids[req_index] = NO_LORA_ID",
-        "pass",
+        "v1.worker.gpu.lora_utils:LoraState.make_lora_inputs",
+        "self.lora_ids[idx_mapping]",
+        "self.lora_ids[idx_mapping[::-1]]",
     ),
 }
 

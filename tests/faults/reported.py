@@ -15,6 +15,14 @@ class Reported(NamedTuple):
     edits: tuple[Edit, ...]
     # Where the fault is in the part that `sim` replaces: the model to search on `cpu`, and pins.
     on_cpu: tuple[str, dict] | None = None
+    pinned: dict | None = None  # on `sim`, where it takes what no search draws
+
+
+SIMPLE_OFFLOADER = {
+    "kv_connector": "SimpleCPUOffloadConnector",
+    "kv_role": "kv_both",
+    "kv_connector_extra_config": {"cpu_bytes_to_use": 400_000},
+}
 
 
 def _aligned_again(start, indent):
@@ -162,6 +170,19 @@ REPORTED = {
                 "= request.num_in_flight_tokens * drop_stale_output",
             ),
         ),
+    ),
+    # The report's block is a windowed one. Here any store lists its first block twice.
+    "42571": Reported(
+        "a block that is listed twice in one store goes on the free list twice",
+        ("single-free", "slot-count"),
+        (
+            Edit(
+                "v1.simple_kv_offload.manager:SimpleCPUOffloadScheduler._process_store_completion",
+                "blocks[bid] for bid in gpu_block_ids)",
+                "blocks[bid] for bid in (*gpu_block_ids, *gpu_block_ids[:1]))",
+            ),
+        ),
+        pinned={"kv_transfer_config": SIMPLE_OFFLOADER, "enable_prefix_caching": True},
     ),
     "41951": Reported(
         "a preempted request loses its place among equal priorities",

@@ -21,7 +21,6 @@ from tests.measure import tables
 VERSION, SEED, SECONDS = "0.35.0", 1, 120
 NOT_CAUGHT = {
     "53912": "The report shows corrupt output with MTP and prefix caching, and names no fault.",
-    "42571": "It is in `SimpleCPUOffloadConnector`, which needs CUDA's streams.",
     "39833": "It is in the older model runner, which 0.35.0 lacks.",
     "44100": "It is in LMCache's own package.",
 }
@@ -29,7 +28,7 @@ NOT_CAUGHT = {
 
 def first_sighting(number, seed):
     bug = REPORTED[number]
-    model, pinned = bug.on_cpu or ("all", {})
+    model, pinned = bug.on_cpu or ("all", bug.pinned or {})
     quarry = {number: lambda found: found.signature.invariant in bug.invariants}
     with engine_on(VERSION, "cpu" if bug.on_cpu else "sim") as engine:
         engine.patch(patch_for(f"report {number}"))
@@ -48,6 +47,7 @@ def row_for(number):
     found = tables.part(f"report {number}", first_sighting, number, SEED)
     model, pinned = bug.on_cpu or ("", {})
     where = ["`cpu`", model, *(f"`{k}={v}`" for k, v in pinned.items())] if model else ["`sim`"]
+    where += [f"`{bug.pinned['kv_transfer_config']['kv_connector']}`"] if bug.pinned else []
     return [
         _link(number),
         bug.what,

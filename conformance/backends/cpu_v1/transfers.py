@@ -55,7 +55,7 @@ class _Event(streams.Event):
                 ctypes.memmove(*copy.spans.pop())
 
     def query(self) -> bool:
-        if any(copy.spans and copy.due > _now.step for copy in self.copies):
+        if any(copy.spans and not has_come(copy.due) for copy in self.copies):
             return False
         self.synchronize()
         return True
@@ -67,6 +67,14 @@ class _Event(streams.Event):
 def copy_at_once(is_instant: bool) -> None:
     """The other thing that a device is free to do."""
     _now.is_instant = is_instant
+
+
+def step_of_arrival(parts: int) -> int:
+    return int(_now.step) + parts % (_LONGEST_STEPS + 1)
+
+
+def has_come(step: int) -> bool:
+    return bool(step <= _now.step)
 
 
 def next_step() -> None:
@@ -123,5 +131,4 @@ def _start_copy(
     storages = [storage_at(address, size) for *ends, size in spans for address in ends]
     while _now.is_instant and spans:
         ctypes.memmove(*spans.pop())
-    due = _now.step + len(spans) % (_LONGEST_STEPS + 1)
-    _now.stream.copies.append(_Copy(due, spans, storages))
+    _now.stream.copies.append(_Copy(step_of_arrival(len(spans)), spans, storages))

@@ -16,7 +16,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from conformance.backends.contract import Lacks
-from conformance.backends.cpu_v1 import block_copies, transfers
+from conformance.backends.cpu_v1 import block_copies, simple_offload, transfers
 
 _DEFAULT_POOL_REQUESTS = 4
 
@@ -43,6 +43,8 @@ class StandInWorker(Worker):
         self.device = torch.device("cpu")
         if self.vllm_config.kv_transfer_config:
             transfers.install()
+            if "SimpleCPUOffloadConnector" in str(self.vllm_config.kv_transfer_config):
+                simple_offload.install()
         if self.model_config.is_moe and parallel_state._EP is None:
             # Engines share their process groups, and a dense model has made none for experts.
             parallel_state.destroy_model_parallel()

@@ -205,6 +205,8 @@ class SupervisedEngine:
 
     def serve_settings(self, words: tuple[str, ...]) -> Settings:
         """What vLLM's parser makes of the words after `vllm serve`."""
+        if not self._has_server:
+            self._new_server()
         settings: Settings = self._call("serve_settings", words)
         return settings
 

@@ -1,8 +1,10 @@
 """What V1's two fronts share."""
 
 import itertools
+import sys
 from copy import deepcopy
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from vllm import EngineArgs, PoolingParams, SamplingParams
@@ -26,6 +28,7 @@ from conformance.trace.model import SCRIPTED_CONNECTOR
 from conformance.trace.ops import CUMULATIVE, DELTA, FINAL, PENALTY, STOP_TOKEN, Add
 
 AVAILABLE = settings.names_of(EngineArgs)
+_MODULE = "kv_connector_module_path"
 _SCRIPTED = "conformance.backends.scripted_connector"  # older releases lack what it imports
 # In the presets' tokenizer: an even token and then an odd one, for as long as it is asked.
 _EVEN, _ODD = ("".join(map(chr, range(0x4E00 + first, 0x4F00, 2))) for first in (8, 9))
@@ -45,15 +48,24 @@ def engine_arguments(setup: Setup, base: dict[str, object]) -> dict[str, object]
         given.setdefault("mamba_cache_mode", "align")
     if isinstance(transfer := given.get("kv_transfer_config"), dict):
         # vLLM writes into it.
-        ours = {"kv_connector_module_path": _SCRIPTED, "kv_role": "kv_both"}
+        ours = {_MODULE: _SCRIPTED, "kv_role": "kv_both"}
         implied = ours if transfer.get("kv_connector") == SCRIPTED_CONNECTOR else {}
-        given["kv_transfer_config"] = KVTransferConfig(**implied | deepcopy(transfer))
+        given["kv_transfer_config"] = KVTransferConfig(**implied | _importable(deepcopy(transfer)))
     if isinstance(speculation := given.get("speculative_config"), dict):
         given["speculative_config"] = models.with_drafter(setup.model, speculation)
     if has_worker_processes(setup.settings):
         given["worker_extension_cls"] = f"{worker.__name__}.{worker.Extension.__name__}"
         given["distributed_executor_backend"] = "mp"
     return {**base, **given}
+
+
+def _importable(transfer: dict[str, Any]) -> dict[str, Any]:
+    """A cached release cannot import a user's connector, so its file may be named instead."""
+    if str(module := transfer.get(_MODULE, "")).endswith(".py"):
+        path = Path(module).absolute()
+        sys.path += {str(path.parent)}.difference(sys.path)
+        transfer[_MODULE] = path.stem
+    return transfer
 
 
 def prompt_of(tokens: Tokens, add: Add, engine: Any) -> dict[str, object]:
