@@ -11,6 +11,8 @@ import pytest
 from conformance.cli.export import finding_meant
 from conformance.export import bug_report, drafts
 from conformance.export.header import read_header
+from conformance.export.patch import Patch
+from conformance.export.patch import patch_for as diff_for
 from conformance.export.render import SeenOn, render, seen_on
 from conformance.findings.results import Finding, Result
 from conformance.findings.violations import Signature, Violation
@@ -23,6 +25,7 @@ from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import fixture_paths, shipped_fixtures
 from conformance.trace.model import Expect, Trace
 from conformance.trace.write import dumps
+from conformance.triage.evidence import FIXES
 from tests.harness import command, command_json
 
 HOSTILE = 'a"\'\'\'"""\\\n````\r\nraise SystemExit(9) #{{7*7}}{x}<img src=x>\x1b[2J\u202e é'
@@ -183,12 +186,25 @@ def test_hostile_text_stays_text():
     header = read_header(ast.parse(source))
     assert (header.title, header.model) == (HOSTILE, HOSTILE)
 
-    report = bug_report.draft(finding, Result("0.35.0", "cpu", HOSTILE), "s.py", source, HOSTILE)
+    report = bug_report.draft(
+        finding, Result("0.35.0", "cpu", HOSTILE), HOSTILE, Patch((HOSTILE,), HOSTILE)
+    )
     title, prose = re.sub(r"(?m)^    .*$", "", report).split("\n", 1)
     assert re.fullmatch(r"# \[Bug\]: ` .*<img src=x>.* `", title)
     assert "<img" not in prose
     assert "`" not in prose
     assert not {"\x1b", "\u202e", "\r"} & set(report)
+
+
+def test_a_draft_is_short_and_has_the_preemption_the_function_and_the_fix(engine_for):
+    name, engine = "resume-from-unwritten-state", engine_for("0.35.0", "sim")
+    done = replay(engine, shipped_fixtures()[name])
+    patch = diff_for(FIXES[name].edits, engine.build.root)
+    report = bug_report.draft(done.result.findings[0], done.result, "repro.py", patch)
+    assert "is preempted" in report and "scheduling_policy=priority" in report
+    assert re.search(r"In Scheduler.schedule \(vllm/v1/core/sched/scheduler.py, line \d+\)", report)
+    assert re.search(r"(?m)^    \+.*evict_blocks", report)
+    assert report.count("\n") <= 50
 
 
 def test_a_finding_that_no_script_can_show_is_refused():

@@ -61,6 +61,7 @@ _NO_SCRIPT = (
     "failed-sync-load-is-not-taken-back",
     "load-never-fits-beside-draft-reserve",
     "whole-load-loses-window-edge",
+    "longest-pooled-prompt-stalls",
     "offload-stores-reused-state-block",  # on `cpu`, no draft of its trace is accepted
     "pipeline-runs-drafts-alone",
     "session-resumes-from-wrong-draft",

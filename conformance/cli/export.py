@@ -12,6 +12,7 @@ from conformance.cli.output import say, show
 from conformance.engines.observable import refuse_unobservable
 from conformance.export import bug_report, drafts
 from conformance.export.checks import no_script
+from conformance.export.patch import patch_for
 from conformance.export.render import refuse_undrivable, render, seen_on
 from conformance.findings.results import Finding, Replay
 from conformance.printable import printable
@@ -22,6 +23,7 @@ from conformance.report import text, traces, wording
 from conformance.run.replay import replay
 from conformance.trace.errors import BadInput
 from conformance.trace.model import Expect
+from conformance.triage.evidence import FIXES
 from conformance.triage.replays import judge
 
 
@@ -45,13 +47,15 @@ def run(options: Namespace) -> int:
         finding = finding_meant(done)
         judge(engine, done, flags.known(engine), done.result.findings)
         source = render(finding, seen_on(engine, done, is_v0))
+        fix = FIXES.get(finding.known_as or "")
+        patch = patch_for(fix.edits, engine.build.root) if fix else None
         say("Running the script, to see that it fails")
         trial = _seen_to_fail(engine, finding, script.name, source)
 
     for file in protected:
         drafts.refuse_if_edited(file)
     drafts.write(script, source)
-    drafts.write(report, bug_report.draft(finding, done.result, script.name, source, trial.output))
+    drafts.write(report, bug_report.draft(finding, done.result, script.name, patch))
     words = ["vllm-conformance", "exec", f"./{script}" if str(script)[0] == "-" else str(script)]
     version, is_warning = release.as_flag if release else None, not finding.fails(strict=False)
     words += wording.replay_flags(version, done.result.backend, (), strict=is_warning)

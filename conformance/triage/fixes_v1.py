@@ -298,6 +298,12 @@ FIXES = {
         "load_kv_async &= num_external_computed_tokens > 0; "
         "connector_prefix_cache_hits = num_external_computed_tokens",
     ),
+    "longest-pooled-prompt-stalls": _fix(
+        f"{_SCHEDULER}.schedule",
+        "- self.num_sampled_tokens_per_step,",
+        "- self.num_sampled_tokens_per_step * (request.pooling_params is None),",
+        on=("0.28.0",),
+    ),
     "session-outgrows-model-length": _INPUT_IS_CUT_SHORT,
     "session-outgrows-token-budget": _INPUT_IS_CUT_SHORT,
 }
