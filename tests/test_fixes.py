@@ -79,6 +79,7 @@ _NO_SCRIPT = (
     "partial-hit-never-fits-after-load",
     "partial-hit-never-fits-alone",
     "pipeline-drafts-kill-session",
+    "sync-load-overdraws-pool-scripted",
 )
 
 

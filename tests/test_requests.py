@@ -188,6 +188,19 @@ def test_a_session_may_end_on_an_input_that_does_not_fit(engine_for, front):
     assert result_of(engine_for(VERSION, "sim"), *ops, front=front).findings == []
 
 
+def test_an_answer_and_the_empty_one_after_it_may_be_queued_in_one_step(engine_for):
+    ops = Add("a", 15, 1, resumable=True, reads=False), Append("a", 20), Append("a", 29), Step(7)
+    assert result_of(engine_for(VERSION, "sim"), *ops, front="async").findings == []
+
+
+def test_a_sessions_window_may_lag_by_the_steps_in_flight(engine_for):
+    ops = Add("a", 31, 4, stop_after=3, resumable=True), Append("a", 1), Step(5)
+    settings = {"block_size": 8, "max_model_len": 63}
+    assert (
+        kinds(result_of(engine_for(VERSION, "sim"), *ops, model="gemma3", settings=settings)) == []
+    )
+
+
 @pytest.mark.parametrize("name", REQUEST_FAULTS)
 def test_a_planted_fault_is_found(engine_for, name):
     quarry = {name: lambda found: found.signature.invariant == REQUEST_FAULTS[name].invariant}

@@ -2,9 +2,9 @@
 
 Under `fcfs` a request is admitted after those that came before it and those that were preempted,
 and the victim is the last that was admitted. Under `priority` both go by priority and then arrival.
-A running request with tokens left gets some in each decision that has budget to spare. No request
-is preempted and admitted again in one decision. All are warnings: they cost time, and change no
-output. That a preemption frees its victim's blocks is `slot-count`'s part.
+A running request with tokens left gets some in each decision that has budget and blocks to spare.
+No request is preempted and admitted again in one decision. All are warnings: they cost time, and
+change no output. That a preemption frees its victim's blocks is `slot-count`'s part.
 
 Not checked: V0. Sessions. Admission, for requests with an adapter, a grammar or images, for one
 whose last output is still in flight, and on engines with a connector, MTP, EAGLE or cache-aware
@@ -23,7 +23,7 @@ _WHAT = {
     OVERTAKEN: 'was left waiting, and "{}", which is behind it, was admitted',
     WRONG_VICTIM: 'was preempted, and "{}", which should go first, was not',
     UNDONE: "was preempted and admitted again in one decision",
-    PASSED_OVER: "is running, and got no token in a decision that had budget to spare",
+    PASSED_OVER: "is running, and got no token in a decision that had room to spare",
 }
 
 

@@ -201,7 +201,7 @@ def _check_content(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
             yield _violation("withheld", "tokens came later than their step", call, what)
     if output.prompt is not None:
         # A session's output may already echo the input that is next in line.
-        lengths = list(accumulate(call.inputs))[max(0, call.answered - 1) :]
+        lengths = list(accumulate(call.inputs))[max(0, answer.answered - output.finished) :]
         echo = output.prompt
         if len(echo) not in lengths or echo != (call.prompt + call.appended)[: len(echo)]:
             cause = "session" if call.add.resumable else "plain request"

@@ -357,7 +357,9 @@ class Ledger:
             last.out_of_turn += tuple(turns.of_admissions(admitted, self.decisions))
         could_run = len(running[Phase.DECODE]) + len(running[Phase.PREFILL]) + len(admitted)
         if could_run > len(event.work) and not (last.preempted or self.paused):
-            last.out_of_turn += tuple(turns.of_batch(event.work))
+            pool = next(p for p in last.before.pools if p.for_running and not p.on_worker)
+            free = (pool.free_count or 0) - last.acquired
+            last.out_of_turn += tuple(turns.of_batch(event.work, free))
 
     def _ran(self, request: Request, end: int) -> None:
         if end > request.reached:
@@ -398,6 +400,7 @@ class Ledger:
 
     def _acquired(self, event: Acquired) -> None:
         counts = self._acquisitions.setdefault(event.pool, {})
+        self.last.acquired += len(event.units)
         for unit in event.units:
             counts[unit] = counts.get(unit, 0) + 1
             self.acquired_after[event.pool, unit] = self.decisions
@@ -497,6 +500,7 @@ class Ledger:
                 has_request and call.requests[child].take_sampled(new),
                 call.made_up(event, len(earlier)) if self.profile.makes_up_tokens else (),
                 call.answered >= len(call.inputs) - 1,
+                call.answered,
             )
         )
         if new:

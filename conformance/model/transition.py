@@ -42,6 +42,7 @@ class Answer(NamedTuple):
     was_sampled: bool  # its new tokens are among those that the worker sampled for the child
     made_up: Sequence[int]  # on `sim`, what its new tokens should be, but for a stop token
     is_to_last_input: bool  # of those given so far
+    answered: int  # inputs, before it
 
 
 class Transition:
@@ -57,6 +58,7 @@ class Transition:
     ran = False  # the model
     advanced = False
     accepted_drafts = 0
+    acquired = 0  # units of any pool
     changed_rights = False  # what some request may hold, or must, is not as before
     ids_taken_by: str | None = None
     # Ended requests that may have been delivered or lost. The others are as they were.

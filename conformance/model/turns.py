@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
+from conformance.model.caches import caches_of
 from conformance.model.requests import Phase, Request
 from conformance.observation.events import Work
 from conformance.observation.profile import Profile
@@ -52,8 +53,8 @@ class Turns:
                 yield OutOfTurn(OVERTAKEN, left, plain[-1])
                 return
 
-    def of_batch(self, batch: tuple[Work, ...]) -> Iterator[OutOfTurn]:
-        """For a decision that neither preempted nor was paused."""
+    def of_batch(self, batch: tuple[Work, ...], free: int) -> Iterator[OutOfTurn]:
+        """For a decision that neither preempted nor was paused, and left so many blocks."""
         profile = self._profile
         spent = sum(work.length for work in batch) + profile.lookahead * (len(batch) + 1)
         if profile.token_budget - spent < self._least_chunk or profile.lets_requests_rest:
@@ -65,8 +66,22 @@ class Turns:
             last = add.prompt if profile.pools else last
             is_plain = not (add.resumable or add.images)
             if request.name not in names and is_plain and request.reached < last:
-                yield OutOfTurn(PASSED_OVER, request)
+                # It may be behind one that waits for blocks.
+                if all(self._blocks_for_a_step(each) <= free for each in self._running()):
+                    yield OutOfTurn(PASSED_OVER, request)
                 return
+
+    def _blocks_for_a_step(self, request: Request) -> int:
+        """At most."""
+        profile = self._profile
+        is_decoding = request.phase is Phase.DECODE and not request.preemptions
+        tokens = 1 + profile.lookahead if is_decoding else profile.token_budget
+        return sum(
+            -(-(tokens + profile.lookahead) // cache.block_size) + 1
+            if cache.grows
+            else cache.most_blocks(request)
+            for cache in caches_of(profile)
+        )
 
     def _running(self) -> Iterable[Request]:
         return chain(self._in_phase[Phase.DECODE], self._in_phase[Phase.PREFILL])

@@ -127,7 +127,7 @@ def draw_settings(
     may_offload = may_offload and "kv_transfer_config" not in pinned
     if may_offload and draw("kv_offloading_size", *[None] * 3, random.choice(_OFFLOADING_GIB)):
         draw("kv_transfer_config", None, *[_offloading_options(random)] * 3)
-    elif "kv_offloading_size" not in pinned and not pools:
+    elif build.has_core_process and "kv_offloading_size" not in pinned and not pools:
         # A real runner's outputs cannot be compared under it, so there it gets less of the time.
         without = [None] * (3 if build.backend == "sim" else 7)
         draw("kv_transfer_config", *without, _scripted_connector(random))

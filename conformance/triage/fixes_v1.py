@@ -103,6 +103,11 @@ _SESSION_KEEPS_ITS_ROW = Fix(
     ),
     _NEWEST,
 )
+_LOADED_STATE_IS_COUNTED = _fix(
+    f"{_MANAGERS}:MambaManager.get_num_blocks_to_allocate",
+    "physical_block_cap = 1 + ",
+    "physical_block_cap = 1 + (num_local_computed_tokens < total_computed_tokens < num_tokens) + ",
+)
 
 FIXES = {
     "resume-from-unwritten-state": _fix(
@@ -132,7 +137,8 @@ FIXES = {
     "forced-reset-fails-on-session": _fix(
         f"{_SCHEDULER}.reset_prefix_cache",
         "while self.running:",
-        "for session in [each for each in self.kv_holding_waiting if each.resumable]: "
+        "for session in [each for each in self.kv_holding_waiting if each.resumable "
+        "and each.status != RequestStatus.WAITING_FOR_REMOTE_KVS]: "
         "self._free_request_blocks(session); session.num_computed_tokens = 0\n"
         "            while self.running:",
     ),
@@ -211,12 +217,8 @@ FIXES = {
         "scheduler_output.kv_connector_metadata.load_jobs.clear(); "
         "self.model_state.preprocess_state(",
     ),
-    "sync-load-overdraws-pool": _fix(
-        f"{_MANAGERS}:MambaManager.get_num_blocks_to_allocate",
-        "physical_block_cap = 1 + ",
-        "physical_block_cap = 1 + "
-        "(num_local_computed_tokens < total_computed_tokens < num_tokens) + ",
-    ),
+    "sync-load-overdraws-pool": _LOADED_STATE_IS_COUNTED,
+    "sync-load-overdraws-pool-scripted": _LOADED_STATE_IS_COUNTED,
     "forced-reset-fails-on-deferred-frees": _fix(
         f"{_SCHEDULER}.reset_prefix_cache",
         "reset_successful = self.kv_cache_manager.reset_prefix_cache()",

@@ -29,7 +29,7 @@ def install_paper(backend, generation):
     for kind in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported"):
         setattr(torch.ops._C, f"cutlass_{kind}", lambda _: False)
     # A layer binds it as it is made, and runs its native form.
-    torch.ops._C.silu_and_mul = None
+    torch.ops._C.silu_and_mul = torch.ops._C.gelu_tanh_and_mul = None
     os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     import half_precision
 
