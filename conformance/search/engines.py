@@ -37,6 +37,8 @@ _PACES = {
 }
 # Where every engine takes a process and loads its model again.
 _LARGE_ON_DEVICE = _Pace(4000, 4000, 0, 1, costly_every=3, costly_steps=4000)
+# A long search meets many settings anyway, so its engines serve longer and it starts fewer.
+_ENGINES_TO_LENGTHEN, _MOST_LENGTHENING = 100, 3
 _SPLITS = ("tensor_parallel_size", "pipeline_parallel_size")
 _DRAWS, _DRAWS_IF_SPREAD, _VARIANTS = 40, 6, 3
 
@@ -152,6 +154,7 @@ class EngineRota:
         most, ramp = pace.steps, pace.ramp
         if needs_own_process(setup, self._engine.build):
             most, ramp = pace.costly_steps, 2 * ramp if pace.costly_every else pace.costly_steps
+        most *= min(_MOST_LENGTHENING, 1 + self.started // _ENGINES_TO_LENGTHEN)
         self._steps_left = min(most, self.started * ramp)
         self.started += 1
 
