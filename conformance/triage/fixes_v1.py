@@ -306,6 +306,12 @@ FIXES = {
         "- self.num_sampled_tokens_per_step * (request.pooling_params is None),",
         on=("0.28.0",),
     ),
+    "offload-reset-stores-stale-window": _fix(
+        "distributed.kv_transfer.kv_connector.v1.offloading.scheduler:"
+        "OffloadingConnectorScheduler._update_req_states",
+        "for j in range(start, end):",
+        "for j in range(end):",
+    ),
     "session-outgrows-model-length": _INPUT_IS_CUT_SHORT,
     "session-outgrows-token-budget": _INPUT_IS_CUT_SHORT,
 }
