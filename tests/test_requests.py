@@ -237,6 +237,22 @@ def test_a_planted_fault_of_the_async_front_is_found(engine_for, name):
     assert name in hunt(engine_for(VERSION, "sim", name), MODEL, 1, 600, quarry, **plan)
 
 
+@pytest.mark.parametrize("change", ["", "report 55800"])
+def test_a_window_is_not_counted_by_the_whole_prompt(engine_for, change):
+    settings = SETTINGS | {"block_size": 4, "num_gpu_blocks_override": 26}
+    engine = engine_for(VERSION, "sim", change)
+    result = result_of(engine, Add("a", 60, 1), model="gemma3", settings=settings)
+    assert kinds(result) == ["stalled"] * bool(change)
+
+
+@pytest.mark.parametrize("change", ["", "stale-outputs-add-up"])
+def test_a_request_outlasts_preemptions_that_overlap_in_flight(engine_for, change):
+    ops = Add("a", 3, 20), Step(3), *(ResetPrefixCache(force=True), Step()) * 3
+    settings = SETTINGS | {"async_scheduling": True, "async_scheduling_depth": 3}
+    result = result_of(engine_for(VERSION, "sim", change), *ops, settings=settings)
+    assert bool(result.findings) == bool(change)
+
+
 @pytest.mark.parametrize("number", REPORTED)
 def test_a_reported_bug_can_be_put_back_and_spares_a_plain_request(engine_for, number):
     assert result_of(engine_for(VERSION, "sim", f"report {number}"), Add("a", 5, 2)).findings == []

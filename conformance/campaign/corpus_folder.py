@@ -24,7 +24,7 @@ def read(folder: Path, extra_settings: Collection[str]) -> list[Trace]:
     for path in sorted(folder.glob(_NAMES)):
         with suppress(BadInput):
             traces.append(read_trace(path, extra_settings))
-    return traces
+    return [trace for trace in traces if trace.model]
 
 
 def add(folder: Path, traces: Iterable[Trace]) -> None:

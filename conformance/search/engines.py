@@ -14,7 +14,7 @@ from conformance.observation.profile import Build, Profile, Setup
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.remote import RemoteRun
 from conformance.search.settings import SIZES, as_deployed, draw_settings, first_settings, varied
-from conformance.trace.model import Settings, Trace
+from conformance.trace.model import SCRIPTED_CONNECTOR, Settings, Trace
 from conformance.triage.needs import traits
 
 
@@ -81,7 +81,6 @@ class EngineRota:
         self._engine, self._pinned, self._random = engine, pinned, random
         build = engine.build
         self._tunable = build.tunable & SIZES if draws_only_sizes else build.tunable
-        self._keeps_features = draws_only_sizes
         is_large = build.backend == "gpu" and not all(is_small(each, build) for each in models)
         self._pace = _LARGE_ON_DEVICE if is_large else _PACES[build.backend]
         self._fronts = (front,) if front else build.fronts
@@ -130,11 +129,14 @@ class EngineRota:
         model, front, settings = setup
         if model not in self.models:
             return False
-        if self._keeps_features:
-            settings = {name: value for name, value in settings.items() if name in SIZES}
-        settings = settings | self._pinned
-        setup = Setup(model, front if front in self._fronts else self._fronts[0], settings)
         within = self._within(model)
+        # An earlier run may have had another backend, or have pinned a connector of its user's.
+        transfer = settings.get("kv_transfer_config")
+        connector = transfer.get("kv_connector") if isinstance(transfer, dict) else None
+        is_ours = connector in (None, SCRIPTED_CONNECTOR)
+        drawable = within.tunable if is_ours else within.tunable - {"kv_transfer_config"}
+        settings = {name: settings[name] for name in settings if name in drawable} | self._pinned
+        setup = Setup(model, front if front in self._fronts else self._fronts[0], settings)
         variants = (
             varied(self._random, within, self.firsts[model], settings, self._pinned)
             for _ in range(_VARIANTS * varies)

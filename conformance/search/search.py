@@ -60,7 +60,6 @@ class Plan:
     fixtures: tuple[str, ...] = ()  # to compare with a baseline, once the search is over
     corpus: tuple[Trace, ...] = ()  # what earlier runs have kept
     draws_only_sizes: bool = False  # every feature that is not pinned is left to vLLM
-    mutates: bool = True
 
 
 class Search:
@@ -127,7 +126,7 @@ class Search:
                 del self._reached[situation]
         self._add_notes(self._rota.notes)
         # V0's search is of a few settings and short traces, which generating covers.
-        if plan.mutates and engine.build.has_core_process and not ADDED.machine:
+        if engine.build.has_core_process and not ADDED.machine:
             if self._baseline:
                 self._changed = source.changed_lines(engine.build.root, self._baseline.root)
             self.guide = Guide(Random(self._random.getrandbits(64)), plan.corpus, self._changed)
