@@ -186,6 +186,9 @@ class Client:
                 return replace(add, penalties=True)
             case NeverReads() if self.can(Read(add.id)):
                 return replace(add, reads=False)
+            # A session can have neither. Its stream lasts longest, so it reads late in their place.
+            case Constrained() | Children() if add.resumable and self.can(Read(add.id)):
+                return replace(add, reads=False)
             case HangsUp(turns) if self.can(Read(add.id)):
                 return replace(add, hang_up_after=turns)
             case Children(n) if not add.resumable:
