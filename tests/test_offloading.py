@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from conformance.engines import SettingsRefused, Unsupported
-from conformance.invariants.progress import TRANSFER_STEPS
+from conformance.model.transfers.base import Transfers
 from conformance.run.replay import replay
 from conformance.search.search import Plan
 from conformance.trace.model import Trace
@@ -142,4 +142,4 @@ def test_a_deferred_free_that_never_runs_is_seen_with_steps_in_flight(engine_for
 def test_others_may_wait_for_a_session_that_awaits_input_while_loads_go_on(engine_for):
     trace = read_trace(Path(__file__).with_name("cases") / "session-awaits-input-during-loads.toml")
     result = replay(engine_for(VERSION, "sim"), trace).result
-    assert (result.findings, result.transitions > TRANSFER_STEPS) == ([], True)
+    assert (result.findings, result.transitions > Transfers.patience) == ([], True)

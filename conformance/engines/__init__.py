@@ -76,6 +76,9 @@ class Engine(Protocol):
     def whole_snapshot(self) -> Snapshot:
         """With every unit of every pool read."""
 
+    def turn_to(self, prefill: bool) -> None:
+        """Of a pair, make that engine the one that is called."""
+
     def apply(self, op: Op, tokens: Tokens) -> Observation:
         """Make one transition: add one request, take one step, and so on."""
 

@@ -48,6 +48,10 @@ class Adapter(ABC):
         is_sound = Failed not in map(type, self.events)
         return Observation(tuple(self.events), snapshot if is_sound else None)
 
+    def turn_to(self, prefill: bool) -> "Adapter":
+        """Of a pair, that engine."""
+        return self
+
     def _failure(self, error: Exception) -> Failed:
         return failures.failed(error)
 

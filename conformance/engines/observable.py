@@ -1,7 +1,7 @@
 """Which settings we can observe an engine under. The others are refused by name."""
 
 from conformance.engines import Unsupported
-from conformance.engines.topology import devices_for, has_worker_processes
+from conformance.engines.topology import devices_for, has_worker_processes, is_paired, is_spread
 from conformance.observation.profile import Build, Setup
 from conformance.trace.model import Settings
 
@@ -42,6 +42,9 @@ def refuse_unfit(setup: Setup, build: Build) -> None:
     refuse_unobservable(setup.settings)
     if setup.settings.keys() & CONNECTOR_SETTINGS and not build.tunable >= CONNECTOR_SETTINGS:
         raise Unsupported("cannot observe a connector in this release")
+    is_plain = not is_spread(setup, build) and setup.settings.get("runner") != "pooling"
+    if is_paired(setup.settings, build.backend) and not is_plain:
+        raise Unsupported("NIXL's two engines take the sync front, one worker each, and no pooling")
     if not has_worker_processes(setup.settings):
         return
     if not build.has_core_process:

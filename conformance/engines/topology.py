@@ -3,7 +3,7 @@
 from math import prod
 
 from conformance.observation.profile import Build, Setup
-from conformance.trace.model import PRESETS, Settings
+from conformance.trace.model import NIXL_CONNECTORS, PRESETS, Settings, connector_in
 
 EXTENSIBLE_CACHE = "enable_extensible_kv_cache"
 
@@ -15,6 +15,11 @@ def devices_for(settings: Settings) -> int:
 
 def has_worker_processes(settings: Settings) -> bool:
     return devices_for(settings) > 1 or settings.get("distributed_executor_backend") == "mp"
+
+
+def is_paired(settings: Settings, backend: str) -> bool:
+    """Whether a prefill and a decode engine are started. A device gets one, with the real NIXL."""
+    return connector_in(settings) in NIXL_CONNECTORS and backend != "gpu"
 
 
 def is_spread(setup: Setup, build: Build) -> bool:

@@ -14,16 +14,18 @@ from conformance.export.checks import check_for
 from conformance.export.header import VARIABLE, Header
 from conformance.export.source import Code, literal, names_in, spread, without_unused
 from conformance.findings.results import Finding, Replay
-from conformance.invariants import progress
+from conformance.model.transfers.base import Transfers
 from conformance.observation.profile import Build, Feature, Profile
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.trace.errors import BadInput
 from conformance.trace.model import (
+    NIXL_CONNECTORS,
     PRESETS,
     PRESETS_WITH_IMAGES,
     SCRIPTED_CONNECTOR,
     Settings,
     Trace,
+    connector_in,
     takes_eagle_head,
 )
 from conformance.trace.ops import (
@@ -76,9 +78,10 @@ def refuse_undrivable(trace: Trace, is_v0: bool) -> None:
             raise BadInput(f"export cannot write a script for {name} = {value!r}, only for 1")
     if trace.model in PRESETS_WITH_IMAGES:
         raise BadInput(f"export cannot write a script for {trace.model}, which needs a processor")
-    transfer = trace.engine.get("kv_transfer_config")
-    if isinstance(transfer, dict) and transfer.get("kv_connector") == SCRIPTED_CONNECTOR:
+    if connector_in(trace.engine) == SCRIPTED_CONNECTOR:
         raise BadInput("export cannot write a script for the scripted connector")
+    if connector_in(trace.engine) in NIXL_CONNECTORS:
+        raise BadInput("export cannot write a script for a prefill and a decode engine")
     if trace.engine.get("runner") == "pooling":
         raise BadInput("export cannot write a script for pooling")
     if takes_eagle_head(trace.model, trace.engine.get("speculative_config")):
@@ -196,7 +199,7 @@ def _patience(trace: Trace, profile: Profile) -> int:
         if isinstance(op, Add):
             length = min(op.prompt + op.max_tokens, profile.max_model_len)
             tokens += length * op.n * (op.count or 1)
-    for_transfers = progress.TRANSFER_STEPS if profile.offloads else 0
+    for_transfers = Transfers.patience if profile.offloads else 0
     return 2 * (tokens + profile.lookahead + profile.in_flight) + 8 + for_transfers
 
 

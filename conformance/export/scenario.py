@@ -9,18 +9,12 @@ from conformance.trace.ops import (
     Abort,
     Add,
     Append,
-    Compile,
-    EndInput,
     Finish,
-    LoadAdapter,
     Op,
     Pause,
-    Read,
-    RemoveAdapter,
     ResetPrefixCache,
     Resume,
     Step,
-    Transfer,
 )
 
 DEFAULTS = {"n": 1, "priority": 0, "stop_after": None, "resumable": False, "salt": 0}
@@ -70,5 +64,5 @@ def _call(op: Op) -> str:
             return f"engine.reset_prefix_cache(reset_running_requests={op.force}{offloaded})"
         case Pause() | Resume():
             return f"pause({isinstance(op, Pause)})"
-        case Read() | EndInput() | Compile() | Transfer() | LoadAdapter() | RemoveAdapter():
+        case _:
             raise AssertionError("a trace with this operation is refused before this")

@@ -5,6 +5,8 @@ loads at once, and promises no later load of nothing. It reports each load and e
 under way, once, and no other. One report frees an ended request's blocks, so it gives no second. A
 failed load is also reported as over. With several cache groups it names failed requests, and not
 blocks. In the end it answers each lookup, and gives back each reference that it took to a block.
+Between two engines, a hand-over that nothing disturbs succeeds before any time-out, and every other
+is reported once they have all passed.
 
 Not checked: the bytes that it moves, which is `output-isolation`'s part; vLLM's offloading to host
 memory with one worker, which the other invariants follow block by block; and, with several workers,
@@ -78,6 +80,14 @@ def _check_failures(ledger: Ledger, told: Reported) -> Iterator[Violation]:
                 Signature("connector-contract", "wrong-failure", "failed, and not finished"),
                 f'the connector said that the load of "{label}" failed, and not that it is over',
                 (label,),
+            )
+    for name in (*told.failed, *told.holding_bad_blocks):
+        request = ledger.latest_request.get(name)
+        if request and name in told.loaded and not ledger.transfers.may_fail(request):
+            yield Violation(
+                Signature("connector-contract", "wrong-failure", "nothing has disturbed the load"),
+                f'the load of "{request.label}" failed, though nothing was lost, late or aborted',
+                (request.label,),
             )
     if told.bad_blocks and len(ledger.caches) > 1:
         yield Violation(

@@ -7,10 +7,10 @@ within the same bounds, once no request that it waits for is left.
 
 Not checked: once the engine has paused; while a resumable request awaits input, since it keeps its
 place and its blocks, and others may have to wait for them; and, for the same reason, while a
-transfer of the scripted connector waits for the trace to end it.
+transfer waits for the trace: to end it, or in a pair to step the other engine or let time pass.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from conformance.findings.violations import Signature, Violation
 from conformance.model.ledger import Ledger
@@ -21,12 +21,13 @@ from conformance.triage import causes
 
 # More than any pipeline of outstanding decisions, or one multi-step decision, takes to empty.
 _IDLE_STEPS = 8
-# A device copies in its own time, while empty steps follow one another quickly.
-TRANSFER_STEPS = 500
 
 
 def is_stuck(ledger: Ledger) -> bool:
-    if ledger.steps_without_work > _IDLE_STEPS or ledger.steps_transferring > TRANSFER_STEPS:
+    if (
+        ledger.steps_without_work > _IDLE_STEPS
+        or ledger.steps_transferring > ledger.transfers.patience
+    ):
         return True
     # Idle steps on both sides of a transfer add up too, and a stall must not pass for recomputing.
     beyond = ledger.steps_without_advance - _IDLE_STEPS - 2 * ledger.profile.lookahead
@@ -35,7 +36,7 @@ def is_stuck(ledger: Ledger) -> bool:
 
 def owed_by_connector(ledger: Ledger) -> dict[str, Collection[Request]]:
     """What everything waits for that only the connector can give, and for whom."""
-    if ledger.steps_transferring <= TRANSFER_STEPS:
+    if ledger.steps_transferring <= ledger.transfers.patience:
         return {}
     transfers = ledger.transfers
     if not transfers.in_use and any(pool.borrowed for pool in ledger.snapshot.pools):
@@ -44,11 +45,16 @@ def owed_by_connector(ledger: Ledger) -> dict[str, Collection[Request]]:
         return {}
     silent = {request for request in transfers.in_use if request.name not in transfers.announced}
     owed: dict[str, Collection[Request]] = {
-        "a load is never reported": silent & transfers.loading,
-        "a send is never reported": silent & transfers.sending,
+        **transfers.silences(silent),
         "a lookup is never answered": transfers.unanswered & ledger.last.looked_up,
     }
     return {cause: requests for cause, requests in owed.items() if requests}
+
+
+def deadlock(ledgers: Iterable[Ledger]) -> Violation:
+    labels = tuple(request.label for ledger in ledgers for request in ledger.live())
+    cause = "each engine waits for the other, past every time-out"
+    return Violation(Signature("progress", "stalled", cause), cause, labels)
 
 
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
@@ -58,7 +64,7 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     if any(request.phase is Phase.AWAITING for request in live):
         return
     labels = tuple(request.label for request in live)
-    if ledger.steps_transferring > TRANSFER_STEPS:
+    if ledger.steps_transferring > ledger.transfers.patience:
         cause = "nothing but stores and loads is under way"
         if ledger.transfers.in_use and not ledger.last.executed:
             cause = "the engine is idle while a connector holds blocks"

@@ -202,7 +202,7 @@ def _check_content(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
     if output.prompt is not None:
         # A session's output may already echo the input that is next in line.
         lengths = list(accumulate(call.inputs))[max(0, answer.answered - output.finished) :]
-        echo = output.prompt
+        echo = output.prompt[: call.context] if call.is_shortened else output.prompt
         if len(echo) not in lengths or echo != (call.prompt + call.appended)[: len(echo)]:
             cause = "session" if call.add.resumable else "plain request"
             yield _violation("wrong-prompt", cause, call, "has an output with another prompt")

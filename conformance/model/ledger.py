@@ -15,7 +15,7 @@ from conformance.model.prefix_cache import EvictionOrder, is_followed
 from conformance.model.requests import Call, Phase, Request
 from conformance.model.shadow import Awaiting, Shadow
 from conformance.model.transfers import transfers_of
-from conformance.model.transfers.any_connector import AnyConnector, Scripted
+from conformance.model.transfers.any_connector import AnyConnector, Load
 from conformance.model.transition import Answer, Transition
 from conformance.model.turns import Turns
 from conformance.observation.events import (
@@ -26,6 +26,8 @@ from conformance.observation.events import (
     Cleared,
     Clearing,
     ConnectorRaised,
+    CopyBegun,
+    CopyEnded,
     Deciding,
     EncoderCleared,
     Ended,
@@ -48,6 +50,7 @@ from conformance.observation.events import (
     Released,
     Reported,
     Sampled,
+    Shortened,
 )
 from conformance.observation.profile import Feature, Profile
 from conformance.observation.snapshot import Pool, Snapshot
@@ -67,14 +70,16 @@ from conformance.trace.ops import (
 
 
 class Ledger:
-    def __init__(self, profile: Profile, empty: Snapshot) -> None:
-        self.profile = profile
+    def __init__(self, profile: Profile, empty: Snapshot, mark: str = "") -> None:
+        """`mark` ends each label, to tell one engine's requests from another's."""
+        self.profile, self.mark = profile, mark
         self.caches = caches_of(profile)
         self.local_caches = [cache for cache in self.caches if isinstance(cache, Local)]
         self.transfers = transfers_of(profile)
         self.snapshot = empty
         self.last = Transition(Step(), empty)
         self.calls: list[Call] = []
+        self.first_call: dict[str, Call] = {}
         self.latest_call: dict[str, Call] = {}
         self.latest_request: dict[str, Request] = {}
         self._latest_on_worker: dict[str, Request] = {}
@@ -142,6 +147,9 @@ class Ledger:
             is_calm = not last.executed and frozenset(now).issuperset(was)
             last.in_question = last.ended if is_calm else list(ended)
 
+    def note_arrival(self, copied: Load) -> None:
+        self._for_shadow(copied)
+
     def _settle(self) -> None:
         pending = self.snapshot.pending_finished
         for request in self.last.in_question:
@@ -174,7 +182,8 @@ class Ledger:
                 request.call.has_lagged = True
         elif type(op) is Add:
             uses = self._uses[op.id]
-            last.call = Call(op, f"{op.id}#{uses + 1}" if uses else op.id, tokens, len(self.calls))
+            label = f"{op.id}#{uses + 1}" if uses else op.id
+            last.call = Call(op, label + self.mark, tokens, len(self.calls))
             last.legal = self.profile.admits(op.prompt)
             if op.images:
                 last.legal &= self.profile.admits_images(op.images)
@@ -195,7 +204,7 @@ class Ledger:
         elif type(op) is Pause:
             self._pausing(op)
         elif type(op) is Transfer:
-            cast(Scripted, self.transfers).let_end(op)
+            self.transfers.let_end(op)
 
     def _pausing(self, pause: Pause) -> None:
         self.clearing = pause if pause.clears else None
@@ -223,6 +232,7 @@ class Ledger:
             self._uses[op.id] += 1
             self.calls.append(call)
             self.latest_call[op.id] = call
+            self.first_call.setdefault(op.id, call)
         elif call and type(op) is Append:
             call.append(op, self.last.tokens)
             for request in call.requests:
@@ -476,6 +486,12 @@ class Ledger:
     def _connector_raised(self, event: ConnectorRaised) -> None:
         self.last.from_connector += (event,)
 
+    def _shortened(self, event: Shortened) -> None:
+        self.latest_request[event.name].call.shorten(event.length)
+
+    def _between_engines(self, event: CopyBegun | CopyEnded) -> None:
+        self.last.between_engines += (event,)
+
     def _moved(self, event: Moved) -> None:
         self.last.moved += (event,)
         self._for_shadow(event)
@@ -547,6 +563,9 @@ _HANDLERS: dict[type, Callable[[Ledger, Any], None]] = {
     Announced: Ledger._announced,
     Reported: Ledger._reported,
     ConnectorRaised: Ledger._connector_raised,
+    Shortened: Ledger._shortened,
+    CopyBegun: Ledger._between_engines,
+    CopyEnded: Ledger._between_engines,
     Moved: Ledger._moved,
     Output: Ledger._output,
     Received: Ledger._received,

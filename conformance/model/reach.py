@@ -3,6 +3,7 @@
 from collections import Counter
 
 from conformance.model.ledger import Ledger
+from conformance.model.pair import Pair
 from conformance.model.requests import Phase
 from conformance.observation.events import Event, Filling, HandedOver, LookedUp, Reported
 from conformance.trace.ops import (
@@ -11,11 +12,13 @@ from conformance.trace.ops import (
     Abort,
     Add,
     Compile,
+    DeliverMessages,
     Op,
     Pause,
     Read,
     RemoveAdapter,
     Step,
+    Transfer,
 )
 
 ILLEGAL = "illegal input"
@@ -116,6 +119,24 @@ def count_after(ledger: Ledger, reached: Counter[str]) -> None:
             size, end = cache.block_size, work.start + work.length
             if passed := cache.first_read(end) // size - cache.first_read(work.start) // size:
                 reached["blocks left behind"] += passed
+
+
+def count_on_pair(pair: Pair, ledger: Ledger, reached: Counter[str]) -> None:
+    """Before the pair's model has followed the transition."""
+    last = ledger.last
+    reached["transitions across two engines"] += 1
+    if ledger is pair.prefill:
+        if isinstance(last.op, Abort) and last.ended:
+            reached["pair: abort on the prefill engine"] += 1
+        for name, *_ in last.completions:
+            if ledger.latest_request[name].call.add.id not in pair.copied:
+                reached["pair: blocks given up with no copy"] += 1
+    elif isinstance(last.op, Add) and last.op.prefill:
+        reached[f"pair: hand-over, to {'push' if pair.pushes else 'pull'}"] += 1
+    elif isinstance(last.op, DeliverMessages) and last.op.lost:
+        reached["pair: messages lost"] += 1
+    elif isinstance(last.op, Transfer):
+        reached[f"pair: copy {'fails' if last.op.fails else 'ends'}"] += 1
 
 
 def _of_connector(event: Event) -> str | None:

@@ -36,6 +36,7 @@ class Call:
     is_compiling: bool = False
     grammar_has_failed: bool = False
     may_end_in_error: bool = False  # a load has failed, and the policy is to fail
+    is_shortened: bool = False  # by a connector, of which the front end knows nothing
     reads: bool = True
     has_lagged: bool = False  # outputs have waited for it, or on their way to it
     endings: int = 0  # outputs that said the request had finished
@@ -89,6 +90,10 @@ class Call:
         self.appended += tokens
         if self.answered == len(self.inputs) - 1:
             self._take_next_input()
+
+    def shorten(self, length: int) -> None:
+        self._prompt = self._before_answer = self._prompt[:length]
+        self.inputs, self.context, self.is_shortened = (length,), length, True
 
     def end_input(self) -> None:
         """With nothing left to answer, its stream ends at once and with no further output."""

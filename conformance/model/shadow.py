@@ -92,7 +92,7 @@ class Shadow:
                 self._published_in_decision = []
             elif type(event) is Moved:
                 self._transfers.move(event)
-            elif type(event) is Load:
+            elif isinstance(event, Load):
                 cast(AnyConnector, self._transfers).land(event)
             elif type(event) is Evicted and residents:
                 residents.note_eviction(event)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable
 from conformance.findings.timeline import Lane, Row
 from conformance.model.ledger import Ledger
 from conformance.model.requests import Phase, Request
+from conformance.trace.ops import Abort, AbortPrefill, Add, HandOver, StepPrefill
 
 Rows = Callable[[Ledger, int, bool], Row | None]  # of the transition's index, and `in_drain`
 
@@ -40,8 +41,32 @@ def row_of(ledger: Ledger, in_drain: bool, only: Collection[str] | None = None) 
     )
 
 
+def side_by_side(prefill: Row, decode: Row, prefill_has_acted: bool) -> Row:
+    """The rows of a pair's two engines as one."""
+    acted = prefill if prefill_has_acted else decode
+    op = acted.op
+    if prefill_has_acted and not isinstance(op, Add):
+        op = AbortPrefill(op.id) if isinstance(op, Abort) else StepPrefill()
+    elif isinstance(op, Add) and op.prefill and not prefill_has_acted:
+        op = HandOver(op.id)
+    here, there = (0,) * len(decode.pools), (0,) * len(prefill.pools)
+    lanes = [lane._replace(held=lane.held + there) for lane in decode.lanes]
+    lanes += [lane._replace(held=here + lane.held) for lane in prefill.lanes]
+    own = {lane.label for lane in acted.lanes}
+    return acted._replace(
+        op=op,
+        live=decode.live + prefill.live,
+        pending=decode.pending + prefill.pending,
+        slot_holders=decode.slot_holders + prefill.slot_holders,
+        pools=(*decode.pools, *((f"prefill {name}", held, of) for name, held, of in prefill.pools)),
+        lanes=tuple(lane if lane.label in own else lane._replace(computed=0) for lane in lanes),
+        unlisted=decode.unlisted + prefill.unlisted,
+    )
+
+
 def _client_id(label: str, ledger: Ledger) -> str:
     """A label may end in which use of the ID it is, and which child."""
+    label = label.removesuffix(ledger.mark)
     for mark in "/#":
         if label not in ledger.latest_call and label.rpartition(mark)[2].isdigit():
             label = label.rpartition(mark)[0] or label

@@ -75,6 +75,7 @@ class Transition:
     was_transferring = False
     looked_up: frozenset[Request] = frozenset()
     from_connector: tuple[Event, ...] = ()
+    between_engines: tuple[Event, ...] = ()
     ran_on_bad_load: tuple[Request, ...] = ()
     completions: tuple[Completion, ...] = ()
     untold_ranks: tuple[tuple[str, int], ...] = ()  # of a name that others got

@@ -188,6 +188,25 @@ class Reported(NamedTuple):
     holding_bad_blocks: tuple[str, ...]
 
 
+class Shortened(NamedTuple):
+    """A connector cut a new request's prompt, to leave its end to another engine."""
+
+    name: str
+    length: int
+
+
+class CopyBegun(NamedTuple):
+    """From the prefill engine's blocks to the decode engine's."""
+
+    id: str
+
+
+class CopyEnded(NamedTuple):
+    id: str
+    pairs: tuple[tuple[int, int], ...]  # source and target
+    has_failed: bool
+
+
 class Moment(IntEnum):
     """When, in the latest execution."""
 
@@ -270,6 +289,9 @@ Event = (
     | Announced
     | Reported
     | ConnectorRaised
+    | Shortened
+    | CopyBegun
+    | CopyEnded
     | Moved
     | Output
     | Received

@@ -9,6 +9,7 @@ from conformance.trace.ops import Image, tokens_of_distinct
 
 # The kinds of connector. Each names a model in `conformance.model.transfers`.
 OFFLOADING, SCRIPTED, ANY_CONNECTOR = "offloading", "scripted", "connector"
+PAIRED = "paired"
 
 
 class Checkpoints(NamedTuple):
@@ -28,6 +29,14 @@ class Group(NamedTuple):
     details: Any = None  # what only that model reads
 
 
+class Pairing(NamedTuple):
+    """How a prefill engine hands requests to a decode engine. Times are in seconds."""
+
+    pushes: bool
+    lease: int
+    timeout: int  # the longest of all
+
+
 class Feature(StrEnum):
     """What not every engine can do. Each value completes "this engine lacks ..."."""
 
@@ -40,6 +49,8 @@ class Feature(StrEnum):
     SALT = "cache salts"
     ADAPTERS = "LoRA adapters, which take V1 and enable_lora = true"
     SCRIPT = 'the scripted connector, which takes kv_connector = "ScriptedConnector"'
+    PAIR = 'a prefill engine, which takes kv_connector = "NixlConnector" or "NixlPushConnector"'
+    HELD_TRANSFERS = "transfers that a trace ends, which take ScriptedConnector or one of NIXL's"
     IMAGES = "images, which take V1 and qwen3.5, or on sim any model that has an encoder"
     TEXT = "stop strings and grammars, which take V1, a preset and skip_tokenizer_init = false"
     EMBEDS = "prompt embeddings, which take V1 and enable_prompt_embeds = true"
@@ -80,6 +91,7 @@ class Profile(NamedTuple):
     # Requested settings that the engine lacks or changed, each with what became of it.
     altered: tuple[tuple[str, str], ...] = ()
     connector: str = ""  # its kind
+    pairing: Pairing | None = None
     fails_bad_loads: bool = False  # and does not compute them
     workers: int = 1
     policy: str = ""  # of scheduling, where we follow it

@@ -14,12 +14,15 @@ from conformance.trace.ops import (
     Add,
     Append,
     Compile,
+    DeliverMessages,
     LoadAdapter,
     Pause,
     RemoveAdapter,
     ResetPrefixCache,
     Step,
+    StepPrefill,
     Transfer,
+    Wait,
 )
 
 
@@ -62,6 +65,7 @@ def _operation(row: Row) -> str:
                 f"{counted(op.unsure, 'lookup')} unanswered" * bool(op.unsure),
                 "" if op.bad_block is None else f"loaded block {op.bad_block} fails",
                 "sent when it ends" * op.sends,
+                "to the prefill engine" * op.prefill,
                 "grammar" * op.grammar,
                 "penalties" * op.penalties,
                 f"{op.outputs} outputs" * (op.outputs != CUMULATIVE),
@@ -84,6 +88,12 @@ def _operation(row: Row) -> str:
         case Transfer():
             text = f"the transfer of {op.id} {'fails' if op.fails else 'ends'}"
             text += "" if op.rank is None else f" on rank {op.rank}"
+        case StepPrefill():
+            text = "step_prefill" + " (nothing scheduled)" * (row.sort == "idle step")
+        case DeliverMessages():
+            text = f"the delayed messages {'are lost' if op.lost else 'arrive'}"
+        case Wait():
+            text = f"wait {counted(op.seconds, 'second')}"
         case LoadAdapter() | RemoveAdapter():
             text = f"{OP_NAMES[type(op)]} {op.adapter}"
         case Pause():

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from conformance.invariants import output_isolation
 from conformance.model.timeline import Rows
 from conformance.run.novelty import Explorer, Novelty
+from conformance.run.pair import PairRun
 from conformance.run.run import Run
 from conformance.trace.ops import STEP, Op, Step
 
@@ -38,7 +39,7 @@ def act(server: Any, opening: Opening | None, actions: Sequence[Action]) -> Stan
     if opening:
         own_checks = server.ask if opening.has_own_checks else None
         exploring = opening.exploring
-        server.kept = Run(
+        server.kept = (PairRun if server.profile.pairing else Run)(
             server,
             server.empty,
             server.log,

@@ -6,9 +6,8 @@ beside the engine, and logs each thing before it does it. `RemoteRun` is the sup
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from operator import attrgetter
-from typing import assert_never
 
 from conformance import invariants
 from conformance.engines import Engine, Unsupported
@@ -20,7 +19,7 @@ from conformance.model.ledger import Ledger
 from conformance.model.requests import Call, Phase
 from conformance.model.timeline import Rows, row_of
 from conformance.model.transition import Drained
-from conformance.observation.events import Output
+from conformance.observation.events import Observation, Output
 from conformance.observation.profile import Feature
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
@@ -41,6 +40,7 @@ from conformance.trace.ops import (
     EndInput,
     Finish,
     LoadAdapter,
+    OfPair,
     Op,
     Pause,
     Read,
@@ -65,6 +65,7 @@ _FOR_AN_ADD: tuple[tuple[Feature, Callable[[Add], object]], ...] = (
     (Feature.ADAPTERS, attrgetter("adapter")),
     (Feature.SCRIPT, attrgetter("is_scripted")),
     (Feature.SAMPLING, attrgetter("is_scripted")),
+    (Feature.PAIR, attrgetter("prefill")),
     (Feature.IMAGES, attrgetter("images")),
     (Feature.TEXT, lambda add: add.grammar or add.stops_on_string),
     (Feature.PENALTIES, attrgetter("penalties")),
@@ -89,10 +90,10 @@ def needs(op: Op) -> Iterable[Feature]:
         case Resume():
             return [Feature.PAUSE]
         case Transfer():
-            return [Feature.SCRIPT]
+            return [Feature.HELD_TRANSFERS]
         case LoadAdapter() | RemoveAdapter():
             return [Feature.ADAPTERS]
-    return []
+    return [Feature.PAIR] if isinstance(op, OfPair) else []
 
 
 class Run:
@@ -184,18 +185,11 @@ class Run:
         ledger, before_drain = self.ledger, self.operations
         self._draining = True
         self.settle()
-        ended = {*ledger.latest_request, *ledger.latest_call}
-        self._pass_fresh_request()
-        if not self.stopped and (tables := self._engine.tables_holding(ended)):
-            # A table that keeps a request differs from a record of the last step in lasting.
-            self._pass_fresh_request()
-            tables = {} if self.stopped else self._engine.tables_holding(ended)
+        violations = self._left_behind({*ledger.latest_request, *ledger.latest_call})
         if self.stopped:
             return []
-        snapshot = self._engine.whole_snapshot()
         self._log(record.Drained(before_drain))
-        end = Drained(snapshot, ledger.calls[-1], tables)
-        self._note([v for check in invariants.AFTER_DRAIN for v in check(ledger, end)], True)
+        self._note(violations, needs_drain=True)
         self.stopped = True
         can_compare = compare_outputs and self.profile.features >= _TO_COMPARE
         return output_isolation.comparable(ledger) if can_compare else []
@@ -215,12 +209,29 @@ class Run:
             time.sleep(_POLL_SECONDS)
         do(STEP)
 
+    def _left_behind(self, ended: Collection[str]) -> list[Violation]:
+        self._pass_fresh_request()
+        if not self.stopped and (tables := self._engine.tables_holding(ended)):
+            # A table that keeps a request differs from a record of the last step in lasting.
+            self._pass_fresh_request()
+            tables = {} if self.stopped else self._engine.tables_holding(ended)
+        if self.stopped:
+            return []
+        end = Drained(self._engine.whole_snapshot(), self.ledger.calls[-1], tables)
+        return [found for check in invariants.AFTER_DRAIN for found in check(self.ledger, end)]
+
     def _pass_fresh_request(self) -> None:
-        name = "drain"
-        while name in self.ledger.latest_call:
-            name += "'"
-        self.apply(Add(name, prompt=1, max_tokens=1))
+        self.apply(Add(self._fresh_id(), prompt=1, max_tokens=1))
         self.settle()
+
+    def _fresh_id(self) -> str:
+        name = "drain"
+        while any(name in ledger.latest_call for ledger in self._ledgers()):
+            name += "'"
+        return name
+
+    def _ledgers(self) -> tuple[Ledger, ...]:
+        return (self.ledger,)
 
     def _perform(self, op: Op) -> None:
         match op:
@@ -256,16 +267,19 @@ class Run:
             case ResetPrefixCache() | LoadAdapter() | RemoveAdapter():
                 self._transition(op)
             case _:
-                assert_never(op)
+                assert isinstance(op, OfPair), op
 
     def _add(self, add: Add) -> None:
         calls = self.ledger.latest_call
         if not self.stopped and add.id in calls and calls[add.id].is_open:
             raise BadInput(f"{add.id!r} is added again before its earlier use has ended")
+        self._transition(add, self._prompt_for(add))
+
+    def _prompt_for(self, add: Add) -> Tokens:
         shared: Tokens = ()
         if add.prefix:
             of, length = add.prefix.of, add.prefix.tokens
-            if call := calls.get(of):
+            if call := self.ledger.latest_call.get(of):
                 shared = call.prompt + (call.outputs[0].tokens if 0 in call.outputs else ())
             shared = shared[:length] + tokens_of(of, length)[len(shared) :]
         prompt = shared + add.own_tokens()[len(shared) :]
@@ -274,7 +288,7 @@ class Run:
                 raise Unsupported(f"this engine has no room for an image of over {most} tokens")
             holder = IMAGE_TOKEN if add.images else EMBEDDED_TOKEN
             prompt = prompt[: inset.at] + (holder,) * inset.tokens + prompt[inset.end :]
-        self._transition(add, prompt)
+        return prompt
 
     def _end_transfer(self, op: Transfer) -> None:
         if op.rank is not None and op.rank >= self.profile.workers:
@@ -338,12 +352,12 @@ class Run:
     def _observe(self, op: Op, tokens: Tokens) -> None:
         ledger = self.ledger
         seen = (self._apply or self._engine.apply)(op, tokens)
-        ledger.record(seen)
+        self._record(seen)
         reach.count_after(ledger, self.reached)
         if self.explorer:
             self.explorer.note(ledger, self.operations)
         if self._rows:
-            if row := self._rows(ledger, self._transitions, self._draining):
+            if row := self._row():
                 self._log(row)
             else:
                 self._rows = None
@@ -360,6 +374,13 @@ class Run:
             self.stopped = True
         if violations:
             self._note(violations)
+
+    def _record(self, seen: Observation) -> None:
+        self.ledger.record(seen)
+
+    def _row(self) -> Row | None:
+        assert self._rows
+        return self._rows(self.ledger, self._transitions, self._draining)
 
     def _note(self, violations: Iterable[Violation], needs_drain: bool = False) -> None:
         new = []

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from conformance.model.requests import Call, Phase
 from conformance.observation.profile import Feature
+from conformance.run.pair import PairRun
 from conformance.run.run import Run, needs
 from conformance.search.shapes import (
     Begins,
@@ -34,10 +35,12 @@ from conformance.trace.ops import (
     Add,
     Compile,
     Embeds,
+    HandOver,
     Op,
     Prefix,
     Read,
     Step,
+    StepPrefill,
     Transfer,
 )
 
@@ -56,6 +59,7 @@ def _embeds_beginning_as(earlier: Add, add: Add, differs: bool) -> tuple[Embeds,
 class Client:
     def __init__(self, run: Run) -> None:
         self.run, self.profile, self.ledger = run, run.profile, run.ledger
+        self.pair_run = run if isinstance(run, PairRun) else None
 
     def can(self, op: Op) -> bool:
         return self.profile.features.issuperset(needs(op))
@@ -81,10 +85,15 @@ class Client:
         """Now and then the oldest transfer ends, so that every move gets on."""
         if self.ledger.transfers.awaited and not self.ledger.decisions % _STEPS_BETWEEN_TRANSFERS:
             self.end_transfer(0, on_one_rank=False, fails=False)
+        if self._is_prefilling():
+            self.run.apply(StepPrefill())
         self.run.apply(step)
 
     def end_transfer(self, which: int, on_one_rank: bool, fails: bool) -> None:
-        if awaited := list(self.ledger.transfers.awaited.items()):
+        if self.pair_run:
+            if copying := list(self.pair_run.pair.copying):
+                self.do(Transfer(chosen(copying, which), fails=fails))
+        elif awaited := list(self.ledger.transfers.awaited.items()):
             request, ranks = chosen(awaited, which)
             rank = chosen(sorted(ranks), which) if on_one_rank and len(ranks) > 1 else None
             self.do(Transfer(request.call.add.id, rank, fails))
@@ -152,11 +161,15 @@ class Client:
             while not profile.admits_images(add.images):
                 add = replace(add, images=add.images[:-1])
         self.do(add := self.linked(add, shape.link))
+        if add.prefill and shape.link.handed != "later":
+            self.do(*[StepPrefill()] * (shape.link.handed == "after a step"), HandOver(add.id))
         if add.grammar and isinstance(shape.trait, Constrained):
             self._compile(*shape.trait)
         return add
 
     def linked(self, add: Add, link: Link) -> Add:
+        if self.pair_run and link.handed != "not prefilled" and not (add.n > 1 or add.insets):
+            return replace(add, prefill=True)
         if not {Feature.SCRIPT, Feature.SAMPLING} <= self.profile.features:
             return add
         add = replace(add, unsure=link.unsure, sends=link.sends)
@@ -226,4 +239,9 @@ class Client:
         return add
 
     def _has_work(self) -> bool:
-        return bool(self.ledger.runnable) and not (self.run.stopped or self.ledger.paused)
+        has_work = bool(self.ledger.runnable) or self._is_prefilling()
+        return has_work and not (self.run.stopped or self.ledger.paused)
+
+    def _is_prefilling(self) -> bool:
+        prefill = self.pair_run.pair.prefill if self.pair_run else None
+        return bool(prefill and (prefill.runnable or prefill.is_transferring))

@@ -9,12 +9,19 @@ from typing import NamedTuple
 
 from conformance.engines import SettingsRefused, SettingUnsupported, StartCrashed, Unsupported
 from conformance.engines.observable import NEED_OWN_WORKER
-from conformance.engines.topology import EXTENSIBLE_CACHE, is_small, needs_own_process
+from conformance.engines.topology import EXTENSIBLE_CACHE, is_paired, is_small, needs_own_process
 from conformance.observation.profile import Build, Profile, Setup
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.remote import RemoteRun
-from conformance.search.settings import SIZES, as_deployed, draw_settings, first_settings, varied
-from conformance.trace.model import SCRIPTED_CONNECTOR, Settings, Trace
+from conformance.search.settings import (
+    SIZES,
+    as_deployed,
+    draw_settings,
+    first_settings,
+    may_draw_connector,
+    varied,
+)
+from conformance.trace.model import Settings, Trace
 from conformance.triage.needs import traits
 
 
@@ -83,11 +90,12 @@ class EngineRota:
         self._tunable = build.tunable & SIZES if draws_only_sizes else build.tunable
         is_large = build.backend == "gpu" and not all(is_small(each, build) for each in models)
         self._pace = _LARGE_ON_DEVICE if is_large else _PACES[build.backend]
-        self._fronts = (front,) if front else build.fronts
+        has_pair = is_paired(pinned, build.backend)
+        self._fronts = (front,) if front else build.fronts[:1] if has_pair else build.fronts
         # Fronts that cost alike, and share the time evenly.
         self._usual_fronts = self._fronts[:1] if build.has_core_process else self._fronts
         can_split = build.most_workers > 1 and not pinned.keys() & {*_SPLITS, *NEED_OWN_WORKER}
-        can_split &= not draws_only_sizes
+        can_split &= not (draws_only_sizes or has_pair)
         self._splits = list(_SPLITS) if can_split and self._pace.workers_every else []
         random.shuffle(self._splits)
         self._phase = random.randrange(120)
@@ -129,14 +137,13 @@ class EngineRota:
         model, front, settings = setup
         if model not in self.models:
             return False
-        within = self._within(model)
+        front = front if front in self._fronts else self._fronts[0]
+        within = self._within(model, front)
         # An earlier run may have had another backend, or have pinned a connector of its user's.
-        transfer = settings.get("kv_transfer_config")
-        connector = transfer.get("kv_connector") if isinstance(transfer, dict) else None
-        is_ours = connector in (None, SCRIPTED_CONNECTOR)
+        is_ours = may_draw_connector(settings, within.backend)
         drawable = within.tunable if is_ours else within.tunable - {"kv_transfer_config"}
         settings = {name: settings[name] for name in settings if name in drawable} | self._pinned
-        setup = Setup(model, front if front in self._fronts else self._fronts[0], settings)
+        setup = Setup(model, front, settings)
         variants = (
             varied(self._random, within, self.firsts[model], settings, self._pinned)
             for _ in range(_VARIANTS * varies)
@@ -148,8 +155,9 @@ class EngineRota:
                     return True
         return False
 
-    def _within(self, model: str) -> Build:
-        return self._engine.build._replace(tunable=self._tunable - self._beyond_backend[model])
+    def _within(self, model: str, front: str) -> Build:
+        tunable = self._tunable - self._beyond_backend[model]
+        return self._engine.build._replace(tunable=tunable, fronts=(front,))
 
     def _serve(self, setup: Setup) -> None:
         self._current, pace = setup, self._pace
@@ -212,7 +220,7 @@ class EngineRota:
         draws = _DRAWS_IF_SPREAD if needs_own_process(plainest, build) else _DRAWS
         for _ in range(0 if shape.is_as_deployed else draws):
             pinned = self._pinned | split
-            within = self._within(model)
+            within = self._within(model, shape.front)
             settings = draw_settings(self._random, within, self.firsts[model], pinned, is_tight)
             if not self._why_not(drawn := Setup(model, shape.front, settings)):
                 return drawn

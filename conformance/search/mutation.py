@@ -11,9 +11,13 @@ from conformance.trace.errors import BadInput
 from conformance.trace.ops import (
     STEP,
     Abort,
+    AbortPrefill,
     Add,
     Append,
+    DelayMessages,
+    DeliverMessages,
     Finish,
+    HandOver,
     Named,
     Op,
     Pause,
@@ -21,14 +25,17 @@ from conformance.trace.ops import (
     ResetPrefixCache,
     Resume,
     Step,
+    StepPrefill,
     Transfer,
+    Wait,
     fresh_ids,
     renamed,
 )
 from conformance.trace.read import refuse_contradictions
 
 _MOST_OPERATIONS, _LONGEST_ANSWER = 150, 40
-_AMOUNTS = ("prompt", "max_tokens", "remote", "priority", "stop_after")
+_FIXED = (Step, StepPrefill, Finish, HandOver)
+_AMOUNTS = ("prompt", "max_tokens", "remote", "priority", "stop_after", "seconds")
 
 
 class Mutator:
@@ -73,7 +80,7 @@ class Mutator:
         return max(1, min(random.choice((*near, edge, most)), most))
 
     def _change_a_field(self) -> None:
-        places = [at for at, op in enumerate(self._ops) if not isinstance(op, Step | Finish)]
+        places = [at for at, op in enumerate(self._ops) if not isinstance(op, _FIXED)]
         if not places:
             return
         op = self._ops[place := places[-1 - int(len(places) * self._random.random() ** 2)]]
@@ -105,6 +112,10 @@ class Mutator:
             [Append(name, prompt)] if add and add.resumable else [STEP],
             [Transfer(name, fails=random.random() < 0.3)] if add and add.is_scripted else [STEP],
         ]
+        if pairing := self._profile.pairing:
+            lost, late = DeliverMessages(random.random() < 0.5), Wait(pairing.lease // 2 + 1)
+            choices += [[Transfer(name, fails=random.random() < 0.3)], [AbortPrefill(name)], [late]]
+            choices += [[StepPrefill()], [HandOver(name)], [DelayMessages()], [lost]]
         return random.choice(choices)
 
     def _insert(self) -> None:

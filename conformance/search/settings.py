@@ -6,15 +6,17 @@ engine resolved, since vLLM may raise the block size to fit a Mamba state.
 
 from random import Random
 
-from conformance.engines.topology import EXTENSIBLE_CACHE, has_worker_processes
+from conformance.engines.topology import EXTENSIBLE_CACHE, has_worker_processes, is_paired
 from conformance.model.caches import caches_of
 from conformance.model.caches.base import Sizes
+from conformance.model.caches.local import Local
 from conformance.observation.profile import Build, Profile
-from conformance.trace.model import SCRIPTED_CONNECTOR, Settings
+from conformance.trace.model import NIXL, NIXL_PUSH, SCRIPTED_CONNECTOR, Settings, connector_in
 
 _WIDE = 256  # vLLM's long-standing default batch
 _BUDGET = "max_num_batched_tokens"
 _OFFLOADING_GIB = (2**-14, 2**-12, 2**-10)  # from a few of a preset's blocks to all of them
+_SIMPLE = "SimpleCPUOffloadConnector"
 SIZES = {
     "block_size",
     "max_model_len",
@@ -52,7 +54,10 @@ def as_deployed(build: Build) -> Settings:
 def draw_settings(
     random: Random, build: Build, first: Profile, pinned: Settings, is_tight: bool = False
 ) -> Settings:
-    """A tight engine chunks its prompts, and has a pool that two requests can outgrow."""
+    """A tight engine chunks its prompts, and has a pool that two requests can outgrow.
+
+    They are for the sync front, unless `build` lacks it.
+    """
     settings: Settings = {}
 
     def draw(name: str, *options: object) -> object:
@@ -75,9 +80,10 @@ def draw_settings(
         block = size("block_size", block, block, 2 * block, 4 * block)
     else:
         block = size("block_size", block, block, 2 * block, max(block, 16))
-    length = size(
-        "max_model_len", block * random.choice((3, 4, 6, 8, 12, 20)) + random.randint(-1, 1)
-    )
+    # A window differs from full attention only in a request that is several times as long.
+    has_window = any(isinstance(cache, Local) for cache in caches_of(first))
+    lengths = (4, 8, 12, 20, 20, 24) if has_window else (3, 4, 6, 8, 12, 20)
+    length = size("max_model_len", block * random.choice(lengths) + random.randint(-1, 1))
     is_wide = not build.slow_batches and random.random() < (0.3 if first.slots > _WIDE else 0.05)
     is_wide &= not is_tight
     batches = (_WIDE,) if is_wide else (3, 4) if is_tight else (1, 2, 2, 3, 4, 4, 4, 8)
@@ -95,7 +101,7 @@ def draw_settings(
     seldom("max_num_active_seqs", max(1, batch - 1))
     seldom("stream_interval", 2, 3)
     may_pool = first.model_has_tokenizer and build.backend != "gpu"
-    may_pool &= "speculative_config" not in pinned
+    may_pool &= "speculative_config" not in pinned and not is_paired(pinned, build.backend)
     pools = draw("runner", *[None] * 15, "pooling" if may_pool else None) == "pooling"
     drafters = _drafters(random, first) if not pools else []
     speculation = draw("speculative_config", *[None] * max(2, len(drafters)), *drafters)
@@ -125,12 +131,16 @@ def draw_settings(
     # A device's copies take their own time, so what it finds with them may not replay.
     may_offload = caching and build.backend != "gpu" and not has_worker_processes(pinned)
     may_offload = may_offload and "kv_transfer_config" not in pinned
-    if may_offload and draw("kv_offloading_size", *[None] * 3, random.choice(_OFFLOADING_GIB)):
+    if may_offload and draw("kv_offloading_size", *[None] * 4, random.choice(_OFFLOADING_GIB)):
         draw("kv_transfer_config", None, *[_offloading_options(random)] * 3)
     elif build.has_core_process and "kv_offloading_size" not in pinned and not pools:
-        # A real runner's outputs cannot be compared under it, so there it gets less of the time.
-        without = [None] * (3 if build.backend == "sim" else 7)
-        draw("kv_transfer_config", *without, _scripted_connector(random))
+        connectors = [_scripted_connector(random)] * 3 + [_simple_offloader(random)] * bool(
+            may_offload
+        )
+        if build.backend != "gpu" and "sync" in build.fronts and not has_worker_processes(pinned):
+            connectors += [_nixl(random)] * 2
+        # They say little of a real runner, so there they get less of the time.
+        draw("kv_transfer_config", *[None] * (12 if build.backend == "sim" else 30), *connectors)
     if "kv_transfer_config" in settings:
         seldom("max_num_inflight_kv_loads", 1, 2)
         seldom("max_async_kv_loads_per_step", 1)
@@ -176,12 +186,28 @@ def varied(
     return draw_settings(random, build, first, kept | pinned)
 
 
+def may_draw_connector(settings: Settings, backend: str) -> bool:
+    with_stand_ins = () if backend == "gpu" else (NIXL, NIXL_PUSH, _SIMPLE)
+    return connector_in(settings) in (None, SCRIPTED_CONNECTOR, *with_stand_ins)
+
+
 def _scripted_connector(random: Random) -> dict[str, object]:
     return {
         "kv_connector": SCRIPTED_CONNECTOR,
         "kv_role": random.choice(("kv_both", "kv_consumer")),
         "kv_load_failure_policy": random.choice(("fail", "recompute")),
     }
+
+
+def _nixl(random: Random) -> dict[str, object]:
+    config: dict[str, object] = {"kv_connector": random.choice((NIXL, NIXL_PUSH))}
+    return config | {"kv_load_failure_policy": random.choice(("fail", "recompute"))}
+
+
+def _simple_offloader(random: Random) -> dict[str, object]:
+    room = int(random.choice(_OFFLOADING_GIB[1:]) * 2**30)
+    options = {"cpu_bytes_to_use": room, "lazy_offload": random.random() < 0.3}
+    return {"kv_connector": _SIMPLE, "kv_role": "kv_both", "kv_connector_extra_config": options}
 
 
 def _offloading_options(random: Random) -> dict[str, object]:

@@ -71,14 +71,18 @@ class Picture(NamedTuple):
     after: Gap
 
 
+Handed = Literal["at once", "after a step", "later", "not prefilled"]
+
+
 class Link(NamedTuple):
-    """What the scripted connector does for a request, on an engine that has it."""
+    """What the scripted connector or a pair's proxy does for a request, where there is one."""
 
     has: Literal["nothing", "a block", "half", "whole blocks", "all"] = "nothing"
     load: str = LATER
     unsure: int = 0
     bad_block: int | None = None
     sends: bool = False
+    handed: Handed = "at once"
 
 
 class Shape(NamedTuple):

@@ -11,6 +11,7 @@ from conformance.search.shapes import (
     Children,
     Constrained,
     Gap,
+    Handed,
     HangsUp,
     Link,
     Manner,
@@ -71,7 +72,8 @@ _layouts = among(*_LAYOUTS)
 _HAS = ("nothing", "nothing", "nothing", "a block", "half", "whole blocks", "whole blocks", "all")
 _LOADS = (LATER, LATER, LATER, AT_ONCE)
 _UNSURE, _BAD_BLOCKS = (0, 0, 0, 0, 1, 3), (None,) * 6 + (0, 1)
-_LINKS = product(_HAS, _LOADS, _UNSURE, _BAD_BLOCKS, (False, False, True))
+_HANDED: tuple[Handed, ...] = ("at once", "at once", *get_args(Handed))
+_LINKS = product(_HAS, _LOADS, _UNSURE, _BAD_BLOCKS, (False, False, True), _HANDED)
 _links = among(*(Link(*each) for each in _LINKS))
 picks = st.integers(0, PICKS - 1)
 few_steps = st.integers(0, 3)

@@ -26,8 +26,14 @@ INVARIANTS = (
     "fair-scheduling",
 )
 SCRIPTED_CONNECTOR = "ScriptedConnector"
+NIXL_CONNECTORS = NIXL, NIXL_PUSH, _ = "NixlConnector", "NixlPushConnector", "NixlPullConnector"
 
 Settings = dict[str, object]
+
+
+def connector_in(settings: Settings) -> object:
+    transfer = settings.get("kv_transfer_config")
+    return transfer.get("kv_connector") if isinstance(transfer, dict) else None
 
 
 def takes_eagle_head(model: str | None, speculation: object) -> bool:

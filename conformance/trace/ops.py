@@ -79,6 +79,7 @@ class Add:
     bad_block: int | None = None
     sends: bool = False
     hash_ids: tuple[int, ...] = ()
+    prefill: bool = False
 
     @property
     def is_scripted(self) -> bool:
@@ -193,6 +194,38 @@ class Transfer:
 
 
 @dataclass(frozen=True)
+class HandOver:
+    """From the prefill engine to the decode engine."""
+
+    id: str
+
+
+@dataclass(frozen=True)
+class StepPrefill:
+    times: int = 1
+
+
+@dataclass(frozen=True)
+class AbortPrefill:
+    id: str
+
+
+@dataclass(frozen=True)
+class DelayMessages:
+    pass
+
+
+@dataclass(frozen=True)
+class DeliverMessages:
+    lost: bool = False
+
+
+@dataclass(frozen=True)
+class Wait:
+    seconds: int
+
+
+@dataclass(frozen=True)
 class LoadAdapter:
     adapter: int
 
@@ -225,8 +258,11 @@ class Resume:
     pass
 
 
-Named = Add | Abort | Read | Finish | Append | EndInput | Compile | Transfer
-Op = Named | Step | ResetPrefixCache | Pause | Resume | LoadAdapter | RemoveAdapter
+Named = (
+    Add | Abort | Read | Finish | Append | EndInput | Compile | Transfer | HandOver | AbortPrefill
+)
+OfPair = HandOver | StepPrefill | AbortPrefill | DelayMessages | DeliverMessages | Wait
+Op = Named | OfPair | Step | ResetPrefixCache | Pause | Resume | LoadAdapter | RemoveAdapter
 STEP = Step()
 
 OPS: dict[str, type[Op]] = {
@@ -239,6 +275,12 @@ OPS: dict[str, type[Op]] = {
     "end_input": EndInput,
     "compile": Compile,
     "transfer": Transfer,
+    "hand_over": HandOver,
+    "step_prefill": StepPrefill,
+    "abort_prefill": AbortPrefill,
+    "delay_messages": DelayMessages,
+    "deliver_messages": DeliverMessages,
+    "wait": Wait,
     "load_adapter": LoadAdapter,
     "remove_adapter": RemoveAdapter,
     "reset_prefix_cache": ResetPrefixCache,

@@ -27,6 +27,8 @@ from conformance.trace.ops import (
     Prefix,
     RemoveAdapter,
     Step,
+    StepPrefill,
+    Wait,
 )
 from conformance.trace.settings import parse_settings
 
@@ -69,7 +71,8 @@ def _ops(given: object) -> tuple[Op, ...]:
         with values.at(f"operation {number}"):
             ops.append(op := read_op(entry))
             copies = (op.count or 1) * op.n if isinstance(op, Add) else 1
-            expanded += op.times if isinstance(op, Step) else copies
+            expanded += op.times if isinstance(op, Step | StepPrefill) else copies
+            expanded += op.seconds if isinstance(op, Wait) else 0
             tokens += copies * op.prompt if isinstance(op, Add | Append) else 0
             if expanded > MAX_OPERATIONS:
                 raise BadInput(f"expands past the limit of {MAX_OPERATIONS:,} operations")
@@ -120,6 +123,8 @@ def refuse_contradictions(add: Add) -> None:
     for what, has_it in not_for_sessions.items() if add.resumable else ():
         if has_it:
             raise BadInput(f"a resumable request cannot have {what}")
+    if add.prefill and (add.n > 1 or add.insets):
+        raise BadInput("a request with prefill = true cannot have n above 1, images or embeds")
 
 
 def _insets(kind: type[Inset], given: object) -> tuple[Inset, ...]:
@@ -161,7 +166,8 @@ _FIELDS: dict[str, Callable[[object], object]] = {
     **dict.fromkeys(("remote", "bad_block", "rank"), _length),
     "load": lambda value: values.choice(value, "kind of load", LOADS),
     "unsure": lambda value: values.whole(value, 0, MOST_LOOKUPS),
-    "sends": values.flag,
+    **dict.fromkeys(("sends", "prefill", "lost"), values.flag),
+    "seconds": _positive,
     "hash_ids": lambda given: tuple(map(values.whole, values.many(given))),
     "hang_up_after": _length,
     "stop_on": lambda value: values.choice(value, "kind of stop", STOP_KINDS),

@@ -62,5 +62,10 @@ class StandInPlatform(Platform):
         return 0.0
 
     @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        """NIXL's worker would pin the process to the cores that this names."""
+        return []
+
+    @classmethod
     def manual_seed_all(cls, seed: int) -> None:
         """There is no generator but the host's, which vLLM seeds itself."""

@@ -22,12 +22,13 @@ class SimWorker(StandInWorker):
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
-        connector = None
+        connector, caches = None, {}
         if self.vllm_config.kv_transfer_config:
             # vLLM's own connector runs, and wants memory to copy.
             super().initialize_from_config(kv_cache_config)
-            connector = self.model_runner.kv_connector
+            connector, caches = self.model_runner.kv_connector, self.model_runner.kv_caches_by_layer
         self.model_runner = SimRunner(self.vllm_config, self.model_runner.get_model(), connector)
+        self.model_runner.kv_caches_by_layer = caches
 
     def next_kv_transfer_poll_time(self) -> None:
         """A poll between steps would go by the clock, and a trace would not replay."""

@@ -3,6 +3,7 @@
 This class is what holds for every connector, and stands in where an engine has none.
 """
 
+from collections.abc import Collection
 from typing import ClassVar, NamedTuple
 
 from conformance.model.memory import Memory
@@ -10,6 +11,7 @@ from conformance.model.requests import Request
 from conformance.observation.events import Moved
 from conformance.observation.profile import Profile
 from conformance.observation.snapshot import Units
+from conformance.trace.ops import Transfer
 
 
 class Completion(NamedTuple):
@@ -25,6 +27,8 @@ class Transfers:
     KINDS: ClassVar[dict[str, type["Transfers"]]] = {}
     kind: ClassVar[str] = ""  # as the probe names it in the `Profile`
     takes_time: ClassVar[bool] = False  # on the clock, and not in steps
+    # Steps, since a device copies in its own time while empty steps follow one another quickly.
+    patience: ClassVar[int] = 500
     hears_endings: ClassVar[bool] = False  # we see when it is told of one
 
     def __init_subclass__(cls) -> None:
@@ -50,6 +54,20 @@ class Transfers:
     def holds_blocks_of(self, request: Request) -> bool:
         """Whether its blocks may outlast it."""
         return request in self.loading or request in self.sending
+
+    def let_end(self, op: Transfer) -> None:
+        """The trace has ended a transfer."""
+
+    def may_fail(self, request: Request) -> bool:
+        """Whether its load may, for all that we know."""
+        return True
+
+    def silences(self, silent: set[Request]) -> dict[str, Collection[Request]]:
+        """Those whose transfers are never reported, by cause."""
+        return {
+            "a load is never reported": silent & self.loading,
+            "a send is never reported": silent & self.sending,
+        }
 
     # The shadow memory calls the rest, in the worker's order of events.
 

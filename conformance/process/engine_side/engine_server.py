@@ -116,6 +116,9 @@ class EngineServer:
         self.is_spoilt = seen.snapshot is None
         return seen
 
+    def turn_to(self, prefill: bool) -> None:
+        self._engine = self._engine.turn_to(prefill)
+
     def whole_snapshot(self) -> Snapshot:
         with self._reading("whole_snapshot"):
             return self._engine.whole_snapshot()

@@ -16,7 +16,7 @@ from conformance.engines.renames import Rename
 from conformance.engines.settings import explained
 from conformance.engines.topology import needs_own_process
 from conformance.extensions import ADDED
-from conformance.observation.profile import ANY_CONNECTOR, Build, Devices, Profile, Setup
+from conformance.observation.profile import Build, Devices, Profile, Setup
 from conformance.process.supervisor.child import Child, ChildLost
 from conformance.process.supervisor.visit import BRIEF_CALL_HANGS, Visit
 from conformance.trace.model import PRESETS, Settings
@@ -72,7 +72,7 @@ class SupervisedEngine:
         self._setup: Setup | None = None
         self._profile: Profile | None = None
         self._needs_start = True
-        self._has_server = self._is_used = False
+        self._has_server = False
         self._server_starts = 0
         self._fix: tuple[Edit, ...] = ()
         self._was_fixed = False
@@ -143,7 +143,6 @@ class SupervisedEngine:
 
     def _start_in_server(self, is_alone: bool) -> None:
         self._server_starts += _ENGINES_PER_SERVER if is_alone else 1
-        self._is_used = False
         self._profile = self._call("start", self.setup, ADDED.worker_probe, self._copies_at_once)
 
     def rehearsal(self) -> "SupervisedEngine | None":
@@ -226,10 +225,7 @@ class SupervisedEngine:
 
     def reset(self) -> None:
         """Rebuild the scheduler and the caches, and keep the model."""
-        # Nothing tells how to empty a connector that we do not know.
-        self._needs_start |= self._is_used and self.profile.connector == ANY_CONNECTOR
         self.start(self.setup)
-        self._is_used = True
         try:
             self._call("reset")
         except EngineLost:

@@ -32,4 +32,6 @@ class Emptier:
             self._probe.watch_scheduler()
         self.compiler.shutdown()
         self._probe.workers.reset()
+        if self._is_used and core.scheduler.connector:
+            core._set_kv_connector_handshake_metadata()
         self._is_used = True

@@ -7,6 +7,7 @@ from conformance.backends import accelerator, models
 from conformance.engines import StartCrashed
 from conformance.engines.adapter import Adapter
 from conformance.engines.observable import CONNECTOR_SETTINGS
+from conformance.engines.topology import is_paired
 from conformance.engines.v1.driver import last_words
 from conformance.engines.v1.driver.async_front import AsyncAdapter
 from conformance.engines.v1.driver.front import AVAILABLE
@@ -43,6 +44,11 @@ def start(setup: Setup, base: dict[str, object], backend: str, probe: str | None
     last_words.listen()
     last_words.leave_if_start_fails(WorkerProc)
     try:
+        if is_paired(setup.settings, backend):
+            # Older releases lack what it imports.
+            from conformance.engines.v1.driver.pair import start_pair
+
+            return start_pair(setup, base, options)
         return (AsyncAdapter if setup.front == "async" else SyncAdapter)(setup, base, options)
     except Exception:
         # Of another process's failure, vLLM tells this one only that there was one.

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 from vllm import EngineArgs
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -71,7 +72,7 @@ class SyncAdapter(Adapter):
             case Add(resumable=True):
                 self._send_input(op, tokens, name=None)
             case Add():
-                params = front.params_for(op, self.profile, self._engine)
+                params = self._params_for(op)
                 prompt = front.prompt_of(tokens, op, self._engine)
                 self._engine.add_request(op.id, prompt, params, **front.routing_of(op))
             case Append():
@@ -105,13 +106,16 @@ class SyncAdapter(Adapter):
                 raise unhandled(op)
         self._probe.scheduler.note_endings()
 
+    def _params_for(self, add: Add) -> Any:
+        return front.params_for(add, self.profile, self._engine)
+
     def _send_input(self, add: Add, tokens: Tokens, name: str | None) -> None:
         """`LLMEngine` has no call for streamed input, so make the three that `AsyncLLM` makes."""
         engine = self._engine
         request = engine.input_processor.process_inputs(
             name or add.id,
             front.prompt_of(tokens, add, engine),
-            front.params_for(add, self.profile, engine),
+            self._params_for(add),
             supported_tasks=engine.get_supported_tasks(),
             resumable=add.resumable,
             **front.routing_of(add),

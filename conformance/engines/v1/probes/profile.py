@@ -29,7 +29,7 @@ def profile_of(
     cache, limits = scheduler.kv_cache_manager, config.scheduler_config
     model = config.model_config
     groups = tuple(map(group_of, managers_of(scheduler)))
-    features = set(Feature)
+    features = set(Feature) - {Feature.PAIR}
     if setup.front != "async":
         features.remove(Feature.STREAMS)
     if not computes:
@@ -37,7 +37,8 @@ def profile_of(
     if not config.lora_config:
         features.remove(Feature.ADAPTERS)
     connector = kind_of(config)
-    features.remove(Feature.TRUE_STATE if connector == SCRIPTED else Feature.SCRIPT)
+    is_scripted = connector == SCRIPTED
+    features -= {Feature.TRUE_STATE} if is_scripted else {Feature.SCRIPT, Feature.HELD_TRANSFERS}
     encoder_cache = scheduler.encoder_cache_manager.cache_size
     # Only a preset's processor is known to make an image of any number of tokens.
     if not encoder_cache or (computes and setup.model not in PRESETS):

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from vllm.config import set_current_vllm_config
+from vllm.distributed import kv_transfer
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from conformance.engines import EngineError, failures, tables
@@ -19,6 +21,7 @@ from conformance.observation.events import (
     HandedOver,
     LookedUp,
     Reported,
+    Shortened,
 )
 from conformance.observation.snapshot import Pool, Units
 from conformance.trace.model import SCRIPTED_CONNECTOR
@@ -71,9 +74,10 @@ class SchedulerSide:
         connector = self._connector = scheduler.connector
         self._lookup: tuple[str, int, bool] = ("", 0, False)
         self._keeps_tail = False
-        self._depth = 0
+        self._depth = self._prompt = 0
         self._borrowed: Counter[int] = Counter()
         _note_exceptions(connector, _ON_SCHEDULER, emit)
+        watch(connector, "on_new_request", before=self._arriving, after=self._arrived)
         watch(connector, "get_num_new_matched_tokens", after=self._looked_up)
         watch(connector, "update_state_after_alloc", before=self._allocated)
         is_for_groups = isinstance(connector, base.SupportsHMA)
@@ -92,6 +96,13 @@ class SchedulerSide:
 
     def borrowed(self) -> Units:
         return tuple(self._borrowed.elements())
+
+    def _arriving(self, request: Any) -> None:
+        self._prompt = request.num_prompt_tokens
+
+    def _arrived(self, _: object, request: Any) -> None:
+        if request.num_prompt_tokens < self._prompt:
+            self._emit(Shortened(request.request_id, request.num_prompt_tokens))
 
     def _looked_up(self, answer: tuple[int | None, bool], request: Any, had: int) -> None:
         tokens, is_async = answer
@@ -157,16 +168,28 @@ class SchedulerSide:
 
 class WorkerSide:
     def __init__(self, runner: Any, computes: bool, emit: Callable[[Event], None]) -> None:
-        self._connector = runner.kv_connector.kv_connector
-
-        def announcing(results: Any, *_: object) -> None:
-            if names := results.finished_recving | results.finished_sending:
-                emit(Announced(tuple(sorted(names))))
-
-        _note_exceptions(self._connector, _ON_WORKER, emit)
-        watch(self._connector, "get_transfer_results", after=announcing)
+        self._runner, self._emit = runner, emit
+        self._is_used = False
+        self._watch()
 
     def reset(self) -> None:
-        """Only ours can be emptied. Any other gets a new engine for each example."""
+        """Nothing tells how to empty a connector but ours, so any other is made anew."""
         if type(self._connector).__name__ == SCRIPTED_CONNECTOR:
             self._connector.forget()
+        elif self._is_used:
+            runner, config = self._runner, self._runner.kv_connector.vllm_config
+            kv_transfer.ensure_kv_transfer_shutdown()
+            with set_current_vllm_config(config):
+                kv_transfer.ensure_kv_transfer_initialized(config, self._connector._kv_cache_config)
+                runner.kv_connector = type(runner.kv_connector)(config, runner.kv_caches_by_layer)
+            self._watch()
+        self._is_used = True
+
+    def _watch(self) -> None:
+        self._connector = self._runner.kv_connector.kv_connector
+        _note_exceptions(self._connector, _ON_WORKER, self._emit)
+        watch(self._connector, "get_transfer_results", after=self._announcing)
+
+    def _announcing(self, results: Any, *_: object) -> None:
+        if names := results.finished_recving | results.finished_sending:
+            self._emit(Announced(tuple(sorted(names))))
