@@ -61,6 +61,11 @@ _NO_SCRIPT = (
     "failed-sync-load-is-not-taken-back",
     "load-never-fits-beside-draft-reserve",
     "whole-load-loses-window-edge",
+    "nixl-fails-without-attention",  # nor a pair of engines
+    "pull-reads-blocks-after-lost-lease",
+    "push-heartbeat-renews-nothing",
+    "push-keeps-record-of-abort",
+    "push-load-is-never-given-up",
     "longest-pooled-prompt-stalls",
     "offload-stores-reused-state-block",  # on `cpu`, no draft of its trace is accepted
     "pipeline-runs-drafts-alone",

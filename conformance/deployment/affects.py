@@ -20,7 +20,7 @@ from conformance.run.replay import CANNOT_RUN, start_for
 from conformance.search import fitting, moves
 from conformance.search.mutation import Mutator
 from conformance.trace.fixtures import shipped_fixtures
-from conformance.trace.model import SCRIPTED_CONNECTOR, Expect, Trace
+from conformance.trace.model import NIXL_CONNECTORS, SCRIPTED_CONNECTOR, Expect, Trace, connector_in
 from conformance.trace.ops import OPS
 from conformance.triage.evidence import Judge
 from conformance.triage.impact import impact_of_fixture
@@ -97,7 +97,7 @@ def _settings_taken(trace: Trace) -> list[str]:
 
 def _lacking(deployment: Deployment, trace: Trace) -> list[str]:
     assert trace.expect
-    has = {*traits(Trace((), deployment.features)), *deployment.layers}
+    has = {*traits(Trace((), deployment.features)), *deployment.layers, deployment.connector}
     lacking = [
         "a connector" if need == CONNECTOR else need
         for need in (*_settings_taken(trace), *trace.expect.takes)
@@ -121,6 +121,8 @@ def _ways_round(trace: Trace) -> Iterator[str]:
             yield f"set {name}={_OPPOSITES[value]}"
         elif name in FEATURES or need in _settings_taken(trace):
             yield f"do without {'a connector' if need == CONNECTOR else need}"
+    if "NixlPushConnector" in trace.expect.takes and "Mamba alone" not in trace.expect.takes:
+        yield "pull, with NixlConnector"
     if PRESSURE in trace.expect.needs:
         yield "keep the KV cache from filling"
     if "add.resumable" in trace.expect.needs:
@@ -182,6 +184,9 @@ def _variants(deployment: Deployment, fixture: Trace) -> Iterator[Trace]:
     sizes = {name: value for name, value in own.items() if name not in FEATURES}
     # How large a feature is set is part of the fixture's arithmetic.
     settings = sizes | features | {n: own[n] for n in AMOUNTS.keys() & own.keys() & features.keys()}
+    if (connector := connector_in(own)) in NIXL_CONNECTORS:
+        # It is the deployment's own, as the fixture takes it.
+        settings["kv_transfer_config"] = {"kv_connector": connector}
     if not features["enable_chunked_prefill"]:
         settings.pop("max_num_batched_tokens", None)
     trace = Trace(fixture.ops, settings, deployment.preset, fixture.front)

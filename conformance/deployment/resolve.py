@@ -12,7 +12,7 @@ from conformance.observation.profile import Profile, Setup
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.trace import values
 from conformance.trace.errors import BadInput
-from conformance.trace.model import PRESETS_WITH_EAGLE, SCRIPTED_CONNECTOR, Settings
+from conformance.trace.model import PRESETS_WITH_EAGLE, SCRIPTED_CONNECTOR, Settings, connector_in
 
 BLOCK = 16  # the least that CUDA takes
 _CONNECTOR, _SPECULATION = "kv_transfer_config", "speculative_config"
@@ -74,6 +74,7 @@ class Deployment(NamedTuple):
     preset: str  # with the same kinds of cache
     features: Settings  # for that preset, at small sizes, with vLLM's defaults spelled out
     notes: tuple[str, ...]
+    connector: str | None = None  # its own, for which the features may have the scripted one
 
     @property
     def layers(self) -> set[str]:
@@ -84,7 +85,8 @@ class Deployment(NamedTuple):
 def layers_of(profile: Profile) -> set[str]:
     caches = caches_of(profile)
     kinds = {cache.kind if cache.grows else cache.layer for cache in caches}
-    return kinds | ({"one cache group"} if len(caches) == 1 else set())
+    shapes = {"one cache group": len(caches) == 1, "Mamba alone": kinds == {"Mamba"}}
+    return kinds | set(filter(shapes.get, shapes))
 
 
 def resolve(engine: SupervisedEngine, words: Words) -> Deployment:
@@ -124,7 +126,7 @@ def resolve(engine: SupervisedEngine, words: Words) -> Deployment:
     if unused := sorted(given.keys() - settings.keys() - {"pipeline_parallel_size"}):
         notes.append(f"these settings of the configuration were left out: {', '.join(unused)}")
     notes.append(f"the preset {preset} stands for its model, with the same kinds of cache")
-    return Deployment(model, settings, profile, preset, features, tuple(notes))
+    return Deployment(model, settings, profile, preset, features, tuple(notes), connector_in(given))
 
 
 def _stand_in_for_connector(settings: Settings) -> Iterator[str]:

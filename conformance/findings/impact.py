@@ -2,9 +2,15 @@
 
 from typing import Literal, NamedTuple
 
-Caller = Literal["HTTP client", "Python code", "administrator"]
+Caller = Literal["HTTP client", "Python code", "administrator", "network"]
 Harm = Literal["wrong output", "crash", "stall", "leak", "bookkeeping"]
-_CALLERS: tuple[Caller | None, ...] = ("HTTP client", None, "Python code", "administrator")
+_CALLERS: tuple[Caller | None, ...] = (
+    "HTTP client",
+    None,
+    "network",
+    "Python code",
+    "administrator",
+)
 _HARMS: tuple[Harm, ...] = ("wrong output", "crash", "stall", "leak", "bookkeeping")
 # Rounding to float16 moves a logprob about as far.
 _SLIGHT_SHIFT = 0.02

@@ -11,7 +11,7 @@ from conformance.model.ledger import Ledger
 from conformance.model.memory import NOTHING
 from conformance.model.requests import Phase, Request
 from conformance.model.transfers.paired import Arrival, Paired
-from conformance.observation.events import CopyBegun, CopyEnded
+from conformance.observation.events import CopyBegun, CopyEnded, Filling, Reported
 from conformance.trace.ops import Abort, Add, DelayMessages, DeliverMessages, Step, Wait
 
 # For a handshake, a message and its answer, besides the decisions in flight.
@@ -32,6 +32,7 @@ class Pair:
         self._sides = {each: cast(Paired, each.transfers) for each in (prefill, decode)}
         self._undisturbed = self._sides[decode].undisturbed
         self.copied: set[str] = set()
+        self._failed: set[str] = set()
         # Since anything last happened: each engine's steps, and the seconds.
         self._calm_steps = dict.fromkeys(self._sides, 0)
         self._calm_seconds = 0
@@ -74,7 +75,11 @@ class Pair:
             elif type(event) is CopyEnded:
                 self._land(event)
         has_moved = last.advanced or last.ended or last.completions or last.between_engines
-        if has_moved or last.acquired or not isinstance(op, Step | Wait):
+        for told in (each for each in last.from_connector if type(each) is Reported):
+            failed = ledger.latest_request.keys() & (*told.failed, *told.holding_bad_blocks)
+            self._failed.update(ledger.latest_request[each].call.add.id for each in failed)
+        is_loading = Filling in map(type, last.from_connector)
+        if has_moved or is_loading or not isinstance(op, Step | Wait):
             self._calm_steps, self._calm_seconds = dict.fromkeys(self._sides, 0), 0
         elif isinstance(op, Step):
             self._calm_steps[ledger] += 1
@@ -114,9 +119,10 @@ class Pair:
             return None
         if other and other.phase is not Phase.ENDED and (is_load or not other.on_worker):
             return None
-        # One that is pushed stays for its whole lease if the decode engine never asks for it.
-        is_asked_for = is_load or (name in self.copied if self.pushes else other is not None)
-        if name in self._undisturbed and is_asked_for:
+        # Blocks that are not copied may stay for their whole lease: if nobody asks for a push, and
+        # if the decode engine goes idle during its first handshake, before it can turn them down.
+        is_declined = bool(not self.pushes and other and self.copied) and name not in self._failed
+        if name in self._undisturbed and (is_load or name in self.copied or is_declined):
             return f"a {way} that nothing has disturbed is not reported"
         if self._calm_seconds >= self._timeout + 2 * self.tick:
             return f"a {way} is not reported after every time-out"

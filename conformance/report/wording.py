@@ -31,6 +31,7 @@ REFUSED = "Settings that vLLM refused, by its reason"
 ADVICE = "What would make this run conclusive"
 NOTHING_RAN = "no transition was made"
 _CALLERS = {
+    "network": "it takes messages that are late or lost",
     "HTTP client": "an HTTP client can cause it",
     "Python code": "it takes Python code",
     "administrator": "only an administrator can cause it",

@@ -31,7 +31,7 @@ NIXL_CONNECTORS = NIXL, NIXL_PUSH, _ = "NixlConnector", "NixlPushConnector", "Ni
 Settings = dict[str, object]
 
 
-def connector_in(settings: Settings) -> object:
+def connector_in(settings: Settings) -> str | None:
     transfer = settings.get("kv_transfer_config")
     return transfer.get("kv_connector") if isinstance(transfer, dict) else None
 

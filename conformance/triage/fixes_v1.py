@@ -9,6 +9,9 @@ from conformance.engines.edits import Edit, Fix
 _SCHEDULER = "v1.core.sched.scheduler:Scheduler"
 _MANAGERS = "v1.core.single_type_kv_cache_manager"
 _RUNNER = "v1.worker.gpu.model_runner:GPUModelRunner"
+_NIXL = "distributed.kv_transfer.kv_connector.v1.nixl"
+_NIXL_WORKER = f"{_NIXL}.base_worker:NixlBaseConnectorWorker"
+_PUSH_WORKER = f"{_NIXL}.push_worker:NixlPushConnectorWorker"
 _NEWEST = ("0.34.0", "0.35.0")
 
 
@@ -107,6 +110,33 @@ _LOADED_STATE_IS_COUNTED = _fix(
     f"{_MANAGERS}:MambaManager.get_num_blocks_to_allocate",
     "physical_block_cap = 1 + ",
     "physical_block_cap = 1 + (num_local_computed_tokens < total_computed_tokens < num_tokens) + ",
+)
+# Both engines give up, each a little before the default time-out.
+_PUSH_IS_GIVEN_UP = Fix(
+    (
+        Edit(
+            f"{_PUSH_WORKER}._do_send_reg_notif",
+            "engine_id = reg_data[",
+            "reg_data['due'] = time.perf_counter() + 470; engine_id = reg_data[",
+        ),
+        Edit(
+            f"{_PUSH_WORKER}._push_writer_loop",
+            "if self._push_finished_blocks:",
+            "self._pending_d_registrations = {name: data for name, data in "
+            "self._pending_d_registrations.items() if data['due'] > time.perf_counter()}\n"
+            "            if self._push_finished_blocks:",
+        ),
+        Edit(
+            f"{_PUSH_WORKER}.get_transfer_results",
+            "results = super().get_transfer_results()",
+            "now = time.perf_counter(); "
+            "[self._failed_recv_reqs.put(name) for name, meta in self._recving_metadata.items() "
+            "if any(meta.local_block_ids) and "
+            "vars(self).setdefault(f'due {name}', now + 475) < now]; "
+            "results = super().get_transfer_results()",
+        ),
+    ),
+    _NEWEST,
 )
 
 FIXES = {
@@ -311,6 +341,26 @@ FIXES = {
         "OffloadingConnectorScheduler._update_req_states",
         "for j in range(start, end):",
         "for j in range(end):",
+    ),
+    "nixl-fails-without-attention": _fix(
+        f"{_NIXL_WORKER}._build_fa_remote",
+        "i for i, t in enumerate(self._group_spec_types) if _is_attention_spec(t)",
+        "(i for i, t in enumerate(self._group_spec_types) if _is_attention_spec(t)), 0",
+    ),
+    "push-load-is-never-given-up": _PUSH_IS_GIVEN_UP,
+    "push-heartbeat-renews-nothing": _fix(
+        f"{_NIXL_WORKER}._handle_heartbeat",
+        'payload.split(","):',
+        "[each for each in self._reqs_to_send if {each, each[:-9]} & set(payload.split(','))]:",
+    ),
+    "push-keeps-record-of-abort": _fix(
+        f"{_PUSH_WORKER}.start_load_kv",
+        "self._recving_metadata[req_id] = meta",
+        "if meta.local_block_ids: self._recving_metadata[req_id] = meta",
+    ),
+    # It would take an answer to each heartbeat to do better.
+    "pull-reads-blocks-after-lost-lease": _fix(
+        f"{_NIXL_WORKER}._record_heartbeat_sent", "max(lease, now + extension)", "lease"
     ),
     "session-outgrows-model-length": _INPUT_IS_CUT_SHORT,
     "session-outgrows-token-budget": _INPUT_IS_CUT_SHORT,

@@ -34,7 +34,11 @@ _HARMS: dict[str, Harm] = {
     "finished-id-delivery": "leak",
     "request-records": "leak",
 }
-_HARMS_BY_KIND: dict[str, Harm] = {"wrong-token": "wrong output", "wrong-vectors": "wrong output"}
+_HARMS_BY_KIND: dict[str, Harm] = {
+    "wrong-token": "wrong output",
+    "wrong-vectors": "wrong output",
+    "never-reported": "stall",
+}
 _RESET = "reset_prefix_cache"
 _MOST_CROWDING = 200
 _OF_THE_MODEL = {*SIZES, "hf_overrides", "runner", "enable_prompt_embeds"}
@@ -84,8 +88,11 @@ def _caller(
         return "administrator"
     if needs & _OF_SESSIONS:
         return "Python code"
+    if "delay_messages" in needs:
+        return "network"
     # V0's server aborts by ID when its client hangs up. V1's does something else.
-    if "abort" not in needs or not engine.build.has_core_process:
+    # A proxy in front of two engines passes a hang-up on to both.
+    if "abort" not in needs or "add.prefill" in needs or not engine.build.has_core_process:
         return "HTTP client"
     ops = tuple(
         replace(op, hang_up=True, mid_step=False) if isinstance(op, Abort) else op
