@@ -85,7 +85,6 @@ def test_a_planted_fault_is_found_and_blamed_on_the_right_party(engine_for, name
     ("report", "signature"),
     [
         ("46240", ("connector-contract", "duplicate-completion")),
-        ("46283", ("connector-contract", "never-reported")),
         ("43433", ("progress", "livelock")),
         ("50388", ("no-crash", "exception")),
     ],

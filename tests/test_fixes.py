@@ -62,6 +62,7 @@ _NO_SCRIPT = (
     "load-never-fits-beside-draft-reserve",
     "whole-load-loses-window-edge",
     "nixl-fails-without-attention",  # nor a pair of engines
+    "nixl-fails-without-attention-push",
     "pull-reads-blocks-after-lost-lease",
     "push-heartbeat-renews-nothing",
     "push-keeps-record-of-abort",

@@ -10,7 +10,16 @@ from conformance.model.transfers.base import Transfers
 from conformance.run.replay import replay
 from conformance.search.search import Plan
 from conformance.trace.model import Trace
-from conformance.trace.ops import Abort, Add, Append, Finish, Prefix, ResetPrefixCache, Step
+from conformance.trace.ops import (
+    Abort,
+    Add,
+    Append,
+    FailCopy,
+    Finish,
+    Prefix,
+    ResetPrefixCache,
+    Step,
+)
 from conformance.trace.read import read_trace
 from conformance.triage.shrink import shrink
 from tests.faults.catalog import OFFLOADING_FAULTS
@@ -143,3 +152,34 @@ def test_others_may_wait_for_a_session_that_awaits_input_while_loads_go_on(engin
     trace = read_trace(Path(__file__).with_name("cases") / "session-awaits-input-during-loads.toml")
     result = replay(engine_for(VERSION, "sim"), trace).result
     assert (result.findings, result.transitions > Transfers.patience) == ([], True)
+
+
+def failing(loads, policy, **settings):
+    config = {"kv_transfer_config": {"kv_load_failure_policy": policy}}
+    return Trace((FailCopy(loads), *ROOMY.ops), SETTINGS | config | settings, MODEL)
+
+
+@pytest.mark.parametrize("backend", ["sim", "cpu"])
+@pytest.mark.parametrize(
+    ("loads", "policy"), [(False, "fail"), (True, "fail"), (True, "recompute")]
+)
+def test_a_copy_that_fails_spoils_nothing(engine_for, backend, loads, policy):
+    result = replay(engine_for(VERSION, backend), failing(loads, policy)).result
+    assert result.findings == []
+    assert result.reached[f"offloading: failed {'load' if loads else 'store'}"] == 1
+    assert result.reached.get("ended: error", 0) == (loads and policy == "fail")
+
+
+def test_a_load_may_fail_on_several_workers_behind_the_async_front(engine_for):
+    trace = replace(failing(True, "fail", tensor_parallel_size=2), front="async")
+    engine = engine_for(VERSION, "sim")
+    for _ in range(2):
+        result = replay(engine, trace).result
+        assert (result.findings, result.reached["ended: error"]) == ([], 1)
+
+
+@pytest.mark.parametrize("what", ["store", "load"])
+def test_a_failed_copy_that_is_taken_for_done_is_named(engine_for, what):
+    engine = engine_for(VERSION, "sim", f"failed-{what}-is-used")
+    (finding, *_) = replay(engine, failing(what == "load", "recompute")).result.findings
+    assert finding.signature.cause == f"offloading: a block's {what} has failed"

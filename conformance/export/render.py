@@ -36,6 +36,7 @@ from conformance.trace.ops import (
     Append,
     Compile,
     EndInput,
+    FailCopy,
     LoadAdapter,
     Op,
     Pause,
@@ -44,7 +45,7 @@ from conformance.trace.ops import (
 )
 
 _BACKENDS = Path(__file__).parents[1] / "backends"
-_WITHOUT_CALL = (EndInput, Compile, Transfer, LoadAdapter, RemoveAdapter)
+_WITHOUT_CALL = (EndInput, Compile, Transfer, FailCopy, LoadAdapter, RemoveAdapter)
 # Every value passes through `literal`, so nobody's text can become code by being forgotten.
 _TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")),

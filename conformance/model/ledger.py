@@ -444,7 +444,8 @@ class Ledger:
             self._move(request, Phase.WAITING)
 
     def _loaded(self, event: Loaded) -> None:
-        self.transfers.end_load(self.latest_request[event.name])
+        self.transfers.end_load(request := self.latest_request[event.name])
+        request.call.may_end_in_error |= event.has_failed and self.profile.fails_bad_loads
         self.last.changed_rights = True
 
     def _looked_up(self, event: LookedUp) -> None:

@@ -10,6 +10,7 @@ from typing import cast
 from conformance.model.ledger import Ledger
 from conformance.model.memory import NOTHING
 from conformance.model.requests import Phase, Request
+from conformance.model.transfers.any_connector import FAILED
 from conformance.model.transfers.paired import Arrival, Paired
 from conformance.observation.events import CopyBegun, CopyEnded, Filling, Reported
 from conformance.trace.ops import Abort, Add, DelayMessages, DeliverMessages, Step, Wait
@@ -103,6 +104,7 @@ class Pair:
         source = self._sides[self.prefill]
         contents = {to: NOTHING if copy.has_failed else source.content(at) for at, to in copy.pairs}
         suspect = _OTHER_STATE if _leg(self.prefill, copy.id) in source.sending else _LET_GO
+        suspect = FAILED if copy.has_failed else suspect
         self.decode.note_arrival(Arrival(contents, dict.fromkeys(contents, suspect)))
 
     def _review(self, side: Paired) -> None:

@@ -103,7 +103,9 @@ def count_after(ledger: Ledger, reached: Counter[str]) -> None:
     if last.encoding and last.encoding.is_any_reused:
         reached["encoder cache hit"] += 1
     for moved in last.moved:
-        reached["offloading: store" if moved.stores else "offloading: load"] += 1
+        reached[
+            f"offloading: {'failed ' * moved.has_failed}{'store' if moved.stores else 'load'}"
+        ] += 1
     for event in last.from_connector:
         if situation := _of_connector(event):
             reached[f"connector: {situation}"] += 1

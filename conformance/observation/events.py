@@ -143,6 +143,7 @@ class Loaded(NamedTuple):
     """The scheduler was told that such a load is over."""
 
     name: str
+    has_failed: bool = False
 
 
 class LookedUp(NamedTuple):
@@ -223,6 +224,7 @@ class Moved(NamedTuple):
     pairs: tuple[tuple[int, int], ...]  # a block, and its place on the host
     moment: Moment
     age: int  # executions since the one that it was ordered with
+    has_failed: bool = False
 
 
 class Output(NamedTuple):

@@ -49,6 +49,7 @@ class Feature(StrEnum):
     SALT = "cache salts"
     ADAPTERS = "LoRA adapters, which take V1 and enable_lora = true"
     SCRIPT = 'the scripted connector, which takes kv_connector = "ScriptedConnector"'
+    FAILING_COPIES = "copies that fail, which take kv_offloading_size, on sim or cpu"
     PAIR = 'a prefill engine, which takes kv_connector = "NixlConnector" or "NixlPushConnector"'
     HELD_TRANSFERS = "transfers that a trace ends, which take ScriptedConnector or one of NIXL's"
     IMAGES = "images, which take V1 and qwen3.5, or on sim any model that has an encoder"

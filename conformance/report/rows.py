@@ -15,6 +15,7 @@ from conformance.trace.ops import (
     Append,
     Compile,
     DeliverMessages,
+    FailCopy,
     LoadAdapter,
     Pause,
     RemoveAdapter,
@@ -88,6 +89,8 @@ def _operation(row: Row) -> str:
         case Transfer():
             text = f"the transfer of {op.id} {'fails' if op.fails else 'ends'}"
             text += "" if op.rank is None else f" on rank {op.rank}"
+        case FailCopy():
+            text = f"the next {'load' if op.loads else 'store'} is to fail"
         case StepPrefill():
             text = "step_prefill" + " (nothing scheduled)" * (row.sort == "idle step")
         case DeliverMessages():

@@ -38,6 +38,7 @@ from conformance.trace.ops import (
     Append,
     Compile,
     EndInput,
+    FailCopy,
     Finish,
     LoadAdapter,
     OfPair,
@@ -91,6 +92,8 @@ def needs(op: Op) -> Iterable[Feature]:
             return [Feature.PAUSE]
         case Transfer():
             return [Feature.HELD_TRANSFERS]
+        case FailCopy():
+            return [Feature.FAILING_COPIES]
         case LoadAdapter() | RemoveAdapter():
             return [Feature.ADAPTERS]
     return [Feature.PAIR] if isinstance(op, OfPair) else []
@@ -264,7 +267,7 @@ class Run:
                 self._transition(op)
             case Transfer():
                 self._end_transfer(op)
-            case ResetPrefixCache() | LoadAdapter() | RemoveAdapter():
+            case ResetPrefixCache() | LoadAdapter() | RemoveAdapter() | FailCopy():
                 self._transition(op)
             case _:
                 assert isinstance(op, OfPair), op

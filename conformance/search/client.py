@@ -7,6 +7,7 @@ from conformance.model.requests import Call, Phase
 from conformance.observation.profile import Feature
 from conformance.run.pair import PairRun
 from conformance.run.run import Run, needs
+from conformance.search import routes
 from conformance.search.shapes import (
     Begins,
     Children,
@@ -35,7 +36,6 @@ from conformance.trace.ops import (
     Add,
     Compile,
     Embeds,
-    HandOver,
     Op,
     Prefix,
     Read,
@@ -161,14 +161,14 @@ class Client:
             while not profile.admits_images(add.images):
                 add = replace(add, images=add.images[:-1])
         self.do(add := self.linked(add, shape.link))
-        if add.prefill and shape.link.handed != "later":
-            self.do(*[StepPrefill()] * (shape.link.handed == "after a step"), HandOver(add.id))
+        if add.prefill and profile.pairing:
+            self.do(*routes.operations(add.id, shape.link.route, profile.pairing.lease))
         if add.grammar and isinstance(shape.trait, Constrained):
             self._compile(*shape.trait)
         return add
 
     def linked(self, add: Add, link: Link) -> Add:
-        if self.pair_run and link.handed != "not prefilled" and not (add.n > 1 or add.insets):
+        if self.pair_run and link.route.is_prefilled and not (add.n > 1 or add.insets):
             return replace(add, prefill=True)
         if not {Feature.SCRIPT, Feature.SAMPLING} <= self.profile.features:
             return add

@@ -8,7 +8,7 @@ and ignores operations once one has failed.
 """
 
 from collections.abc import Iterable
-from typing import Any, get_args
+from typing import Any
 
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, multiple, rule
@@ -18,7 +18,6 @@ from conformance.search import moves
 from conformance.search.client import Client
 from conformance.search.examples import Mover
 from conformance.search.moves import Victim
-from conformance.search.pair_moves import Mishap
 from conformance.search.shapes import Manner, Shape
 from conformance.search.strategies import (
     among,
@@ -250,7 +249,6 @@ class Lifecycle(RuleBasedStateMachine):
 
     @rule(
         shape=shapes,
-        mishap=among(*get_args(Mishap)),
         gives_up=once_in(3),
         manner=manners,
         which=picks,
@@ -261,7 +259,6 @@ class Lifecycle(RuleBasedStateMachine):
     def transfer(
         self,
         shape: Shape,
-        mishap: Mishap,
         gives_up: bool,
         manner: Manner,
         which: int,
@@ -269,8 +266,8 @@ class Lifecycle(RuleBasedStateMachine):
         fails: bool,
         steps: int,
     ) -> None:
-        """A load or a send ends, perhaps after its request has."""
-        self._run.move(moves.meet_transfer, self._named(shape), mishap, which, gives_up, manner)
+        """A load or a send ends, perhaps after its request has. Of offloading's, the next fails."""
+        self._run.move(moves.meet_transfer, self._named(shape), gives_up, manner)
         self._run.move(moves.end_transfer, which, on_one_rank, fails, steps)
 
     @rule(change=among(LoadAdapter, RemoveAdapter, RemoveAdapter), adapter=st.integers(1, 3))

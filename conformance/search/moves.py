@@ -8,18 +8,18 @@ from conformance.model.requests import Phase
 from conformance.observation.profile import Feature
 from conformance.run.run import Run
 from conformance.search.client import Client
-from conformance.search.pair_moves import Mishap, meet_mishap
 from conformance.search.shapes import Manner, Shape, chosen, length_for, longest_prompt
 from conformance.trace.ops import (
     CUMULATIVE,
     FINAL,
     KEEP,
     STEP,
-    Abort,
     Add,
     Append,
     EndInput,
+    FailCopy,
     Finish,
+    HandOver,
     Pause,
     ResetPrefixCache,
     Resume,
@@ -152,24 +152,22 @@ def reset_prefix_cache(client: Client, force: bool, offloaded: bool) -> None:
     client.do(ResetPrefixCache(force, offloaded and client.profile.offloads))
 
 
-def meet_transfer(
-    client: Client, shape: Shape, mishap: Mishap, which: int, victim: bool, manner: Manner
-) -> None:
+def meet_transfer(client: Client, shape: Shape, victim: bool, manner: Manner) -> None:
     """Bring a transfer under way if none is. Its client may then give up."""
     awaited = client.ledger.transfers.awaited
     if client.pair_run:
-        name = client.add(shape).id
-        meet_mishap(client, name, shape.output % 4, mishap, which)
-        client.do(*[Abort(name)] * victim)
+        client.do(*map(HandOver, client.pair_run.unhanded), STEP)
+        awaited = client.ledger.transfers.awaited
     elif not awaited and Feature.SCRIPT in client.profile.features:
         has = "all" if shape.link.has == "nothing" else shape.link.has
         client.add(shape._replace(link=shape.link._replace(has=has)))
         client.step_until(lambda: awaited)
-    if awaited and victim and not client.pair_run:
+    if awaited and victim:
         client.abort(next(reversed(awaited)).call.add.id, manner)
 
 
 def end_transfer(client: Client, which: int, on_one_rank: bool, fails: bool, steps: int) -> None:
+    client.do(FailCopy(loads=fails or on_one_rank))
     if client.ledger.transfers.awaited:
         client.end_transfer(which, on_one_rank, fails)
         client.do(*[STEP] * steps)

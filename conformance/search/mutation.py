@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from random import Random
 from typing import Any
 
-from conformance.observation.profile import Profile
+from conformance.observation.profile import Feature, Profile
 from conformance.search.shapes import PICKS, length_for, longest_prompt, max_tokens_for
 from conformance.trace.errors import BadInput
 from conformance.trace.ops import (
@@ -16,6 +16,7 @@ from conformance.trace.ops import (
     Append,
     DelayMessages,
     DeliverMessages,
+    FailCopy,
     Finish,
     HandOver,
     Named,
@@ -112,6 +113,8 @@ class Mutator:
             [Append(name, prompt)] if add and add.resumable else [STEP],
             [Transfer(name, fails=random.random() < 0.3)] if add and add.is_scripted else [STEP],
         ]
+        if Feature.FAILING_COPIES in self._profile.features:
+            choices.append([FailCopy(loads=random.random() < 0.6)])
         if pairing := self._profile.pairing:
             lost, late = DeliverMessages(random.random() < 0.5), Wait(pairing.lease // 2 + 1)
             choices += [[Transfer(name, fails=random.random() < 0.3)], [AbortPrefill(name)], [late]]

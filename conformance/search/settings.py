@@ -219,7 +219,8 @@ def _offloading_options(random: Random) -> dict[str, object]:
         "sync_load_budget_bytes": 1 << 30,
     }
     names = random.sample(sorted(options), random.randint(1, 2))
-    return {"kv_connector_extra_config": {name: options[name] for name in names}}
+    policy = {"kv_load_failure_policy": "recompute"} if random.random() < 0.6 else {}
+    return {"kv_connector_extra_config": {name: options[name] for name in names}, **policy}
 
 
 def _drafters(random: Random, first: Profile) -> list[dict[str, object]]:

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple, TypeVar
 
 from conformance.observation.profile import Profile
+from conformance.search.routes import Route
 from conformance.trace.ops import CUMULATIVE, LATER, TOKEN, Embeds, Image
 
 _T = TypeVar("_T")
@@ -71,9 +72,6 @@ class Picture(NamedTuple):
     after: Gap
 
 
-Handed = Literal["at once", "after a step", "later", "not prefilled"]
-
-
 class Link(NamedTuple):
     """What the scripted connector or a pair's proxy does for a request, where there is one."""
 
@@ -82,7 +80,7 @@ class Link(NamedTuple):
     unsure: int = 0
     bad_block: int | None = None
     sends: bool = False
-    handed: Handed = "at once"
+    route: Route = Route()
 
 
 class Shape(NamedTuple):

@@ -1,17 +1,17 @@
 """Strategies for the arguments of the machine's rules. Each shrinks toward the plainest."""
 
-from itertools import product
+from itertools import cycle, product
 from typing import TypeVar, get_args
 
 from hypothesis import strategies as st
 
+from conformance.search.routes import ROUTES
 from conformance.search.shapes import (
     PICKS,
     Begins,
     Children,
     Constrained,
     Gap,
-    Handed,
     HangsUp,
     Link,
     Manner,
@@ -72,9 +72,8 @@ _layouts = among(*_LAYOUTS)
 _HAS = ("nothing", "nothing", "nothing", "a block", "half", "whole blocks", "whole blocks", "all")
 _LOADS = (LATER, LATER, LATER, AT_ONCE)
 _UNSURE, _BAD_BLOCKS = (0, 0, 0, 0, 1, 3), (None,) * 6 + (0, 1)
-_HANDED: tuple[Handed, ...] = ("at once", "at once", *get_args(Handed))
-_LINKS = product(_HAS, _LOADS, _UNSURE, _BAD_BLOCKS, (False, False, True), _HANDED)
-_links = among(*(Link(*each) for each in _LINKS))
+_LINKS = product(_HAS, _LOADS, _UNSURE, _BAD_BLOCKS, (False, False, True))
+_links = among(*(Link(*each)._replace(route=route) for each, route in zip(_LINKS, cycle(ROUTES))))
 picks = st.integers(0, PICKS - 1)
 few_steps = st.integers(0, 3)
 beginnings = among(*_BEGINNINGS)

@@ -194,6 +194,13 @@ class Transfer:
 
 
 @dataclass(frozen=True)
+class FailCopy:
+    """Offloading's next store fails, or its next load that is not synchronous."""
+
+    loads: bool = False
+
+
+@dataclass(frozen=True)
 class HandOver:
     """From the prefill engine to the decode engine."""
 
@@ -262,7 +269,8 @@ Named = (
     Add | Abort | Read | Finish | Append | EndInput | Compile | Transfer | HandOver | AbortPrefill
 )
 OfPair = HandOver | StepPrefill | AbortPrefill | DelayMessages | DeliverMessages | Wait
-Op = Named | OfPair | Step | ResetPrefixCache | Pause | Resume | LoadAdapter | RemoveAdapter
+OfEngine = Step | ResetPrefixCache | Pause | Resume | LoadAdapter | RemoveAdapter | FailCopy
+Op = Named | OfPair | OfEngine
 STEP = Step()
 
 OPS: dict[str, type[Op]] = {
@@ -275,6 +283,7 @@ OPS: dict[str, type[Op]] = {
     "end_input": EndInput,
     "compile": Compile,
     "transfer": Transfer,
+    "fail_copy": FailCopy,
     "hand_over": HandOver,
     "step_prefill": StepPrefill,
     "abort_prefill": AbortPrefill,

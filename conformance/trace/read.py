@@ -166,7 +166,7 @@ _FIELDS: dict[str, Callable[[object], object]] = {
     **dict.fromkeys(("remote", "bad_block", "rank"), _length),
     "load": lambda value: values.choice(value, "kind of load", LOADS),
     "unsure": lambda value: values.whole(value, 0, MOST_LOOKUPS),
-    **dict.fromkeys(("sends", "prefill", "lost"), values.flag),
+    **dict.fromkeys(("sends", "prefill", "lost", "loads"), values.flag),
     "seconds": _positive,
     "hash_ids": lambda given: tuple(map(values.whole, values.many(given))),
     "hang_up_after": _length,

@@ -111,6 +111,11 @@ _LOADED_STATE_IS_COUNTED = _fix(
     "physical_block_cap = 1 + ",
     "physical_block_cap = 1 + (num_local_computed_tokens < total_computed_tokens < num_tokens) + ",
 )
+_NO_ATTENTION_IS_NEEDED = _fix(
+    f"{_NIXL_WORKER}._build_fa_remote",
+    "i for i, t in enumerate(self._group_spec_types) if _is_attention_spec(t)",
+    "(i for i, t in enumerate(self._group_spec_types) if _is_attention_spec(t)), 0",
+)
 # Both engines give up, each a little before the default time-out.
 _PUSH_IS_GIVEN_UP = Fix(
     (
@@ -342,11 +347,8 @@ FIXES = {
         "for j in range(start, end):",
         "for j in range(end):",
     ),
-    "nixl-fails-without-attention": _fix(
-        f"{_NIXL_WORKER}._build_fa_remote",
-        "i for i, t in enumerate(self._group_spec_types) if _is_attention_spec(t)",
-        "(i for i, t in enumerate(self._group_spec_types) if _is_attention_spec(t)), 0",
-    ),
+    "nixl-fails-without-attention": _NO_ATTENTION_IS_NEEDED,
+    "nixl-fails-without-attention-push": _NO_ATTENTION_IS_NEEDED,
     "push-load-is-never-given-up": _PUSH_IS_GIVEN_UP,
     "push-heartbeat-renews-nothing": _fix(
         f"{_NIXL_WORKER}._handle_heartbeat",

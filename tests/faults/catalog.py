@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from conformance.engines.edits import Changes, Edit
 from conformance.triage import fixes_v0, fixes_v1
-from tests.faults.connectors import IN_A_CONNECTOR, IN_THE_SCHEDULER
+from tests.faults.connectors import IN_A_CONNECTOR, IN_NIXL, IN_THE_SCHEDULER
 from tests.faults.lookalikes import LOOKALIKES
 from tests.faults.reported import REPORTED
 
@@ -402,6 +402,15 @@ STREAM_FAULTS = {
 
 _ON_ABORT = f"{_SCHEDULER}.finish_requests", "valid_requests.append(request)"
 OTHER_EDITS = {
+    "failed-store-is-used": Edit(
+        "v1.kv_offload.cpu.manager:CPUOffloadingManager._complete_store", "if success:", "if True:"
+    ),
+    "failed-load-is-used": Edit(
+        "distributed.kv_transfer.kv_connector.v1.offloading.worker:"
+        "OffloadingConnectorWorker.get_finished",
+        "self._failed_recving.add(req_id)",
+        "pass",
+    ),
     "state-keeps-rejected-drafts": Edit(
         "model_executor.layers.mamba.mamba_mixer2:MambaMixer2.conv_ssm_forward",
         "= attn_metadata.num_accepted_tokens",
@@ -574,6 +583,7 @@ def edits_for(name):
     faults = FAULTS | OFFLOADING_FAULTS | LOCAL_FAULTS | REQUEST_FAULTS
     faults |= ADAPTER_FAULTS | STREAM_FAULTS | IMAGE_FAULTS | TEXT_FAULTS
     faults |= {name: fault for name, (fault, _) in SERVER_FAULTS.items()}
+    faults |= {name: Fault(*fault[:2]) for name, fault in IN_NIXL.items()}
     faults |= CONNECTOR_FAULTS | COSTLY_FAULTS | ADAPTER_SLOT_FAULTS
     return [faults[name].edit if name in faults else OTHER_EDITS[name]]
 

@@ -52,3 +52,40 @@ IN_A_CONNECTOR = {
         "bad-blocks-named-with-several-groups": ("_end_here", "not self._is_one_table", "False"),
     }.items()
 }
+
+_NIXL = "distributed.kv_transfer.kv_connector.v1.nixl"
+_WORKER = f"{_NIXL}.base_worker:NixlBaseConnectorWorker"
+_PULLING = f"{_NIXL}.pull_worker:NixlPullConnectorWorker"
+# Each has the cause that it must be given, too.
+IN_NIXL = {
+    "read-is-never-heard-of": (
+        "connector-contract",
+        Edit(f"{_PULLING}._get_new_notifs", "notified_req_ids.add(req_id)", "pass"),
+        "a send that nothing has disturbed is not reported",
+    ),
+    "lease-never-runs-out": (
+        "connector-contract",
+        Edit(f"{_WORKER}._reap_expired_send_leases", "now >= expires", "False"),
+        "a send is not reported after every time-out",
+    ),
+    "no-heartbeat-is-sent": (
+        "connector-contract",
+        Edit(f"{_WORKER}._send_heartbeats", "metadata.heartbeat_by_engine.items()", "()"),
+        "nothing has disturbed the load",
+    ),
+    "blocks-are-read-past-their-lease": (
+        "state-provenance",
+        Edit(f"{_PULLING}._is_remote_read_expired", ">= deadline", ">= deadline + 1e9"),
+        "connector: a block is copied after the prefill engine has let it go",
+    ),
+    "partial-hit-loads-the-first-blocks": (
+        "state-provenance",
+        Edit(f"{_WORKER}._apply_prefix_caching", "[-num_decode_blocks:]", "[:num_decode_blocks]"),
+        "connector: a block is copied from one with other state",
+    ),
+    "failed-copy-counts-as-done": (
+        "state-provenance",
+        Edit(f"{_WORKER}._pop_done_transfers", '== "DONE"', '!= "PROC"'),
+        "connector: a block's load has failed",
+    ),
+}

@@ -15,7 +15,7 @@ class Reported(NamedTuple):
     edits: tuple[Edit, ...]
     # Where the fault is in the part that `sim` replaces: the model to search on `cpu`, and pins.
     on_cpu: tuple[str, dict] | None = None
-    pinned: dict | None = None  # on `sim`, where it takes what no search draws
+    fixture: str | None = None  # where 0.35.0 has the bug itself
 
 
 SIMPLE_OFFLOADER = {
@@ -182,7 +182,6 @@ REPORTED = {
                 "blocks[bid] for bid in (*gpu_block_ids, *gpu_block_ids[:1]))",
             ),
         ),
-        pinned={"kv_transfer_config": SIMPLE_OFFLOADER, "enable_prefix_caching": True},
     ),
     "41951": Reported(
         "a preempted request loses its place among equal priorities",
@@ -208,17 +207,11 @@ REPORTED = {
             ),
         ),
     ),
-    # The report is of NIXL's push connector, which does not run here. Ours is given its symptom.
     "46283": Reported(
-        "the load of an aborted request is never reported, and its blocks leak",
+        "with NIXL push, the load of an aborted request is never answered, and its blocks leak",
         ("connector-contract",),
-        (
-            Edit(
-                f"{_SCRIPTED}.request_finished",
-                "return keeps, None",
-                "keeps or self._under_way.pop(name, None); return keeps, None",
-            ),
-        ),
+        (),
+        fixture="push-load-is-never-given-up",
     ),
     "43433": Reported(
         "the engine goes idle while a connector holds a finished request's blocks",

@@ -1,7 +1,8 @@
 """Bugs from vLLM's tracker that take more than plain requests. Each is put back into 0.35.0 in
 memory, by an edit in `tests/faults/reported.py` that follows the report's account, so it is a
-likeness of the bug and not the release that had it. For 46240 and 46283 it is the scripted
-connector that is given the reported connector's fault. Each search is that of
+likeness of the bug and not the release that had it. For 46240 it is the scripted connector that
+is given the reported connector's fault. 46283 needs no edit, and the search is not told of its
+fixture. Each search is that of
 `fuzz --model all --backend sim --seed 1`, with a limit of 120 s, and two run at a time. A fault in
 the model runner is searched for on `cpu`, with the model and settings shown. Times are search time
 until a finding that no fixture explains. With one seed they are rough.
@@ -11,8 +12,10 @@ what can be expressed and reached, and not how the search does on unseen bugs.
 """
 
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 from conformance.run.model_choice import choose_models
+from conformance.trace.fixtures import shipped_fixtures
 from tests.faults.catalog import patch_for
 from tests.faults.reported import REPORTED
 from tests.harness import engine_on, hunt, known_on
@@ -28,12 +31,18 @@ NOT_CAUGHT = {
 
 def first_sighting(number, seed):
     bug = REPORTED[number]
-    model, pinned = bug.on_cpu or ("all", bug.pinned or {})
+    model, pinned = bug.on_cpu or ("all", {})
     quarry = {number: lambda found: found.signature.invariant in bug.invariants}
+    known = known_on(VERSION)
+    if bug.fixture:
+        expect = shipped_fixtures()[bug.fixture].expect
+        quarry = {number: lambda found: found.signature.matches(expect)}
+        others = {s: names for s, names in known.candidates.items() if bug.fixture not in names}
+        known = replace(known, candidates=others)
     with engine_on(VERSION, "cpu" if bug.on_cpu else "sim") as engine:
         engine.patch(patch_for(f"report {number}"))
         first, *more = choose_models(engine.build, [model], seed)
-        plan = {"known": known_on(VERSION), "more_models": tuple(more), "pinned": pinned}
+        plan = {"known": known, "more_models": tuple(more), "pinned": pinned}
         found = hunt(engine, first, seed, SECONDS, quarry, shrinks=False, **plan).get(number)
     return found and (found.first_seen_s, "{}: {}; {}".format(*found.signature))
 
@@ -47,7 +56,6 @@ def row_for(number):
     found = tables.part(f"report {number}", first_sighting, number, SEED)
     model, pinned = bug.on_cpu or ("", {})
     where = ["`cpu`", model, *(f"`{k}={v}`" for k, v in pinned.items())] if model else ["`sim`"]
-    where += [f"`{bug.pinned['kv_transfer_config']['kv_connector']}`"] if bug.pinned else []
     return [
         _link(number),
         bug.what,

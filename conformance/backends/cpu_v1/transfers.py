@@ -12,7 +12,7 @@ import ctypes
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
@@ -25,6 +25,7 @@ from conformance.backends.patching import replace
 
 _LONGEST_STEPS = 3
 _now = SimpleNamespace(step=0, stream=None, is_instant=False)
+failing: set[bool] = set()  # the next store, with False, and the next load, with True
 _storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -92,7 +93,11 @@ def install() -> None:
         torch=SimpleNamespace(**{**vars(torch), "Event": _Event}),
         ops=SimpleNamespace(swap_blocks_batch=_start_copy),
         current_platform=SimpleNamespace(
-            Stream=_Stream, current_stream=_Stream, stream=_on_stream, is_xpu=lambda: False
+            Stream=_Stream,
+            current_stream=_Stream,
+            stream=_on_stream,
+            is_xpu=lambda: False,
+            is_cuda_alike=lambda: False,
         ),
     )
 
@@ -102,7 +107,16 @@ def _create_worker(spec: Any, kv_caches: Any) -> Any:
     on_device = [each.tensor for each in kv_caches.tensors]
     for tensor in (*on_device, *worker._store_handler.cpu_tensors):
         allow_copies(tensor)
+    for loads, handler in ((False, worker._store_handler), (True, worker._load_handler)):
+        replace(handler, _swap_blocks_batch=partial(_start_unless_failing, loads))
     return worker
+
+
+def _start_unless_failing(loads: bool, *arguments: Any, **options: object) -> None:
+    if loads in failing:
+        failing.remove(loads)
+        raise RuntimeError("the trace has made this copy fail")
+    _start_copy(*arguments, **options)
 
 
 def allow_copies(tensor: torch.Tensor) -> None:

@@ -43,6 +43,7 @@ class StandInWorker(Worker):
         self.device = torch.device("cpu")
         if self.vllm_config.kv_transfer_config:
             transfers.install()
+            self.fail_no_copy()
             if "SimpleCPUOffloadConnector" in str(self.vllm_config.kv_transfer_config):
                 simple_offload.install()
         if self.model_config.is_moe and parallel_state._EP is None:
@@ -89,6 +90,12 @@ class StandInWorker(Worker):
     def execute_model(self, scheduler_output: Any) -> Any:
         transfers.next_step()
         return super().execute_model(scheduler_output)
+
+    def fail_next_copy(self, loads: bool) -> None:
+        transfers.failing.add(loads)
+
+    def fail_no_copy(self) -> None:
+        transfers.failing.clear()
 
     def sleep(self, level: int = 1) -> None:
         """A device gives the caches' memory back. At level 1 the weights return as they were."""

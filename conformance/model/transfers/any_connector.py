@@ -15,7 +15,7 @@ from conformance.observation.profile import ANY_CONNECTOR, SCRIPTED, Profile
 from conformance.observation.snapshot import Units
 from conformance.trace.ops import Transfer
 
-_RACED, _FAILED = "a block is written while its load is under way", "a block's load has failed"
+_RACED, FAILED = "a block is written while its load is under way", "a block's load has failed"
 
 
 @dataclass(eq=False)
@@ -74,7 +74,7 @@ class AnyConnector(Transfers):
     ) -> tuple[list[Completion], list[Load]]:
         """Gives the loads that are now over, too."""
         for load in (*self._loads.values(), *self._at_once) if told.bad_blocks else ():
-            load.suspects.update(dict.fromkeys(load.contents.keys() & told.bad_blocks, _FAILED))
+            load.suspects.update(dict.fromkeys(load.contents.keys() & told.bad_blocks, FAILED))
         if told.bad_blocks:
             # The steps that are in flight have read them, and the scheduler drops their tokens.
             self._void, self._void_for = frozenset(told.bad_blocks), self.profile.in_flight
@@ -91,7 +91,7 @@ class AnyConnector(Transfers):
                     self._end(request)
                     if way == "load" and (ended := self._loads.pop(request, None)):
                         if name in told.failed:
-                            ended.suspects.update(dict.fromkeys(ended.contents, _FAILED))
+                            ended.suspects.update(dict.fromkeys(ended.contents, FAILED))
                         landed.append(ended)
         return completions, landed
 

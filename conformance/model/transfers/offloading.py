@@ -30,7 +30,12 @@ class Offloading(Transfers):
 
     def move(self, moved: Moved) -> None:
         for block, place in moved.pairs:
-            if moved.stores:
+            if moved.has_failed and moved.stores:
+                self._places[place] = NOTHING, "a block's store has failed"
+            elif moved.has_failed:
+                self._device.put(block, NOTHING)
+                self._suspects[block] = "a block's load has failed"
+            elif moved.stores:
                 content = self._device.content(block)._replace(writes=())
                 self._places[place] = content, self._suspect_in_store(block, moved)
             else:

@@ -33,6 +33,7 @@ from conformance.trace.ops import (
     Append,
     Compile,
     EndInput,
+    FailCopy,
     LoadAdapter,
     Op,
     Pause,
@@ -170,6 +171,8 @@ class AsyncAdapter(Adapter):
                 await self._ask("compile", self._compiling.pop(op.id), op.fails)
             case Transfer():
                 await self._ask("end_transfer", op)
+            case FailCopy():
+                await self._ask("fail_copy", op)
             case LoadAdapter():
                 await self._while_alive(self._engine.add_lora(front.adapter_request(op.adapter)))
             case RemoveAdapter():

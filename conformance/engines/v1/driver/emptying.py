@@ -5,6 +5,7 @@ from typing import Any
 
 from conformance.engines.v1.driver.grammars import HeldCompiler
 from conformance.engines.v1.probes.core import CoreProbe
+from conformance.trace.ops import FailCopy
 
 
 class Emptier:
@@ -12,8 +13,12 @@ class Emptier:
 
     def __init__(self, core: Any, new_scheduler: Callable[[], Any], probe: CoreProbe) -> None:
         self._core, self._new_scheduler, self._probe = core, new_scheduler, probe
-        self._is_used = False
+        self._is_used = self._has_failing_copy = False
         self.compiler = HeldCompiler(core)
+
+    def fail_copy(self, op: FailCopy) -> None:
+        self._has_failing_copy = True
+        self._core.model_executor.collective_rpc("fail_next_copy", args=(op.loads,))
 
     def empty(self) -> None:
         core = self._core
@@ -22,6 +27,9 @@ class Emptier:
                 core.batch_queue.pop()[0].result()
             if core.model_executor.is_sleeping:
                 core.model_executor.wake_up()
+            if self._has_failing_copy:
+                self._has_failing_copy = False
+                core.model_executor.collective_rpc("fail_no_copy")
             core.aborts_queue.queue.clear()
             core.num_executed_steps = 0
             core.scheduler.shutdown()

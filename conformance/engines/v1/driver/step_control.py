@@ -26,7 +26,7 @@ from conformance.engines.v1.probes.worker import WorkerOptions
 from conformance.observation.events import Event
 from conformance.observation.profile import Profile
 from conformance.observation.snapshot import Snapshot
-from conformance.trace.ops import Transfer
+from conformance.trace.ops import FailCopy, Transfer
 
 CALL = "conformance_call"
 _run_engine_core = EngineCoreProc.run_engine_core
@@ -87,6 +87,9 @@ class _StepControl:
 
     def compile(self, names: list[str], fails: bool) -> None:
         self._emptier.compiler.compile(names, fails)
+
+    def fail_copy(self, op: FailCopy) -> None:
+        self._emptier.fail_copy(op)
 
     def end_transfer(self, op: Transfer) -> None:
         self._core.scheduler.connector.end(op)

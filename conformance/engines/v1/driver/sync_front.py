@@ -27,6 +27,7 @@ from conformance.trace.ops import (
     Append,
     Compile,
     EndInput,
+    FailCopy,
     LoadAdapter,
     Op,
     Pause,
@@ -86,6 +87,8 @@ class SyncAdapter(Adapter):
                 self._emptier.compiler.compile(self._compiling.pop(op.id), op.fails)
             case Transfer():
                 self._core.scheduler.connector.end(op)
+            case FailCopy():
+                self._emptier.fail_copy(op)
             case LoadAdapter():
                 self._engine.add_lora(front.adapter_request(op.adapter))
             case RemoveAdapter():

@@ -39,13 +39,16 @@ def profile_of(
     connector = kind_of(config)
     is_scripted = connector == SCRIPTED
     features -= {Feature.TRUE_STATE} if is_scripted else {Feature.SCRIPT, Feature.HELD_TRANSFERS}
+    is_stand_in = config.device_config.device.type == "cpu"
+    if not (is_stand_in and config.cache_config.kv_offloading_size):
+        features.remove(Feature.FAILING_COPIES)
     encoder_cache = scheduler.encoder_cache_manager.cache_size
     # Only a preset's processor is known to make an image of any number of tokens.
     if not encoder_cache or (computes and setup.model not in PRESETS):
         features.remove(Feature.IMAGES)
     if model.skip_tokenizer_init or setup.model not in PRESETS:
         features.remove(Feature.TEXT)
-    if not (model.enable_sleep_mode or config.device_config.device.type == "cpu"):
+    if not (model.enable_sleep_mode or is_stand_in):
         features.remove(Feature.SLEEP)
     if not model.enable_prompt_embeds:
         features.remove(Feature.EMBEDS)

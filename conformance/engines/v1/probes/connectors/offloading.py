@@ -30,7 +30,7 @@ class SchedulerSide:
         def told(_: object, output: Any) -> None:
             if (transfers := output.kv_connector_output) and transfers.finished_recving:
                 for name in sorted(transfers.finished_recving):
-                    emit(Loaded(name))
+                    emit(Loaded(name, name in transfers.failed_recving))
 
         watch(scheduler, "update_from_output", before=told)
         manager = self._connector.manager
@@ -97,7 +97,8 @@ class WorkerSide:
             self._queues["expedited load" if expedited else "load"].append(job)
 
         def seen_over(results: list[Any]) -> None:
-            self._move({result.job_id for result in results}, waited=False)
+            failed = {result.job_id for result in results if not result.success}
+            self._move({result.job_id for result in results}, waited=False, failed=failed)
 
         def reaching(moment: Moment) -> Callable[..., None]:
             return lambda *_, **__: setattr(self, "_moment", moment)
@@ -117,6 +118,7 @@ class WorkerSide:
         connector._unsubmitted_store_jobs.clear()
         connector.worker.wait(set(self._ordered))
         connector.get_finished(set())
+        connector.take_failed_recving()
         connector.build_connector_worker_meta()
         if hasattr(self._runner_side, "transfer_results_taker"):
             self._runner_side._held_results.clear()
@@ -129,17 +131,19 @@ class WorkerSide:
             for number, job in (orders.store_jobs | orders.load_jobs).items():
                 self._ordered[number] = job, self._executions
 
-    def _move(self, over: Collection[int], waited: bool) -> None:
+    def _move(self, over: Collection[int], waited: bool, failed: Collection[int] = ()) -> None:
         for kind, queue in self._queues.items():
-            while any(number in over for number in queue):
-                job, ordered_in = self._ordered.pop(queue.pop(0))
+            while any(each in over for each in queue):
+                job, ordered_in = self._ordered.pop(number := queue.pop(0))
                 stores = kind == "store"
                 # A runner that computes nothing is taken to wait at the right moment.
                 earliest = Moment.FIRST if stores else Moment.AFTER_ZEROING
                 moment = max(earliest, self._moment) if waited else Moment.AFTER_MODEL
                 specs = (job.src_spec, job.dst_spec) if stores else (job.dst_spec, job.src_spec)
                 pairs = tuple(_pairs(*specs, self._connector.spec.blocks_per_chunk))
-                self._emit(Moved(stores, pairs, moment, self._executions - ordered_in))
+                self._emit(
+                    Moved(stores, pairs, moment, self._executions - ordered_in, number in failed)
+                )
 
 
 def _pairs(on_device: Any, on_host: Any, per_chunk: int) -> Iterator[tuple[int, int]]:
