@@ -5,6 +5,7 @@ shadow memory takes its word for what a load has written.
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from vllm.distributed import get_world_group
@@ -54,6 +55,12 @@ class ScriptedConnector(KVConnectorBase_V1, SupportsHMA):
         self._block = vllm_config.cache_config.block_size
         self._is_one_table = len(kv_cache_config.kv_cache_groups) == 1
         self._has_state = kv_cache_config.has_mamba_layers
+        option = partial(vllm_config.kv_transfer_config.get_from_extra_config, default=False)
+        self._promises_frees, self._fails_to_the_end = (
+            option("promises_frees"),
+            option("fails_to_the_end"),
+        )
+        self._needs_delivery = option("needs_delivery")
         self.forget()
 
     def forget(self) -> None:
@@ -76,6 +83,17 @@ class ScriptedConnector(KVConnectorBase_V1, SupportsHMA):
                 self._orders.ends.append((name, rank, op.fails))
 
     # In the scheduler.
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return bool(self._needs_delivery or super().requires_kv_delivery)
+
+    def has_pending_block_frees(self) -> bool:
+        """A transfer of a request that has ended gives its blocks back."""
+        return bool(self._promises_frees and self._under_way.keys() - self._scripts.keys())
+
+    def reset_cache(self) -> bool:
+        return not self._under_way
 
     def may_load_async(self, request: Any) -> bool:
         script = self._script_of(request)
@@ -106,7 +124,7 @@ class ScriptedConnector(KVConnectorBase_V1, SupportsHMA):
             start = self._had_locally[name]
             end = -(-(start + num_external_tokens) // self._block)
             loaded = list(filter(None, blocks.get_block_ids()[0][start // self._block : end]))
-            bad = loaded[script.bad_block :][:1]
+            bad = loaded[script.bad_block :][: None if self._fails_to_the_end else 1]
         if bad:
             self._scripts[name] = script._replace(remote=0)
         if is_async:

@@ -149,7 +149,7 @@ def end_a_sessions_input(client: Client) -> None:
 
 
 def reset_prefix_cache(client: Client, force: bool, offloaded: bool) -> None:
-    client.do(ResetPrefixCache(force, offloaded and client.profile.offloads))
+    client.do(ResetPrefixCache(force, offloaded and bool(client.profile.connector)))
 
 
 def meet_transfer(client: Client, shape: Shape, victim: bool, manner: Manner) -> None:

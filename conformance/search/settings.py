@@ -145,6 +145,16 @@ def draw_settings(
         seldom("max_num_inflight_kv_loads", 1, 2)
         seldom("max_async_kv_loads_per_step", 1)
 
+    # A server keeps statistics. They slow a step down, and so only some engines do.
+    if build.has_core_process and seldom("disable_log_stats", False) is False:
+        if draw("kv_cache_metrics", None, True):
+            draw("kv_cache_metrics_sample", 1.0)
+        draw("enable_logging_iteration_details", None, True)
+        if speculation:
+            draw("per_request_spec_decode_metrics", None, "detailed")
+    if build.has_core_process and caching:
+        seldom("kv_events_config", {"enable_kv_cache_events": True, "publisher": "null"})
+
     if first.blocks and not pinned.get(EXTENSIBLE_CACHE):
         in_flight = budget * (depth if isinstance(depth, int) else 1)
         sizes = Sizes(block, length, in_flight, drafts, bool(caching))
@@ -192,10 +202,12 @@ def may_draw_connector(settings: Settings, backend: str) -> bool:
 
 
 def _scripted_connector(random: Random) -> dict[str, object]:
+    options = ("fails_to_the_end", "needs_delivery", "promises_frees")
     return {
         "kv_connector": SCRIPTED_CONNECTOR,
         "kv_role": random.choice(("kv_both", "kv_consumer")),
         "kv_load_failure_policy": random.choice(("fail", "recompute")),
+        "kv_connector_extra_config": {name: True for name in options if random.random() < 0.3},
     }
 
 

@@ -38,6 +38,7 @@ _HARMS_BY_KIND: dict[str, Harm] = {
     "wrong-token": "wrong output",
     "wrong-vectors": "wrong output",
     "never-reported": "stall",
+    "raised": "crash",
 }
 _RESET = "reset_prefix_cache"
 _MOST_CROWDING = 200

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm import EngineArgs, PoolingParams, SamplingParams
-from vllm.config import KVTransferConfig
+from vllm.config import KVEventsConfig, KVTransferConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
@@ -51,6 +51,8 @@ def engine_arguments(setup: Setup, base: dict[str, object]) -> dict[str, object]
         ours = {_MODULE: _SCRIPTED, "kv_role": "kv_both"}
         implied = ours if transfer.get("kv_connector") == SCRIPTED_CONNECTOR else {}
         given["kv_transfer_config"] = KVTransferConfig(**implied | _importable(deepcopy(transfer)))
+    if isinstance(events := given.get("kv_events_config"), dict):
+        given["kv_events_config"] = KVEventsConfig(**events)
     if isinstance(speculation := given.get("speculative_config"), dict):
         given["speculative_config"] = models.with_drafter(setup.model, speculation)
     if has_worker_processes(setup.settings):
