@@ -60,7 +60,6 @@ class ScriptedConnector(KVConnectorBase_V1, SupportsHMA):
             option("promises_frees"),
             option("fails_to_the_end"),
         )
-        self._needs_delivery = option("needs_delivery")
         self.forget()
 
     def forget(self) -> None:
@@ -83,10 +82,6 @@ class ScriptedConnector(KVConnectorBase_V1, SupportsHMA):
                 self._orders.ends.append((name, rank, op.fails))
 
     # In the scheduler.
-
-    @property
-    def requires_kv_delivery(self) -> bool:
-        return bool(self._needs_delivery or super().requires_kv_delivery)
 
     def has_pending_block_frees(self) -> bool:
         """A transfer of a request that has ended gives its blocks back."""

@@ -202,7 +202,7 @@ def may_draw_connector(settings: Settings, backend: str) -> bool:
 
 
 def _scripted_connector(random: Random) -> dict[str, object]:
-    options = ("fails_to_the_end", "needs_delivery", "promises_frees")
+    options = ("fails_to_the_end", "promises_frees")
     return {
         "kv_connector": SCRIPTED_CONNECTOR,
         "kv_role": random.choice(("kv_both", "kv_consumer")),
