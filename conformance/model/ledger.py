@@ -6,8 +6,9 @@ proportion to its events, however many requests there are.
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
+from conformance.model import connector_events
 from conformance.model.caches import caches_of
 from conformance.model.caches.local import Local
 from conformance.model.encoder import EncoderCache
@@ -15,42 +16,30 @@ from conformance.model.prefix_cache import EvictionOrder, is_followed
 from conformance.model.requests import Call, Phase, Request
 from conformance.model.shadow import Awaiting, Shadow
 from conformance.model.transfers import transfers_of
-from conformance.model.transfers.any_connector import AnyConnector, Load
 from conformance.model.transition import Answer, Transition
 from conformance.model.turns import Turns
 from conformance.observation.events import (
     Acquired,
     Admitted,
-    Announced,
     Called,
     Cleared,
     Clearing,
-    ConnectorRaised,
-    CopyBegun,
-    CopyEnded,
     Deciding,
     EncoderCleared,
     Ended,
     Evicted,
     Executed,
     Failed,
-    Filling,
     FreeCalled,
-    HandedOver,
     IdsTaken,
-    Loaded,
     Loading,
-    LookedUp,
-    Moved,
     Observation,
     Output,
     Preempted,
     Published,
     Received,
     Released,
-    Reported,
     Sampled,
-    Shortened,
 )
 from conformance.observation.profile import Feature, Profile
 from conformance.observation.snapshot import Pool, Snapshot
@@ -98,9 +87,9 @@ class Ledger:
         self.steps_transferring = 0
         self.steps_awaiting_trace = 0
         is_shadowed = Feature.PROVENANCE in profile.features
-        self._shadow = Shadow(profile, self.transfers) if is_shadowed else None
-        self._for_shadow: Callable[[Awaiting], None] = (
-            self._shadow.note if self._shadow else lambda _: None
+        self.shadow = Shadow(profile, self.transfers) if is_shadowed else None
+        self.for_shadow: Callable[[Awaiting], None] = (
+            self.shadow.note if self.shadow else lambda _: None
         )
         # For each pool and unit, the decisions begun when it was last taken.
         self.acquired_after: dict[tuple[str, int], int] = {}
@@ -146,9 +135,6 @@ class Ledger:
             was, now = last.before.pending_finished, self.snapshot.pending_finished
             is_calm = not last.executed and frozenset(now).issuperset(was)
             last.in_question = last.ended if is_calm else list(ended)
-
-    def note_arrival(self, copied: Load) -> None:
-        self._for_shadow(copied)
 
     def _settle(self) -> None:
         pending = self.snapshot.pending_finished
@@ -267,11 +253,11 @@ class Ledger:
         label = f"{call.label}/{len(call.requests)}" if call.add.n > 1 else call.label
         request = self.latest_request[event.name] = Request(event.name, label, call, self.decisions)
         call.requests += (request,)
-        if self._shadow and (call.add.cache_key or call.add.insets):
-            self._shadow.keys[event.name] = call.add.cache_key, call.add.insets
+        if self.shadow and (call.add.cache_key or call.add.insets):
+            self.shadow.keys[event.name] = call.add.cache_key, call.add.insets
         has_own_rules = call.add.resumable or call.add.insets or call.add.per_token
-        if has_own_rules and self._shadow and self._shadow.residents:
-            self._shadow.residents.ignored.add(event.name)
+        if has_own_rules and self.shadow and self.shadow.residents:
+            self.shadow.residents.ignored.add(event.name)
         if call.add.images:
             self._encoder = self._encoder or EncoderCache()
             self._encoder.admit(event.name, event.image_keys, call.add.images)
@@ -300,22 +286,22 @@ class Ledger:
         if request.phase is not Phase.ENDED:
             self._move(request, Phase.PREEMPTED)
         self.last.preempted += (request,)
-        self._for_shadow(event)
+        self.for_shadow(event)
 
     def _deciding(self, event: Deciding) -> None:
         self.decisions += 1
         self.last.decided = True
-        self._for_shadow(event)
+        self.for_shadow(event)
 
     def _evicted(self, event: Evicted) -> None:
         if self._evictions:
             self._evictions.evict(event.units)
-            self._for_shadow(event)
+            self.for_shadow(event)
 
     def _published(self, event: Published) -> None:
         if self._evictions:
             self._evictions.publish(event)
-        self._for_shadow(event)
+        self.for_shadow(event)
 
     def _clearing(self, event: Clearing) -> None:
         self.last.is_resetting = True
@@ -325,7 +311,7 @@ class Ledger:
         if event.has_succeeded:
             if self._evictions:
                 self._evictions.clear()
-            self._for_shadow(event)
+            self.for_shadow(event)
 
     def _encoder_cleared(self, event: EncoderCleared) -> None:
         self.clearing = None
@@ -358,7 +344,7 @@ class Ledger:
                 last.work.append(work)
                 request.starts = (work.start, *request.starts[: self.profile.in_flight - 1])
                 self._ran(request, work.start + work.length)
-        self._for_shadow(event)
+        self.for_shadow(event)
 
     def _take_turns(self, turns: Turns, event: Executed) -> None:
         last, running = self.last, self.in_phase
@@ -400,13 +386,13 @@ class Ledger:
             self.latest_request[name].sampled += tokens
             if len(tokens) > 1:
                 self.last.accepted_drafts += len(tokens) - 1
-        if self._shadow:
-            bad_reads, clashes = self._shadow.play(event.tokens)
+        if self.shadow:
+            bad_reads, clashes = self.shadow.play(event.tokens)
             if bad_reads or clashes:
                 self.last.bad_reads += tuple(bad_reads)
                 self.last.clashes += tuple(clashes)
-            if self._shadow.lost_hits:
-                self.last.lost_hits += tuple(self._shadow.lost_hits)
+            if self.shadow.lost_hits:
+                self.last.lost_hits += tuple(self.shadow.lost_hits)
 
     def _acquired(self, event: Acquired) -> None:
         counts = self._acquisitions.setdefault(event.pool, {})
@@ -442,60 +428,6 @@ class Ledger:
         self.transfers.begin_load(request)
         if request.phase is not Phase.ENDED:
             self._move(request, Phase.WAITING)
-
-    def _loaded(self, event: Loaded) -> None:
-        self.transfers.end_load(request := self.latest_request[event.name])
-        request.call.may_end_in_error |= event.has_failed and self.profile.fails_bad_loads
-        self.last.changed_rights = True
-
-    def _looked_up(self, event: LookedUp) -> None:
-        self.last.from_connector += (event,)
-        self.last.looked_up |= {request := self.latest_request[event.name]}
-        cast(AnyConnector, self.transfers).look_up(request, event)
-
-    def _filling(self, event: Filling) -> None:
-        self.last.from_connector += (event,)
-        name, tokens = event.name, event.tokens
-        self.latest_request[name].loaded = len(tokens)
-        own = self._shadow.own_tokens(name, tokens) if self._shadow else list(tokens)
-        load = cast(AnyConnector, self.transfers).fill(self.latest_request[name], event, own)
-        if not event.is_async:
-            self._for_shadow(load)
-
-    def _handed_over(self, event: HandedOver) -> None:
-        self.last.from_connector += (event,)
-        request = self.latest_request[event.name]
-        request.handovers += 1
-        cast(AnyConnector, self.transfers).hand_over(request, event)
-
-    def _announced(self, event: Announced) -> None:
-        self.transfers.announced.update(dict.fromkeys(event.names))
-
-    def _reported(self, event: Reported) -> None:
-        last, requests = self.last, self.latest_request
-        completions, loads = cast(AnyConnector, self.transfers).report(event, requests)
-        last.from_connector += (event,)
-        last.completions += tuple(completions)
-        last.changed_rights = True
-        for load in loads:
-            self._for_shadow(load)
-        for name in requests.keys() & (*event.failed, *event.holding_bad_blocks):
-            requests[name].call.may_end_in_error = self.profile.fails_bad_loads
-            if requests[name].is_running:
-                last.ran_on_bad_load += (requests[name],)
-
-    def _connector_raised(self, event: ConnectorRaised) -> None:
-        self.last.from_connector += (event,)
-
-    def _shortened(self, event: Shortened) -> None:
-        self.latest_request[event.name].call.shorten(event.length)
-
-    def _between_engines(self, event: CopyBegun | CopyEnded) -> None:
-        self.last.between_engines += (event,)
-
-    def _moved(self, event: Moved) -> None:
-        self.last.moved += (event,)
-        self._for_shadow(event)
 
     def _output(self, event: Output) -> None:
         last, child = self.last, event.child
@@ -557,18 +489,8 @@ _HANDLERS: dict[type, Callable[[Ledger, Any], None]] = {
     Released: Ledger._released,
     FreeCalled: Ledger._free_called,
     Loading: Ledger._loading,
-    Loaded: Ledger._loaded,
-    LookedUp: Ledger._looked_up,
-    Filling: Ledger._filling,
-    HandedOver: Ledger._handed_over,
-    Announced: Ledger._announced,
-    Reported: Ledger._reported,
-    ConnectorRaised: Ledger._connector_raised,
-    Shortened: Ledger._shortened,
-    CopyBegun: Ledger._between_engines,
-    CopyEnded: Ledger._between_engines,
-    Moved: Ledger._moved,
     Output: Ledger._output,
     Received: Ledger._received,
     Failed: Ledger._failed,
+    **connector_events.HANDLERS,
 }

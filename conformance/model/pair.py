@@ -105,7 +105,7 @@ class Pair:
         contents = {to: NOTHING if copy.has_failed else source.content(at) for at, to in copy.pairs}
         suspect = _OTHER_STATE if _leg(self.prefill, copy.id) in source.sending else _LET_GO
         suspect = FAILED if copy.has_failed else suspect
-        self.decode.note_arrival(Arrival(contents, dict.fromkeys(contents, suspect)))
+        self.decode.for_shadow(Arrival(contents, dict.fromkeys(contents, suspect)))
 
     def _review(self, side: Paired) -> None:
         side.overdue = {}

@@ -6,20 +6,23 @@ from collections import Counter
 from pathlib import Path
 
 
-def regions(path, file):
-    """How many missed branches lie behind each function never called, or condition that ran."""
+def branches(path, file):
+    """Each that was missed, with its function, and its condition unless that was never called."""
     tests = {}
     for node in ast.walk(ast.parse(Path(path).read_text())):
         if isinstance(node, ast.If | ast.While | ast.For):
             tests[node.lineno] = ast.unparse(node.iter if isinstance(node, ast.For) else node.test)
-    found = Counter()
     for function, region in file["functions"].items():
         ran = set(region["executed_lines"])
         gates = sorted(line for line, _ in region["missing_branches"] if line in ran)
-        for line, _ in region["missing_branches"]:
-            gate = max((gate for gate in gates if gate <= line), default=None)
-            found[function, tests.get(gate, "") if ran else None] += 1
-    return found
+        for branch in region["missing_branches"]:
+            gate = max((gate for gate in gates if gate <= branch[0]), default=None)
+            yield function, tests.get(gate, "") if ran else None, branch
+
+
+def regions(path, file):
+    """How many missed branches lie behind each function never called, or condition that ran."""
+    return Counter((function, condition) for function, condition, _ in branches(path, file))
 
 
 def reason(function, condition, patterns):
