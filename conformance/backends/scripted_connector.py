@@ -87,9 +87,6 @@ class ScriptedConnector(KVConnectorBase_V1, SupportsHMA):
         """A transfer of a request that has ended gives its blocks back."""
         return bool(self._promises_frees and self._under_way.keys() - self._scripts.keys())
 
-    def reset_cache(self) -> bool:
-        return not self._under_way
-
     def may_load_async(self, request: Any) -> bool:
         script = self._script_of(request)
         return bool(script.remote) and script.load == LATER

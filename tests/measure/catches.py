@@ -108,7 +108,7 @@ def _race(engine, name):
         except EngineError as error:
             caught, outcome["error"] = {}, str(error)
         found = caught.get(name)
-        assert not (found and _shows_unchanged(engine, found)), (
+        assert not (found and shows_unchanged(engine, found)), (
             f"{found.signature} shows with no fault:\n{dumps(found.trace)}"
         )
         outcome[label] = found and (found.first_seen_s, found.signature.invariant)
@@ -117,7 +117,7 @@ def _race(engine, name):
     return outcome
 
 
-def _shows_unchanged(engine, finding):
+def shows_unchanged(engine, finding):
     engine.patch(patch_for(""))
     with suppress(SettingsRefused):
         return finding.signature in [

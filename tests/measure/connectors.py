@@ -52,6 +52,7 @@ def planted(name):
             return ["not found", "", ""]
         replays = (replay(engine, found.trace).result.findings for _ in range(REPLAYS))
         failures = sum(found.signature in [each.signature for each in seen] for seen in replays)
+        assert not catches.shows_unchanged(engine, found), f"{found.signature} shows with no fault"
     return [f"{found.first_seen_s:.1f}", invariant, f"{failures} of {REPLAYS}"]
 
 

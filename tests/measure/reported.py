@@ -20,6 +20,7 @@ from tests.faults.catalog import patch_for
 from tests.faults.reported import REPORTED
 from tests.harness import engine_on, hunt, known_on
 from tests.measure import tables
+from tests.measure.catches import shows_unchanged
 
 VERSION, SEED, SECONDS = "0.35.0", 1, 120
 NOT_CAUGHT = {
@@ -44,6 +45,8 @@ def first_sighting(number, seed):
         first, *more = choose_models(engine.build, [model], seed)
         plan = {"known": known, "more_models": tuple(more), "pinned": pinned}
         found = hunt(engine, first, seed, SECONDS, quarry, shrinks=False, **plan).get(number)
+        if found and not bug.fixture:
+            assert not shows_unchanged(engine, found), f"{found.signature} shows with no fault"
     return found and (found.first_seen_s, "{}: {}; {}".format(*found.signature))
 
 
