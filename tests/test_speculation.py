@@ -70,3 +70,16 @@ def test_a_fault_that_spoils_a_lone_run_alike_is_found(engine_for, change):
 def test_export_names_the_head_that_it_cannot_take_along():
     with pytest.raises(BadInput, match="EAGLE"):
         refuse_undrivable(Trace((), speculating("eagle"), "llama"), is_v0=False)
+
+
+@pytest.mark.parametrize("change", ["", "report 51113"])
+def test_a_state_from_inside_a_block_must_not_be_cached_as_the_blocks(engine_for, change):
+    settings = {"block_size": 8, "max_model_len": 64, "max_num_batched_tokens": 16}
+    settings |= {"max_num_seqs": 2, "async_scheduling": False, "enable_prefix_caching": True}
+    settings["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 1}
+    # The first leaves the second a chunk of four tokens.
+    ops = Add("a", 12, 1), Add("b", 14, 12), Finish("b"), Add("c", 22, 2, prefix=Prefix("b", 17))
+    engine = engine_for(VERSION, "sim", change)
+    result = result_of(engine, *ops, model="qwen3-next", settings=settings)
+    found = [finding.signature.invariant for finding in result.findings]
+    assert found[:1] == ["state-provenance"] * bool(change)

@@ -5,7 +5,8 @@ is given the reported connector's fault. 46283 needs no edit, and the search is 
 fixture. Each search is that of
 `fuzz --model all --backend sim --seed 1`, with a limit of 120 s, and two run at a time. A fault in
 the model runner is searched for on `cpu`, with the model and settings shown. Times are search time
-until a finding that no fixture explains. With one seed they are rough.
+until a finding that no fixture explains. With one seed they are rough. A test has a trace
+that shows each of those that the search does not find.
 
 These reports were read before the requests that they need were added to the search, so this shows
 what can be expressed and reached, and not how the search does on unseen bugs.
