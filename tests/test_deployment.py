@@ -87,6 +87,7 @@ _NIXL = """--kv-transfer-config '{"kv_connector": "NixlConnector", "kv_role": "k
     ("flags", "yes", "no"),
     [
         ("llama", "forced-reset-fails-on-session", "session-resumes-past-stop-token"),
+        (f"llama {_NIXL}", "pull-reads-blocks-after-lost-lease", "push-load-is-never-given-up"),
         ("nemotron-h", "session-resumes-past-stop-token", "resume-from-unwritten-state"),
         (f"gemma3 {_NIXL}", "whole-load-loses-window-edge", "failed-sync-load-is-not-taken-back"),
     ],

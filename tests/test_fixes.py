@@ -63,10 +63,13 @@ _NO_SCRIPT = (
     "whole-load-loses-window-edge",
     "nixl-fails-without-attention",  # nor a pair of engines
     "nixl-fails-without-attention-push",
+    "pull-ignores-the-lease",
     "pull-reads-blocks-after-lost-lease",
     "push-heartbeat-renews-nothing",
     "push-keeps-record-of-abort",
     "push-load-is-never-given-up",
+    "push-writes-from-freed-blocks",
+    "lazy-offload-copies-for-ever",  # a script has no stand-in for its copies
     "longest-pooled-prompt-stalls",
     "offload-stores-reused-state-block",  # on `cpu`, no draft of its trace is accepted
     "pipeline-runs-drafts-alone",

@@ -20,7 +20,7 @@ from conformance.run.replay import CANNOT_RUN, start_for
 from conformance.search import fitting, moves
 from conformance.search.mutation import Mutator
 from conformance.trace.fixtures import shipped_fixtures
-from conformance.trace.model import NIXL_CONNECTORS, SCRIPTED_CONNECTOR, Expect, Trace, connector_in
+from conformance.trace.model import SCRIPTED_CONNECTOR, Expect, Trace, connector_in
 from conformance.trace.ops import OPS
 from conformance.triage.evidence import Judge
 from conformance.triage.impact import impact_of_fixture
@@ -97,7 +97,7 @@ def _settings_taken(trace: Trace) -> list[str]:
 
 def _lacking(deployment: Deployment, trace: Trace) -> list[str]:
     assert trace.expect
-    has = {*traits(Trace((), deployment.features)), *deployment.layers, deployment.connector}
+    has = {*traits(Trace((), deployment.features)), *deployment.layers, *deployment.connector}
     lacking = [
         "a connector" if need == CONNECTOR else need
         for need in (*_settings_taken(trace), *trace.expect.takes)
@@ -184,9 +184,9 @@ def _variants(deployment: Deployment, fixture: Trace) -> Iterator[Trace]:
     sizes = {name: value for name, value in own.items() if name not in FEATURES}
     # How large a feature is set is part of the fixture's arithmetic.
     settings = sizes | features | {n: own[n] for n in AMOUNTS.keys() & own.keys() & features.keys()}
-    if (connector := connector_in(own)) in NIXL_CONNECTORS:
-        # It is the deployment's own, as the fixture takes it.
-        settings["kv_transfer_config"] = {"kv_connector": connector}
+    if connector_in(own) not in (None, SCRIPTED_CONNECTOR):
+        # The fixture takes that connector, so the deployment has it.
+        settings["kv_transfer_config"] = own["kv_transfer_config"]
     if not features["enable_chunked_prefill"]:
         settings.pop("max_num_batched_tokens", None)
     trace = Trace(fixture.ops, settings, deployment.preset, fixture.front)

@@ -74,7 +74,8 @@ class Deployment(NamedTuple):
     preset: str  # with the same kinds of cache
     features: Settings  # for that preset, at small sizes, with vLLM's defaults spelled out
     notes: tuple[str, ...]
-    connector: str | None = None  # its own, for which the features may have the scripted one
+    # Its own connector's name and switches, where the features may have the scripted one.
+    connector: frozenset[str] = frozenset()
 
     @property
     def layers(self) -> set[str]:
@@ -126,7 +127,16 @@ def resolve(engine: SupervisedEngine, words: Words) -> Deployment:
     if unused := sorted(given.keys() - settings.keys() - {"pipeline_parallel_size"}):
         notes.append(f"these settings of the configuration were left out: {', '.join(unused)}")
     notes.append(f"the preset {preset} stands for its model, with the same kinds of cache")
-    return Deployment(model, settings, profile, preset, features, tuple(notes), connector_in(given))
+    return Deployment(
+        model, settings, profile, preset, features, tuple(notes), _connector_of(given)
+    )
+
+
+def _connector_of(given: Settings) -> frozenset[str]:
+    transfer: Any = given.get(_CONNECTOR) or {}
+    options = transfer.get("kv_connector_extra_config", {})
+    switches = (f"{name}=true" for name in options if options[name] is True)
+    return frozenset(filter(None, (connector_in(given), *switches)))
 
 
 def _stand_in_for_connector(settings: Settings) -> Iterator[str]:

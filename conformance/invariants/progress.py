@@ -39,7 +39,7 @@ def owed_by_connector(ledger: Ledger) -> dict[str, Collection[Request]]:
     if ledger.steps_transferring <= ledger.transfers.patience:
         return {}
     transfers = ledger.transfers
-    if not transfers.in_use and any(pool.borrowed for pool in ledger.snapshot.pools):
+    if not transfers.in_use and _keeps_borrowed_block(ledger):
         return {"a block that it took is never given back": ()}
     if not (transfers.hears_endings and ledger.last.executed and ledger.profile.workers == 1):
         return {}
@@ -49,6 +49,14 @@ def owed_by_connector(ledger: Ledger) -> dict[str, Collection[Request]]:
         "a lookup is never answered": transfers.unanswered & ledger.last.looked_up,
     }
     return {cause: requests for cause, requests in owed.items() if requests}
+
+
+def _keeps_borrowed_block(ledger: Ledger) -> bool:
+    """And does not give each back, to take it again."""
+    pools = ledger.snapshot.pools
+    taken = [ledger.acquired_after.get((p.name, unit), 0) for p in pools for unit in p.borrowed]
+    long_ago = ledger.decisions - ledger.transfers.patience // 2 * ledger.last.decided
+    return any(when <= long_ago for when in taken)
 
 
 def deadlock(ledgers: Iterable[Ledger]) -> Violation:

@@ -8,6 +8,7 @@ from random import Random
 
 from conformance.engines.topology import EXTENSIBLE_CACHE, has_worker_processes, is_paired
 from conformance.model.caches import caches_of
+from conformance.model.caches.attention import Attention
 from conformance.model.caches.base import Sizes
 from conformance.model.caches.local import Local
 from conformance.observation.profile import Build, Profile
@@ -134,9 +135,10 @@ def draw_settings(
     if may_offload and draw("kv_offloading_size", *[None] * 4, random.choice(_OFFLOADING_GIB)):
         draw("kv_transfer_config", None, *[_offloading_options(random)] * 3)
     elif build.has_core_process and "kv_offloading_size" not in pinned and not pools:
-        connectors = [_scripted_connector(random)] * 3 + [_simple_offloader(random)] * bool(
-            may_offload
-        )
+        connectors = [_scripted_connector(random)] * 3
+        # The simple offloader counts by a group of full attention.
+        has_attention = any(type(cache) is Attention for cache in caches_of(first))
+        connectors += [_simple_offloader(random)] * bool(may_offload and has_attention)
         if build.backend != "gpu" and "sync" in build.fronts and not has_worker_processes(pinned):
             connectors += [_nixl(random)] * 2
         # They say little of a real runner, so there they get less of the time.

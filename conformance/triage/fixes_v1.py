@@ -362,7 +362,47 @@ FIXES = {
     ),
     # It would take an answer to each heartbeat to do better.
     "pull-reads-blocks-after-lost-lease": _fix(
-        f"{_NIXL_WORKER}._record_heartbeat_sent", "max(lease, now + extension)", "lease"
+        f"{_NIXL_WORKER}._record_heartbeat_sent",
+        "max(lease, now + extension)",
+        "lease",
+        on=("0.35.0",),
+    ),
+    "pull-ignores-the-lease": Fix(
+        (
+            Edit(
+                f"{_NIXL}.pull_scheduler:NixlPullConnectorScheduler.request_finished",
+                "blocks_expiry_time = None",
+                "blocks_expiry_time = time.perf_counter() + self._kv_lease_duration",
+            ),
+            Edit(
+                f"{_NIXL_WORKER}.get_transfer_results",
+                "failed_recv_reqs: set[ReqId] = set()",
+                "failed_recv_reqs = {name for name, meta in self._recving_metadata.items() "
+                "if name in done_recving and any(meta.local_block_ids) "
+                "and (meta.remote.blocks_expiry_time or 1e18) <= time.perf_counter()}",
+            ),
+        ),
+        ("0.34.0",),
+    ),
+    "push-writes-from-freed-blocks": Fix(
+        (
+            Edit(
+                f"{_NIXL_WORKER}._reap_expired_send_leases",
+                "now >= expires",
+                "now >= expires and not vars(self).get('_sending_transfers', {}).get(req_id)",
+            ),
+            Edit(
+                f"{_PUSH_WORKER}._do_start_push_kv",
+                "if not local_block_ids:",
+                "if not local_block_ids or request_id not in self._reqs_to_process:",
+            ),
+        ),
+        ("0.34.0",),
+    ),
+    "lazy-offload-copies-for-ever": _fix(
+        "v1.simple_kv_offload.manager:SimpleCPUOffloadScheduler._prepare_lazy_store_specs",
+        "covered >= self._target_free",
+        "covered >= min(self._target_free, cpu_pool.num_gpu_blocks // 2)",
     ),
     "session-outgrows-model-length": _INPUT_IS_CUT_SHORT,
     "session-outgrows-token-budget": _INPUT_IS_CUT_SHORT,
