@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from conformance.backends import on_device
-from conformance.engines import SettingsRefused
+from conformance.engines import SettingsRefused, Unsupported
 from conformance.engines.precision import TOLERANCES
+from conformance.engines.topology import is_paired
 from conformance.observation.profile import Feature, Setup
 from conformance.process.supervisor.supervised import SupervisedEngine, Target, device_report
 from conformance.releases.environments import CACHE_VARIABLE
@@ -79,6 +80,10 @@ def test_cuda_accepts_an_open_bugs_fixture(newest, name):
     trace = OPEN[name]
     # There is one device, and stages have no part in the rules for sizes.
     engine = {key: value for key, value in trace.engine.items() if key != "pipeline_parallel_size"}
+    if is_paired(engine):
+        with pytest.raises(Unsupported, match="sim or cpu"):
+            start_for(newest, trace)
+        del engine["kv_transfer_config"]
     start_for(newest, Trace(trace.ops, engine, trace.model))
     assert newest.profile.altered == ()
     if not trace.expect.lack_on("gpu"):

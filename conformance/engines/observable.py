@@ -43,7 +43,9 @@ def refuse_unfit(setup: Setup, build: Build) -> None:
     if setup.settings.keys() & CONNECTOR_SETTINGS and not build.tunable >= CONNECTOR_SETTINGS:
         raise Unsupported("cannot observe a connector in this release")
     is_plain = not is_spread(setup, build) and setup.settings.get("runner") != "pooling"
-    if is_paired(setup.settings, build.backend) and not is_plain:
+    if is_paired(setup.settings) and build.backend == "gpu":
+        raise Unsupported("NIXL's two engines run over a stand-in, on the sim or cpu backend")
+    if is_paired(setup.settings) and not is_plain:
         raise Unsupported("NIXL's two engines take the sync front, one worker each, and no pooling")
     if not has_worker_processes(setup.settings):
         return

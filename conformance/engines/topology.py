@@ -17,9 +17,9 @@ def has_worker_processes(settings: Settings) -> bool:
     return devices_for(settings) > 1 or settings.get("distributed_executor_backend") == "mp"
 
 
-def is_paired(settings: Settings, backend: str) -> bool:
-    """Whether a prefill and a decode engine are started. A device gets one, with the real NIXL."""
-    return connector_in(settings) in NIXL_CONNECTORS and backend != "gpu"
+def is_paired(settings: Settings) -> bool:
+    """Whether a prefill and a decode engine are started."""
+    return connector_in(settings) in NIXL_CONNECTORS
 
 
 def is_spread(setup: Setup, build: Build) -> bool:

@@ -90,7 +90,7 @@ class EngineRota:
         self._tunable = build.tunable & SIZES if draws_only_sizes else build.tunable
         is_large = build.backend == "gpu" and not all(is_small(each, build) for each in models)
         self._pace = _LARGE_ON_DEVICE if is_large else _PACES[build.backend]
-        has_pair = is_paired(pinned, build.backend)
+        has_pair = is_paired(pinned)
         self._fronts = (front,) if front else build.fronts[:1] if has_pair else build.fronts
         # Fronts that cost alike, and share the time evenly.
         self._usual_fronts = self._fronts[:1] if build.has_core_process else self._fronts

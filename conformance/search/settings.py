@@ -102,7 +102,7 @@ def draw_settings(
     seldom("max_num_active_seqs", max(1, batch - 1))
     seldom("stream_interval", 2, 3)
     may_pool = first.model_has_tokenizer and build.backend != "gpu"
-    may_pool &= "speculative_config" not in pinned and not is_paired(pinned, build.backend)
+    may_pool &= "speculative_config" not in pinned and not is_paired(pinned)
     pools = draw("runner", *[None] * 15, "pooling" if may_pool else None) == "pooling"
     drafters = _drafters(random, first) if not pools else []
     speculation = draw("speculative_config", *[None] * max(2, len(drafters)), *drafters)

@@ -44,7 +44,7 @@ def start(setup: Setup, base: dict[str, object], backend: str, probe: str | None
     last_words.listen()
     last_words.leave_if_start_fails(WorkerProc)
     try:
-        if is_paired(setup.settings, backend):
+        if is_paired(setup.settings):
             # Older releases lack what it imports.
             from conformance.engines.v1.driver.pair import start_pair
 
