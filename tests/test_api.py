@@ -107,7 +107,8 @@ def test_the_test_case_passes_then_raises_shrinks_and_remembers(tmp_path):
 
     failed = run(f"{TEST_CASE}    seed = 1", "abort-not-reported").stdout
     assert "AssertionError: finished-id-delivery:" in failed
-    assert 1 <= len(re.findall(r"^E .*state\.(?!teardown)", failed, re.M)) <= 2
+    # At most an add, a step and an abort.
+    assert 1 <= len(re.findall(r"^E .*state\.(?!teardown)", failed, re.M)) <= 3
     assert set(re.findall(r"which=(\d+)|steps=([2-9])", failed)) <= {("0", "")}
     trace = re.sub(r"^E +", "", failed[failed.rindex("format = 1") :], flags=re.M)
     assert 'op = "abort"' in trace

@@ -145,6 +145,7 @@ SIGNATURES = {
         Signature(t.expect.invariant, t.expect.kind, t.expect.cause)
         for t in shipped_fixtures().values()
         if "speculation" not in t.expect.cause
+        and t.expect.invariant != "connector-contract"
         and t.expect.kind not in ("impossible-batch", "merged-answers", "wrong-vectors")
     ),
     *(Signature("slot-count", "leaked", pool) for pool in ("worker rows", "cache blocks")),

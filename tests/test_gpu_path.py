@@ -19,7 +19,7 @@ from conformance.run.replay import replay, start_for
 from conformance.search.search import Plan, Search
 from conformance.suite.devices import device_turn
 from conformance.trace.model import Trace
-from conformance.trace.ops import Add
+from conformance.trace.ops import Add, Finish, Prefix
 from conformance.triage.impact import impact_of_fixture
 from tests import paper_cuda
 from tests.faults.catalog import FAULTS, patch_for
@@ -195,3 +195,18 @@ def test_outputs_are_not_compared_where_rounding_picks_the_experts(tmp_path, dty
         result = replay(engine, trace).result
     assert ("outputs compared" in result.reached) == is_compared
     assert ("experts" in result.skipped.get("output-isolation", "")) != is_compared
+
+
+@pytest.mark.vllm
+def test_a_scripted_load_leaves_numbers_in_a_block_that_another_layer_had(newest):
+    settings = {
+        "block_size": 64,
+        "max_model_len": 192,
+        "max_num_seqs": 4,
+        "async_scheduling": False,
+    }
+    settings |= {"enable_prefix_caching": True, "num_gpu_blocks_override": 15}
+    settings["kv_transfer_config"] = {"kv_connector": "ScriptedConnector"}
+    ops = Add("a", 2, 1), Finish("a"), Add("b", 2, 1, stop_after=1, remote=1)
+    ops += (Add("c", 2, 1, prefix=Prefix("b", 2)),)
+    assert replay(newest, Trace(ops, settings, "nemotron-h")).result.findings == []

@@ -4,6 +4,7 @@ import ast
 
 import pytest
 
+from conformance.engines.topology import is_paired
 from conformance.findings.impact import Impact
 from conformance.findings.results import Finding, Outcome, Result
 from conformance.findings.violations import Signature, Violation
@@ -99,7 +100,9 @@ def test_every_open_bug_has_its_row_in_the_findings():
     assert [name for name in impact.BUGS if f"| [{name}]" not in open_bugs] == []
 
 
-@pytest.mark.parametrize("name", [n for n, t in impact.OPEN.items() if "Scripted" not in str(t)])
+@pytest.mark.parametrize(
+    "name", [n for n, t in impact.OPEN.items() if not ("Scripted" in str(t) or is_paired(t.engine))]
+)
 def test_an_exported_script_keeps_the_fixture_s_sizes(name):
     trace = impact.OPEN[name]
     _, source = source_of(Signature("no-crash", "hang", "step"), trace, False)

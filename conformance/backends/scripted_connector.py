@@ -1,7 +1,7 @@
 """A KV connector whose every choice is the trace's, and that keeps to vLLM's base class.
 
-It stands for a store or a peer that has whatever prefix a request says. It moves no bytes: the
-shadow memory takes its word for what a load has written.
+It stands for a store or a peer that has whatever prefix a request says. A load writes zeros,
+and the shadow memory takes its word that they are the right state.
 """
 
 from dataclasses import dataclass, field
@@ -39,6 +39,7 @@ class _Load(NamedTuple):
     name: str
     is_async: bool
     bad_blocks: frozenset[int]
+    blocks: list[list[int]]  # of each cache group
 
 
 @dataclass
@@ -60,6 +61,8 @@ class ScriptedConnector(KVConnectorBase_V1, SupportsHMA):
             option("promises_frees"),
             option("fails_to_the_end"),
         )
+        self._computes = vllm_config.load_config.device != "meta"
+        self._caches: dict[str, Any] = {}
         self.forget()
 
     def forget(self) -> None:
@@ -121,7 +124,9 @@ class ScriptedConnector(KVConnectorBase_V1, SupportsHMA):
             self._scripts[name] = script._replace(remote=0)
         if is_async:
             self._under_way[name] = script.id, set(self._ranks)
-        self._orders.loads.append(_Load(name, is_async, frozenset(bad)))
+        groups = zip(self._kv_cache_config.kv_cache_groups, blocks.get_block_ids(), strict=True)
+        filled = [table[self._had_locally[name] // group.block_size :] for group, table in groups]
+        self._orders.loads.append(_Load(name, is_async, frozenset(bad), filled))
 
     def build_connector_meta(self, scheduler_output: object) -> _Orders:
         orders, self._orders = self._orders, _Orders()
@@ -153,9 +158,22 @@ class ScriptedConnector(KVConnectorBase_V1, SupportsHMA):
 
     # On a worker.
 
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self._caches = kv_caches if self._computes else {}
+
+    def _write(self, load: _Load) -> None:
+        """What another kind of layer has left in a block may not even be a number."""
+        config = self._kv_cache_config
+        for group, blocks in zip(config.kv_cache_groups, load.blocks, strict=True):
+            for cache in (self._caches[name] for name in self._caches.keys() & group.layer_names):
+                rows = len(cache) // config.num_blocks
+                for block in filter(None, blocks):
+                    cache[block * rows : (block + 1) * rows].zero_()
+
     def start_load_kv(self, forward_context: object, **_: object) -> None:
         orders = self._get_connector_metadata()
         for load in orders.loads:
+            self._write(load)
             if load.is_async:
                 self._loading[load.name] = load
             else:

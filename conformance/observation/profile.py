@@ -62,7 +62,7 @@ class Feature(StrEnum):
     STREAMS = "streams, which only V1's async front has"
     LOGPROBS = "a model that computes logprobs"
     STEADY_LOGPROBS = "steady logprobs: rounding picks among its experts, unless dtype is float32"
-    TRUE_STATE = "true state in what is loaded, since the scripted connector moves no bytes"
+    TRUE_STATE = "true state in what is loaded, since the scripted connector loads zeros"
     TURNS = "an order of scheduling that we model, which takes V1"
     PROVENANCE = "a cache layout that the shadow memory models"
 
