@@ -54,6 +54,9 @@ class ScriptedConnector(KVConnectorBase_V1, SupportsHMA):
         self._rank = get_world_group().rank if role is KVConnectorRole.WORKER else None
         self._ranks = range(vllm_config.parallel_config.world_size)
         self._block = vllm_config.cache_config.block_size
+        # Earlier releases keep a group's block size in its spec.
+        specs = (getattr(each, "kv_cache_spec", each) for each in kv_cache_config.kv_cache_groups)
+        self._block_sizes = [spec.block_size for spec in specs]
         self._is_one_table = len(kv_cache_config.kv_cache_groups) == 1
         self._has_state = kv_cache_config.has_mamba_layers
         option = partial(vllm_config.kv_transfer_config.get_from_extra_config, default=False)
@@ -124,8 +127,8 @@ class ScriptedConnector(KVConnectorBase_V1, SupportsHMA):
             self._scripts[name] = script._replace(remote=0)
         if is_async:
             self._under_way[name] = script.id, set(self._ranks)
-        groups = zip(self._kv_cache_config.kv_cache_groups, blocks.get_block_ids(), strict=True)
-        filled = [table[self._had_locally[name] // group.block_size :] for group, table in groups]
+        groups = zip(self._block_sizes, blocks.get_block_ids(), strict=True)
+        filled = [table[self._had_locally[name] // size :] for size, table in groups]
         self._orders.loads.append(_Load(name, is_async, frozenset(bad), filled))
 
     def build_connector_meta(self, scheduler_output: object) -> _Orders:
