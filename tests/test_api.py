@@ -105,18 +105,19 @@ def test_the_test_case_passes_then_raises_shrinks_and_remembers(tmp_path):
 
     assert "1 passed" in run(TEST_CASE).stdout
 
-    failed = run(f"{TEST_CASE}    seed = 1", "abort-not-reported").stdout
-    assert "AssertionError: finished-id-delivery:" in failed
-    # At most an add, a step and an abort.
-    assert 1 <= len(re.findall(r"^E .*state\.(?!teardown)", failed, re.M)) <= 3
-    assert set(re.findall(r"which=(\d+)|steps=([2-9])", failed)) <= {("0", "")}
-    trace = re.sub(r"^E +", "", failed[failed.rindex("format = 1") :], flags=re.M)
-    assert 'op = "abort"' in trace
+    def failing_rules(*phases):
+        settings = f"    settings = hypothesis.settings(api.TestCase.settings, phases={phases})"
+        source = f"import hypothesis\n{TEST_CASE}    seed = 1\n{settings}"
+        failed = run(source, "abort-not-reported").stdout
+        assert "AssertionError: finished-id-delivery:" in failed
+        assert 'op = "abort"' in failed[failed.rindex("format = 1") :]
+        return re.findall(r"^E .*?(state\.(?!teardown).*)", failed, re.M)
 
-    phases = "[hypothesis.Phase.reuse]"
-    only_reuses = f"    settings = hypothesis.settings(api.TestCase.settings, phases={phases})"
-    again = run(f"import hypothesis\n{TEST_CASE}{only_reuses}", "abort-not-reported").stdout
-    assert "AssertionError: finished-id-delivery:" in again
+    as_drawn, shrunk = failing_rules("generate"), failing_rules("generate", "shrink")
+    # Hypothesis promises a simpler example, and not the simplest.
+    assert 0 < len("".join(shrunk)) < len("".join(as_drawn))
+    assert len(shrunk) <= len(as_drawn)
+    assert failing_rules("reuse") == shrunk
 
 
 def test_mistakes_are_named(tmp_path):

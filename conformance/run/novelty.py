@@ -24,6 +24,7 @@ WATCHED = (
     "v1/engine/parallel_sampling.py",
 )
 _LINE_BITS = 20
+_OF_THE_POOL = ("preempted", "admitted", "kept waiting")
 
 
 class Branch(NamedTuple):
@@ -91,14 +92,22 @@ class Explorer:
                 rest, target = divmod(packed, 1 << _LINE_BITS)
                 file, source = divmod(rest, 1 << _LINE_BITS)
                 self.found[Branch(self._files[file], source, target)] = operations
-        for request, what in _happenings(ledger):
+        happenings = _happenings(ledger)
+        for request, what in happenings:
             before, when = self._latest.get(request, (None, ledger.decisions))
             self._latest[request] = what, ledger.decisions
             is_in_flight = ledger.decisions - when < ledger.profile.in_flight
-            state = (*_sort_of_engine(ledger), before, is_in_flight, what)
-            if state not in self._states:
-                self._states.add(state)
-                self.found[state] = operations
+            kinds, *features = _sort_of_engine(ledger)
+            self._meet((kinds, *features, before, is_in_flight, what), operations)
+            if what[0] in _OF_THE_POOL:
+                beside = frozenset(other[:2] for each, other in happenings if each is not request)
+                sort = _sort_of_request(request), _room(ledger), ledger.profile.policy
+                self._meet((kinds, what[:2], beside, *sort), operations)
+
+    def _meet(self, state: tuple[object, ...], operations: int) -> None:
+        if state not in self._states:
+            self._states.add(state)
+            self.found[state] = operations
 
     def _number(self, code: CodeType) -> int | None:
         path = code.co_filename
@@ -115,9 +124,20 @@ def _sort_of_engine(ledger: Ledger) -> tuple[object, ...]:
     return kinds, profile.in_flight, profile.speculates, profile.connector
 
 
-def _happenings(ledger: Ledger) -> list[tuple[Request, object]]:
+def _sort_of_request(request: Request) -> tuple[object, ...]:
+    add = request.call.add
+    return add.resumable, add.n > 1, bool(request.loaded), request.preemptions.bit_length()
+
+
+def _room(ledger: Ledger) -> int:
+    """The blocks that are left, as none, a few or many."""
+    pool = next(p for p in ledger.snapshot.pools if p.for_running and not p.on_worker)
+    return min(2, (ledger.profile.blocks - pool.held + 1) // 3)
+
+
+def _happenings(ledger: Ledger) -> list[tuple[Request, tuple[object, ...]]]:
     last, block = ledger.last, ledger.profile.block_size
-    happened: list[tuple[Request, object]] = []
+    happened: list[tuple[Request, tuple[object, ...]]] = []
     for request in last.preempted:
         is_in_prompt = request.furthest < request.call.context
         happened.append((request, ("preempted", last.decided, is_in_prompt)))
@@ -127,9 +147,13 @@ def _happenings(ledger: Ledger) -> list[tuple[Request, object]]:
             is_whole = work.start + work.length >= len(work.tokens)
             request = ledger.latest_request[work.name]
             happened.append((request, ("admitted", hit, is_whole, bool(request.call.answered))))
+    # It comes close to a stall.
+    if last.decided and not (last.work or ledger.paused or ledger.running()):
+        for request in islice(ledger.live(), 1):
+            happened.append((request, ("kept waiting", request.phase.value)))
     for event in last.from_connector:
         if type(event) is Filling or (type(event) is HandedOver and event.keeps):
-            happened.append((ledger.latest_request[event.name], type(event).__name__))
+            happened.append((ledger.latest_request[event.name], (type(event).__name__,)))
     if type(last.op) is Append and last.call:
         happened += [(each, ("appended", each.phase.value)) for each in last.call.requests]
     for request in last.ended:

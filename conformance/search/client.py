@@ -12,6 +12,7 @@ from conformance.search.shapes import (
     Begins,
     Children,
     Constrained,
+    Converses,
     HangsUp,
     Link,
     Manner,
@@ -31,11 +32,14 @@ from conformance.search.shapes import (
 )
 from conformance.trace.ops import (
     CUMULATIVE,
+    FINAL,
     STEP,
     Abort,
     Add,
+    Append,
     Compile,
     Embeds,
+    EndInput,
     Op,
     Prefix,
     Read,
@@ -155,6 +159,12 @@ class Client:
             add = replace(add, embeds=embeds_for(profile, shape.pictures, prompt))
         if profile.pools:
             add = replace(add, max_tokens=1, per_token=shape.outputs != CUMULATIVE)
+        if (
+            isinstance(shape.trait, Converses)
+            and self.can(replace(add, resumable=True, stop_after=1))
+            and not (add.insets or profile.pools)
+        ):
+            return self._converse(add, shape.trait, shape.link)
         add = self.with_trait(add, shape.trait, like)
         if add.insets:
             add = add.with_prompt(add.prompt)
@@ -165,6 +175,18 @@ class Client:
             self.do(*routes.operations(add.id, shape.link.route, profile.pairing.lease))
         if add.grammar and isinstance(shape.trait, Constrained):
             self._compile(*shape.trait)
+        return add
+
+    def _converse(self, whole: Add, how: Converses, link: Link) -> Add:
+        """Inputs and answers that are together about as long as that request."""
+        answer = min(whole.max_tokens, 4)
+        tokens = whole.prompt - answer * (how.inputs - 1)
+        first = max(1, tokens * how.first_share // 4)
+        outputs = CUMULATIVE if whole.outputs == FINAL else whole.outputs
+        add = replace(whole, prompt=first, max_tokens=answer, resumable=True, outputs=outputs)
+        add = self.linked(replace(add, stop_after=max(1, answer - 1) if how.stops else None), link)
+        later = (tokens - first) // (how.inputs - 1)
+        self.do(add, *[Append(add.id, later)] * (how.inputs - 1) * (later > 0), EndInput(add.id))
         return add
 
     def linked(self, add: Add, link: Link) -> Add:

@@ -8,7 +8,7 @@ from conformance.engines.topology import has_worker_processes
 from conformance.run.novelty import Branch, Novelty
 from conformance.trace.model import Trace
 
-_MOST_ENTRIES, _MOST_OPERATIONS = 2000, 120
+_MOST_ENTRIES, _MOST_OPERATIONS = 2000, 60
 # A new branch is worth this many new states, and one on a changed line this many.
 _BRANCH, _CHANGED_BRANCH = 4, 100
 _NEAR = 0.8  # the share of parents that were found on the engine that now runs

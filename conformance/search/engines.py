@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from random import Random
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from conformance.engines.topology import EXTENSIBLE_CACHE, is_paired, is_small, 
 from conformance.observation.profile import Build, Profile, Setup
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.remote import RemoteRun
+from conformance.search.mixes import Mixes
 from conformance.search.settings import (
     SIZES,
     as_deployed,
@@ -38,16 +40,19 @@ class _Pace(NamedTuple):
 
 
 _PACES = {
-    "sim": _Pace(600, 50, 20, 40, costly_steps=600),
+    "sim": _Pace(150, 50, 50, 70, costly_steps=300),
     "cpu": _Pace(250, 250, 6, 0, costly_steps=250),
     "gpu": _Pace(400, 100, 0, 1, costly_every=24, costly_steps=3000),
 }
 # Where every engine takes a process and loads its model again.
 _LARGE_ON_DEVICE = _Pace(4000, 4000, 0, 1, costly_every=3, costly_steps=4000)
 # A long search meets many settings anyway, so its engines serve longer and it starts fewer.
-_ENGINES_TO_LENGTHEN, _MOST_LENGTHENING = 100, 3
+_ENGINES_TO_LENGTHEN, _MOST_LENGTHENING = 2000, 3
 _SPLITS = ("tensor_parallel_size", "pipeline_parallel_size")
+_TIGHT_EVERY = 3
 _DRAWS, _DRAWS_IF_SPREAD, _VARIANTS = 40, 6, 3
+# An engine is the rarest mix among so many draws. One in two is as drawn, as most deployments are.
+_RIVALS, _RIVALS_IF_COSTLY = (1, 4), 12
 
 
 class _Shape(NamedTuple):
@@ -80,6 +85,7 @@ class EngineRota:
         # For each feature that was drawn, the engines that started with it.
         self.started_with: Counter[str] = Counter()
         self.wants_tight = False
+        self._mixes = Mixes()
         self._on_crash = on_crash
         self.firsts: dict[str, Profile] = {}
         self.notes: list[str] = []
@@ -114,6 +120,10 @@ class EngineRota:
         # With no model to run, an add costs as much as a step.
         steps = run.transitions if self._engine.build.backend == "sim" else run.steps
         self._steps_left -= max(steps, 1)
+
+    def hurry(self) -> None:
+        """It has shown only what was seen before."""
+        self._steps_left //= 2
 
     def move_on(self) -> None:
         self._steps_left = 0
@@ -216,13 +226,22 @@ class EngineRota:
                 split.pop(EXTENSIBLE_CACHE, None)
             plainest = plainest._replace(settings=split)
         # Not every time, since pinned settings may put what is wanted out of reach.
-        is_tight = self.wants_tight and self._drawn_so_far % 2 == 1
-        draws = _DRAWS_IF_SPREAD if needs_own_process(plainest, build) else _DRAWS
+        is_tight = self._drawn_so_far % (2 if self.wants_tight else _TIGHT_EVERY) == 1
+        is_tight &= self.wants_tight or build.has_core_process
+        draws, rivals = (
+            _DRAWS,
+            _RIVALS[self._drawn_so_far // 2 % 2] if build.has_core_process else 1,
+        )
+        if needs_own_process(plainest, build):
+            draws, rivals = _DRAWS_IF_SPREAD, _RIVALS_IF_COSTLY
         for _ in range(0 if shape.is_as_deployed else draws):
             pinned = self._pinned | split
             within = self._within(model, shape.front)
-            settings = draw_settings(self._random, within, self.firsts[model], pinned, is_tight)
-            if not self._why_not(drawn := Setup(model, shape.front, settings)):
+            draw = partial(
+                draw_settings, self._random, within, self.firsts[model], pinned, is_tight
+            )
+            drawn = self._mixes.rarest(Setup(model, shape.front, draw()) for _ in range(rivals))
+            if not self._why_not(drawn):
                 return drawn
         if reason := self._why_not(plainest):
             self._unfit.add((model, shape))
@@ -234,6 +253,7 @@ class EngineRota:
         """Start it, or say why it did not."""
         features = traits(Trace((), setup.settings, front=setup.front)).keys()
         self.started_with.update(dict.fromkeys(features, 0))
+        self._mixes.note(setup)
         try:
             self._engine.start(setup)
         except SettingsRefused as refusal:

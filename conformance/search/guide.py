@@ -6,7 +6,7 @@ from dataclasses import replace
 from random import Random
 
 from conformance.observation.profile import Profile, Setup
-from conformance.run.novelty import Novelty
+from conformance.run.novelty import Branch, Novelty
 from conformance.search.corpus import Corpus, Entry, is_costly
 from conformance.search.engines import EngineRota
 from conformance.search.mutation import Mutator
@@ -15,6 +15,9 @@ from conformance.trace.ops import Op
 
 # Generating alone reaches more at first. From then on, mutation has this share of the transitions.
 _WARM_UP, _SHARE = 6000, 0.6
+# Following branches makes an example several times slower. One in so many does it: the fewest while
+# that finds new ones, and then more and more.
+_TRACE_EVERY, _TRACE_AT_LEAST_EVERY = 3, 24
 _COSTS = {False: 1.0, True: 12.0}  # of an engine in one process, and of one in several
 _OTHER_SETTINGS = 0.5  # the share of engines that differ from their parent's
 # What a mutant costs its parent: by being tried, and by meeting a bug that was met before.
@@ -34,7 +37,8 @@ class Guide:
             self._stored.setdefault(repr(replace(trace, ops=())), []).append(trace)
         self._as_they_are: deque[Trace] = deque()
         self._parent: Entry | None = None
-        self._mutated = self._transitions = 0
+        self._mutated = self._transitions = self._untraced = 0
+        self._trace_every: float = _TRACE_EVERY
 
     def start_engine(self, rota: EngineRota) -> bool:
         """If it is mutation's turn. What an earlier run has kept is replayed first."""
@@ -47,6 +51,13 @@ class Guide:
             trace = self.corpus.choose_engine(self._random, _COSTS)
             self._start(rota, trace, varies=self._random.random() < _OTHER_SETTINGS)
         return self.is_mutating
+
+    def traces_next(self) -> bool:
+        self._untraced += 1
+        if is_due := self._untraced >= self._trace_every:
+            self._untraced = 0
+            self._trace_every = min(_TRACE_AT_LEAST_EVERY, self._trace_every + 0.5)
+        return is_due
 
     @property
     def has_replays_left(self) -> bool:
@@ -71,6 +82,8 @@ class Guide:
                 self._parent.uses += _REPEAT if repeats_a_bug else _USE
         if entry := self.corpus.offer(trace, found):
             self.unshared.append(entry)
+            if any(isinstance(each, Branch) for each in entry.novelties):
+                self._trace_every = max(_TRACE_EVERY, 0.8 * self._trace_every)
 
     def _start(self, rota: EngineRota, trace: Trace, varies: bool) -> bool:
         assert trace.model

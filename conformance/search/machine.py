@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from hypothesis import strategies as st
-from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, multiple, rule
+from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, initialize, multiple, rule
 
 from conformance.model.requests import Phase
 from conformance.search import moves
@@ -29,7 +29,9 @@ from conformance.search.strategies import (
     plain_shapes,
     shapes,
     shapes_that_share,
+    themes,
 )
+from conformance.search.themes import Theme
 from conformance.trace.ops import STEP, Finish, LoadAdapter, Pause, RemoveAdapter, Step
 
 PHASES = (Phase.WAITING, Phase.PREFILL, Phase.DECODE, Phase.ENDED)
@@ -41,10 +43,14 @@ class Lifecycle(RuleBasedStateMachine):
 
     def __init__(self, run: Mover) -> None:
         super().__init__()
-        self._run = run
+        self._run, self._theme = run, Theme()
+
+    @initialize(theme=themes)
+    def choose_theme(self, theme: Theme) -> None:
+        self._theme = theme
 
     def _named(self, shape: Shape) -> Shape:
-        return shape._replace(id=self._run.new_id())
+        return self._theme.applied_to(shape)._replace(id=self._run.new_id())
 
     def _all_named(self, shapes: Iterable[Shape]) -> list[Shape]:
         return list(map(self._named, shapes))

@@ -124,5 +124,7 @@ def run_natively(
     named = type(name, (Raising,), {"__module__": __name__})
     if seed is not None:
         settings = hypothesis.settings(settings, backend=seeded.BACKEND)
+        # The shrinker makes random choices of its own.
+        named = hypothesis.seed(seed)(named)
     with seeded.drawing_from(Random(seed)):
         run_state_machine_as_test(named, settings=settings)

@@ -39,8 +39,6 @@ _COMPARE_OUTPUTS_EVERY = 3
 # Starting engines comes on top of the search time, up to this. A night has to end.
 _FREE_START_SECONDS, _FREE_START_SHARE = 300.0, 0.1
 _MOST_LOSSES_IN_A_ROW = 3
-# Following branches slows an example down, so only one in so many does it.
-_TRACE_EVERY = 3
 # After so many examples, what is still missing may be out of reach, and gets fewer of them.
 _EAGER_EXAMPLES, _STEER_EVERY = 40, 8
 
@@ -98,6 +96,7 @@ class Search:
         self.guide: Guide | None = None
         self._name = secrets.token_hex(8)
         self._changed: dict[str, set[int]] = {}
+        self._met: set[Signature] = set()
         self._losses = 0
         self._last_trace: Trace | None = None
 
@@ -207,13 +206,16 @@ class Search:
         if not (explores and self.guide):
             return GeneratedRun(self._engine)
         # What has changed is followed always, since the report says which of it never ran.
-        traces = bool(self._changed) or self.examples % _TRACE_EVERY == 0
+        traces = self.guide.traces_next() or bool(self._changed)
         root, files = self._engine.build.root, tuple(self._changed)
         return GeneratedRun(self._engine, Exploring(self._name, root, files, traces))
 
     def _learn(self, guide: Guide, run: RemoteRun, trace: Trace) -> None:
         result, corpus = self.result, guide.corpus
-        is_repeat = any(finding.signature in run.sightings for finding in result.findings)
+        is_repeat = not self._met.isdisjoint(run.sightings)
+        self._met.update(run.sightings)
+        if is_repeat:
+            self._rota.hurry()
         guide.learn(trace, run.found, run.transitions, is_repeat)
         if guide.is_mutating:
             self._reached["transitions in mutated traces"] += run.transitions

@@ -111,8 +111,8 @@ def draw_settings(
     # Where vLLM chunks by default, so do most engines.
     chunking = (True,) if is_tight else (True, False, first.chunks_prompts, first.chunks_prompts)
     if draw("enable_chunked_prefill", *chunking):
-        small = (block, block + 1, 2 * block)
-        budgets = small if is_tight else (*small, 3 * block - 1, 4 * block, length)
+        budgets: tuple[int, ...] = (block, block + 1, 2 * block, 3 * block - 1, 4 * block, length)
+        budgets = budgets[: 5 if build.has_core_process else 3] if is_tight else budgets
         budget = size(_BUDGET, *(max(each, batch * (1 + drafts)) for each in budgets))
         if draw("long_prefill_token_threshold", None, None, block, block, block + 1, 2 * block):
             seldom("long_prefill_token_threshold_adaptive", True)
@@ -121,8 +121,11 @@ def draw_settings(
 
     caching = draw("enable_prefix_caching", True, True, True, False)
     if caching:
-        draw("prefix_match_unit", None, None, None, block // 2)
-        draw("prefix_cache_retention_interval", None, block, 2 * block)
+        # vLLM refuses each where it would mean nothing.
+        if len(first.groups) > 1:
+            draw("prefix_match_unit", None, None, block // 2)
+        if any(type(cache) is not Attention for cache in caches_of(first)):
+            draw("prefix_cache_retention_interval", None, block, 2 * block)
         draw("enable_mamba_shared_prefix_checkpoint", None, True)
         if not policy and draw("cache_aware_admission_window", None, None, 2, 4):
             draw("cache_aware_admission_threshold", None, 0.0, 0.0)
@@ -164,8 +167,9 @@ def draw_settings(
         # the null block.
         one = build.has_core_process + sum(c.blocks_to_start(sizes) for c in caches_of(first))
         # One block too few probes where vLLM draws the line.
-        few = (1, 2, one // 2)
-        spare = few if is_tight else (-1, 0, *few, one // 2, one, one, 2 * one, batch * one)
+        few: tuple[int, ...] = (1, 2, one // 2)
+        spare = (0, *few) if is_tight and build.has_core_process else few
+        spare = spare if is_tight else (-1, 0, *few, one // 2, one, one, 2 * one, batch * one)
         draw(
             "num_gpu_blocks_override",
             *((one + 2 * batch,) if is_wide else (one + s for s in spare)),
@@ -174,7 +178,8 @@ def draw_settings(
         draw("max_cpu_loras", None, size("max_loras", 1, 2) + 1)
     if first.encoder_cache:
         draw("encoder_cache_size", None, block + 2, 2 * block, 3 * block)
-        seldom("disable_chunked_mm_input", True)
+        if not caching:
+            draw("disable_chunked_mm_input", None, True)
     elif first.model_has_tokenizer:
         draw("skip_tokenizer_init", None, None, None, False)
         seldom("enable_prompt_embeds", True)

@@ -39,6 +39,14 @@ class Constrained(NamedTuple):
     fails: bool
 
 
+class Converses(NamedTuple):
+    """Its prompt comes as several inputs of a session."""
+
+    first_share: int  # in quarters
+    inputs: int
+    stops: bool
+
+
 class Penalized(NamedTuple):
     pass
 
@@ -61,7 +69,18 @@ class HangsUp(NamedTuple):
     turns: int
 
 
-Trait = Begins | Stops | Constrained | Penalized | Children | ReusesId | NeverReads | HangsUp | None
+Trait = (
+    Begins
+    | Stops
+    | Constrained
+    | Converses
+    | Penalized
+    | Children
+    | ReusesId
+    | NeverReads
+    | HangsUp
+    | None
+)
 
 
 Gap = Literal["nothing", "a token", "the block's end"]

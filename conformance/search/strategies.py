@@ -11,6 +11,7 @@ from conformance.search.shapes import (
     Begins,
     Children,
     Constrained,
+    Converses,
     Gap,
     HangsUp,
     Link,
@@ -23,6 +24,7 @@ from conformance.search.shapes import (
     Stops,
     Trait,
 )
+from conformance.search.themes import Theme
 from conformance.trace.ops import (
     AT_ONCE,
     CUMULATIVE,
@@ -48,6 +50,7 @@ def once_in(times: int) -> st.SearchStrategy[bool]:
 
 _SHARINGS = ("its prompt", "all of mine", "half its prompt", "its prompt and answer")
 _BEGINNINGS = [Begins(*each) for each in product(range(3), _SHARINGS, (False, True))]  # type: ignore[arg-type]
+_SESSIONS = [Converses(*each) for each in product((0, 1, 2, 3), (2, 2, 3), (False, False, True))]
 _TRAITS: list[Trait] = [
     *[None] * 96,
     *[Penalized()] * 48,
@@ -59,6 +62,7 @@ _TRAITS: list[Trait] = [
     *[Children(2), Children(3)] * 12,
     *map(ReusesId, range(24)),
     *[NeverReads()] * 24,
+    *_SESSIONS,
     *list(map(HangsUp, range(4))) * 4,
 ]
 _PICTURES = [Picture(which, after) for which in range(4) for after in get_args(Gap)]
@@ -94,3 +98,17 @@ _options = among(*product(range(3), (CUMULATIVE, CUMULATIVE, DELTA, FINAL), rang
 shapes = _shapes(among(*_TRAITS))
 plain_shapes = _shapes(st.none())
 shapes_that_share = _shapes(beginnings)
+_SHARED_TRAITS: list[Trait] = [
+    *[None] * 108,
+    *_BEGINNINGS * 3,
+    *_SESSIONS * 2,
+    *[Children(2), Children(3)] * 15,
+    *map(Stops, range(12)),
+]
+themes = st.builds(
+    Theme,
+    among("any", "any", "any", "longest", "longest", "half", "short"),
+    among(*_SHARED_TRAITS),
+    st.none() | _links,
+    st.none() | _layouts,
+)

@@ -2,7 +2,6 @@
 
 import ast
 import re
-from itertools import zip_longest
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -17,11 +16,9 @@ _FLIPS = {
     ast.Eq: ast.NotEq,
     ast.NotEq: ast.Eq,
 }
-# Code about these runs, but has nothing to act on without the feature.
-_UNUSED_FEATURES = re.compile(
-    r"stat(?!e|us)|metric|event|logg|trac|encoder|connector|kv_transfer|kv_fetch|parked|lora"
-    r"|grammar|structured|mm_|pooling|offload|admission|watermark|weight_version|time"
-)
+_HARMLESS = {"classmethod", "staticmethod"}
+# No invariant reads statistics, logs or cache events.
+_ONLY_REPORTS = re.compile(r"stat(?!e|us)|metric|event|logg|trac|_ts\b|timestamp|monotonic|fetch_stage|get_usage")
 
 
 class Mutant(NamedTuple):
@@ -72,31 +69,37 @@ def _nodes(tree):
             yield from _nodes(child)
 
 
-def draw(executed, count, seed):
+def _functions(path):
+    """Each that can be changed in memory, with its name in its module."""
+    top = ast.parse(Path(path).read_text()).body
+    classes = [node for node in top if isinstance(node, ast.ClassDef)]
+    for owner, body in [("", top), *((f"{each.name}.", each.body) for each in classes)]:
+        for node in body:
+            is_plain = isinstance(node, ast.FunctionDef) and not node.name.startswith("__")
+            if is_plain and {ast.unparse(each) for each in node.decorator_list} <= _HARMLESS:
+                yield owner + node.name, node
+
+
+def candidates(executed):
     """`executed` maps each file's path to the lines of it that a search ran."""
-    candidates = {"drop": [], "flip": [], "shift": []}
     for path, lines in sorted(executed.items()):
         module = path.rpartition("/vllm/")[2].removesuffix(".py").replace("/", ".")
-        classes = [n for n in ast.parse(Path(path).read_text()).body if isinstance(n, ast.ClassDef)]
-        for cls, method in [(each, member) for each in classes for member in each.body]:
-            if not isinstance(method, ast.FunctionDef) or method.name.startswith("__"):
-                continue
-            if any(ast.unparse(each) == "property" for each in method.decorator_list):
-                continue
+        for name, function in _functions(path):
             # Most of a worker's code starts it up or feeds the model.
-            if ".worker." in module and "request" not in method.name:
+            if ".worker." in module and "request" not in function.name:
                 continue
-            for node in _nodes(method):
+            for node in _nodes(function):
                 kind = _kind_of(node)
-                if kind and node.lineno == node.end_lineno and node.lineno in lines:
-                    function = f"{module}:{cls.name}.{method.name}"
-                    if not _UNUSED_FEATURES.search(f"{method.name} {ast.unparse(node)}"):
-                        candidates[kind].append(
-                            Mutant(function, node.lineno, node.col_offset, kind)
-                        )
-    random = Random(seed)
-    drawn = [random.sample(found, min(len(found), count)) for found in candidates.values()]
-    return [mutant for turn in zip_longest(*drawn) for mutant in turn if mutant][:count]
+                is_run = kind and node.lineno == node.end_lineno and node.lineno in lines
+                if is_run and not _ONLY_REPORTS.search(f"{function.name} {ast.unparse(node)}"):
+                    yield Mutant(f"{module}:{name}", node.lineno, node.col_offset, kind)
+
+
+def draw(executed, count, seed):
+    """A longer draw begins as a shorter one does."""
+    found = list(dict.fromkeys(candidates(executed)))
+    Random(seed).shuffle(found)
+    return found[:count]
 
 
 def apply(mutant, changes):

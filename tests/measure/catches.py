@@ -39,10 +39,10 @@ class Untriaged(Counted):
         self.operations.clear()
 
 
-def coverage_of(make_search, backend="sim"):
+def coverage_of(make_search, backend="sim", version=VERSION):
     # The recorder lives in the engine's process, which must therefore last.
     supervised._ENGINES_PER_SERVER = 10**9
-    with engine_on(VERSION, backend) as engine, tempfile.TemporaryDirectory() as folder:
+    with engine_on(version, backend) as engine, tempfile.TemporaryDirectory() as folder:
         install = ["pip", "install", "-q", "--python", engine.target.python, "coverage"]
         subprocess.run([uv.find_uv_bin(), *install, "--target", f"{folder}/site"], check=True)
         engine._call("patch", f"{_COVERING}::start_coverage {folder}")

@@ -12,6 +12,13 @@ COVERED = [
     "*/vllm/v1/core/single_type_kv_cache_manager.py",
 ]
 ALSO_MUTATED = [
+    "*/vllm/distributed/kv_transfer/kv_connector/v1/nixl/*scheduler.py",
+    "*/vllm/distributed/kv_transfer/kv_connector/v1/offloading/scheduler.py",
+    "*/vllm/v1/core/encoder_cache_manager.py",
+    "*/vllm/v1/core/sched/request_queue.py",
+    "*/vllm/v1/core/sched/utils.py",
+    "*/vllm/v1/engine/parallel_sampling.py",
+    "*/vllm/v1/request.py",
     "*/vllm/v1/engine/output_processor.py",
     "*/vllm/v1/worker/gpu/model_runner.py",
     "*/vllm/v1/worker/gpu/states.py",

@@ -4,6 +4,7 @@ Plugins are found through installed distributions, and this package may only be 
 releases look for them as soon as `vllm` is imported.
 """
 
+import functools
 import importlib.metadata
 from collections.abc import Iterable
 from importlib.metadata import EntryPoint
@@ -22,6 +23,7 @@ def platform_class() -> str:
 def activate() -> None:
     installed = importlib.metadata.entry_points
 
+    @functools.cache  # or each engine would scan every installed package
     def entry_points(**selection: Any) -> Iterable[object]:
         if selection.get("group") == _GROUP:
             return [EntryPoint(NAME, f"{__name__}:{platform_class.__name__}", _GROUP)]

@@ -1,9 +1,8 @@
 """Cuts what a server pays once, but a fuzzer would pay for each of its many engines."""
 
 import contextlib
-import functools
 import gc
-import importlib.metadata
+import importlib
 from collections.abc import Iterator
 from types import SimpleNamespace
 
@@ -16,6 +15,18 @@ _LOADED_LATE = (
     "v1.engine.llm_engine",
     "v1.executor.multiproc_executor",
     "v1.worker.gpu_worker",
+)
+# What only some engines import. It takes seconds, in each new process.
+_LOADED_BY_SOME = (
+    "model_executor.models.gemma3",
+    "model_executor.models.llama_eagle",
+    "model_executor.models.mamba2",
+    "model_executor.models.nemotron_h",
+    "model_executor.models.qwen3_5",
+    "model_executor.models.qwen3_next_mtp",
+    "model_executor.models.transformers",
+    "tokenizers.mistral",
+    "v1.engine.async_llm",
 )
 _MODULES_THAT_COLLECT = (
     "vllm.distributed.parallel_state",
@@ -45,12 +56,19 @@ def import_engine() -> None:
         importlib.import_module(f"vllm.{module}")
 
 
+def import_for_many_engines() -> None:
+    with long_lived_imports():
+        for module in (*(f"vllm.{each}" for each in _LOADED_BY_SOME), "torch._inductor.compile_fx"):
+            # An engine that needs it imports it again, and reports why it cannot.
+            with contextlib.suppress(Exception):
+                importlib.import_module(module)
+
+
 def keep_what_engines_share() -> None:
-    """Each would make the same process groups, of itself alone, and scan for the same plugins."""
+    """Each would make the same process groups, of itself alone."""
     replace(
         importlib.import_module("vllm.v1.engine.core"), cleanup_dist_env_and_memory=lambda: None
     )
-    replace(importlib.metadata, entry_points=functools.cache(importlib.metadata.entry_points))
 
 
 def skip_full_collections() -> None:

@@ -45,6 +45,9 @@ class EngineServer:
             self._loader = loader.Loader(backend)
         return self._loader.build
 
+    def prepare_for_many(self) -> None:
+        self._loader.prepare_for_many()
+
     rename = staticmethod(inherited.rename)
     fix = staticmethod(inherited.fix)
 

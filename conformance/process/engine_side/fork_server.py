@@ -42,6 +42,9 @@ class _ForkServer:
     def preload(self, backend: str) -> None:
         self._server.load(backend)
 
+    def preload_more(self) -> None:
+        self._server.prepare_for_many()
+
     def fork(self) -> int:
         self._wire.send("send the engine server's socket")
         (connection,) = socket.recv_fds(self._wire.socket, 1, 1)[1]

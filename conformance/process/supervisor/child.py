@@ -90,6 +90,10 @@ class Child:
         """Import vLLM before the fork, so that a lost engine server is replaced at once."""
         self._ask_fork_server("preload", backend)
 
+    def preload_more(self) -> None:
+        """What only some engines import, for when many more servers are to come."""
+        self._ask_fork_server("preload_more")
+
     def new_server(self) -> None:
         self.end_server()
         self._stacks.truncate(0)

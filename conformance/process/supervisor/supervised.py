@@ -27,6 +27,8 @@ _HANG_SECONDS = {"gpu": 300.0, "cpu": 30.0, "sim": 10.0}
 _START_SECONDS, _TINY_START_SECONDS = 3600.0, 120.0
 # vLLM keeps a little of every engine that a process has started.
 _ENGINES_PER_SERVER = 100
+# A command that has started so many engines is a search, and will need many servers.
+_STARTS_OF_A_SEARCH = 20
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class SupervisedEngine:
         self._profile: Profile | None = None
         self._needs_start = True
         self._has_server = False
-        self._server_starts = 0
+        self._server_starts = self._starts_since_preload = 0
         self._fix: tuple[Edit, ...] = ()
         self._was_fixed = False
         self._copies_at_once = False
@@ -142,6 +144,7 @@ class SupervisedEngine:
         self._needs_start = False
 
     def _start_in_server(self, is_alone: bool) -> None:
+        self._starts_since_preload += 1
         self._server_starts += _ENGINES_PER_SERVER if is_alone else 1
         self._profile = self._call("start", self.setup, ADDED.worker_probe, self._copies_at_once)
 
@@ -304,6 +307,9 @@ class SupervisedEngine:
                 # A process that has touched a GPU's driver cannot be forked.
                 if self._backend != "gpu":
                     child.preload(self._backend)
+            elif self._backend != "gpu" and self._starts_since_preload >= _STARTS_OF_A_SEARCH:
+                self._starts_since_preload = 0
+                child.preload_more()
             child.new_server()
         self.build: Build = self._call("load", self._backend)
         target = self.target
