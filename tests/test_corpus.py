@@ -7,25 +7,29 @@ import pytest
 
 from conformance.campaign import corpus_folder
 from conformance.findings.results import Coverage, Result, summed
-from conformance.observation.profile import Feature, Group, Profile
+from conformance.observation.profile import Feature, Group, Profile, Setup
 from conformance.report import html
 from conformance.run.novelty import Branch
 from conformance.run.replay import replay
 from conformance.search import source
 from conformance.search.corpus import Corpus
+from conformance.search.mixes import Mixes
 from conformance.search.mutation import Mutator
 from conformance.search.search import Plan
+from conformance.search.shapes import PICKS, Children, Shape
+from conformance.search.themes import Theme
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import STEP, Add, Finish, Prefix
 from conformance.trace.read import read_trace
 from conformance.trace.write import dumps
-from tests.faults.catalog import COSTLY_FAULTS
+from tests.faults.catalog import COSTLY_FAULTS, WASTEFUL_FAULTS
 from tests.harness import IN_PROCESS, Counted, hunt, known_on
 from tests.outcomes import MARKUP, leak, outcome_of
 
 VERSION = "0.35.0"
 _OF_A_NEXT_TURN = "generated-blocks-are-not-cached"
+_ADAPTERS, _PRIORITY = {"enable_lora": True}, {"scheduling_policy": "priority"}
 TRACE = Trace((Add("a", 5, 2), STEP, STEP, STEP), {"block_size": 4}, "llama")
 
 
@@ -108,6 +112,51 @@ def test_a_fault_that_costs_only_time_is_a_warning(engine_for, name):
     plan = {**IN_PROCESS, "known": known_on(VERSION), "shrinks": False}
     found = hunt(engine_for(VERSION, "sim", name), "llama", 1, 300, quarry, **plan)[name]
     assert found.violation.severity == "warning"
+
+
+_SIZES = {"block_size": 16, "max_model_len": 48, "max_num_seqs": 2, "async_scheduling": False}
+_ASKED_TWICE = Add("a", 27, 2), Finish("a"), Add("b", 28, 1, prefix=Prefix("a", 27))
+_WASTING = {
+    "lost-hit": Trace(_ASKED_TWICE, _SIZES | {"prefix_match_unit": 8}, "nemotron-h"),
+    "wrong-count": Trace(_ASKED_TWICE, _SIZES, "llama"),
+    # Each takes a second block, and the pool has just those.
+    "needless-preemption": Trace(
+        (Add("a", 15, 4, count=2),), _SIZES | {"num_gpu_blocks_override": 5}, "llama"
+    ),
+    "kept-waiting": Trace((Add("a", 3, 2, count=2),), _SIZES, "llama"),
+    "short-chunk": Trace((Add("a", 40, 1),), _SIZES | {"max_num_batched_tokens": 16}, "llama"),
+}
+
+
+@pytest.mark.parametrize("kind", WASTEFUL_FAULTS)
+@pytest.mark.parametrize("is_planted", [False, True])
+def test_each_kind_of_waste_is_named(engine_for, kind, is_planted):
+    engine = engine_for(VERSION, "sim", kind * is_planted)
+    found = replay(engine, _WASTING[kind]).result.findings
+    due = (WASTEFUL_FAULTS[kind].invariant, kind)
+    assert [finding.signature[:2] for finding in found] == [due] * is_planted
+
+
+def test_the_mix_of_settings_that_has_run_least_is_chosen():
+    plain, with_adapters, with_priority, with_both = (
+        Setup("llama", "sync", {"block_size": 4, "async_scheduling": True} | more)
+        for more in ({}, _ADAPTERS, _PRIORITY, _ADAPTERS | _PRIORITY)
+    )
+    mixes = Mixes()
+    for setup in (plain, with_adapters, with_priority):
+        mixes.note(setup)
+    assert mixes.rarest([with_adapters, with_both, with_priority]) == with_both
+    mixes.note(with_adapters)
+    assert mixes.rarest([plain, with_adapters, with_priority]) == with_priority
+
+
+def test_a_theme_shapes_most_requests_and_leaves_the_rest():
+    shapes = [Shape(prompt, 0) for prompt in range(PICKS)]
+    assert list(map(Theme().applied_to, shapes)) == shapes
+    themed = list(map(Theme("longest", Children(2)).applied_to, shapes))
+    alike = [shape for shape in themed if shape.trait == Children(2)]
+    assert PICKS / 2 < len(alike) < PICKS
+    assert min(shape.prompt for shape in alike) > 0.9 * PICKS
 
 
 def test_mutation_follows_from_the_seed_and_finds_nothing_new(engine_for):

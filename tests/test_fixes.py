@@ -57,12 +57,15 @@ def test_a_fixture_does_not_show_without_what_it_needs(engine_for, name):
 _NO_SCRIPT = (
     "aborting-pause-kills-pooling",  # export drives neither pooling nor the async front
     "checkpoint-overwrites-last-state",  # a lone run has the same fault
+    "ended-session-keeps-adapter-busy",  # nor adapters
     "failed-block-resumes-without-state",  # export has no scripted connector
+    "failed-load-kills-pooling",
     "failed-sync-load-is-not-taken-back",
     "load-never-fits-beside-draft-reserve",
     "whole-load-loses-window-edge",
     "nixl-fails-without-attention",  # nor a pair of engines
     "nixl-fails-without-attention-push",
+    "pull-holds-back-first-release",
     "pull-ignores-the-lease",
     "pull-reads-blocks-after-lost-lease",
     "push-heartbeat-renews-nothing",
@@ -75,6 +78,7 @@ _NO_SCRIPT = (
     "pipeline-runs-drafts-alone",
     "session-resumes-from-wrong-draft",
     "session-resumes-from-wrong-column",
+    "session-outgrows-block-table",
     "session-outgrows-model-length",
     "session-outgrows-token-budget",
     "session-stalls-on-draft-blocks",

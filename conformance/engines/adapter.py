@@ -94,7 +94,8 @@ class Adapter(ABC):
 
 def _completed(given: Output, output: Any, tops: Iterable[Any]) -> Output:
     logprobs = ({token: p.logprob for token, p in top.items()} for top in tops)
-    return given._replace(logprobs=tuple(logprobs), prompt=tuple(output.prompt_token_ids))
+    echo, cached = tuple(output.prompt_token_ids), getattr(output, "num_cached_tokens", None)
+    return given._replace(logprobs=tuple(logprobs), prompt=echo, cached=cached)
 
 
 def _pooled(output: Any) -> Output:

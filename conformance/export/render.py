@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from conformance.engines.topology import is_paired
 from conformance.export import scenario
 from conformance.export.checks import check_for
 from conformance.export.header import VARIABLE, Header
@@ -19,7 +20,6 @@ from conformance.observation.profile import Build, Feature, Profile
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.trace.errors import BadInput
 from conformance.trace.model import (
-    NIXL_CONNECTORS,
     PRESETS,
     PRESETS_WITH_IMAGES,
     SCRIPTED_CONNECTOR,
@@ -81,7 +81,7 @@ def refuse_undrivable(trace: Trace, is_v0: bool) -> None:
         raise BadInput(f"export cannot write a script for {trace.model}, which needs a processor")
     if connector_in(trace.engine) == SCRIPTED_CONNECTOR:
         raise BadInput("export cannot write a script for the scripted connector")
-    if connector_in(trace.engine) in NIXL_CONNECTORS:
+    if is_paired(trace.engine):
         raise BadInput("export cannot write a script for a prefill and a decode engine")
     if trace.engine.get("runner") == "pooling":
         raise BadInput("export cannot write a script for pooling")

@@ -3,17 +3,29 @@
 It is resident if each cache group has what a hit needs, in whole blocks that were cached for those
 very tokens. A request's last token is always computed. Of full attention's cached blocks, the one
 that has been unused for longest goes first, and of those freed together the one that ends the
-longest prefix. Both are warnings: a lost hit costs time, and changes no output.
+longest prefix. Whatever vLLM chooses to cache, a prompt that begins with one that has been answered
+hits all of that but its last part of a block, or of a `prefix_match_unit`, if nothing was evicted
+since. `num_cached_tokens` is a request's first hit. All are warnings: they change no token.
 
-Not checked: engines with a connector, MTP or EAGLE; sessions, images, embeddings and pooling by
-token; hits inside a block; and which states a Mamba or windowed group chooses to cache or to evict.
+Not checked: engines with MTP or EAGLE; with a connector, all but the prompt that begins with
+another; sessions, images, embeddings and pooling by
+token; and which other states a Mamba or windowed group chooses to cache or to evict.
 """
 
 from collections.abc import Iterator
 
 from conformance.findings.violations import Signature, Violation
 from conformance.model.ledger import Ledger
+from conformance.model.requests import Call
+from conformance.observation.events import Output
+from conformance.observation.profile import Feature
 from conformance.observation.snapshot import Snapshot
+
+
+def _is_miscounted(ledger: Ledger, call: Call, output: Output) -> bool:
+    is_plain = len(call.requests) == 1 and not call.add.resumable and bool(output.tokens)
+    is_followed = Feature.TURNS in ledger.profile.features and not ledger.profile.connector
+    return is_plain and is_followed and output.cached != call.requests[0].first_hit
 
 
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
@@ -26,6 +38,26 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
             (request.label,),
             severity="warning",
         )
+    for name, hit, owed in ledger.last.short_repeats:
+        label = ledger.label(name)
+        yield Violation(
+            Signature(
+                "cache-reuse", "lost-hit", "admission: a prompt that begins with an earlier one"
+            ),
+            f'"{label}" hit {hit} tokens, though an earlier prompt had its first {owed}, '
+            "and nothing was evicted since",
+            (label,),
+            severity="warning",
+        )
+    for call, output, *_ in ledger.last.answers:
+        if output.cached is not None and _is_miscounted(ledger, call, output):
+            yield Violation(
+                Signature("cache-reuse", "wrong-count", "output: num_cached_tokens"),
+                f'"{call.label}" was told of {output.cached} cached tokens, '
+                f"and hit {call.requests[0].first_hit}",
+                (call.label,),
+                severity="warning",
+            )
     for block, spared, were_freed_together in ledger.last.early_evictions:
         why = "ends a longer prefix" if were_freed_together else "has been unused for longer"
         yield Violation(

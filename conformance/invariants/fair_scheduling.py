@@ -3,20 +3,32 @@
 Under `fcfs` a request is admitted after those that came before it and those that were preempted,
 and the victim is the last that was admitted. Under `priority` both go by priority and then arrival.
 A running request with tokens left gets some in each decision that has budget and blocks to spare.
-No request is preempted and admitted again in one decision. All are warnings: they cost time, and
-change no output. That a preemption frees its victim's blocks is `slot-count`'s part.
+With no Mamba alignment to keep, a prompt is cut only by the budget or the threshold. A request is
+admitted if there is a row, budget and blocks for whichever is first in line. None is preempted if
+the pool has room for its next token, or is admitted again in the same decision. All are warnings:
+they cost time, and change no output. That a preemption frees its blocks is `slot-count`'s part.
 
 Not checked: V0. Sessions. Admission, for requests with an adapter, a grammar or images, for one
 whose last output is still in flight, and on engines with a connector, MTP, EAGLE or cache-aware
 admission. Running, for requests with images, and on engines with a connector, pipeline stages or
-`prefill_schedule_interval`. vLLM steps over requests on purpose in each of those.
+`prefill_schedule_interval`. vLLM steps over requests on purpose in each of those. Whether a
+preemption was needed is judged only for a lone victim that decodes, with no speculation, connector
+or `prefix_match_unit`.
 """
 
 from collections.abc import Iterator
 
 from conformance.findings.violations import Signature, Violation
 from conformance.model.ledger import Ledger
-from conformance.model.turns import OVERTAKEN, PASSED_OVER, UNDONE, WRONG_VICTIM
+from conformance.model.turns import (
+    KEPT_WAITING,
+    NEEDLESS,
+    OVERTAKEN,
+    PASSED_OVER,
+    SHORT_CHUNK,
+    UNDONE,
+    WRONG_VICTIM,
+)
 from conformance.observation.snapshot import Snapshot
 
 _WHAT = {
@@ -24,6 +36,9 @@ _WHAT = {
     WRONG_VICTIM: 'was preempted, and "{}", which should go first, was not',
     UNDONE: "was preempted and admitted again in one decision",
     PASSED_OVER: "is running, and got no token in a decision that had room to spare",
+    NEEDLESS: "was preempted, though the pool had room for all that ran and for its next token",
+    KEPT_WAITING: "was left waiting by a decision that had a row, the budget and the blocks for it",
+    SHORT_CHUNK: "got less of its prompt than it may, in a decision that had budget to spare",
 }
 
 

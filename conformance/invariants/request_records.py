@@ -157,7 +157,7 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
 
 def _check_vectors(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
     call, vectors = answer.call, answer.output.vectors
-    if call.is_dismissed and not vectors:
+    if (call.is_dismissed or call.may_end_in_error) and not vectors:
         return
     yield from _check_content(ledger, answer)
     due = call.prompt if call.add.per_token else (MadeUpTokens(0, call.prompt).following(),)

@@ -12,7 +12,8 @@ from conformance.model import connector_events
 from conformance.model.caches import caches_of
 from conformance.model.caches.local import Local
 from conformance.model.encoder import EncoderCache
-from conformance.model.prefix_cache import EvictionOrder, is_followed
+from conformance.model.prefix_cache import EvictionOrder, LostHit, is_followed
+from conformance.model.repeats import Repeats
 from conformance.model.requests import Call, Phase, Request
 from conformance.model.shadow import Awaiting, Shadow
 from conformance.model.transfers import transfers_of
@@ -40,6 +41,7 @@ from conformance.observation.events import (
     Received,
     Released,
     Sampled,
+    Work,
 )
 from conformance.observation.profile import Feature, Profile
 from conformance.observation.snapshot import Pool, Snapshot
@@ -94,6 +96,8 @@ class Ledger:
         # For each pool and unit, the decisions begun when it was last taken.
         self.acquired_after: dict[tuple[str, int], int] = {}
         self._evictions = EvictionOrder(profile) if is_shadowed and is_followed(profile) else None
+        can_repeat = profile.caches_prefixes and not profile.has_drafter_cache
+        self._repeats = Repeats(profile) if is_shadowed and can_repeat else None
         self._turns = Turns(profile, self.in_phase) if Feature.TURNS in profile.features else None
         self._encoder: EncoderCache | None = None
         self._uses: Counter[str] = Counter()
@@ -271,6 +275,8 @@ class Ledger:
         for request in self._unsettled_uses.get(event.name, ()):
             if request.phase is not Phase.ENDED:
                 request.ended_while = request.phase
+                if self._repeats:
+                    self._repeats.interrupt(event.name)
                 request.ended_by, request.ended_after = event.reason, self.decisions
                 self._move(request, Phase.ENDED)
                 self.last.ended.append(request)
@@ -278,10 +284,12 @@ class Ledger:
 
     def _preempted(self, event: Preempted) -> None:
         request = self.latest_request[event.name]
-        request.reached = request.loaded = 0
+        reached, request.reached, request.loaded = request.reached, 0, 0
         request.preemptions += 1
+        if self._repeats:
+            self._repeats.interrupt(event.name)
         if self._turns and self.last.decided and not self.last.is_resetting:
-            self.last.out_of_turn += tuple(self._turns.of_preemption(request))
+            self.last.out_of_turn += tuple(self._turns.of_preemption(request, reached))
         request.preempted_in = self.decisions
         if request.phase is not Phase.ENDED:
             self._move(request, Phase.PREEMPTED)
@@ -294,6 +302,8 @@ class Ledger:
         self.for_shadow(event)
 
     def _evicted(self, event: Evicted) -> None:
+        if self._repeats and self.profile.connector:
+            self._repeats.reuse(event.units)
         if self._evictions:
             self._evictions.evict(event.units)
             self.for_shadow(event)
@@ -301,6 +311,8 @@ class Ledger:
     def _published(self, event: Published) -> None:
         if self._evictions:
             self._evictions.publish(event)
+        if self._repeats:
+            self._repeats.publish(event.units)
         self.for_shadow(event)
 
     def _clearing(self, event: Clearing) -> None:
@@ -311,6 +323,8 @@ class Ledger:
         if event.has_succeeded:
             if self._evictions:
                 self._evictions.clear()
+            if self._repeats:
+                self._repeats.forget_all()
             self.for_shadow(event)
 
     def _encoder_cleared(self, event: EncoderCleared) -> None:
@@ -335,6 +349,8 @@ class Ledger:
         last.ran |= bool(event.work)
         if self._encoder:
             last.encoding = self._encoder.play(event)
+        if self._repeats and event.copies:
+            self._repeats.copy(event.copies)
         if self._turns:
             self._take_turns(self._turns, event)
         for work in event.work:
@@ -342,20 +358,31 @@ class Ledger:
             # Otherwise a decision that lasts several steps still runs an earlier use of the name.
             if request.admitted_after != self.decisions:
                 last.work.append(work)
+                if work.tokens is not None:
+                    self._note_hit(request, work)
                 request.starts = (work.start, *request.starts[: self.profile.in_flight - 1])
                 self._ran(request, work.start + work.length)
         self.for_shadow(event)
+
+    def _note_hit(self, request: Request, admission: Work) -> None:
+        if not request.on_worker:
+            request.first_hit = admission.start
+        if self._repeats and (owed := self._repeats.owed(request, admission)) > admission.start:
+            self.last.short_repeats += (LostHit(request.name, admission.start, owed),)
 
     def _take_turns(self, turns: Turns, event: Executed) -> None:
         last, running = self.last, self.in_phase
         admitted = [self.latest_request[w.name] for w in event.work if w.tokens is not None]
         if admitted:
             last.out_of_turn += tuple(turns.of_admissions(admitted, self.decisions))
-        could_run = len(running[Phase.DECODE]) + len(running[Phase.PREFILL]) + len(admitted)
-        if could_run > len(event.work) and not (last.preempted or self.paused):
+        could_run = self.runnable + len(last.preempted) > len(event.work)
+        if not self.paused and (could_run or running[Phase.PREFILL] or admitted):
             pool = next(p for p in last.before.pools if p.for_running and not p.on_worker)
             free = (pool.free_count or 0) - last.acquired
-            last.out_of_turn += tuple(turns.of_batch(event.work, free))
+            if last.preempted:
+                last.out_of_turn += tuple(turns.of_victims(last.preempted, free))
+            else:
+                last.out_of_turn += tuple(turns.of_batch(event.work, admitted, free))
 
     def _ran(self, request: Request, end: int) -> None:
         if end > request.reached:
@@ -384,6 +411,8 @@ class Ledger:
     def _sampled(self, event: Sampled) -> None:
         for name, tokens in event.tokens.items():
             self.latest_request[name].sampled += tokens
+            if self._repeats and tokens:
+                self._repeats.answer(name)
             if len(tokens) > 1:
                 self.last.accepted_drafts += len(tokens) - 1
         if self.shadow:
@@ -400,6 +429,8 @@ class Ledger:
         for unit in event.units:
             counts[unit] = counts.get(unit, 0) + 1
             self.acquired_after[event.pool, unit] = self.decisions
+        if self._repeats and event.are_new:
+            self._repeats.reuse(event.units)
         if self._evictions and event.are_new:
             if early := self._evictions.out_of_turn(event.units):
                 self.last.early_evictions += (early,)
@@ -426,6 +457,7 @@ class Ledger:
     def _loading(self, event: Loading) -> None:
         request = self.latest_request[event.name]
         self.transfers.begin_load(request)
+        request.has_awaited_load = True
         if request.phase is not Phase.ENDED:
             self._move(request, Phase.WAITING)
 

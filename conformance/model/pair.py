@@ -121,9 +121,8 @@ class Pair:
             return None
         if other and other.phase is not Phase.ENDED and (is_load or not other.on_worker):
             return None
-        # Blocks that are not copied may stay for their whole lease: if nobody asks for a push, and
-        # if the decode engine goes idle during its first handshake, before it can turn them down.
-        is_declined = bool(not self.pushes and other and self.copied) and name not in self._failed
+        # Blocks stay for their whole lease if nobody asks for a push. A pull turns them down.
+        is_declined = bool(not self.pushes and other) and name not in self._failed
         if name in self._undisturbed and (is_load or name in self.copied or is_declined):
             return f"a {way} that nothing has disturbed is not reported"
         if self._calm_seconds >= self._timeout + 2 * self.tick:

@@ -158,9 +158,11 @@ class Request:
     preemptions: int = 0
     preempted_in: int = -1  # the decisions begun by then
     place: int = 0  # among all admissions, of its latest
+    first_hit: int | None = None  # in tokens, where its first admission began
     reached: int = 0  # the furthest token computed since it was last admitted
     furthest: int = 0  # and ever
     loaded: int = 0  # the tokens for which a connector was given blocks, since then
+    has_awaited_load: bool = False
     starts: tuple[int, ...] = ()  # of its last works, as many as can be in flight
     sampled: list[int] = field(default_factory=list)  # by the worker, and in no output yet
     ended_by: str = ""

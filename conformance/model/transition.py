@@ -68,6 +68,7 @@ class Transition:
     bad_reads: tuple[BadRead, ...] = ()
     clashes: tuple[Clash, ...] = ()
     lost_hits: tuple[LostHit, ...] = ()
+    short_repeats: tuple[LostHit, ...] = ()
     early_evictions: tuple[EarlyEviction, ...] = ()
     out_of_turn: tuple[OutOfTurn, ...] = ()
     preempted: tuple[Request, ...] = ()

@@ -239,6 +239,9 @@ class Output(NamedTuple):
     logprobs: tuple[Mapping[int, float], ...] = ()
     prompt: Tokens | None = None  # as the output echoes it. Given once `reason` is
     vectors: tuple[tuple[float, ...], ...] = ()  # of a pooling request: how each one begins
+    cached: int | None = (
+        None  # the tokens of its prompt that it says were hit. Given once `reason` is
+    )
 
 
 class Received(NamedTuple):

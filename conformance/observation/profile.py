@@ -86,6 +86,7 @@ class Profile(NamedTuple):
     reserves_prompt: bool = False  # a whole prompt's blocks are taken before its first chunk
     in_flight: int = 1  # decisions that may be outstanding at once
     matches_inside_blocks: bool = False  # a prefix hit may end within a block
+    match_unit: int = 0  # and then at a multiple of this
     # A client that reads gets sampled tokens once it is owed this many. 0 where we see no samples.
     stream_interval: int = 0
     tolerance: float = 0.0  # for logprobs, at the model's precision
@@ -98,6 +99,7 @@ class Profile(NamedTuple):
     policy: str = ""  # of scheduling, where we follow it
     reorders_queue: bool = False  # by what is cached
     lets_requests_rest: bool = False  # a running one may be left out of a decision on purpose
+    holds_admissions_back: bool = False  # on purpose, though there is room
     caches_prefixes: bool = False
     has_drafter_cache: bool = False
     has_delta_net: bool = False

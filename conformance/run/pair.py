@@ -14,7 +14,6 @@ from conformance.invariants import progress
 from conformance.model import reach
 from conformance.model.ledger import Ledger
 from conformance.model.pair import Pair
-from conformance.model.requests import Phase
 from conformance.model.timeline import side_by_side
 from conformance.observation.events import Observation
 from conformance.observation.tokens import Tokens
@@ -25,7 +24,6 @@ from conformance.trace.ops import (
     Abort,
     AbortPrefill,
     Add,
-    Compile,
     DelayMessages,
     DeliverMessages,
     Finish,
@@ -51,10 +49,8 @@ class PairRun(Run):
         self.unhanded: dict[str, tuple[Add, Tokens]] = {}
 
     def settle(self) -> None:
-        pair = self.pair
-        for call in dict.fromkeys(r.call for r in pair.decode.in_phase[Phase.COMPILING]):
-            self.apply(Compile(call.add.id))
-        ledgers = pair.prefill, pair.decode
+        pair, ledgers = self.pair, self._ledgers()
+        self._compile_all()
         while any(each.runnable or each.is_transferring for each in ledgers) and self._can_go_on():
             self._let_all_go_on(self.apply)
         if pair.is_deadlocked and not self.stopped:

@@ -161,8 +161,7 @@ class Run:
         ledger = self.ledger
         if ledger.paused:
             self.apply(Resume())
-        for call in dict.fromkeys(request.call for request in ledger.in_phase[Phase.COMPILING]):
-            self.apply(Compile(call.add.id))
+        self._compile_all()
         awaiting = ledger.in_phase[Phase.AWAITING]
         while not self.stopped and (ledger.runnable or awaiting):
             if session := next((r.call for r in awaiting if r.call.is_open), None):
@@ -201,6 +200,10 @@ class Run:
         """For a check that a plugin makes between operations."""
         if not self.stopped:
             self._note([violation], needs_drain=True)
+
+    def _compile_all(self) -> None:
+        for call in dict.fromkeys(each.call for each in self.ledger.in_phase[Phase.COMPILING]):
+            self.apply(Compile(call.add.id))
 
     def _step_on(self, do: Callable[[Op], None]) -> None:
         """A step toward an end. Transfers that everything waits for are let end first."""

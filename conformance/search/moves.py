@@ -27,6 +27,7 @@ from conformance.trace.ops import (
 )
 
 Victim = Literal["nobody", "preempted", "running", "anyone"]
+_STEPS_TO_STORE = 4
 
 
 def play(move: Callable[..., Any], arguments: tuple[Any, ...], run: Run) -> Any:
@@ -116,6 +117,16 @@ def come_back(
         client.do(Step(evicted_by), ResetPrefixCache())
     for shape in returning:
         client.add(shape, like=name)
+
+
+def ask_twice(client: Client, first: Shape, again: Shape) -> None:
+    if not client.profile.caches_prefixes:
+        return
+    most = client.free_tokens() // 2
+    add = serve(client, first, min(length_for(client.profile, first.prompt), most))
+    if client.profile.offloads:
+        client.do(Step(_STEPS_TO_STORE), ResetPrefixCache())
+    serve(client, again, add.prompt)
 
 
 def burst(client: Client, name: str, capacity: str, excess: int, max_tokens: int) -> None:

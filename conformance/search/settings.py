@@ -122,7 +122,7 @@ def draw_settings(
     caching = draw("enable_prefix_caching", True, True, True, False)
     if caching:
         # vLLM refuses each where it would mean nothing.
-        if len(first.groups) > 1:
+        if len(first.groups) > 1 and not has_window:
             draw("prefix_match_unit", None, None, block // 2)
         if any(type(cache) is not Attention for cache in caches_of(first)):
             draw("prefix_cache_retention_interval", None, block, 2 * block)

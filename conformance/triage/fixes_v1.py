@@ -234,6 +234,13 @@ FIXES = {
         "and finish_reason == FinishReason.ABORT: pooling_output = EMPTY_CPU_TENSOR\n"
         "            if pooling_output is None:",
     ),
+    "failed-load-kills-pooling": _fix(
+        "v1.engine.output_processor:OutputProcessor.process_outputs",
+        "if pooling_output is None:",
+        "if pooling_output is None and req_state.detokenizer is None "
+        "and finish_reason == FinishReason.ERROR: pooling_output = EMPTY_CPU_TENSOR\n"
+        "            if pooling_output is None:",
+    ),
     "padded-prompt-keeps-its-drafts": _fix(
         f"{_SCHEDULER}.schedule",
         "and not prefill_scheduled",
@@ -360,6 +367,12 @@ FIXES = {
         "self._recving_metadata[req_id] = meta",
         "if meta.local_block_ids: self._recving_metadata[req_id] = meta",
     ),
+    "pull-holds-back-first-release": _fix(
+        f"{_NIXL_WORKER}._background_nixl_handshake",
+        "self._ready_requests.put(entry)",
+        "(self._ready_requests.put(entry) if any(entry[1].local_block_ids) "
+        "else self._read_blocks_for_req(*entry))",
+    ),
     # It would take an answer to each heartbeat to do better.
     "pull-reads-blocks-after-lost-lease": _fix(
         f"{_NIXL_WORKER}._record_heartbeat_sent",
@@ -404,6 +417,13 @@ FIXES = {
         "covered >= self._target_free",
         "covered >= min(self._target_free, cpu_pool.num_gpu_blocks // 2)",
     ),
+    "ended-session-keeps-adapter-busy": _fix(
+        "v1.engine.output_processor:OutputProcessor._update_streaming_request_state",
+        "self._finish_request(req_state)",
+        "self._finish_request(req_state); "
+        "self.lora_states.request_finished(req_state.request_id, req_state.lora_name)",
+    ),
+    "session-outgrows-block-table": _INPUT_IS_CUT_SHORT,
     "session-outgrows-model-length": _INPUT_IS_CUT_SHORT,
     "session-outgrows-token-budget": _INPUT_IS_CUT_SHORT,
 }

@@ -556,6 +556,39 @@ COSTLY_FAULTS = {
         "prefill_scheduled |= request.is_prefill_chunk; req_index += 1",
     ),
 }
+# The same, each under the kind that it shows as.
+WASTEFUL_FAULTS = {
+    "lost-hit": _fault(
+        "cache-reuse",
+        "v1.core.single_type_kv_cache_manager:FullAttentionManager._cache_partial_tail_block",
+        "boundary_tokens > num_tokens",
+        "boundary_tokens <= num_tokens",
+    ),
+    "wrong-count": _fault(
+        "cache-reuse",
+        f"{_SCHEDULER}.schedule",
+        "num_local_cached_tokens=num_new_local_computed_tokens",
+        "num_local_cached_tokens=0",
+    ),
+    "needless-preemption": _fault(
+        "fair-scheduling",
+        "v1.core.kv_cache_manager:KVCacheManager.allocate_slots",
+        "deficit = required_blocks - available_blocks",
+        "deficit = required_blocks - available_blocks + (required_blocks == 1)",
+    ),
+    "kept-waiting": _fault(
+        "fair-scheduling",
+        f"{_SCHEDULER}.schedule",
+        "num_running >= self.max_num_active_reqs",
+        "num_running >= self.max_num_active_reqs - 1",
+    ),
+    "short-chunk": _fault(
+        "fair-scheduling",
+        f"{_SCHEDULER}.schedule",
+        "min(num_new_tokens, request_token_budget)",
+        "min(num_new_tokens, max(1, request_token_budget - 1))",
+    ),
+}
 # Each takes a real runner.
 ADAPTER_SLOT_FAULTS = {
     "removed-adapter-keeps-its-slot": _fault(
@@ -584,7 +617,7 @@ def edits_for(name):
     faults |= ADAPTER_FAULTS | STREAM_FAULTS | IMAGE_FAULTS | TEXT_FAULTS
     faults |= {name: fault for name, (fault, _) in SERVER_FAULTS.items()}
     faults |= {name: Fault(*fault[:2]) for name, fault in IN_NIXL.items()}
-    faults |= CONNECTOR_FAULTS | COSTLY_FAULTS | ADAPTER_SLOT_FAULTS
+    faults |= CONNECTOR_FAULTS | COSTLY_FAULTS | WASTEFUL_FAULTS | ADAPTER_SLOT_FAULTS
     return [faults[name].edit if name in faults else OTHER_EDITS[name]]
 
 

@@ -18,7 +18,9 @@ _FLIPS = {
 }
 _HARMLESS = {"classmethod", "staticmethod"}
 # No invariant reads statistics, logs or cache events.
-_ONLY_REPORTS = re.compile(r"stat(?!e|us)|metric|event|logg|trac|_ts\b|timestamp|monotonic|fetch_stage|get_usage")
+_ONLY_REPORTS = re.compile(
+    r"stat(?!e|us)|metric|event|logg|trac|_ts\b|timestamp|monotonic|fetch_stage|get_usage"
+)
 
 
 class Mutant(NamedTuple):

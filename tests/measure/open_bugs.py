@@ -1,41 +1,23 @@
 """When a search that knows no fixture first meets each bug that is open in the newest vLLM."""
 
-import time
 from collections import defaultdict
 from dataclasses import replace
 from operator import itemgetter
 
-from conformance.run.model_choice import choose_models
-from conformance.search.search import Plan, Search
 from conformance.trace.fixtures import shipped_fixtures
+from conformance.trace.write import dumps
 from conformance.triage.evidence import FIXES, Judge
 from conformance.triage.needs import still_shows
+from tests.faults.catalog import patch_for
 from tests.harness import engine_on, known_on
+from tests.measure.catches import Timed
 
-VERSION = "0.35.0"
+VERSION, STALL_SECONDS = "0.35.0", 60
 _MOST_JUDGED = 40  # sightings for each bug, each on another engine
 _NOT_BUGS = {"forced-reset-fails-on-load"}
 
 
-class Recording(Search):
-    """Keeps each sighting, to be put down to its bug afterwards."""
-
-    def __init__(self, engine, plan):
-        super().__init__(engine, plan)
-        self.met, self._began = [], time.monotonic()
-
-    def _conclude(self, run):
-        super()._conclude(run)
-        self.is_over = time.monotonic() - self._began >= self.plan.seconds
-
-    def _note_sightings(self, run, is_urgent=False):
-        for signature, sighting in run.sightings.items():
-            if not sighting.follows:
-                when = time.monotonic() - self._began
-                self.met.append((when, signature, self._trace_of(sighting.ops)))
-
-
-class Generating(Recording):
+class Generating(Timed):
     def _mutate(self):
         return False
 
@@ -57,12 +39,13 @@ def bugs():
 def first_meetings(search_class, seed, seconds):
     """When each bug was met. The time of starting engines counts."""
     with engine_on(VERSION, "sim") as engine:
-        first, *more = choose_models(engine.build, ["all"], seed)
-        search = search_class(engine, Plan(first, seconds, seed, more_models=tuple(more)))
-        result = search.run()
+        (search := search_class(engine, seconds, seed)).run()
         with engine.throwaway():
             met = {bug: _first(engine, search.met, names) for bug, names in bugs().items()}
-    return {"met": met, "transitions": result.transitions}
+    candidates = known_on(VERSION).candidates
+    for _, signature, trace in {m[1]: m for m in search.met if m[1] not in candidates}.values():
+        print(f"{signature} is no fixture's:\n{dumps(trace)}")
+    return met
 
 
 def _first(engine, met, names):
@@ -79,3 +62,15 @@ def _first(engine, met, names):
         if not still_shows(engine, trace, signature, as_first=True):
             return when
     return None
+
+
+def overlapping_preemptions(seed):
+    """Seconds to a stall that takes a preemption of a request whose last is still in flight."""
+    with engine_on(VERSION, "sim") as engine:
+        engine.patch(patch_for("stale-outputs-add-up"))
+        (search := Timed(engine, STALL_SECONDS, seed)).run()
+        engine.patch(patch_for(""))
+        stalls = (each for each in search.met if each[1].invariant == "progress")
+        return next(
+            (at for at, what, trace in stalls if not still_shows(engine, trace, what)), None
+        )

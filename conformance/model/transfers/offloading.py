@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from conformance.model.memory import NOTHING, Content, Memory
+from conformance.model.transfers.any_connector import FAILED
 from conformance.model.transfers.base import Transfers
 from conformance.observation.events import Moment, Moved
 from conformance.observation.profile import OFFLOADING
@@ -34,7 +35,7 @@ class Offloading(Transfers):
                 self._places[place] = NOTHING, "a block's store has failed"
             elif moved.has_failed:
                 self._device.put(block, NOTHING)
-                self._suspects[block] = "a block's load has failed"
+                self._suspects[block] = FAILED
             elif moved.stores:
                 content = self._device.content(block)._replace(writes=())
                 self._places[place] = content, self._suspect_in_store(block, moved)

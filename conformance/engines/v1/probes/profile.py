@@ -12,6 +12,7 @@ from conformance.trace.model import PRESETS, PRESETS_WITH_EAGLE
 
 # N-grams have no cache. An MTP or EAGLE head's holds the same positions as the model's attention.
 _MODELLED_DRAFTERS = ("ngram", "mtp", "eagle")
+_ADMISSION_LIMITS = ("watermark", "max_num_active_seqs")
 _OF_SAMPLING = {
     Feature.SAMPLING,
     Feature.LATE_STOP,
@@ -61,6 +62,8 @@ def profile_of(
     if speculation and not speculation.method.startswith(_MODELLED_DRAFTERS):
         features.remove(Feature.PROVENANCE)
     budget = limits.max_num_batched_tokens
+    unit = cache.block_pool.hash_block_size
+    matches_inside = unit < groups[0].block_size and config.cache_config.enable_prefix_caching
     return Profile(
         block_size=min(group.block_size for group in groups),
         max_model_len=model.max_model_len,
@@ -75,8 +78,8 @@ def profile_of(
         lookahead=max(scheduler.num_lookahead_tokens, config.num_speculative_tokens),
         chunks_prompts=limits.enable_chunked_prefill,
         in_flight=core.batch_queue_size,
-        matches_inside_blocks=cache.block_pool.hash_block_size < groups[0].block_size
-        and config.cache_config.enable_prefix_caching,
+        matches_inside_blocks=matches_inside,
+        match_unit=unit * matches_inside,
         stream_interval=limits.stream_interval,
         tolerance=tolerance_for(model.dtype),
         altered=settings.altered(
@@ -93,6 +96,7 @@ def profile_of(
         or config.parallel_config.pipeline_parallel_size > 1
         or setup.settings.get("prefill_schedule_interval", 1) != 1
         or "max_num_scheduled_tokens" in setup.settings,
+        holds_admissions_back=any(getattr(limits, name, None) for name in _ADMISSION_LIMITS),
         caches_prefixes=config.cache_config.enable_prefix_caching,
         has_drafter_cache=bool(speculation) and not speculation.method.startswith("ngram"),
         has_delta_net=hasattr(model.hf_text_config, "linear_num_value_heads"),
