@@ -280,9 +280,13 @@ class Lifecycle(RuleBasedStateMachine):
     def change_adapters(self, change: type[LoadAdapter | RemoveAdapter], adapter: int) -> None:
         self._run.move(Client.do, change(adapter))
 
-    @rule(force=st.booleans(), offloaded=st.booleans())
-    def reset_prefix_cache(self, force: bool, offloaded: bool) -> None:
+    @rule(force=st.booleans(), offloaded=st.booleans(), again=among(0, 0, 1, 2))
+    def reset_prefix_cache(self, force: bool, offloaded: bool, again: int) -> None:
+        """Perhaps again, before the steps that were in flight have returned."""
         self._run.move(moves.reset_prefix_cache, force, offloaded)
+        for _ in range(again):
+            self._run.move(Client.step, 1)
+            self._run.move(moves.reset_prefix_cache, force, offloaded)
 
     @rule(
         what=among("unknown abort", "illegal add", "add while paused", "abort while paused"),

@@ -36,6 +36,7 @@ from conformance.trace.read import refuse_contradictions
 
 _MOST_OPERATIONS, _LONGEST_ANSWER = 150, 40
 _FIXED = (Step, StepPrefill, Finish, HandOver)
+_DISRUPTIONS = (ResetPrefixCache, Append, Transfer, FailCopy)
 _AMOUNTS = ("prompt", "max_tokens", "remote", "priority", "stop_after", "seconds")
 
 
@@ -50,7 +51,7 @@ class Mutator:
         changes = (
             *[self._change_a_field] * 4,
             *[self._insert] * 3,
-            *[self._disrupt_again] * 2,
+            *[self._disrupt_again] * 3,
             *[self._add_a_relative] * 2,
             self._drop,
             self._drop_the_opening,
@@ -110,9 +111,11 @@ class Mutator:
             [Add(self._new_id(), prompt, answer, priority=-1)],
             [ResetPrefixCache(force=True)],
             [Pause(), STEP, Resume()],
-            [Append(name, prompt)] if add and add.resumable else [STEP],
-            [Transfer(name, fails=random.random() < 0.3)] if add and add.is_scripted else [STEP],
         ]
+        if add and add.resumable:
+            choices.append([Append(name, prompt)])
+        if add and add.is_scripted:
+            choices.append([Transfer(name, fails=random.random() < 0.3)])
         if Feature.FAILING_COPIES in self._profile.features:
             choices.append([FailCopy(loads=random.random() < 0.6)])
         if pairing := self._profile.pairing:
@@ -129,6 +132,11 @@ class Mutator:
         """The same again and again, a step or so apart, so that the last is still in flight."""
         place = self._place() + 1
         disruption, apart = self._disruption(place), self._random.choice((0, 1, 1, 1, 2))
+        # Mostly one that the trace has, since that met a request to disrupt.
+        own = [at for at, op in enumerate(self._ops) if isinstance(op, _DISRUPTIONS)]
+        if own and self._random.random() < 0.7:
+            place = self._random.choice(own[-3:])
+            disruption = [self._ops[place]]
         for _ in range(self._random.randint(2, 4)):
             self._ops[place:place] = [*self._anew(disruption), *[STEP] * apart]
 

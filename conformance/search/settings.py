@@ -92,7 +92,7 @@ def draw_settings(
     policy = draw("scheduling_policy", None, "priority")
     depth: object = 1
     if draw("async_scheduling", True, False):
-        depth = draw("async_scheduling_depth", None, None, None, 3) or 2
+        depth = draw("async_scheduling_depth", None, None, 3, 4) or 2
     draw("disable_async_output_proc", None, True)
     draw("preemption_mode", None, None, "swap")
     draw("num_scheduler_steps", None, None, None, 2, 4, 8)

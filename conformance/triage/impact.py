@@ -55,6 +55,9 @@ def impact_of_fixture(name: str) -> Impact | None:
 
 
 def harm_of(signature: Signature) -> Harm:
+    if signature.kind == "never-reported" and signature.cause.startswith("a send"):
+        # Its request has been answered, and only blocks wait.
+        return "leak"
     return _HARMS_BY_KIND.get(signature.kind) or _HARMS.get(signature.invariant, "bookkeeping")
 
 

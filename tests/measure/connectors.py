@@ -17,7 +17,7 @@ from tests.faults.catalog import patch_for
 from tests.faults.connectors import IN_A_CONNECTOR, IN_NIXL, IN_THE_SCHEDULER
 from tests.harness import IN_PROCESS, engine_on, hunt, known_on
 from tests.measure import catches, costs, tables, unreached
-from tests.measure.benchmark import NOTES
+from tests.measure.search import NOTES
 
 VERSION, REPLAYS = "0.35.0", 10
 _OPTIONS = {"fails_to_the_end": True, "promises_frees": True}
