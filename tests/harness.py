@@ -67,12 +67,17 @@ def hunt(engine, model, seed, seconds, quarry, *, shrinks=True, search_class=Sea
 class Counted(Search):
     """Stops after a number of examples, so that a slow machine tests as much as a fast one."""
 
-    def __init__(self, engine, plan, examples, at_most=0):
-        """Up to `at_most`, it goes on while anything that it has tried was never reached."""
+    def __init__(self, engine, plan, examples, at_most=0, wanted=None):
+        """Up to `at_most`, it goes on while any of `wanted` was never reached.
+
+        By default that is all that it has tried.
+        """
         self.operations = []
 
         def check(_):
-            limit = examples if all(self.result.reached.values()) else max(examples, at_most)
+            reached = self.result.reached
+            has_all = all(reached[each] for each in (reached if wanted is None else wanted))
+            limit = examples if has_all else max(examples, at_most)
             self.is_over = self.examples >= limit
 
         super().__init__(engine, plan, check)

@@ -106,17 +106,18 @@ def test_the_test_case_passes_then_raises_shrinks_and_remembers(tmp_path):
     assert "1 passed" in run(TEST_CASE).stdout
 
     def failing_rules(*phases):
-        settings = f"    settings = hypothesis.settings(api.TestCase.settings, phases={phases})"
+        short = f"stateful_step_count=3, phases={phases}"
+        settings = f"    settings = hypothesis.settings(api.TestCase.settings, {short})"
         source = f"import hypothesis\n{TEST_CASE}    seed = 1\n{settings}"
         failed = run(source, "abort-not-reported").stdout
         assert "AssertionError: finished-id-delivery:" in failed
-        assert 'op = "abort"' in failed[failed.rindex("format = 1") :]
+        assert 'op = "add"' in failed[failed.rindex("format = 1") :]
         return re.findall(r"^E .*?(state\.(?!teardown).*)", failed, re.M)
 
     as_drawn, shrunk = failing_rules("generate"), failing_rules("generate", "shrink")
     # Hypothesis promises a simpler example, and not the simplest.
-    assert 0 < len("".join(shrunk)) < len("".join(as_drawn))
-    assert len(shrunk) <= len(as_drawn)
+    after, before = (sum(map(int, re.findall(r"=(\d+)", str(each)))) for each in (shrunk, as_drawn))
+    assert shrunk and after < before
     assert failing_rules("reuse") == shrunk
 
 

@@ -1,9 +1,13 @@
 """Prompts that are embeddings, whole or in part."""
 
+from pathlib import Path
+
 import pytest
 
 from conformance.engines import Unsupported
+from conformance.run.replay import replay
 from conformance.trace.errors import BadInput
+from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Embeds, Finish, Prefix
 from conformance.trace.read import read_op, read_trace
@@ -60,3 +64,9 @@ def test_embeddings_that_cannot_be_are_named(fields, error):
     add = {"op": "add", "id": "a", "prompt": 4, "max_tokens": 1}
     with pytest.raises(BadInput, match=error):
         read_op(add | {"embeds": [{"id": 1, "at": 1, "tokens": 2}]} | fields)
+
+
+def test_what_was_left_in_an_unwritten_block_is_no_hit_under_another_key(engine_for):
+    trace = read_trace(Path(__file__).with_name("cases") / "unwritten-block-has-other-embeds.toml")
+    first, *_ = replay(engine_for("0.35.0", "sim"), trace).result.findings
+    assert first.signature.matches(shipped_fixtures()["resume-from-unwritten-state"].expect)

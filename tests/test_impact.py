@@ -4,12 +4,13 @@ import ast
 
 import pytest
 
-from conformance.engines.topology import is_paired
+from conformance.export.render import refuse_undrivable
 from conformance.findings.impact import Impact
 from conformance.findings.results import Finding, Outcome, Result
 from conformance.findings.violations import Signature, Violation
 from conformance.report import wording
 from conformance.run.replay import replay
+from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Prefix, ResetPrefixCache, Step
@@ -100,9 +101,15 @@ def test_every_open_bug_has_its_row_in_the_findings():
     assert [name for name in impact.BUGS if f"| [{name}]" not in open_bugs] == []
 
 
-@pytest.mark.parametrize(
-    "name", [n for n, t in impact.OPEN.items() if not ("Scripted" in str(t) or is_paired(t.engine))]
-)
+def _has_script(trace):
+    try:
+        refuse_undrivable(trace, is_v0=False)
+    except BadInput:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("name", [name for name, each in impact.OPEN.items() if _has_script(each)])
 def test_an_exported_script_keeps_the_fixture_s_sizes(name):
     trace = impact.OPEN[name]
     _, source = source_of(Signature("no-crash", "hang", "step"), trace, False)

@@ -32,6 +32,9 @@ def on_async(*ops):
     return Trace(ops, SMALL, MODEL, "async")
 
 
+_RACES = ("hang-up", "abort in step", "read", "abort: ended, its output on the way")
+
+
 @pytest.mark.parametrize(
     ("version", "backend", "model", "shape", "examples"),
     [
@@ -43,12 +46,11 @@ def on_async(*ops):
 )
 def test_a_clean_search_finds_nothing_new(engine_for, version, backend, model, shape, examples):
     plan = Plan(model, 3600, 1, known=known_on(version), **shape)
-    result = Counted(engine_for(version, backend), plan, examples).run()
+    races = _RACES if examples == 30 else ()
+    result = Counted(engine_for(version, backend), plan, examples, 5 * examples, races).run()
     assert [finding.signature for finding in result.findings if not finding.known_as] == []
     assert result.reached["ended: length"] > examples
-    if examples == 30:
-        races = ("hang-up", "abort in step", "read", "abort: ended, its output on the way")
-        assert all(result.reached[race] for race in races)
+    assert [race for race in races if not result.reached[race]] == []
 
 
 @pytest.mark.parametrize("name", SERVER_FAULTS)

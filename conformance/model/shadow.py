@@ -213,6 +213,8 @@ class Shadow:
         for task, need in misses:
             block = task.sequence.tables[cache.index].block(need.column)
             found = self._memory.content(block)
+            # A shorter prefix is what was left in the block before, and was not hit by its key.
+            as_long = [span for span in found.spans if span.end >= need.end]
             bad.append(
                 BadRead(
                     task.sequence.name,
@@ -224,7 +226,7 @@ class Shadow:
                     found,
                     self._publications.get(block),
                     self._transfers.suspect(block),
-                    next(filter(None, map(task.sequence.other_key_of, found.spans)), None),
+                    next(filter(None, map(task.sequence.other_key_of, as_long)), None),
                 )
             )
         return bad

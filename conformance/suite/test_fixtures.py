@@ -13,9 +13,11 @@ from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.releases.catalog import VERSIONS
 from conformance.report import text
 from conformance.run.fronts import fronts_differ
+from conformance.run.model_choice import choose_model
 from conformance.run.replay import replay
 from conformance.search.settings import first_settings
 from conformance.suite.options import Options
+from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import FRONTS, Trace
 from conformance.triage.baseline import Baseline
@@ -107,6 +109,10 @@ def _replay_or_skip(engine: SupervisedEngine, trace: Trace, version: str) -> Rep
     affected = trace.expect and may_be_in_range(version, trace.expect.vllm)
     if not affected and (lacking := sorted(set(trace.engine) - engine.build.settings)):
         pytest.skip(f"this vLLM lacks {', '.join(lacking)}")
+    try:
+        choose_model(engine.build, None, trace.model)
+    except BadInput as lack:
+        pytest.skip(str(lack))
     try:
         return replay(engine, trace)
     except Unsupported as lack:

@@ -112,7 +112,8 @@ def of_bad_read(ledger: Ledger, read: BadRead) -> tuple[str, str]:
         return "overwritten", f"prefill: its {last} and its last {first} share a block"
     if not read.on_admission:
         return "overwritten", f"running: {layer} block {'changed' if read.block else 'missing'}"
-    if read.other_key:
+    never_ran = bool(published and Preempted in map(type, published.later_in_decision))
+    if read.other_key and not never_ran:
         return "foreign", f"prefix hit: {layer} block cached under another {read.other_key}"
     # A session that has kept its blocks loads nothing, whatever they once held.
     if read.suspect and (request.preemptions or not call.answered):
@@ -127,7 +128,7 @@ def of_bad_read(ledger: Ledger, read: BadRead) -> tuple[str, str]:
         return "unwritten", f"{sort}: {layer} block does not match the session"
     if published is None:
         return "unwritten", f"admission: {layer} block was never cached"
-    if Preempted in map(type, published.later_in_decision):
+    if never_ran:
         return "unwritten", f"preemption: cached by {published.by} for a chunk that never ran"
     if any(target == published.source for _, target in published.copies):
         return "unwritten", f"same step: {layer} block copied from one that awaits its own copy"

@@ -22,7 +22,8 @@ FOLDER = Path(backends.__file__).parent / "presets"
 PRESETS = [
     config.parent.name
     for config in sorted(FOLDER.glob("*/config.json"))
-    if json.loads(config.read_text())["architectures"][0] in ModelRegistry.get_supported_archs()
+    if set(json.loads(config.read_text()).get("architectures", ()))
+    & set(ModelRegistry.get_supported_archs())
     # Its language model's layers are qwen3-next's, and its encoder has no stand-in.
     and config.parent.name not in PRESETS_WITH_IMAGES
 ]
