@@ -106,7 +106,7 @@ def test_the_test_case_passes_then_raises_shrinks_and_remembers(tmp_path):
     assert "1 passed" in run(TEST_CASE).stdout
 
     def failing_rules(*phases):
-        short = f"stateful_step_count=3, phases={phases}"
+        short = f"stateful_step_count=3, phases=[hypothesis.Phase[p] for p in {phases}]"
         settings = f"    settings = hypothesis.settings(api.TestCase.settings, {short})"
         source = f"import hypothesis\n{TEST_CASE}    seed = 1\n{settings}"
         failed = run(source, "abort-not-reported").stdout

@@ -23,6 +23,7 @@ from tests.harness import engine_on, known_on, python_of
 from tests.measure import catches, tables
 
 VERSION, SEED, LIMIT = "0.35.0", 1, 60
+_TUNED_ON = Path(__file__).with_name("tuned_on.txt").read_text().splitlines()
 _SECONDS_TO_FIND_LINES = {"sim": 120, "cpu": 30}
 
 
@@ -37,7 +38,8 @@ def executed_lines():
 
 
 def drawn(executed, count, seed):
-    return [mutant.name for mutant in mutants.draw(executed, count, seed)]
+    names = (mutant.name for mutant in mutants.draw(executed, count + len(_TUNED_ON), seed))
+    return [name for name in names if name not in _TUNED_ON][:count]
 
 
 def by_their_tests(names, source):

@@ -189,8 +189,8 @@ def on_branches(transitions, files):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("source", help=f"the source of vLLM {fresh_faults.VERSION}, with its tests")
-    parser.add_argument("seed", type=int, help="of the faults; take one that was not tuned on")
-    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("seed", type=int, help="of the faults; take a new one for each report")
+    parser.add_argument("--faults", type=int, default=80)
     parser.add_argument("--resume", action="store_true")
     given = parser.parse_args()
     names, ours, theirs, done = measure(given.source, given.seed, given.faults)
