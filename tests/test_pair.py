@@ -1,6 +1,7 @@
 """A prefill and a decode engine, with vLLM's NIXL connectors."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -122,3 +123,9 @@ def test_a_search_across_two_engines_finds_nothing_new(engine_for, connector):
     result = Counted(engine_for(VERSION, "sim"), plan, 20).run()
     assert [finding.signature for finding in result.findings if not finding.known_as] == []
     assert result.reached["pair: copy ends"]
+
+
+def test_drafts_that_only_pad_a_prefill_do_not_move_its_state(engine_for):
+    trace = read_trace(Path(__file__).with_name("cases") / "padded-prefill-is-handed-over.toml")
+    result = replay(engine_for("0.35.0", "sim"), trace).result
+    assert (result.findings, result.reached["prefix cache hit"] > 0) == ([], True)

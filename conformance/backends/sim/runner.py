@@ -101,6 +101,7 @@ class SimRunner:
             getattr(vllm_config.speculative_config, "num_speculative_tokens_per_batch_size", None)
         )
         self._pools = vllm_config.model_config.runner_type == "pooling"
+        self._new: set[str] = set()
         self._sequences: dict[int, Any] = {}
         self._batch: dict[str, tuple[int, int]] = {}  # where each request's work ends, and drafts
 
@@ -132,6 +133,7 @@ class SimRunner:
         drafts = decision.scheduled_spec_decode_tokens
         if self._varies_drafts:
             self._next_drafts = decision.num_spec_tokens_to_schedule
+        self._new = {new.req_id for new in decision.scheduled_new_reqs}
         self._batch = {
             name: (starts[name] + length, len(drafts.get(name, ())))
             for name, length in decision.num_scheduled_tokens.items()
@@ -197,6 +199,7 @@ class SimRunner:
         if end < sequence.prefill_length:
             return []
         # The drafts are placeholders, which no grammar has passed.
-        if not drafts or mask is not None:
+        # Nor has a new row any: those that pad its first step are zeros, and are rejected.
+        if not drafts or mask is not None or name in self._new:
             return [sequence.sample(mask)]
         return [sequence.sample() for _ in range(sequence.accepted(drafts) + 1)]
