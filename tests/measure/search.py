@@ -11,7 +11,7 @@ from fnmatch import fnmatch
 from functools import partial
 from math import inf
 from pathlib import Path
-from statistics import median
+from statistics import median, median_high
 
 from tests.faults.mutants import Mutant
 from tests.measure import catches, covered, fresh_faults, open_bugs, tables, unreached
@@ -19,6 +19,7 @@ from tests.measure import catches, covered, fresh_faults, open_bugs, tables, unr
 # Why a fault changes nothing or a region is not reached: model-written, from reading vLLM's code.
 NOTES = tomllib.loads(Path(__file__).with_name("search_notes.toml").read_text())
 SEEDS, LONG, SHORT = (1, 2, 3), 600, 180
+_SEEDS_OF = {"guided": SEEDS, "generated": SEEDS[:2]}
 _SEARCHES = {"guided": catches.Timed, "generated": open_bugs.Generating}
 _REGIONS = {
     "scheduler": "v1.core.sched.",
@@ -37,7 +38,7 @@ def measure(source, seed, count):
         met = {
             (how, each): part(f"{how} {each}", open_bugs.first_meetings, search, each, LONG)
             for how, search in _SEARCHES.items()
-            for each in SEEDS
+            for each in _SEEDS_OF[how]
         }
         others = {
             "coverage": part("branches", catches.coverage, LONG),
@@ -105,15 +106,15 @@ def on_faults(names, ours, theirs, seed):
 
 def on_open_bugs(done):
     times = {
-        how: [{bug: when or inf for bug, when in done[how, seed].items()} for seed in SEEDS]
-        for how in _SEARCHES
+        how: [{bug: when or inf for bug, when in done[how, seed].items()} for seed in seeds]
+        for how, seeds in _SEEDS_OF.items()
     }
     bugs = list(times["guided"][0])
     earlier = [bug for bug in bugs if bug in NOTES["earlier_bugs"]]
     later = [bug for bug in bugs if bug not in earlier]
 
     def found(how, some, seconds):
-        return median(sum(run[bug] <= seconds for bug in some) for run in times[how])
+        return median_high(sum(run[bug] <= seconds for bug in some) for run in times[how])
 
     def of(some, seconds, goal):
         count = found("guided", some, seconds)
