@@ -11,7 +11,7 @@ from conformance.observation.profile import Feature, Group, Profile, Setup
 from conformance.report import html
 from conformance.run.novelty import Branch
 from conformance.run.replay import replay
-from conformance.search import source
+from conformance.search import guide, source
 from conformance.search.corpus import Corpus
 from conformance.search.mixes import Mixes
 from conformance.search.mutation import Mutator
@@ -46,6 +46,14 @@ def test_a_trace_that_runs_a_changed_line_is_worth_more():
     corpus = Corpus({"file.py": {7}})
     plain, changed = (corpus.offer(TRACE, {Branch("file.py", 1, line): 1}) for line in (2, 7))
     assert changed.weight > 2 * plain.weight
+
+
+def test_what_took_longer_to_reach_is_worth_more():
+    corpus = Corpus({})
+    common = corpus.offer(TRACE, {("state", number): 1 for number in range(50)})
+    for _ in range(100):
+        corpus.offer(TRACE, {})
+    assert corpus.offer(TRACE, {("rare",): 1}).weight > 5 * common.weight
 
 
 def test_every_mutant_can_be_saved_and_read(tmp_path):
@@ -159,7 +167,9 @@ def test_a_theme_shapes_most_requests_and_leaves_the_rest():
     assert min(shape.prompt for shape in alike) > 0.9 * PICKS
 
 
-def test_mutation_follows_from_the_seed_and_finds_nothing_new(engine_for):
+def test_mutation_follows_from_the_seed_and_finds_nothing_new(engine_for, monkeypatch):
+    monkeypatch.setattr(guide, "_WARM_UP", 6000)
+
     def searched(**more):
         plan = Plan("llama", 3600, 3, known=known_on(VERSION), **IN_PROCESS, **more)
         search = Counted(engine_for(VERSION, "sim"), plan, 10 if more else 110)

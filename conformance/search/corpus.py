@@ -9,8 +9,9 @@ from conformance.run.novelty import Branch, Novelty
 from conformance.trace.model import Trace
 
 _MOST_ENTRIES, _MOST_OPERATIONS = 2000, 60
-# A new branch is worth this many new states, and one on a changed line this many.
-_BRANCH, _CHANGED_BRANCH = 4, 100
+# What took many examples to reach is rare, so a trace is worth the examples that came before it.
+# A new branch counts them this many times, and a changed line is worth more than any search's.
+_BRANCH, _CHANGED_BRANCH = 2, 100_000
 _NEAR = 0.8  # the share of parents that were found on the engine that now runs
 
 
@@ -33,14 +34,16 @@ class Corpus:
         self.reached: set[Novelty] = set()
         self._changed = changed
         self._near: list[Entry] = []
+        self._offered = 0
 
     def offer(self, trace: Trace, found: Mapping[Novelty, int]) -> Entry | None:
         """Keep as much as reaches something new. `found` has the operations that each took."""
+        self._offered += 1
         if not (new := {each: at for each, at in found.items() if each not in self.reached}):
             return None
         self.reached.update(new)
         ops = trace.ops[: max(new.values())][-_MOST_OPERATIONS:]
-        entry = Entry(replace(trace, ops=ops), tuple(new), sum(map(self._worth, new)))
+        entry = Entry(replace(trace, ops=ops), tuple(new), max(map(self._worth, new)))
         self.entries.append(entry)
         self._near.append(entry)
         if len(self.entries) > _MOST_ENTRIES:
@@ -68,8 +71,9 @@ class Corpus:
 
     def _worth(self, novelty: Novelty) -> int:
         if not isinstance(novelty, Branch):
-            return 1
-        return _CHANGED_BRANCH if novelty.target in self._changed.get(novelty.file, ()) else _BRANCH
+            return self._offered
+        is_changed = novelty.target in self._changed.get(novelty.file, ())
+        return _BRANCH * self._offered + _CHANGED_BRANCH * is_changed
 
 
 def is_costly(trace: Trace) -> bool:

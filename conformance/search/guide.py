@@ -14,10 +14,11 @@ from conformance.trace.model import Trace
 from conformance.trace.ops import Op
 
 # Generating alone reaches more at first. From then on, mutation has this share of the transitions.
-_WARM_UP, _SHARE = 6000, 0.6
+# It begins sooner where there are changed lines to stay close to.
+_WARM_UP, _WARM_UP_IF_CHANGED, _SHARE = 25_000, 6000, 0.6
 # Following branches makes an example several times slower. One in so many does it: the fewest while
 # that finds new ones, and then more and more.
-_TRACE_EVERY, _TRACE_AT_LEAST_EVERY = 3, 24
+_TRACE_EVERY, _TRACE_AT_LEAST_EVERY = 8, 24
 _COSTS = {False: 1.0, True: 12.0}  # of an engine in one process, and of one in several
 _OTHER_SETTINGS = 0.5  # the share of engines that differ from their parent's
 # What a mutant costs its parent: by being tried, and by meeting a bug that was met before.
@@ -32,6 +33,7 @@ class Guide:
         self.unshared: list[Entry] = []
         self.is_mutating = False
         self._random = random
+        self._warm_up = _WARM_UP_IF_CHANGED if changed else _WARM_UP
         self._stored: dict[str, list[Trace]] = {}
         for trace in stored:
             self._stored.setdefault(repr(replace(trace, ops=())), []).append(trace)
@@ -47,7 +49,7 @@ class Guide:
             traces = self._stored.pop(next(iter(self._stored)))
             if self._start(rota, traces[0], varies=False):
                 self._as_they_are = deque(traces)
-        elif self.corpus.entries and self._mutated < _SHARE * (self._transitions - _WARM_UP):
+        elif self.corpus.entries and self._mutated < _SHARE * (self._transitions - self._warm_up):
             trace = self.corpus.choose_engine(self._random, _COSTS)
             self._start(rota, trace, varies=self._random.random() < _OTHER_SETTINGS)
         return self.is_mutating

@@ -1,97 +1,114 @@
-"""Each row is one run of `fuzz --workers=1` with the flags shown. The runs shared the cores with
-other work, and core-minutes are the processor time that each got. The trace of each finding that a
-run called new is replayed, and listed under the fixture that now covers it.
+"""A hunt on vLLM 0.35.0, over every preset, shape and connector. It is made of parts that take
+turns, each one run of `fuzz --workers=1 --model=all --time=8m` with a seed of its own and the
+flags shown. They shared the cores with other work, and core-minutes are the processor time that
+they got, triage included. The trace of each finding that a part called new is replayed, and
+listed under the fixture that now covers it.
 """
 
+import argparse
 import json
 import os
 import shutil
-import tempfile
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
+from itertools import count
 
 from conformance.findings.results import CORE_SITUATIONS
 from tests.harness import command, command_json
 from tests.measure import tables
 
-_NEWEST = "--vllm=0.35.0 --model=mamba2,nemotron-h"
-_WITH_JAMBA = "--vllm=0.34.0 --model=jamba,mamba,mamba2,nemotron-h"
-_SIM = f"{_NEWEST} --backend=sim"
-_HYBRID = "--vllm=0.35.0 --backend=sim"
+_EVERY_PART = ("fuzz", "--vllm=0.35.0", "--workers=1", "--model=all")
+_CONNECTOR = '--engine=kv_transfer_config={{"kv_connector":"{}"}}'.format
 _OFFLOADING = "--engine=kv_offloading_size=0.00025 --engine=enable_prefix_caching=true"
-RUNS = {
-    "hour": f"{_SIM} --time=1h --seed=71",
-    "sim": f"{_WITH_JAMBA} --backend=sim --time=30m --seed=72",
-    "async": f"{_SIM} --front=async --engine=tensor_parallel_size=1 --time=10m --seed=73",
-    "tensor": f"{_SIM} --engine=tensor_parallel_size=2 --time=10m --seed=74",
-    "pipeline": f"{_HYBRID} --engine=pipeline_parallel_size=2 --time=10m --seed=75",
-    "offloading": f"{_SIM} {_OFFLOADING} --time=20m --seed=79",
-    "cpu-offloading": f"{_NEWEST} --backend=cpu {_OFFLOADING} --time=20m --seed=80",
-    "cpu": f"{_NEWEST} --backend=cpu --time=30m --seed=76",
-    "cpu-presets": f"{_WITH_JAMBA} --backend=cpu --time=30m --seed=77",
-    "cpu-async": "--vllm=0.34.0 --backend=cpu --model=jamba --front=async --time=10m --seed=78",
+KINDS = {
+    "sim": "--backend=sim",
+    "cpu": "--backend=cpu",
+    "offloading": f"--backend=sim {_OFFLOADING}",
+    "async": "--backend=sim --front=async",
+    "nixl pull": f"--backend=sim {_CONNECTOR('NixlConnector')}",
+    "pipeline": "--backend=sim --engine=pipeline_parallel_size=2",
+    "scripted": f"--backend=sim {_CONNECTOR('ScriptedConnector')}",
+    "offloading on cpu": f"--backend=cpu {_OFFLOADING}",
+    "nixl push": f"--backend=sim {_CONNECTOR('NixlPushConnector')}",
+    "tensor": "--backend=sim --engine=tensor_parallel_size=2",
 }
+_FIRST_SEED, _LAST_MINUTES = 1000, 60
 
 
-def arguments(name):
-    return ("fuzz", "--workers=1", *RUNS[name].split(), f"--out={tables.PARTS / name}")
+def _kind_of(number):
+    return list(KINDS)[number % len(KINDS)]
 
 
-def _core_minutes_so_far():
+def _run(number):
+    shutil.rmtree(folder := tables.PARTS / f"hunt-{number}", ignore_errors=True)
+    flags = (*KINDS[_kind_of(number)].split(), f"--seed={_FIRST_SEED + number}", f"--out={folder}")
+    done = command(*_EVERY_PART, "--time=8m", "--shrink-time=20s", *flags, timeout=3600)
+    assert done.returncode in (0, 1, 3), done.stderr
     times = os.times()
-    return (times.children_user + times.children_system) / 60
+    minutes = (times.children_user + times.children_system) / 60
+    return json.loads((folder / "result.json").read_text()), minutes
 
 
-def _run(name):
-    shutil.rmtree(tables.PARTS / name, ignore_errors=True)
-    before = _core_minutes_so_far()
-    done = command(*arguments(name), timeout=3 * 3600)
-    assert done.returncode in (0, 1), done.stderr
-    result = json.loads((tables.PARTS / name / "result.json").read_text())
-    return result, round(_core_minutes_so_far() - before)
+def hunt(minutes):
+    """Each part's kind, result and core-minutes, in their order."""
+    numbers, running, done = count(), {}, {}
+    with ProcessPoolExecutor(2, max_tasks_per_child=1) as pool:
+        while True:
+            while len(running) < 2 and sum(each[2] for each in done.values()) < minutes:
+                number = next(numbers)
+                running[pool.submit(tables.part, f"hunt {number}", _run, number)] = number
+            if not running:
+                return [done[number] for number in sorted(done)]
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                number = running.pop(future)
+                done[number] = (_kind_of(number), *future.result())
 
 
-def result_of(name):
-    return tables.part(name, _run, name)
-
-
-def covering(result, traces):
-    if not traces:
-        return "none"
+def _covering(result):
+    """What covers each finding that a part called new."""
+    if not (traces := [each["trace"] for each in result["findings"] if not each["known"]]):
+        return []
     flags = [f"--vllm={result['vllm']}", f"--backend={result['backend']}"]
     replays = command_json("replay", *traces, *flags)[1]["replays"]
-    errors = ([f for f in each["findings"] if f["severity"] == "error"] for each in replays)
-    return ", ".join((found and found[0]["known_as"]) or "**no fixture**" for found in errors)
-
-
-def plain(seed):
-    """The exit status of `fuzz` with nothing but a release and a seed, and what it counted."""
-    with tempfile.TemporaryDirectory() as folder:
-        status, result = command_json("fuzz", "--vllm=0.35.0", f"--seed={seed}", cwd=folder)
-    new = [finding["cause"] for finding in result["findings"] if not finding["known"]]
-    return status, f"{result['transitions']:,}", len(result["findings"]) - len(new), new
+    return [
+        (each["findings"][0]["known_as"] or "**no fixture**")
+        if each["findings"]
+        else "a false alarm, mended"
+        for each in replays
+    ]
 
 
 def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--minutes", type=int, default=240, help="core-minutes to hunt for")
+    parser.add_argument("--resume", action="store_true")
+    parts = [(*part, _covering(part[1])) for part in hunt(parser.parse_args().minutes)]
     summary, reach = [], []
-    for name, flags in RUNS.items():
-        result, minutes = result_of(name)
-        new = [finding["trace"] for finding in result["findings"] if not finding["known"]]
-        counts = [minutes, f"{result['transitions']:,}", len(result["findings"]) - len(new)]
-        summary.append([name, f"`{flags}`", *counts, covering(result, new)])
-        reach.append([name, *(result["reached"][situation] for situation in CORE_SITUATIONS)])
-    plain_rows = []
-    for seed in range(1, 11):
-        *counts, new = tables.part(f"plain-{seed}", plain, seed)
-        plain_rows.append([seed, *counts, ", ".join(new) or "none"])
+    for kind, flags in KINDS.items():
+        if not (own := [part[1:] for part in parts if part[0] == kind]):
+            continue
+        results, minutes, new = zip(*own, strict=True)
+        known = {each["known_as"] for r in results for each in r["findings"] if each["known"]}
+        counts = [round(sum(minutes)), f"{sum(r['transitions'] for r in results):,}", len(known)]
+        summary.append([kind, f"`{flags}`", len(own), *counts, _listed(new)])
+        reach.append([kind, *(sum(r["reached"][s] for r in results) for s in CORE_SITUATIONS)])
+    last = []
+    while len(last) < len(parts) and sum(part[2] for part in last) < _LAST_MINUTES:
+        last = parts[-len(last) - 1 :]
+    header = ["kind", "flags", "parts", "core-minutes", "transitions", "known", "new"]
     tables.write(
         "campaigns",
-        "Long searches",
+        "The hunt",
         __doc__,
-        tables.table(["run", "flags", "core-minutes", "transitions", "known", "new"], summary),
-        "## Plain `fuzz --vllm 0.35.0`, which takes the `cpu` backend",
-        tables.table(["seed", "exit status", "transitions", "known", "new"], plain_rows),
+        f"In all, {sum(part[2] for part in parts):.0f} core-minutes. New in the last "
+        f"{sum(part[2] for part in last):.0f}: {_listed(part[3] for part in last)}.",
+        tables.table(header, summary),
         "## How often each situation was reached",
-        tables.table(["run", *CORE_SITUATIONS], reach),
+        tables.table(["kind", *CORE_SITUATIONS], reach),
     )
+
+
+def _listed(groups):
+    return ", ".join(sorted({name for group in groups for name in group})) or "none"
 
 
 if __name__ == "__main__":

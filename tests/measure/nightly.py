@@ -21,7 +21,7 @@ import psutil
 
 from conformance.campaign.folder import Folder
 from tests.harness import command_json
-from tests.measure import campaigns, tables
+from tests.measure import tables
 from tests.processes import running, wait_for
 
 SIM = ("fuzz", "--vllm=0.35.0", "--backend=sim")
@@ -59,7 +59,8 @@ def hour():
     """Megabytes by the second."""
     samples = []
     shutil.rmtree(tables.PARTS / "hour", ignore_errors=True)
-    with running(*campaigns.arguments("hour"), log=tables.PARTS / "hour.log") as fuzz:
+    flags = ("--workers=1", "--model=all", "--time=1h", f"--out={tables.PARTS / 'hour'}")
+    with running(*SIM, *flags, log=tables.PARTS / "hour.log") as fuzz:
         began = time.monotonic()
         while fuzz.process.poll() is None:
             with suppress(psutil.Error):
