@@ -1,6 +1,7 @@
 """`--config`, `affects`, and logs of requests."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -122,6 +123,19 @@ def test_a_search_keeps_a_deployments_features_and_reaches_every_core_situation(
     files = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
     assert [path for path in files if path.suffix == ".trace"]
     assert not [path for path in files if SECRET.encode() in path.read_bytes()]
+
+
+@pytest.mark.vllm
+def test_a_finding_is_lifted_to_the_deployments_sizes(tmp_path):
+    sizes = {"block_size": 32, "max_model_len": 8192, "max_num_seqs": 64}
+    config = "vllm serve llama --hf-overrides '{\"max_position_embeddings\": 8192}' "
+    config += " ".join(f"--{name}={size}" for name, size in sizes.items())
+    flags = "--vllm", VERSION, "--backend", "sim", "--workers", 1, "--seed", 1, "--front", "sync"
+    flags += "--transitions", 300, "--out", tmp_path, "--config", config
+    status, result = command_json("fuzz", *flags, patch=patch_for("abort-keeps-blocks"))
+    finding = next(each for each in result["findings"] if not each["known"])
+    assert (status, finding["impact"]["deployed_sizes"]) == (1, True)
+    assert sizes.items() <= read_trace(Path(finding["trace"])).engine.items()
 
 
 def line(timestamp, prompt, answer, *ids):

@@ -2,7 +2,9 @@
 
 import shutil
 import subprocess
+from contextlib import contextmanager
 
+from conformance.export.patch import patch_for
 from tests.harness import python_of
 
 
@@ -22,6 +24,21 @@ def change(tree, *edits):
         before, definition, after = path.read_text().partition(f"def {name.rpartition('.')[2]}(")
         assert old in after
         path.write_text(before + definition + after.replace(old, new, 1))
+
+
+@contextmanager
+def changed(tree, *edits):
+    paths = {
+        tree / "vllm" / f"{edit.function.partition(':')[0].replace('.', '/')}.py" for edit in edits
+    }
+    before = {path: path.read_text() for path in paths}
+    diff = patch_for(edits, str(tree / "vllm")).diff
+    subprocess.run(["git", "apply"], cwd=tree, input=diff, text=True, check=True)
+    try:
+        yield
+    finally:
+        for path, text in before.items():
+            path.write_text(text)
 
 
 def rename_everywhere(tree, old, new):

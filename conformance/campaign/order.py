@@ -34,7 +34,8 @@ class Order:
     fixtures: tuple[str, ...] = ()  # this shard's share of those to compare with the baseline
     ends_at_first_failure: bool = False
     corpus: tuple[Trace, ...] = ()  # this shard's share of what earlier runs have kept
-    draws_only_sizes: bool = False
+    # With --config: every feature is pinned or left to vLLM, and findings are lifted to these.
+    deployed_sizes: Settings | None = None
     # The same for each process of one shard, and for no other.
     name: str = ""
 

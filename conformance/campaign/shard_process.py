@@ -96,7 +96,7 @@ class _ShardProcess:
                 order.transitions,
                 order.fixtures,
                 order.corpus,
-                order.draws_only_sizes,
+                order.deployed_sizes,
             )
             search = self._searching = Search(engine, plan, self._progressed, baseline)
             self._news.result = search.result

@@ -25,7 +25,9 @@ def run(options: Namespace) -> int:
     if header and not (asked or installed.installed_folder()):
         asked = choice.named(releases_near(choice.assumed_version(header.vllm))[0])
     release = choice.choose_release(asked, flags.model)
-    with flags.engine(release) as engine:
+    with flags.engine(
+        release, header.backend if header and flags.backend == "auto" else ""
+    ) as engine:
         model = choose_model(engine.build, flags.model)[0] if flags.model else None
         done = run_script(engine, options.script, model)
 

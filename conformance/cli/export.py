@@ -3,22 +3,17 @@
 import re
 import shlex
 from argparse import Namespace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from conformance.cli import FOUND
 from conformance.cli.flags import EngineFlags
 from conformance.cli.output import say, show
 from conformance.engines.observable import refuse_unobservable
 from conformance.export import bug_report, drafts
-from conformance.export.checks import no_script
+from conformance.export.case import Case
 from conformance.export.patch import patch_for
-from conformance.export.render import refuse_undrivable, render, seen_on
+from conformance.export.trial import first_to_fail
 from conformance.findings.results import Finding, Replay
 from conformance.printable import printable
-from conformance.process.supervisor.script import ScriptRun, run_script
-from conformance.process.supervisor.supervised import SupervisedEngine
-from conformance.releases import choice, installed
+from conformance.releases import choice
 from conformance.report import text, traces, wording
 from conformance.run.replay import replay
 from conformance.trace.errors import BadInput
@@ -31,12 +26,11 @@ def run(options: Namespace) -> int:
     flags = EngineFlags(options)
     path, trace = flags.one_trace(options.trace)
     release = choice.choose_for_trace(flags.vllm, flags.model, trace)
-    is_v0 = release.has_v0 if release else installed.installed_has_v0()
-    refuse_undrivable(trace, is_v0)
     refuse_unobservable(trace.engine)
     traces.prepare_folder(options.out)
     # With the prefix, no script is named as a module that it or vLLM imports.
-    script = options.out / f"repro_{re.sub(r'[^A-Za-z0-9]+', '_', path.stem)[:100]}.py"
+    prefix = "test" if options.pytest else "repro"
+    script = options.out / f"{prefix}_{re.sub(r'[^A-Za-z0-9]+', '_', path.stem)[:100]}.py"
     report = script.with_suffix(".md")
     protected = () if options.force else (script, report)
     for file in protected:
@@ -45,25 +39,26 @@ def run(options: Namespace) -> int:
     with flags.engine(release) as engine:
         done = replay(engine, trace, model=flags.model)
         finding = finding_meant(done)
+        case = Case.of(finding, engine, done)
         judge(engine, done, flags.known(engine), done.result.findings)
-        source = render(finding, seen_on(engine, done, is_v0))
         fix = FIXES.get(finding.known_as or "")
         patch = patch_for(fix.edits, engine.build.root) if fix else None
-        say("Running the script, to see that it fails")
-        trial = _seen_to_fail(engine, finding, script.name, source)
+        say("Running what is written, to see that it fails")
+        written = first_to_fail(engine, case, script.name)
 
     for file in protected:
         drafts.refuse_if_edited(file)
-    drafts.write(script, source)
+    drafts.write(script, written.source)
     drafts.write(report, bug_report.draft(finding, done.result, script.name, patch))
     words = ["vllm-conformance", "exec", f"./{script}" if str(script)[0] == "-" else str(script)]
     version, is_warning = release.as_flag if release else None, not finding.fails(strict=False)
     words += wording.replay_flags(version, done.result.backend, (), strict=is_warning)
     lines = [
-        f"On {text.engine_line(done.result)}, the script says:",
-        f"  {trial.last_line}",
+        f"On {text.engine_line(done.result)}, it says:",
+        f"  {written.says}",
         *wording.history(finding),
-        f"Script: {script}",
+        f"{'Test' if options.pytest else 'Script'}: {script}",
+        f"It {written.form}.",
         f"Draft report, not posted: {report}",
         f"Run: {shlex.join(words)}",
     ]
@@ -87,13 +82,3 @@ def finding_meant(done: Replay) -> Finding:
     for other in (finding for finding in others if not finding.follows):
         say(f"Left out, unless [expect] names it: {'; '.join(other.signature)}")
     return first
-
-
-def _seen_to_fail(engine: SupervisedEngine, finding: Finding, name: str, source: str) -> ScriptRun:
-    with TemporaryDirectory(prefix="vllm-conformance-") as folder:
-        Path(folder, name).write_text(source, encoding="utf-8")
-        trial = run_script(engine, Path(folder, name))
-    if trial.status != FOUND:
-        why = f"the replay shows it, but the script ended with {trial.last_line!r}"
-        raise no_script(finding.signature, why)
-    return trial._replace(output=trial.output.replace(f"{folder}/", ""))

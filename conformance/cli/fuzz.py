@@ -79,7 +79,7 @@ def run(options: Namespace) -> int:
         renames=flags.renames,
         baseline=flags.baseline,
         fixtures=tuple(fixture_paths()) if flags.baseline else (),
-        draws_only_sizes=bool(deployment),
+        deployed_sizes=deployment.sizes if deployment else None,
         ends_at_first_failure=bool(flags.baseline and not (asked_seconds or transitions)),
     )
     # A seed promises the same run again, which what earlier runs have kept would change.

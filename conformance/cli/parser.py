@@ -153,6 +153,9 @@ def build_parser() -> ArgumentParser:
     export.add_argument(
         "--out", type=Path, default=Path(), metavar="DIR", help="default: the current folder"
     )
+    export.add_argument(
+        "--pytest", action="store_true", help="write a test for vLLM's suite, and not a script"
+    )
     export.add_argument("--force", action="store_true", help="replace files that were edited")
     _engine_flags(export, "--vllm", "--model", "--backend", "--assume-version", "--rename")
 

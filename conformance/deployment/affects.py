@@ -50,7 +50,7 @@ def answers(
 ) -> list[Answer]:
     """`engine_for` gives the engine of a backend."""
     found = []
-    for name, traces in _open_bugs(version).items():
+    for name, traces in open_bugs(version).items():
         main, impact = shipped_fixtures()[name], impact_of_fixture(name)
         lacks = [_lacking(deployment, trace) for trace in traces]
         candidates = [trace for trace, lack in zip(traces, lacks, strict=True) if not lack]
@@ -60,7 +60,7 @@ def answers(
             found.append(answer._replace(reason=f"it takes {' and '.join(fewest)}"))
             continue
         answer = answer._replace(avoid=tuple(_ways_round(candidates[0])))
-        if any(_shows(deployment, version, engine_for, trace) for trace in candidates):
+        if any(shows(deployment, version, engine_for, name, trace) for trace in candidates):
             reason = f"a replay on {deployment.preset} shows it with this configuration's features"
             found.append(answer._replace(affected="yes", reason=reason))
         else:
@@ -74,11 +74,11 @@ def _worst_first(answer: Answer) -> tuple[object, ...]:
     return ("yes", "unknown", "no").index(answer.affected), rank, answer.name
 
 
-def _open_bugs(version: str) -> dict[str, list[Trace]]:
+def open_bugs(version: str) -> dict[str, list[Trace]]:
     bugs: dict[str, list[Trace]] = {}
     for name, trace in shipped_fixtures().items():
         if trace.expect and in_range(version, trace.expect.vllm):
-            bugs.setdefault(trace.expect.same_bug_as or name, []).append(trace)
+            bugs.setdefault(_bug_of(name), []).append(trace)
     # Those that show on `sim` are quicker to try.
     return {name: sorted(traces, key=_backend_for, reverse=True) for name, traces in bugs.items()}
 
@@ -131,10 +131,11 @@ def _ways_round(trace: Trace) -> Iterator[str]:
         yield "neither pause nor reset the cache while requests are live"
 
 
-def _shows(
+def shows(
     deployment: Deployment,
     version: str,
     engine_for: Callable[[str], SupervisedEngine],
+    bug: str,
     fixture: Trace,
 ) -> bool:
     engine = engine_for(_backend_for(fixture))
@@ -144,14 +145,13 @@ def _shows(
             # Another bug may have the same signature.
             name = judge.rule(signature, trace, tries_needs=False).known_as
             engine.fix(())
-            if name and _bug_of(shipped_fixtures()[name]) == _bug_of(fixture):
+            if name and _bug_of(name) == bug:
                 return True
     return False
 
 
-def _bug_of(fixture: Trace) -> Trace:
-    first = fixture.expect and fixture.expect.same_bug_as
-    return shipped_fixtures()[first] if first else fixture
+def _bug_of(fixture: str) -> str:
+    return (shipped_fixtures()[fixture].expect or Expect()).same_bug_as or fixture
 
 
 def _sightings(

@@ -78,6 +78,17 @@ class Deployment(NamedTuple):
     connector: frozenset[str] = frozenset()
 
     @property
+    def sizes(self) -> Settings:
+        """As vLLM resolved them. Its pool is not among them, since that depends on the device."""
+        profile = self.profile
+        return {
+            "block_size": profile.block_size,
+            "max_model_len": profile.max_model_len,
+            "max_num_seqs": profile.slots,
+            "max_num_batched_tokens": profile.token_budget,
+        }
+
+    @property
     def layers(self) -> set[str]:
         """What a fixture's `takes` may ask of a model."""
         return layers_of(self.profile)

@@ -7,6 +7,7 @@ from typing import Any
 from conformance.engines import Unsupported, failures, tables
 from conformance.observation.events import Admitted, Called, Event, Failed, Observation, Output
 from conformance.observation.profile import Feature, Profile
+from conformance.observation.recipe import Recipe
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
 from conformance.trace.ops import DELTA, OP_NAMES, STOP_TOKEN, Add, Append, Op
@@ -51,6 +52,10 @@ class Adapter(ABC):
     def turn_to(self, prefill: bool) -> "Adapter":
         """Of a pair, that engine."""
         return self
+
+    def recipe(self) -> Recipe | None:
+        """Where the scheduler is V1's, and in this process."""
+        return None
 
     def _failure(self, error: Exception) -> Failed:
         return failures.failed(error)

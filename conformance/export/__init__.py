@@ -1,1 +1,1 @@
-"""Write a finding as a Python script that needs only vLLM."""
+"""Write a finding as a script or a test that needs only vLLM."""

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from conformance.export.case import title_of
 from conformance.export.patch import Patch
-from conformance.export.render import title_of
 from conformance.findings.results import Finding, Result
 from conformance.findings.timeline import Row
 from conformance.printable import one_line
@@ -43,7 +43,7 @@ def draft(finding: Finding, result: Result, script: str, patch: Patch | None) ->
         _block_of(facts),
         _block_of(story),
         " ".join((*(wording.impact_lines(finding.impact) if finding.impact else ()), where)),
-        "This script needs only vLLM, and exits with 1 where the bug shows:",
+        "This needs only vLLM, and fails where the bug shows:",
         _block_of([script]),
     ]
     if patch:

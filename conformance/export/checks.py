@@ -1,4 +1,4 @@
-"""Which of the short checks, in templates/checks, shows which finding."""
+"""Which of the short checks, in parts/checks, shows which finding."""
 
 import re
 from typing import NamedTuple
@@ -6,73 +6,69 @@ from typing import NamedTuple
 from conformance.engines.precision import TOLERANCES
 from conformance.findings.violations import Signature
 from conformance.observation.profile import Feature, Profile
-from conformance.trace.errors import BadInput
 
 _SLOTS = ("Mamba slots", "worker rows")
 _SEEN_IN_OUTPUTS = ("late-output", "never-ended", "rewritten", "stray-output", "wrong-ending")
 _LOCAL_ATTENTION = ("sliding window", "chunked local")
 _RAISED = re.compile(r": (\w+) in (\w+)$")
+_NEED_ONLY_A_SCHEDULER = (
+    *("batches", "blocks", "copies", "exception", "hold", "kept", "never_computed", "progress"),
+    *("repeated_free", "rewound_state", "told_twice", "untold"),
+)
 
 
 class Check(NamedTuple):
-    template: str
-    values: dict[str, object]
+    part: str
+    given: dict[str, object]
+
+    @property
+    def needs_only_a_scheduler(self) -> bool:
+        return self.part in _NEED_ONLY_A_SCHEDULER
 
 
-def no_script(signature: Signature, why: str) -> BadInput:
-    return BadInput(
-        f"no short script can show this finding ({'; '.join(signature)}): {why}. "
-        "Report it with its trace, which `vllm-conformance replay` runs"
-    )
-
-
-def check_for(signature: Signature, profile: Profile) -> Check:
+def checks_for(signature: Signature, profile: Profile, is_v0: bool) -> list[Check]:
+    """Those that may show it, the closest first. Only running one tells if it does."""
     invariant, kind, cause = signature
+    copies = [] if is_v0 else [Check("copies", {})]
     match invariant, kind:
         case "finished-id-delivery", _:
-            return Check("delivery", {})
+            return [Check("untold" if kind in ("lost", "late") else "told_twice", {})]
         case "single-free", "repeated-call":
-            return Check("repeated_free", {})
-        case "slot-count" | "single-free", _ if profile.offloads:
-            raise no_script(signature, "it takes a record of the transfers that hold blocks")
-        case "slot-count" | "single-free", _:
-            return Check("slots" if cause.startswith(_SLOTS) else "blocks", {})
+            return [Check("repeated_free", {})]
+        case "slot-count" | "single-free", _ if not profile.connector:
+            blocks = "blocks_v0" if is_v0 else "blocks"
+            return [Check("slots" if cause.startswith(_SLOTS) else blocks, {})]
         case "no-crash", "exception" if raised := _RAISED.search(cause):
-            return Check("exception", {"raised": raised.groups()})
-        case "no-crash", "hang":
-            return Check("hang", {})
+            # A worker that raises may have been sent what it cannot do.
+            return [Check("exception", {"RAISED": raised.groups()}), *copies]
+        case "no-crash", "impossible-batch":
+            return [Check("batches", {})]
         case "no-crash", "not-refused":
-            return Check("overlong", {})
-        case "no-crash", "exit" | "memory":
-            raise no_script(signature, "the process that would report it is the one that dies")
+            return [Check("overlong", {})]
         case "request-records", "abort-ignored":
-            return Check("abort", {})
+            return [Check("abort", {})]
         case "request-records", "kept":
-            return Check("kept", {"table": cause.removeprefix("in ").rpartition(".")[::2]})
+            owner, _, table = cause.removeprefix("in ").rpartition(".")
+            return [Check("kept", {"OWNER": owner, "TABLE": table})]
         case "request-records", _ if kind in _SEEN_IN_OUTPUTS:
-            return Check("outputs", {})
-        case "state-provenance", "foreign":
-            raise no_script(signature, "it takes a record of the salt and adapter of each block")
-        case "state-provenance", "stale":
-            raise no_script(signature, "it takes a record of when each block was written")
-        case "state-provenance", _ if cause.startswith("append after speculation"):
-            raise no_script(signature, "it takes a model of where each draft's state is kept")
-        case "state-provenance", _ if cause.startswith("append"):
-            return Check("rewound_state", {})
-        case "state-provenance", _ if cause.startswith("preemption"):
-            return Check("never_computed", {})
-        # With no shadow memory, any other wrong state shows in what is computed from it.
+            return [Check("outputs", {})]
+        case "output-isolation", "foreign-logprobs":
+            return [Check("own_logprobs", {})]
         case "state-provenance" | "output-isolation", _:
-            if Feature.LOGPROBS not in profile.features:
-                raise no_script(signature, "it takes logprobs, which only cpu and gpu compute")
-            return Check("logprobs", {"tolerances": TOLERANCES})
+            by_batches = [Check("never_computed", {}), *copies]
+            if any(group.kind.endswith("state") for group in profile.groups):
+                by_batches.append(Check("rewound_state", {}))
+            is_seen_in_batches = invariant == "state-provenance" and not profile.connector
+            # With no shadow memory, any other wrong state shows in what is computed from it.
+            by_output = [Check("logprobs", {"TOLERANCES": TOLERANCES})]
+            return by_batches * (is_seen_in_batches and not is_v0) + by_output * (
+                Feature.LOGPROBS in profile.features
+            )
         case "progress", _:
-            return Check("progress", {})
-        case "bounded-hold", _ if cause.startswith(_LOCAL_ATTENTION):
-            raise no_script(signature, "it takes a record of the steps that are in flight")
-        case "bounded-hold", _:
-            return Check("hold", _allowances(profile))
-    raise no_script(signature, "export has no check for this kind")
+            return [Check("progress", {})]
+        case "bounded-hold", _ if not cause.startswith(_LOCAL_ATTENTION):
+            return [Check("hold", _allowances(profile))]
+    return []
 
 
 def _allowances(profile: Profile) -> dict[str, object]:
@@ -80,7 +76,7 @@ def _allowances(profile: Profile) -> dict[str, object]:
     moving = [group for group in profile.groups if group.kind == "moving state"]
     per_decision = 2 if any(group.details for group in moving) else 1
     return {
-        "ahead": profile.lookahead + profile.in_flight,
-        "state_blocks": profile.lookahead + (2 + profile.in_flight * per_decision if moving else 1),
-        "for_sessions": profile.lookahead if moving else 0,
+        "AHEAD": profile.lookahead + profile.in_flight,
+        "STATE_BLOCKS": profile.lookahead + (2 + profile.in_flight * per_decision if moving else 1),
+        "FOR_SESSIONS": profile.lookahead if moving else 0,
     }

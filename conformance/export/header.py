@@ -17,6 +17,7 @@ class Header(NamedTuple):
     severity: str
     vllm: str  # the release that it was seen on
     model: str
+    backend: str = ""  # of a script that brings its own
 
     @property
     def signature(self) -> Signature:
@@ -28,7 +29,8 @@ def read_header(script: ast.Module) -> Header | None:
     for statement in script.body:
         match statement:
             case ast.Assign([ast.Name(name)], ast.Dict() as table) if name == VARIABLE:
-                with suppress(ValueError, TypeError, KeyError):
+                with suppress(ValueError, TypeError):
                     given = ast.literal_eval(table)
-                    return Header(*(str(given[field]) for field in Header._fields))
+                    known = (field for field in Header._fields if field in given)
+                    return Header(**{field: str(given[field]) for field in known})
     return None

@@ -24,6 +24,7 @@ class Impact(NamedTuple):
     roomy_pool: bool | None = None
     instant_copies: bool | None = None  # only with offloading
     logprob_shift: float | None = None  # the greatest, at full size
+    deployed_sizes: bool | None = None  # only with --config
 
     @property
     def is_realistic(self) -> bool:
@@ -34,7 +35,8 @@ class Impact(NamedTuple):
         return bool(self.full_size) and not is_corner
 
     @property
-    def rank(self) -> tuple[int, ...]:
-        """The worst sorts first."""
+    def rank(self) -> tuple[float, ...]:
+        """The worst sorts first. Harm that was measured comes before harm that was not."""
         doubts = (self.cuda_sizes, self.instant_copies, self.roomy_pool).count(False)
-        return not self.is_realistic, _HARMS.index(self.harm), _CALLERS.index(self.caller), doubts
+        kind = not self.is_realistic, _HARMS.index(self.harm), _CALLERS.index(self.caller)
+        return *kind, -(self.logprob_shift or 0), doubts

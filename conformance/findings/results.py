@@ -46,7 +46,7 @@ class Finding:
         return self.violation.signature
 
     @property
-    def rank(self) -> tuple[int, ...]:
+    def rank(self) -> tuple[float, ...]:
         """The worst sorts first, and one that was not weighed comes before all."""
         return self.impact.rank if self.impact else ()
 

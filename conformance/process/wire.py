@@ -5,6 +5,7 @@ import socket
 import struct
 from typing import Any, NamedTuple
 
+BACKEND_VARIABLE = "VLLM_CONFORMANCE_BACKEND"  # for a script that brings its own harness
 SCRATCH_VARIABLE, TREE_VARIABLE = "VLLM_CONFORMANCE_SCRATCH", "VLLM_CONFORMANCE_TREE"
 FAILED, CANNOT_TELL = 1, 3  # exit statuses of a script
 

@@ -114,6 +114,7 @@ def impact_lines(impact: Impact) -> list[str]:
     parts += [_CALLERS[impact.caller]] if impact.caller else []
     for circumstance, shows in (
         ("at full size", impact.full_size),
+        ("at all of your deployment's sizes", impact.deployed_sizes),
         ("with a roomy pool", impact.roomy_pool),
         ("with instant copies", impact.instant_copies),
     ):

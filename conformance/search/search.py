@@ -57,7 +57,7 @@ class Plan:
     transitions: float = inf
     fixtures: tuple[str, ...] = ()  # to compare with a baseline, once the search is over
     corpus: tuple[Trace, ...] = ()  # what earlier runs have kept
-    draws_only_sizes: bool = False  # every feature that is not pinned is left to vLLM
+    deployed_sizes: Settings | None = None  # with these, only sizes are drawn
 
 
 class Search:
@@ -89,6 +89,7 @@ class Search:
             plan.shrink_seconds,
             baseline,
             self._report,
+            plan.deployed_sizes,
         )
         self._random = Random(plan.seed)
         self._run: GeneratedRun | None = None
@@ -115,7 +116,7 @@ class Search:
             for_settings,
             plan.seed,
             self._note_start_crash,
-            plan.draws_only_sizes,
+            plan.deployed_sizes is not None,
         )
         for first in self._rota.firsts.values():
             self.result.skipped |= invariants.skipped(first)

@@ -25,7 +25,7 @@ from conformance.triage.evidence import Judge, Ruling, needs_of_fixture
 from conformance.triage.impact import impact_of_fixture
 from conformance.triage.known import Known
 from conformance.triage.needs import still_shows, without_setting
-from conformance.triage.reduce import reduce
+from conformance.triage.reduce import reduce, to_deployment
 from conformance.triage.shrink import NOT_AGAIN
 from conformance.triage.waiting import Case, Waiting
 
@@ -50,10 +50,12 @@ class Docket:
         shrink_seconds: float,
         baseline: Baseline | None,
         report: Callable[[str], None],
+        deployed_sizes: Settings | None = None,
     ) -> None:
         self._engine, self._result, self._known = engine, result, known
         self._pinned, self._shrink_seconds = pinned, shrink_seconds
         self._baseline, self._report = baseline, report
+        self._deployed_sizes = deployed_sizes
         self._judge_on = cache(partial(Judge, known=known))
         self._judge = self._judge_on(engine)
         self._last_sitting = 0.0
@@ -199,6 +201,9 @@ class Docket:
             self._report(f"shrinking a {finding.signature.invariant} finding")
             for loss in reduce(self._engine, finding, self._pinned, self._shrink_seconds):
                 self.note(*loss)
+            if self._deployed_sizes and finding.confirmation != NOT_AGAIN:
+                self._report("lifting it to the deployment's sizes")
+                to_deployment(self._engine, finding, self._deployed_sizes, self._shrink_seconds)
 
 
 def _keep_if_shorter(finding: Finding, sighting: Sighting, trace: Trace) -> bool:

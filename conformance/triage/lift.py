@@ -1,16 +1,20 @@
 """Take a finding from the small blocks that make a search fast to blocks that users have."""
 
 import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 from conformance.findings.violations import Signature
 from conformance.model.caches import caches_of
 from conformance.observation.profile import Profile
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.replay import CANNOT_RUN, start_for
-from conformance.trace.model import Trace
+from conformance.trace.model import PRESETS, Settings, Trace
 from conformance.trace.ops import Add, Append, Step
 from conformance.trace.stretch import stretched
-from conformance.triage.needs import still_shows
+from conformance.triage.needs import still_shows, without_setting
 
 # CUDA's attention kernels take multiples of this. A model without attention may have any size.
 CUDA_BLOCK = 16
@@ -56,6 +60,19 @@ class Lifter:
             return self._trace
         return self._first(list(stretched(*self._sizes(FULL_BLOCK))))
 
+    def to_sizes(self, sizes: Settings) -> tuple[Trace, list[str]]:
+        """With as many of these as it can have and still show, and the names of the others."""
+        trace, block = self._trace, sizes["block_size"]
+        assert isinstance(block, int)
+        if block > self._profile.block_size:
+            with suppress(NotTried):
+                trace = self._first(list(stretched(*self._sizes(block)))) or trace
+        for name, size in sizes.items():
+            if trace.engine.get(name) != size:
+                with suppress(NotTried):
+                    trace = self._first(list(_resized(trace, name, size))) or trace
+        return trace, [name for name, size in sizes.items() if trace.engine.get(name) != size]
+
     def _sizes(self, least: int) -> tuple[Trace, int, int, int]:
         block = self._profile.block_size
         times = -(-least // block)
@@ -72,6 +89,16 @@ class Lifter:
             if still_shows(self._engine, variant, self._signature):
                 return variant
         return None
+
+
+def _resized(trace: Trace, name: str, size: object) -> Iterator[Trace]:
+    settings = {**trace.engine, name: size}
+    if name == "max_model_len" and trace.model in PRESETS:
+        overrides: Any = settings.get("hf_overrides", {})
+        settings["hf_overrides"] = {**overrides, "max_position_embeddings": size}
+    yield replace(trace, engine=settings)
+    # vLLM refuses a pool that is too small for one request, and sizes one by itself.
+    yield replace(trace, engine=without_setting(settings, "num_gpu_blocks_override"))
 
 
 def _is_quick(trace: Trace) -> bool:

@@ -1,5 +1,7 @@
 """From a sighting to what a report shows: a short trace that CUDA accepts, its needs and impact."""
 
+import time
+from contextlib import suppress
 from dataclasses import replace
 
 from conformance.findings.results import Finding
@@ -8,6 +10,7 @@ from conformance.run.record import Sighting
 from conformance.trace.model import Settings, Trace
 from conformance.triage.evidence import edits_of
 from conformance.triage.impact import weigh
+from conformance.triage.lift import Lifter, NotTried
 from conformance.triage.needs import needs_of, still_shows
 from conformance.triage.shrink import NOT_AGAIN, shrink
 
@@ -23,6 +26,26 @@ def reduce(engine: SupervisedEngine, finding: Finding, pinned: Settings, seconds
             vars(finding).update(vars(draft))
             return []
     return _on(engine, finding, pinned, seconds)
+
+
+def to_deployment(
+    engine: SupervisedEngine, finding: Finding, sizes: Settings, seconds: float
+) -> None:
+    """In place: its trace gets each of these sizes with which it still shows."""
+    lifted, small = finding.trace, list(sizes)
+    with suppress(NotTried), engine.throwaway():
+        engine.fix(edits_of(finding.resembles))
+        lifter = Lifter(engine, finding.trace, finding.signature, time.monotonic() + seconds)
+        lifted, small = lifter.to_sizes(sizes)
+    if lifted != finding.trace:
+        draft = replace(finding, trace=lifted, needs_drain=True)
+        shrink(engine, draft, lifted.engine, seconds / 4)
+        if draft.confirmation == NOT_AGAIN:
+            small = list(sizes)
+        else:
+            vars(finding).update(vars(draft))
+    if finding.impact:
+        finding.impact = finding.impact._replace(deployed_sizes=not small)
 
 
 def _replays(engine: SupervisedEngine, finding: Finding) -> bool:

@@ -63,9 +63,16 @@ def hunt(minutes):
                 done[number] = (_kind_of(number), *future.result())
 
 
-def _covering(result):
-    """What covers each finding that a part called new."""
-    if not (traces := [each["trace"] for each in result["findings"] if not each["known"]]):
+def covering(result, traces):
+    return _listed([_covers(result, traces)])
+
+
+def _new_in(result):
+    return _covers(result, [each["trace"] for each in result["findings"] if not each["known"]])
+
+
+def _covers(result, traces):
+    if not traces:
         return []
     flags = [f"--vllm={result['vllm']}", f"--backend={result['backend']}"]
     replays = command_json("replay", *traces, *flags)[1]["replays"]
@@ -81,7 +88,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--minutes", type=int, default=240, help="core-minutes to hunt for")
     parser.add_argument("--resume", action="store_true")
-    parts = [(*part, _covering(part[1])) for part in hunt(parser.parse_args().minutes)]
+    parts = [(*part, _new_in(part[1])) for part in hunt(parser.parse_args().minutes)]
     summary, reach = [], []
     for kind, flags in KINDS.items():
         if not (own := [part[1:] for part in parts if part[0] == kind]):

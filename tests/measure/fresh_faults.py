@@ -14,6 +14,7 @@ import uv
 
 from conformance.engines import EngineLost
 from conformance.process.supervisor.environment import for_vllm
+from conformance.process.wire import TREE_VARIABLE
 from conformance.run.model_choice import choose_models
 from conformance.search.search import Plan, Search
 from conformance.trace.write import dumps
@@ -42,7 +43,7 @@ def drawn(executed, count, seed):
     return [name for name in names if name not in _TUNED_ON][:count]
 
 
-def by_their_tests(names, source):
+def by_their_tests(names, source, tree=""):
     """`source` is vLLM's source distribution, unpacked."""
     python = python_of(VERSION)
     with tempfile.TemporaryDirectory() as folder:
@@ -50,7 +51,8 @@ def by_their_tests(names, source):
         install = ["pip", "install", "-q", "--python", python, "--target", "site", "pytest"]
         subprocess.run([uv.find_uv_bin(), *install], cwd=folder, check=True)
         words = [python, Path(__file__).with_name("their_tests.py"), *names]
-        subprocess.run(words, cwd=folder, env=for_vllm(os.environ), check=True)
+        environment = for_vllm(os.environ) | {TREE_VARIABLE: str(tree)}
+        subprocess.run(words, cwd=folder, env=environment, check=True)
         return json.loads(Path(folder, "result.json").read_text())
 
 

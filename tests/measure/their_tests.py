@@ -29,6 +29,9 @@ _MODELS = {
 
 def _stand_in_for_device_and_models():
     os.environ |= {"HF_HUB_OFFLINE": "1", "VLLM_MODEL_REDIRECT_PATH": "models.json"}
+    from conformance.process.engine_side import inherited
+
+    inherited.use_tree()
     from conformance.backends import cpu_v1
 
     cpu_v1.install(with_kernels=False)
@@ -66,6 +69,7 @@ class Runner:
             # A test that hangs or ends its process has failed too.
             caught[name] = _in_a_fork(partial(_any_fails, plant, items)) is not False
         counts = {"collected": len(session.items), "passing": len(passing)}
+        counts["passed"] = [session.items[at].nodeid for _, at, _ in passing]
         Path("result.json").write_text(json.dumps({**counts, "caught": caught}))
         return True
 
@@ -91,7 +95,7 @@ def _passing(items, files):
     for place, item in enumerate(items):
         lines.clear()
         began = time.monotonic()
-        sys.settrace(tracer)
+        sys.settrace(tracer if files else None)
         has_passed = _passes(item)
         sys.settrace(None)
         if has_passed:

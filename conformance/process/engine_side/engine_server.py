@@ -4,6 +4,7 @@ One call may make many transitions: the supervisor sends a function to run besid
 """
 
 import gc
+import os
 import runpy
 import traceback
 from collections.abc import Callable, Collection, Iterator
@@ -14,10 +15,11 @@ from conformance.engines import EngineError, failures, loader
 from conformance.engines.adapter import Adapter
 from conformance.observation.events import Observation
 from conformance.observation.profile import Build, Profile, Setup
+from conformance.observation.recipe import Recipe
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
 from conformance.process.engine_side import inherited, script_runner
-from conformance.process.wire import AHEAD, Doing, HarnessFault, Question, Wire
+from conformance.process.wire import AHEAD, BACKEND_VARIABLE, Doing, HarnessFault, Question, Wire
 from conformance.trace.errors import BadInput
 from conformance.trace.model import Settings
 from conformance.trace.ops import Op
@@ -59,6 +61,7 @@ class EngineServer:
         return self._loader.serve_settings(words)
 
     def run_script(self, path: str, output: str, model: str | None) -> int:
+        os.environ[BACKEND_VARIABLE] = self._loader.build.backend
         return script_runner.run_script(path, output, self._loader.script_args(model))
 
     def start(self, setup: Setup, probe: str | None, copies_at_once: bool) -> Profile:
@@ -82,6 +85,9 @@ class EngineServer:
     @property
     def profile(self) -> Profile:
         return self._engine.profile
+
+    def recipe(self) -> Recipe | None:
+        return self._engine.recipe()
 
     def reset(self) -> None:
         self.kept, self._outcome, self.is_spoilt = None, None, False

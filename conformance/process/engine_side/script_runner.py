@@ -1,11 +1,14 @@
 """In the child: run a script as Python would, over the backend that has been loaded."""
 
+import inspect
 import os
 import runpy
 import sys
 import traceback
 from collections.abc import Mapping
 from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from conformance.process.wire import CANNOT_TELL, FAILED
@@ -25,7 +28,9 @@ def run_script(path: str, output: str, engine_args: Mapping[str, object]) -> int
         _supply(arguments_class, engine_args)
     sys.argv = [path]
     try:
-        runpy.run_path(path, run_name="__main__")
+        defined = runpy.run_path(path, run_name="__main__")
+        if Path(path).name.startswith("test_"):
+            return _run_tests(defined)
     except SystemExit as stop:
         if isinstance(stop.code, int | None):
             return stop.code or 0
@@ -36,6 +41,25 @@ def run_script(path: str, output: str, engine_args: Mapping[str, object]) -> int
         return FAILED if _is_own_assertion(error) else CANNOT_TELL
     finally:
         sys.stdout.flush()
+    return 0
+
+
+def _run_tests(defined: Mapping[str, Any]) -> int:
+    """As pytest would, for tests that take no fixture but `tmp_path`."""
+    for name, test in defined.items():
+        if name.startswith("test_") and inspect.isfunction(test):
+            try:
+                with TemporaryDirectory() as folder:
+                    test(**dict.fromkeys(inspect.signature(test).parameters, Path(folder)))
+            except Exception as error:
+                *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+                is_vllms = frame.f_globals["__name__"].startswith("vllm.")
+                if not (is_vllms or _is_own_assertion(error)):
+                    raise
+                traceback.print_exc()
+                raised = f"{type(error).__name__} in {frame.f_code.co_name}: " * is_vllms
+                print(f"FAIL: {raised}{error}".partition("\n")[0])
+                return FAILED
     return 0
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-_FORCED = {
+FORCED = {
     # Without these vLLM reports usage, and opens a socket outward to learn its own address.
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -22,4 +22,4 @@ _DEFAULTS = {
 
 
 def for_vllm(given: Mapping[str, str]) -> dict[str, str]:
-    return {**_DEFAULTS, **given, **_FORCED}
+    return {**_DEFAULTS, **given, **FORCED}

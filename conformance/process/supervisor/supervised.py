@@ -17,6 +17,7 @@ from conformance.engines.settings import explained
 from conformance.engines.topology import needs_own_process
 from conformance.extensions import ADDED
 from conformance.observation.profile import Build, Devices, Profile, Setup
+from conformance.observation.recipe import Recipe
 from conformance.process.supervisor.child import Child, ChildLost
 from conformance.process.supervisor.visit import BRIEF_CALL_HANGS, Visit
 from conformance.trace.model import PRESETS, Settings
@@ -211,6 +212,11 @@ class SupervisedEngine:
             self._new_server()
         settings: Settings = self._call("serve_settings", words)
         return settings
+
+    def recipe(self, setup: Setup) -> Recipe | None:
+        self.start(setup)
+        recipe: Recipe | None = self._call("recipe")
+        return recipe
 
     def run_script(self, path: str, output: str, model: str | None) -> int:
         """Its exit status. It gets an engine server in which no engine has run, and uses it up."""

@@ -14,11 +14,13 @@ from conformance.engines.adapter import Adapter, unhandled
 from conformance.engines.probing import recipes_of
 from conformance.engines.v1.driver import front
 from conformance.engines.v1.driver.emptying import Emptier
+from conformance.engines.v1.driver.recipe import recipe_of
 from conformance.engines.v1.probes.core import CoreProbe
 from conformance.engines.v1.probes.profile import profile_of
 from conformance.engines.v1.probes.worker import WorkerOptions
 from conformance.observation.events import Failed
 from conformance.observation.profile import Setup
+from conformance.observation.recipe import Recipe
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
 from conformance.trace.ops import (
@@ -51,6 +53,7 @@ class SyncAdapter(Adapter):
         takes_bias = front.takes_logit_bias(self._engine)
         self.profile = profile_of(self._core, setup, front.AVAILABLE, options.computes, takes_bias)
         self._sessions: dict[str, tuple[str, Add]] = {}
+        self._settings = setup.settings
 
     def reset(self) -> Snapshot:
         self._emptier.empty()
@@ -61,6 +64,9 @@ class SyncAdapter(Adapter):
 
     def close(self) -> None:
         self._engine.engine_core.shutdown()
+
+    def recipe(self) -> Recipe:
+        return recipe_of(self._core, self._settings)
 
     def tables_holding(self, names: Collection[str]) -> tables.Tables:
         own = tables.tables_holding((self._engine,), names)

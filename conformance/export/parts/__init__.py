@@ -1,0 +1,1 @@
+"""What scripts and tests are cut from. `export.assemble` says how."""

@@ -1,0 +1,21 @@
+"""What a check or `export` defines, for a driver to call. `run` is the driver."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+scenario: Callable[[Any], None]
+operations: Callable[[Any], tuple[object, ...]]
+create_scheduler: Callable[[Path], Any]
+redraw_weights: Callable[[Any], None]
+
+begin: Callable[[Any], None]
+on_batch: Callable[[Any, Any], None]
+on_any_output: Callable[[Any, Any], None]
+on_output: Callable[[Any, Any, Any], None]
+after_abort: Callable[[Any], None]
+after_change: Callable[[Any], None]
+on_stall: Callable[[Any], None]
+at_end: Callable[[Any], None]
+watching_for_the_crash: Callable[[], AbstractContextManager[None]]

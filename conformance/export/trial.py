@@ -1,0 +1,67 @@
+"""Run each file that may show a finding, the best for a maintainer first, until one does."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from conformance.export.case import Case
+from conformance.export.script import short_scripts
+from conformance.export.unit_test import MOST_LINES, engine_tests, scheduler_tests
+from conformance.export.whole import whole_script
+from conformance.observation.profile import Setup
+from conformance.process.supervisor.script import ScriptRun, run_script
+from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.process.wire import FAILED
+from conformance.trace.errors import BadInput
+
+OF_A_SCHEDULER = "drives a scheduler alone, and needs no GPU"
+OF_AN_ENGINE = "starts an engine, and needs a GPU or `exec`"
+WHOLE = "carries our harness, since no short script shows this finding"
+_RAISED_BY_VLLM = r"FAIL: (\w+ in \w+): "
+
+
+class Written(NamedTuple):
+    form: str
+    source: str
+    says: str
+
+
+def candidates(engine: SupervisedEngine, case: Case, name: str) -> Iterator[tuple[str, str]]:
+    """`name` is the file's, and tells a test from a script."""
+    if not name.startswith("test_"):
+        yield from ((OF_AN_ENGINE, source) for source in short_scripts(case))
+        yield WHOLE, whole_script(case)
+        return
+    trace, function = case.finding.trace, Path(name).stem
+    assert trace.model
+    if recipe := engine.recipe(Setup(trace.model, "sync", trace.engine)):
+        yield from ((OF_A_SCHEDULER, each) for each in scheduler_tests(case, function, recipe))
+    yield from ((OF_AN_ENGINE, source) for source in engine_tests(case, function))
+
+
+def run_source(engine: SupervisedEngine, name: str, source: str) -> ScriptRun:
+    with TemporaryDirectory(prefix="vllm-conformance-") as folder:
+        Path(folder, name).write_text(source, encoding="utf-8")
+        trial = run_script(engine, Path(folder, name))
+    return trial._replace(output=trial.output.replace(f"{folder}/", ""))
+
+
+def first_to_fail(engine: SupervisedEngine, case: Case, name: str) -> Written:
+    signature, trial = case.finding.signature, None
+    for form, source in candidates(engine, case, name):
+        trial = run_source(engine, name, source)
+        raised = re.match(_RAISED_BY_VLLM, trial.last_line)
+        if trial.status == FAILED and (not raised or signature.cause.endswith(raised[1])):
+            return Written(form, source, trial.last_line)
+    what = f"this finding ({'; '.join(signature)})"
+    if name.startswith("test_"):
+        raise BadInput(
+            f"no test of {MOST_LINES} lines shows {what}. Leave out --pytest to get a script"
+        )
+    assert trial
+    raise BadInput(
+        f"the replay shows {what}, but the script ended with {trial.last_line!r}. "
+        "Report it with its trace, which `vllm-conformance replay` runs"
+    )
