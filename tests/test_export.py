@@ -5,18 +5,26 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
 from conformance.cli.export import finding_meant
-from conformance.export import bug_report, drafts
+from conformance.export import bug_report, drafts, trial, unit_test
+from conformance.export.assemble import PARTS
+from conformance.export.case import Case
+from conformance.export.checks import checks_for
+from conformance.export.folding import folded
 from conformance.export.header import read_header
 from conformance.export.patch import Patch
 from conformance.export.patch import patch_for as diff_for
-from conformance.export.render import SeenOn, render, seen_on
+from conformance.export.script import short_scripts
+from conformance.export.unit_test import engine_tests, scheduler_tests
+from conformance.export.whole import whole_script
 from conformance.findings.results import Finding, Result
 from conformance.findings.violations import Signature, Violation
 from conformance.observation.profile import Build, Feature, Group, Profile
+from conformance.observation.recipe import Made, Recipe
 from conformance.process.supervisor.script import run_script
 from conformance.releases.environments import CACHE_VARIABLE
 from conformance.run.replay import replay
@@ -26,7 +34,9 @@ from conformance.trace.fixtures import fixture_paths, shipped_fixtures
 from conformance.trace.model import Expect, Trace
 from conformance.trace.write import dumps
 from conformance.triage.evidence import FIXES
+from tests import trees
 from tests.harness import command, command_json
+from tests.measure.exports import alone, case_of, file_name, under_pytest
 
 HOSTILE = 'a"\'\'\'"""\\\n````\r\nraise SystemExit(9) #{{7*7}}{x}<img src=x>\x1b[2J\u202e é'
 
@@ -42,12 +52,12 @@ def executed(script, version):
     return command_json("exec", script, "--vllm", version, "--backend", "cpu")
 
 
-def rendered(engine, name, folder, is_v0):
+def rendered(engine, name, folder, prefix="repro"):
     """As `export` writes it, on an engine that is already loaded."""
-    done = replay(engine, shipped_fixtures()[name])
-    script = folder / f"{name}.py"
-    script.write_text(render(finding_meant(done), seen_on(engine, done, is_v0)))
-    return script
+    file = file_name(prefix, name)
+    written = trial.first_to_fail(engine, case_of(engine, name), file)
+    (folder / file).write_text(written.source)
+    return folder / file
 
 
 @pytest.mark.vllm
@@ -65,15 +75,15 @@ def test_pr_6425_fails_before_and_passes_after(tmp_path):
     assert "It has not been run on a GPU" in script.with_suffix(".md").read_text()
 
     # Without site-packages there is no vLLM to start.
-    alone = subprocess.run([sys.executable, "-IS", script], capture_output=True, text=True)
-    assert (alone.returncode, alone.stdout[:11]) == (3, "CANNOT TELL")
+    bare = subprocess.run([sys.executable, "-IS", script], capture_output=True, text=True)
+    assert (bare.returncode, bare.stdout[:11]) == (3, "CANNOT TELL")
 
 
 @pytest.mark.parametrize(
     "name", ["idle-step-drops-finished-id", "idle-step-drops-finished-id-async"]
 )
 def test_pr_15296_fails_and_passes_with_its_fix(engine_for, tmp_path, name):
-    script = rendered(engine := engine_for("0.7.3", "cpu"), name, tmp_path, is_v0=True)
+    script = rendered(engine := engine_for("0.7.3", "cpu"), name, tmp_path)
     assert run_script(engine, script).status == 1
     assert (
         run_script(engine_for("0.7.3", "cpu", "fix idle-step-drops-finished-id"), script).status
@@ -83,13 +93,13 @@ def test_pr_15296_fails_and_passes_with_its_fix(engine_for, tmp_path, name):
 
 def test_a_lost_id_shows_though_the_engine_then_crashes(engine_for, tmp_path):
     engine = engine_for("0.7.3", "cpu")
-    script = rendered(engine, "priority-victim-finishes-unreported", tmp_path, is_v0=True)
+    script = rendered(engine, "priority-victim-finishes-unreported", tmp_path)
     assert run_script(engine, script).status == 1
 
 
 def test_a_v1_script_shows_a_resume_from_unwritten_state(engine_for, tmp_path):
     engine = engine_for("0.35.0", "sim")
-    script = rendered(engine, "resume-from-unwritten-state", tmp_path, is_v0=False)
+    script = rendered(engine, "resume-from-unwritten-state", tmp_path)
     done = run_script(engine, script)
     assert done.status == 1
     assert "first 160 tokens" in done.last_line
@@ -122,12 +132,18 @@ def test_no_script_is_made_for_a_bug_that_does_not_show(engine_for):
         finding_meant(done)
 
 
-def source_of(signature, trace, is_v0):
+def case_with(signature, trace, is_v0=False):
     groups = (Group("moving state", 4),)
     profile = Profile(4, 64, 4, 64, 64, 32, 4, groups, frozenset(Feature), "finished_req_ids")
     build = Build("0.35.0", "cpu", (), (), frozenset(trace.engine), frozenset(), False)
-    finding = Finding(Violation(signature, HOSTILE), trace)
-    return finding, render(finding, SeenOn(build, profile, is_v0, 30, reaches_end=False))
+    build = build._replace(has_core_process=not is_v0)
+    return Case(Finding(Violation(signature, HOSTILE), trace), build, profile, reaches_end=False)
+
+
+def everything_for(case):
+    recipe = Recipe((("", Made("vllm", "Scheduler", {"0": HOSTILE})),), 2, False, 1, 4, False)
+    tests = [*engine_tests(case, "test_it"), *scheduler_tests(case, "test_it", recipe)]
+    return [*short_scripts(case), *tests]
 
 
 EVERY_OPERATION = (
@@ -153,38 +169,65 @@ SIGNATURES = {
     *(Signature("request-records", kind, "") for kind in ("stray-output", "never-ended")),
     Signature("single-free", "double-release", "worker rows"),
     Signature("request-records", "kept", f"in {HOSTILE}"),
-    Signature("no-crash", "hang", HOSTILE),
+    Signature("no-crash", "impossible-batch", HOSTILE),
     Signature("bounded-hold", "excess", HOSTILE),
 }
 
 
-def test_every_script_defines_what_it_uses_and_imports_nothing_of_ours(tmp_path):
-    for number, signature in enumerate(SIGNATURES):
-        for steps in ((), EVERY_OPERATION):
-            for is_v0 in (True, False):
-                _, source = source_of(signature, Trace(steps, model="jamba"), is_v0)
-                assert not re.search(r"(import|from) conformance", source)
-                assert "raise Bug(" in source or not steps
-                assert ("def send_input" in source) == bool(steps)
-                (tmp_path / f"s{number}_{len(steps)}_{is_v0}.py").write_text(source)
-    undefined = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F821"]
+def test_every_file_defines_what_it_uses_and_imports_nothing_of_ours(tmp_path, monkeypatch):
+    monkeypatch.setattr(unit_test, "MOST_LINES", 1000)
+    by_check = {}
+    for signature, is_v0 in product(sorted(SIGNATURES), (True, False)):
+        case = case_with(signature, Trace((), model="jamba"), is_v0)
+        parts = (check.part for check in checks_for(signature, case.profile, is_v0))
+        by_check[signature.kind, is_v0, *parts] = signature, is_v0
+    assert {path.stem for path in PARTS.glob("checks/[a-z]*.py")} <= set().union(*by_check)
+    sources = [
+        source
+        for (signature, is_v0), steps in product(by_check.values(), ((), EVERY_OPERATION))
+        for source in everything_for(case_with(signature, Trace(steps, model="jamba"), is_v0))
+    ]
+    for number, source in enumerate(sources):
+        assert not re.search(r"(import|from) conformance|hooks\.|CHECK_USES", source)
+        (tmp_path / f"s{number}.py").write_text(source)
+    undefined = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F821,F401"]
     done = subprocess.run([*undefined, "--no-cache", tmp_path], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 
 
-def test_hostile_text_stays_text():
+@pytest.mark.parametrize(
+    ("source", "left"),
+    [
+        ("if A:\n    # why\n    f()\nelse:\n    g()\n", "# why\nf()\n"),
+        (
+            "if B:\n    f()\nelif x:\n    g()\nelif A:\n    h()\n",
+            "if x:\n    g()\nelse:\n    h()\n",
+        ),
+        ("if A and (y := x):\n    f()\nif B and x:\n    g()\n", "if y := x:\n    f()\n"),
+        ("y = x if not A else (z)\n", "y = z\n"),
+    ],
+)
+def test_conditions_on_what_is_given_are_decided(source, left):
+    assert folded(source, {"A": True, "B": False}) == left
+
+
+def test_hostile_text_stays_text(monkeypatch):
+    monkeypatch.setattr(unit_test, "MOST_LINES", 1000)
+
     def with_text(text):
         steps = (ops.Add(text, 5, 1, count=2, prefix=ops.Prefix(text, 2)), ops.Abort(text))
         settings = {"hf_overrides": {text: [text, float("inf")]}}
         trace = Trace(steps, settings, text, title=text, source=text, expect=Expect(vllm=(text,)))
-        return source_of(Signature("request-records", "kept", f"in {text}"), trace, False)
+        case = case_with(Signature("request-records", "kept", f"in {text}"), trace)
+        return case.finding, [whole_script(case), *everything_for(case)]
 
     def shape(source):
         return [type(node) for node in ast.walk(ast.parse(source))]
 
-    finding, source = with_text(HOSTILE)
-    assert shape(source) == shape(with_text("plain")[1])
-    header = read_header(ast.parse(source))
+    finding, sources = with_text(HOSTILE + "\n#> ../out\n\\")
+    assert list(map(shape, sources)) == list(map(shape, with_text("plain")[1]))
+    assert len(sources) == 4 and "\n#> ../out" not in sources[0]
+    header = read_header(ast.parse(with_text(HOSTILE)[1][1]))
     assert (header.title, header.model) == (HOSTILE, HOSTILE)
 
     report = bug_report.draft(
@@ -208,9 +251,48 @@ def test_a_draft_is_short_and_has_the_preemption_the_function_and_the_fix(engine
     assert report.count("\n") <= 50
 
 
-def test_a_finding_that_no_script_can_show_is_refused():
-    with pytest.raises(BadInput, match="no short script can show"):
-        source_of(Signature("no-crash", "exit", "step"), Trace((), model="jamba"), False)
+@pytest.mark.vllm
+def test_a_test_of_the_scheduler_fails_under_pytest_with_nothing_of_ours(tmp_path):
+    flags = "--vllm", "0.35.0", "--backend", "sim", "--out", tmp_path
+    done = command("export", "--pytest", "resume-from-unwritten-state", *flags)
+    assert done.returncode == 0, done.stderr
+    (test,) = tmp_path.glob("test_*.py")
+    assert len(test.read_text().splitlines()) <= 100
+    assert "skips its first 160 tokens" in under_pytest("0.35.0", tmp_path)[test.stem]
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "driver"),
+    [
+        ("chained-block-copy-reads-zeros", "0.35.0", "Core"),
+        ("forced-reset-fails-on-session", "0.35.0", "Core"),
+        ("pipeline-runs-drafts-alone", "0.35.0", "Core"),
+        ("priority-tie-preempts-the-oldest", "0.35.0", "Core"),
+        ("partial-hit-never-fits", "0.34.0", "Core"),
+        ("sessions-deadlock-on-held-blocks", "0.28.0", "Core"),
+        ("parallel-sampling-abort-keeps-parent", "0.35.0", "Client"),
+    ],
+)
+def test_a_test_fails_and_passes_with_the_fix(engine_for, tmp_path, name, version, driver):
+    test = rendered(engine := engine_for(version, "sim"), name, tmp_path, "test")
+    assert f"run = {driver}(" in test.read_text()
+    with engine.throwaway():
+        assert not engine.fix(FIXES[name].edits)
+        assert run_script(engine, test).status == 0
+
+
+def test_a_finding_that_no_short_test_shows_is_refused(engine_for, tmp_path):
+    with pytest.raises(BadInput, match="Leave out --pytest"):
+        rendered(engine_for("0.35.0", "sim"), "push-keeps-record-of-abort", tmp_path, "test")
+
+
+def test_a_whole_script_shows_a_bug_of_the_async_front(engine_for, tmp_path):
+    name = "aborting-pause-kills-pooling"
+    script = rendered(engine_for("0.35.0", "sim"), name, tmp_path)
+    assert read_header(ast.parse(script.read_text())).backend == "sim"
+    with trees.changed(tree := trees.copy_of("0.35.0", tmp_path / "tree"), *FIXES[name].edits):
+        done = alone("0.35.0", script, tree=tree)
+    assert (done.returncode, done.stdout) == (0, "PASS: the bug did not show\n")
 
 
 def test_only_an_edited_file_is_protected(tmp_path):
@@ -227,8 +309,6 @@ def test_only_an_edited_file_is_protected(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("export async.toml --vllm 0.35.0", "V1's async front"),
-        ("export parallel.toml", "tensor_parallel_size = 2"),
         ("export .", "holds 2 traces"),
         ("exec missing.py", "cannot be read"),
         ("exec async.toml", "is a trace"),

@@ -6,7 +6,6 @@ from conformance.process.supervisor.script import run_script
 from conformance.releases.catalog import release_for
 from conformance.run.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
-from conformance.triage import fixes_v1
 from conformance.triage.evidence import FIXES
 from conformance.triage.needs import needs_of
 from conformance.triage.replays import judge
@@ -54,51 +53,20 @@ def test_a_fixture_does_not_show_without_what_it_needs(engine_for, name):
     assert set(trace.expect.needs) <= set(needs_of(engine, trace, finding.signature))
 
 
-_NO_SCRIPT = (
-    "aborting-pause-kills-pooling",  # export drives neither pooling nor the async front
-    "checkpoint-overwrites-last-state",  # a lone run has the same fault
-    "ended-session-keeps-adapter-busy",  # nor adapters
-    "failed-block-resumes-without-state",  # export has no scripted connector
-    "failed-load-kills-pooling",
-    "failed-sync-load-is-not-taken-back",
-    "load-never-fits-beside-draft-reserve",
-    "whole-load-loses-window-edge",
-    "nixl-fails-without-attention",  # nor a pair of engines
-    "nixl-fails-without-attention-push",
-    "pull-holds-back-first-release",
-    "pull-ignores-the-lease",
-    "pull-reads-blocks-after-lost-lease",
-    "push-heartbeat-renews-nothing",
-    "push-keeps-record-of-abort",
-    "push-load-is-never-given-up",
-    "push-writes-from-freed-blocks",
-    "lazy-offload-copies-for-ever",  # a script has no stand-in for its copies
-    "longest-pooled-prompt-stalls",
-    "offload-stores-reused-state-block",  # on `cpu`, no draft of its trace is accepted
-    "pipeline-runs-drafts-alone",
-    "session-resumes-from-wrong-draft",
-    "session-resumes-from-wrong-column",
-    "session-outgrows-block-table",
-    "session-outgrows-model-length",
-    "session-outgrows-token-budget",
-    "session-stalls-on-draft-blocks",
-    "unchunked-image-never-scheduled",  # export refuses a model that needs a processor
-    "unsplit-image-outgrows-chunk",
-    "unchunked-pooling-loses-vectors",
-    # Each is another trace of a bug whose script is tested.
-    "async-prefill-preempts-itself",
-    "chained-block-copy-in-one-burst",
-    "load-takes-sessions-row-sim",
-    "partial-hit-never-fits-after-load",
-    "partial-hit-never-fits-alone",
-    "pipeline-drafts-kill-session",
-    "sync-load-overdraws-pool-scripted",
+# One for each short check that V1 has. `tests.measure.exports` has every open bug.
+@pytest.mark.parametrize(
+    "name",
+    [
+        "checkpoint-inside-conv-window-raises",
+        "loaded-requests-deadlock",
+        "offload-stores-zeroed-block",
+        "padded-prompt-keeps-its-drafts",
+        "parallel-sampling-abort-keeps-parent",
+        "partial-hit-copies-block-being-computed",
+        "session-resumes-past-stop-token",
+    ],
 )
-
-
-@pytest.mark.parametrize("name", [name for name in fixes_v1.FIXES if name not in _NO_SCRIPT])
-def test_its_exported_script_passes_under_the_fix(engine_for, tmp_path, name):
-    version = FIXES[name].tested_on[-1]
-    script = rendered(engine_for(version, "cpu"), name, tmp_path, False)
-    assert run_script(engine_for(version, "cpu"), script).status == 1
-    assert run_script(engine_for(version, "cpu", f"fix {name}"), script).status == 0
+def test_its_short_script_passes_under_the_fix(engine_for, tmp_path, name):
+    script = rendered(engine_for("0.35.0", "cpu"), name, tmp_path)
+    assert "def scenario" in script.read_text()
+    assert run_script(engine_for("0.35.0", "cpu", f"fix {name}"), script).status == 0

@@ -4,13 +4,13 @@ import ast
 
 import pytest
 
-from conformance.export.render import refuse_undrivable
+from conformance.export.script import short_scripts
+from conformance.export.whole import whole_script
 from conformance.findings.impact import Impact
 from conformance.findings.results import Finding, Outcome, Result
 from conformance.findings.violations import Signature, Violation
 from conformance.report import wording
 from conformance.run.replay import replay
-from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Prefix, ResetPrefixCache, Step
@@ -19,7 +19,7 @@ from conformance.triage.impact import impact_of_fixture
 from conformance.triage.reduce import reduce
 from conformance.triage.replays import weigh_new
 from tests.measure import impact
-from tests.test_export import source_of
+from tests.test_export import case_with
 
 SMALL = {"block_size": 4, "max_model_len": 32, "max_num_seqs": 2, "num_gpu_blocks_override": 64}
 
@@ -101,18 +101,10 @@ def test_every_open_bug_has_its_row_in_the_findings():
     assert [name for name in impact.BUGS if f"| [{name}]" not in open_bugs] == []
 
 
-def _has_script(trace):
-    try:
-        refuse_undrivable(trace, is_v0=False)
-    except BadInput:
-        return False
-    return True
-
-
-@pytest.mark.parametrize("name", [name for name, each in impact.OPEN.items() if _has_script(each)])
+@pytest.mark.parametrize("name", impact.OPEN)
 def test_an_exported_script_keeps_the_fixture_s_sizes(name):
-    trace = impact.OPEN[name]
-    _, source = source_of(Signature("no-crash", "hang", "step"), trace, False)
+    case = case_with(Signature("progress", "stalled", ""), trace := impact.OPEN[name])
+    source = next(short_scripts(case), None) or whole_script(case)
     given = {
         key.value: value.value
         for node in ast.walk(ast.parse(source))

@@ -2,9 +2,7 @@
 
 import pytest
 
-from conformance.export.render import refuse_undrivable
-from conformance.trace.errors import BadInput
-from conformance.trace.model import PRESETS_WITH_EAGLE, Trace
+from conformance.trace.model import PRESETS_WITH_EAGLE
 from conformance.trace.ops import Add, Finish, Prefix, Step
 from tests.harness import IN_PROCESS, hunt, known_on
 from tests.test_requests import SETTINGS, VERSION, result_of
@@ -65,11 +63,6 @@ def test_a_fault_that_spoils_a_lone_run_alike_is_found(engine_for, change):
     engine, add = engine_for(VERSION, "cpu", change), Add("a", 5, 14, penalties=True)
     causes = [each.signature.cause for each in result_of(engine, add, settings=settings).findings]
     assert causes == ["speculation: not as from a prompt"] * bool(change)
-
-
-def test_export_names_the_head_that_it_cannot_take_along():
-    with pytest.raises(BadInput, match="EAGLE"):
-        refuse_undrivable(Trace((), speculating("eagle"), "llama"), is_v0=False)
 
 
 @pytest.mark.parametrize("change", ["", "report 51113"])

@@ -111,6 +111,7 @@ def test_a_hidden_regression_fails_the_suite(tmp_path):
     ("case", "fixture"),
     [
         ("outlives-fix-preemption", "resume-from-unwritten-state"),
+        ("victims-block-was-once-loaded", "resume-from-unwritten-state"),
         ("outlives-fix-session", "session-resumes-past-stop-token"),
         ("deadlock-returns-by-loading", "loaded-requests-deadlock"),
         ("deadlock-hides-another-error", "sessions-deadlock-on-held-blocks"),

@@ -44,7 +44,7 @@ def run(options: Namespace) -> int:
         fix = FIXES.get(finding.known_as or "")
         patch = patch_for(fix.edits, engine.build.root) if fix else None
         say("Running what is written, to see that it fails")
-        written = first_to_fail(engine, case, script.name)
+        written = first_to_fail(engine, case, script.name, fix.edits if fix else ())
 
     for file in protected:
         drafts.refuse_if_edited(file)

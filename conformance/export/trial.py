@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from conformance.engines.edits import Edit
 from conformance.export.case import Case
 from conformance.export.script import short_scripts
 from conformance.export.unit_test import MOST_LINES, engine_tests, scheduler_tests
@@ -19,7 +20,7 @@ from conformance.trace.errors import BadInput
 OF_A_SCHEDULER = "drives a scheduler alone, and needs no GPU"
 OF_AN_ENGINE = "starts an engine, and needs a GPU or `exec`"
 WHOLE = "carries our harness, since no short script shows this finding"
-_RAISED_BY_VLLM = r"FAIL: (\w+ in \w+): "
+_RAISED_BY_VLLM = r"FAIL: (\w+ in \w+):"
 
 
 class Written(NamedTuple):
@@ -48,12 +49,21 @@ def run_source(engine: SupervisedEngine, name: str, source: str) -> ScriptRun:
     return trial._replace(output=trial.output.replace(f"{folder}/", ""))
 
 
-def first_to_fail(engine: SupervisedEngine, case: Case, name: str) -> Written:
+def _outlives(engine: SupervisedEngine, fix: tuple[Edit, ...], name: str, source: str) -> bool:
+    with engine.throwaway():
+        return not engine.fix(fix) and run_source(engine, name, source).status == FAILED
+
+
+def first_to_fail(
+    engine: SupervisedEngine, case: Case, name: str, fix: tuple[Edit, ...] = ()
+) -> Written:
+    """One with a check of its own must also pass with the fix, or it shows something else."""
     signature, trial = case.finding.signature, None
     for form, source in candidates(engine, case, name):
         trial = run_source(engine, name, source)
         raised = re.match(_RAISED_BY_VLLM, trial.last_line)
-        if trial.status == FAILED and (not raised or signature.cause.endswith(raised[1])):
+        is_it = trial.status == FAILED and (not raised or signature.cause.endswith(raised[1]))
+        if is_it and not (form != WHOLE and fix and _outlives(engine, fix, name, source)):
             return Written(form, source, trial.last_line)
     what = f"this finding ({'; '.join(signature)})"
     if name.startswith("test_"):

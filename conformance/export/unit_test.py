@@ -114,7 +114,8 @@ def _creating(recipe: Recipe) -> Piece:
 
     lines = [
         "def create_scheduler(folder: Path) -> Any:",
-        """    (folder / "config.json").write_text('{"model_type": "llama"}')""",
+        """    llama = '{"model_type": "llama", "architectures": ["LlamaForCausalLM"]}'""",
+        """    (folder / "config.json").write_text(llama)""",
     ]
     for target, value in recipe.steps:
         start = f"    {target} = " if target else "    return "

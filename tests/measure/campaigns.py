@@ -25,7 +25,7 @@ KINDS = {
     "offloading": f"--backend=sim {_OFFLOADING}",
     "async": "--backend=sim --front=async",
     "nixl pull": f"--backend=sim {_CONNECTOR('NixlConnector')}",
-    "pipeline": "--backend=sim --engine=pipeline_parallel_size=2",
+    "pipeline": "--backend=sim --engine=pipeline_parallel_size=2 --model=llama,gemma3,nemotron-h",
     "scripted": f"--backend=sim {_CONNECTOR('ScriptedConnector')}",
     "offloading on cpu": f"--backend=cpu {_OFFLOADING}",
     "nixl push": f"--backend=sim {_CONNECTOR('NixlPushConnector')}",

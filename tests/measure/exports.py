@@ -78,7 +78,7 @@ def _both(engine, name, tree):
     case, cells = case_of(engine, name), []
     for file in (file_name("test", name), file_name("repro", name)):
         try:
-            written = trial.first_to_fail(engine, case, file)
+            written = trial.first_to_fail(engine, case, file, FIXES[name].edits)
         except BadInput:
             cells.append(None)
         else:
@@ -111,6 +111,7 @@ def main():
         for file in folder.glob("test_*.py"):
             name = file.stem.removeprefix("test_").replace("_", "-")
             error = results[name][0][2].removeprefix("FAIL: ").partition(": ")
+            assert said[file.stem].startswith("FAILED"), said[file.stem]
             assert (error[2] or error[0])[:30] in said[file.stem], said[file.stem]
     rows = [[name, *_cell(test), *_cell(script)] for name, (test, script) in results.items()]
     cured = sum(any(each and each[3] == 0 for each in both) for both in results.values())
