@@ -1,6 +1,7 @@
 """Findings are lifted to sizes that CUDA accepts, and weighed by experiment."""
 
 import ast
+import re
 
 import pytest
 
@@ -95,10 +96,14 @@ def test_the_readme_counts_the_fixtures():
     assert impact.HEADLINE.search(impact.README.read_text())[0] == impact.headline()
 
 
-def test_every_open_bug_has_its_row_in_the_findings():
+def test_the_findings_have_every_open_bug_the_worst_first():
     text = impact.README.with_name("reports").joinpath("findings.md").read_text()
     open_bugs = text.partition("## Fixed in V1")[0]
-    assert [name for name in impact.BUGS if f"| [{name}]" not in open_bugs] == []
+    rows = dict(re.findall(r"(?m)^\| \[(.*?)\](.*)", open_bugs))
+    assert list(rows) == sorted(impact.BUGS, key=lambda name: (impact_of_fixture(name).rank, name))
+    realistic = [rows[name] for name in rows if impact_of_fixture(name).is_realistic]
+    unreported = sum("| none found" in row for row in realistic)
+    assert f"{len(realistic)} hold at realistic settings, and for {unreported} of those" in text
 
 
 @pytest.mark.parametrize("name", impact.OPEN)

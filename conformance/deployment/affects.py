@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 from conformance.deployment.resolve import AMOUNTS, FEATURES, Deployment
 from conformance.findings.impact import Impact
 from conformance.findings.violations import Signature
+from conformance.model.caches import blocks_for_one
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import CANNOT_RUN, start_for
@@ -29,9 +30,7 @@ from conformance.triage.needs import CONNECTOR, PRESSURE, traits
 from conformance.versions import in_range
 
 _POOL = "num_gpu_blocks_override"
-# Other features and cache groups take other blocks, so pools near the fixture's are tried too.
-_MORE_BLOCKS, _ROOM = (0, 1, 2, -1, 4, -2, 6, -4, 9, -6, 13, -9), 64
-_MOST_POOLS, _MUTANTS = 4, 30
+_ROOM, _MUTANTS = 64, 30
 _OPPOSITES = {"true": "false", "false": "true", "priority": "fcfs", "recompute": "fail"}
 
 
@@ -159,11 +158,10 @@ def _sightings(
 ) -> Iterator[tuple[Signature, Trace]]:
     """The fixture's own operations, and then a few that are like them."""
     expect = fixture.expect or Expect()
-    random, pools = Random(0), 0
-    for trace in _variants(deployment, fixture):
+    random = Random(0)
+    for trace in _variants(engine, deployment, fixture):
         with suppress(*CANNOT_RUN):
             start_for(engine, trace)
-            pools += 1
             mutator = Mutator(random, engine.profile, lambda: fixture.ops)
             mutants = _MUTANTS if engine.build.backend == "sim" else _MUTANTS // 10
             for ops in (fixture.ops, *(mutator.mutated(fixture.ops) for _ in range(mutants))):
@@ -174,11 +172,9 @@ def _sightings(
                 for signature, seen in run.sightings.items():
                     if signature[:2] == (expect.invariant, expect.kind):
                         yield signature, replace(trace, ops=seen.ops)
-        if pools >= (_MOST_POOLS if PRESSURE in expect.needs else 1):
-            return
 
 
-def _variants(deployment: Deployment, fixture: Trace) -> Iterator[Trace]:
+def _variants(engine: SupervisedEngine, deployment: Deployment, fixture: Trace) -> Iterator[Trace]:
     assert fixture.expect
     own, features = fixture.engine, deployment.features
     sizes = {name: value for name, value in own.items() if name not in FEATURES}
@@ -193,6 +189,11 @@ def _variants(deployment: Deployment, fixture: Trace) -> Iterator[Trace]:
     if not isinstance(blocks := own.get(_POOL), int):
         yield trace
         return
-    for more in _MORE_BLOCKS if PRESSURE in fixture.expect.needs else (_ROOM,):
-        if blocks + more > 0:
-            yield replace(trace, engine=settings | {_POOL: blocks + more})
+    pools = [blocks + _ROOM]
+    if PRESSURE in fixture.expect.needs:
+        # Other features and cache groups take other blocks, so the tightest pools are tried too.
+        with suppress(*CANNOT_RUN):
+            start_for(engine, replace(trace, engine=settings | {_POOL: blocks + _ROOM}))
+            least = 1 + blocks_for_one(engine.profile)
+            pools = [max(blocks, least), least, least + 1, least + 2, least + least // 2]
+    yield from (replace(trace, engine=settings | {_POOL: each}) for each in dict.fromkeys(pools))

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from conformance import invariants
 from conformance.findings.results import Replay, Result
-from conformance.model.caches import caches_of
-from conformance.model.caches.base import Sizes
+from conformance.model.caches import blocks_for_one
 from conformance.observation.profile import Setup
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run import beside
@@ -40,11 +39,7 @@ def setup_for(
     settings |= given
     if _POOL not in settings:
         engine.start(Setup(model, "sync", settings))
-        profile = engine.profile
-        in_flight = profile.token_budget * profile.in_flight
-        sizes = Sizes(profile.block_size, profile.max_model_len, in_flight, profile.lookahead, True)
-        one = sum(cache.blocks_to_start(sizes) for cache in caches_of(profile))
-        settings[_POOL] = 1 + round(one * load.pool)
+        settings[_POOL] = 1 + round(blocks_for_one(engine.profile) * load.pool)
     return Setup(model, front, settings)
 
 

@@ -4,7 +4,7 @@ from functools import lru_cache
 from importlib import import_module
 from pkgutil import iter_modules
 
-from conformance.model.caches.base import Cache
+from conformance.model.caches.base import Cache, Sizes
 from conformance.observation.profile import Profile
 
 for _module in iter_modules(__path__):
@@ -16,3 +16,11 @@ def caches_of(profile: Profile) -> tuple[Cache, ...]:
     """A model for each cache group."""
     groups = enumerate(profile.groups)
     return tuple(Cache.KINDS[group.kind](profile, index) for index, group in groups)
+
+
+def blocks_for_one(profile: Profile) -> int:
+    """About what vLLM demands of a pool: room for one request of the model's length."""
+    in_flight = profile.token_budget * profile.in_flight
+    lengths = profile.block_size, profile.max_model_len, in_flight, profile.lookahead
+    sizes = Sizes(*lengths, profile.caches_prefixes)
+    return sum(cache.blocks_to_start(sizes) for cache in caches_of(profile))
