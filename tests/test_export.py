@@ -134,7 +134,8 @@ def test_no_script_is_made_for_a_bug_that_does_not_show(engine_for):
 
 def case_with(signature, trace, is_v0=False):
     groups = (Group("moving state", 4),)
-    profile = Profile(4, 64, 4, 64, 64, 32, 4, groups, frozenset(Feature), "finished_req_ids")
+    features = frozenset(Feature) - {Feature.POOLING}
+    profile = Profile(4, 64, 4, 64, 64, 32, 4, groups, features, "finished_req_ids")
     build = Build("0.35.0", "cpu", (), (), frozenset(trace.engine), frozenset(), False)
     build = build._replace(has_core_process=not is_v0)
     return Case(Finding(Violation(signature, HOSTILE), trace), build, profile, reaches_end=False)
@@ -187,6 +188,7 @@ def test_every_file_defines_what_it_uses_and_imports_nothing_of_ours(tmp_path, m
         for (signature, is_v0), steps in product(by_check.values(), ((), EVERY_OPERATION))
         for source in everything_for(case_with(signature, Trace(steps, model="jamba"), is_v0))
     ]
+    assert len(sources) > 2 * len(by_check)
     for number, source in enumerate(sources):
         assert not re.search(r"(import|from) conformance|hooks\.|CHECK_USES", source)
         (tmp_path / f"s{number}.py").write_text(source)
@@ -226,7 +228,7 @@ def test_hostile_text_stays_text(monkeypatch):
 
     finding, sources = with_text(HOSTILE + "\n#> ../out\n\\")
     assert list(map(shape, sources)) == list(map(shape, with_text("plain")[1]))
-    assert len(sources) == 4 and "\n#> ../out" not in sources[0]
+    assert len(sources) == 5 and "\n#> ../out" not in sources[0]
     header = read_header(ast.parse(with_text(HOSTILE)[1][1]))
     assert (header.title, header.model) == (HOSTILE, HOSTILE)
 
@@ -269,7 +271,7 @@ def test_a_test_of_the_scheduler_fails_under_pytest_with_nothing_of_ours(tmp_pat
         ("pipeline-runs-drafts-alone", "0.35.0", "Core"),
         ("priority-tie-preempts-the-oldest", "0.35.0", "Core"),
         ("partial-hit-never-fits", "0.34.0", "Core"),
-        ("sessions-deadlock-on-held-blocks", "0.28.0", "Core"),
+        ("sessions-deadlock-on-held-blocks", "0.35.0", "Core"),
         ("parallel-sampling-abort-keeps-parent", "0.35.0", "Client"),
     ],
 )

@@ -12,6 +12,7 @@ from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Finish
 from conformance.trace.write import dumps
 from tests.harness import command, command_json, hunt
+from tests.measure.impact import README
 
 IDLE_STEP = "idle-step-drops-finished-id"
 AFFECTED = {
@@ -40,6 +41,14 @@ def test_a_replay_shows_the_slots_climbing_and_the_exception(engine_for):
     assert [f.signature.invariant for f in done.result.findings if f.follows] == ["slot-count"]
     assert done.aftermath[:3] == ("Mamba slots", 4, (1, 2, 3, 4))
     assert "IndexError" in done.aftermath.ending
+
+
+@pytest.mark.vllm
+def test_the_readme_shows_real_output():
+    example = README.read_text().partition("```text\n$ vllm-conformance ")[2].partition("```")[0]
+    words, _, shown = example.partition("\n")
+    done = command(*words.split(), "--backend", "cpu")
+    assert (done.returncode, done.stdout[: len(shown)]) == (1, shown)
 
 
 def test_an_expectation_does_not_feed_the_verdict(engine_for):

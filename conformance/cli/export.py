@@ -39,12 +39,19 @@ def run(options: Namespace) -> int:
     with flags.engine(release) as engine:
         done = replay(engine, trace, model=flags.model)
         finding = finding_meant(done)
+        if not done.result.transitions:
+            raise BadInput(
+                "the engine fails before its first operation, so the model and the settings are "
+                f"all that a report needs: {finding.violation.message}"
+            )
         case = Case.of(finding, engine, done)
         judge(engine, done, flags.known(engine), done.result.findings)
         fix = FIXES.get(finding.known_as or "")
         patch = patch_for(fix.edits, engine.build.root) if fix else None
         say("Running what is written, to see that it fails")
-        written = first_to_fail(engine, case, script.name, fix.edits if fix else ())
+        # On another release a fix may apply, and not work.
+        cure = fix.edits if fix and engine.build.version in fix.tested_on else ()
+        written = first_to_fail(engine, case, script.name, cure)
 
     for file in protected:
         drafts.refuse_if_edited(file)

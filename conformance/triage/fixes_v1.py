@@ -40,6 +40,16 @@ def _when_nothing_can_run(statement: str) -> Fix:
     )
 
 
+def _pooled_output_is_empty(reason: str) -> Fix:
+    return _fix(
+        "v1.engine.output_processor:OutputProcessor.process_outputs",
+        "if pooling_output is None:",
+        "if pooling_output is None and req_state.detokenizer is None "
+        f"and finish_reason == FinishReason.{reason}: pooling_output = EMPTY_CPU_TENSOR\n"
+        "            if pooling_output is None:",
+    )
+
+
 _HIT_IS_GIVEN_UP = _when_nothing_can_run(
     "self.kv_cache_manager.evict_blocks("
     "{block.block_id for group in new_computed_blocks.blocks for block in group})"
@@ -227,20 +237,8 @@ FIXES = {
         "self.scheduler_config.long_prefill_token_threshold "
         "< num_encoder_tokens + shift_computed_tokens",
     ),
-    "aborting-pause-kills-pooling": _fix(
-        "v1.engine.output_processor:OutputProcessor.process_outputs",
-        "if pooling_output is None:",
-        "if pooling_output is None and req_state.detokenizer is None "
-        "and finish_reason == FinishReason.ABORT: pooling_output = EMPTY_CPU_TENSOR\n"
-        "            if pooling_output is None:",
-    ),
-    "failed-load-kills-pooling": _fix(
-        "v1.engine.output_processor:OutputProcessor.process_outputs",
-        "if pooling_output is None:",
-        "if pooling_output is None and req_state.detokenizer is None "
-        "and finish_reason == FinishReason.ERROR: pooling_output = EMPTY_CPU_TENSOR\n"
-        "            if pooling_output is None:",
-    ),
+    "aborting-pause-kills-pooling": _pooled_output_is_empty("ABORT"),
+    "failed-load-kills-pooling": _pooled_output_is_empty("ERROR"),
     "padded-prompt-keeps-its-drafts": _fix(
         f"{_SCHEDULER}.schedule",
         "and not prefill_scheduled",
