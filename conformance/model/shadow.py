@@ -5,7 +5,7 @@ played once its sampled tokens are known, since the next one computes from them.
 """
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import product
 from typing import NamedTuple, cast
 
@@ -91,8 +91,9 @@ class Shadow:
                 self._decision += 1
                 self._published_in_decision = []
             elif type(event) is Moved:
-                self._transfers.move(event)
+                self._move(event)
             elif isinstance(event, Load):
+                self._note_loaded(event.contents)
                 cast(AnyConnector, self._transfers).land(event)
             elif type(event) is Evicted and residents:
                 residents.note_eviction(event)
@@ -169,7 +170,18 @@ class Shadow:
 
     def _move_until(self, moment: Moment) -> None:
         while self._backlog and self._has_move_by(moment):
-            self._transfers.move(cast(Moved, self._backlog.popleft()))
+            self._move(cast(Moved, self._backlog.popleft()))
+
+    def _move(self, moved: Moved) -> None:
+        self._transfers.move(moved)
+        if not moved.stores:
+            self._note_loaded(block for block, _ in moved.pairs)
+
+    def _note_loaded(self, blocks: Iterable[int]) -> None:
+        """What is wrong with them from now on is not down to a chunk that was taken back."""
+        for block in blocks:
+            if (made := self._publications.get(block)) and made.later_in_decision:
+                del self._publications[block]
 
     def _copy(self, copies: tuple[tuple[int, int], ...]) -> None:
         """The worker makes them all at once: every source is read before any target is written."""

@@ -116,7 +116,7 @@ def of_bad_read(ledger: Ledger, read: BadRead) -> tuple[str, str]:
     if read.other_key and not never_ran:
         return "foreign", f"prefix hit: {layer} block cached under another {read.other_key}"
     # A session that has kept its blocks loads nothing, whatever they once held.
-    # Nor does a block that was given out since then for a chunk of its own.
+    # A block that was cached for a chunk that never ran has been given out since its load.
     if read.suspect and not never_ran and (request.preemptions or not call.answered):
         return (
             "unwritten",

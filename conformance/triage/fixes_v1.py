@@ -162,6 +162,15 @@ FIXES = {
         "{block.block_id for group in self.kv_cache_manager.get_blocks(preempted_req_id).blocks "
         "for block in group[preempted_req.num_computed_tokens // self.block_size :]})",
     ),
+    "victims-block-is-zeroed-under-a-load": _fix(
+        f"{_SCHEDULER}.schedule",
+        "scheduled_running_reqs.remove(preempted_req)",
+        "scheduled_running_reqs.remove(preempted_req); "
+        "[each.new_block_ids.remove(block.block_id) for each, group in zip("
+        "self.kv_cache_manager.coordinator.single_type_managers, "
+        "req_to_new_blocks[preempted_req_id].blocks) "
+        "for block in group if block.block_id in each.new_block_ids]",
+    ),
     "chained-block-copy-reads-zeros": _CHAINED_HIT_WAITS._replace(tested_on=("0.35.0",)),
     "chained-block-copy-in-one-burst": _CHAINED_HIT_WAITS,
     "partial-hit-copies-block-being-computed": _fix(
