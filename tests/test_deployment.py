@@ -176,7 +176,7 @@ def test_a_bad_line_is_refused_with_its_number_before_any_engine(tmp_path, bad, 
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("change", ["", "hit-takes-no-reference"])
+@pytest.mark.parametrize("change", ["", "hit-takes-no-reference", "evicted-block-stays-cached"])
 def test_a_fault_in_real_traffic_shrinks_to_a_trace(tmp_path, change):
     lines = (line(40 * i, 700 + 37 * i, 20, 0, 1 + i % 3, 9 + i, 99 + i) for i in range(30))
     (path := tmp_path / "log.jsonl").write_text("\n".join(lines))

@@ -30,7 +30,7 @@ from conformance.triage.needs import CONNECTOR, PRESSURE, traits
 from conformance.versions import in_range
 
 _POOL = "num_gpu_blocks_override"
-_ROOM, _MUTANTS = 64, 30
+_ROOM, _MUTANTS = 64, 12
 _OPPOSITES = {"true": "false", "false": "true", "priority": "fcfs", "recompute": "fail"}
 
 

@@ -45,6 +45,7 @@ def shrink(
         finding.confirmation = NOT_AGAIN
     else:
         with suppress(_OutOfTime):
+            shrinker.halve(pinned)
             shrinker.shrink_ops()
             while shrinker.shrink_settings(pinned) and shrinker.shrink_ops():
                 pass
@@ -81,8 +82,14 @@ class _Shrinker:
             self._improves(replace(trace, ops=simpler.merged(ops))) and self._finding.trace != trace
         )
 
+    def halve(self, pinned: Settings) -> None:
+        while pinned.keys().isdisjoint(simpler.HALVED):
+            if not ((half := simpler.halved(self._finding.trace)) and self._improves(half)):
+                return
+
     def shrink_settings(self, pinned: Settings) -> bool:
         before = self._finding.trace
+        self.halve(pinned)
         for name in before.engine:
             if name not in pinned:
                 any(map(self._improves, self._plainer_engines(name)))

@@ -86,7 +86,7 @@ def _checked(config, engines):
 
 def _searched(config):
     with tempfile.TemporaryDirectory() as out:
-        flags = ("--time=20s", "--workers=1", "--seed=1", f"--out={out}", "--config", config)
+        flags = ("--time=10s", "--workers=1", "--seed=1", f"--out={out}", "--config", config)
         result, seconds = _timed("fuzz", *_ON_SIM, *flags)
     return sum(bool(result["reached"][each]) for each in CORE_SITUATIONS), seconds
 
@@ -144,7 +144,7 @@ def main():
         _CHECK,
         tables.table(header, rows),
         "## `fuzz --config`",
-        f"With the YAML file, 20 s of search on one shard of `sim` reached {reached} of the "
+        f"With the YAML file, 10 s of search on one shard of `sim` reached {reached} of the "
         f"{len(CORE_SITUATIONS)} core situations. The command took {took} s.",
         "## Real traffic",
         f"A log of {requests:,} requests, replayed with the YAML file on `sim`, took "
