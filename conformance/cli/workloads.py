@@ -14,7 +14,6 @@ from conformance.run.workload import Load, replay_workload, setup_for
 from conformance.trace import values, workload
 from conformance.trace.model import Trace
 from conformance.triage.shrink import shrink
-from conformance.triage.simpler import HALVED
 
 _POOL, _LARGEST_POOL = 8.0, 10_000
 _SHRINK_SECONDS = 120.0
@@ -41,8 +40,7 @@ class Workloads:
         done.path = path
         for finding in done.result.findings:
             say(f"Shrinking a {finding.signature.invariant} finding")
-            kept = {name: value for name, value in setup.settings.items() if name not in HALVED}
-            shrink(engine, finding, kept, _SHRINK_SECONDS)
+            shrink(engine, finding, setup.settings, _SHRINK_SECONDS, halves=True)
         return done
 
     def save(self, done: Replay) -> None:

@@ -22,6 +22,7 @@ from conformance.run.replay import (
 )
 from conformance.trace.model import Settings, Trace
 from conformance.triage import simpler
+from conformance.triage.halving import halved
 from conformance.triage.needs import SIZES, without_setting
 
 NOT_AGAIN = "did not show again when its trace was replayed"
@@ -32,10 +33,15 @@ class _OutOfTime(Exception):
 
 
 def shrink(
-    engine: SupervisedEngine, finding: Finding, pinned: Settings, seconds: float
+    engine: SupervisedEngine,
+    finding: Finding,
+    pinned: Settings,
+    seconds: float,
+    halves: bool = False,
 ) -> list[tuple[Sighting, Trace]]:
     """Improve `finding` in place, so that an interrupt loses nothing that was gained.
 
+    With `halves`, a large engine's sizes come down first, pinned or not.
     Returns each time that the engine's process was lost meanwhile, unless the finding is that.
     """
     if not seconds:
@@ -45,7 +51,8 @@ def shrink(
         finding.confirmation = NOT_AGAIN
     else:
         with suppress(_OutOfTime):
-            shrinker.halve(pinned)
+            if halves:
+                shrinker.halve()
             shrinker.shrink_ops()
             while shrinker.shrink_settings(pinned) and shrinker.shrink_ops():
                 pass
@@ -82,14 +89,12 @@ class _Shrinker:
             self._improves(replace(trace, ops=simpler.merged(ops))) and self._finding.trace != trace
         )
 
-    def halve(self, pinned: Settings) -> None:
-        while pinned.keys().isdisjoint(simpler.HALVED):
-            if not ((half := simpler.halved(self._finding.trace)) and self._improves(half)):
-                return
+    def halve(self) -> None:
+        while any(self._improves(half, drains=True) for half in halved(self._finding.trace)):
+            pass
 
     def shrink_settings(self, pinned: Settings) -> bool:
         before = self._finding.trace
-        self.halve(pinned)
         for name in before.engine:
             if name not in pinned:
                 any(map(self._improves, self._plainer_engines(name)))
@@ -104,14 +109,14 @@ class _Shrinker:
             for smaller in (size for size in (2, 4) if size < batch):
                 yield replace(trace, engine={**trace.engine, name: smaller})
 
-    def _improves(self, trace: Trace) -> bool:
+    def _improves(self, trace: Trace, drains: bool = False) -> bool:
         if repr(trace) in self._tried:
             return False
         if time.monotonic() > self._deadline:
             raise _OutOfTime
-        return self.adopts(trace)
+        return self.adopts(trace, drains)
 
-    def adopts(self, trace: Trace) -> bool:
+    def adopts(self, trace: Trace, drains: bool = False) -> bool:
         """Whether this trace shows the finding too, in which case it becomes the finding's."""
         finding = self._finding
         self._tried.add(repr(trace))
@@ -122,7 +127,7 @@ class _Shrinker:
             run = RemoteRun(self._engine, rows=timeline.while_small if is_crash else None)
             run.play(trace.ops, until=finding.signature)
             # Where the operations showed it by themselves, they must go on doing so.
-            if finding.needs_drain and finding.signature not in run.sightings:
+            if (drains or finding.needs_drain) and finding.signature not in run.sightings:
                 run.drain(compare_outputs=finding.signature.invariant == "output-isolation")
         except CRASHES as crash:
             seen = sighting_of(crash)

@@ -5,12 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import MISSING, fields, replace
 from typing import Any
 
-from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Finish, Named, Op, Step, fresh_ids, renamed
 
 Ops = tuple[Op, ...]
-HALVED = ("max_model_len", "num_gpu_blocks_override")
-_SHORT_ENOUGH = 2048
 
 
 def merged(ops: Ops) -> Ops:
@@ -23,20 +20,6 @@ def merged(ops: Ops) -> Ops:
             result.pop()
         result.append(op)
     return tuple(result)
-
-
-def halved(trace: Trace) -> Trace | None:
-    """Of a large engine, half the length and half the pool. It fills sooner, and replays faster."""
-    length, blocks = map(trace.engine.get, HALVED)
-    if not (isinstance(length, int) and isinstance(blocks, int) and length > _SHORT_ENOUGH):
-        return None
-    longest = length // 2 - 1
-    ops = (
-        op.with_prompt(min(op.prompt, longest)) if isinstance(op, Add) else op for op in trace.ops
-    )
-    # The null block and Mamba's states do not halve.
-    sizes = dict(zip(HALVED, (length // 2, blocks // 2 + min(4, blocks // 4)), strict=True))
-    return replace(trace, ops=tuple(ops), engine={**trace.engine, **sizes})
 
 
 def _stem(request_id: str) -> str:
