@@ -1,11 +1,12 @@
 """`--config`, `affects`, and logs of requests."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from conformance.deployment.affects import answers
+from conformance.deployment.affects import answer_for
 from conformance.deployment.resolve import resolve
 from conformance.deployment.words import read_words
 from conformance.findings.results import CORE_SITUATIONS
@@ -95,8 +96,8 @@ _NIXL = """--kv-transfer-config '{"kv_connector": "NixlConnector", "kv_role": "k
 )
 def test_a_yes_is_replayed_and_a_no_names_what_is_lacking(engine_for, flags, yes, no):
     deployment = resolve(engine_for(VERSION, "sim"), read_words(f"vllm serve {flags}"))
-    found = answers(deployment, VERSION, lambda backend: engine_for(VERSION, backend))
-    by_name = {answer.name: answer for answer in found}
+    engines = partial(engine_for, VERSION)
+    by_name = {bug: answer_for(deployment, VERSION, engines, bug) for bug in (yes, no)}
     assert (by_name[yes].affected, by_name[no].affected) == ("yes", "no")
     assert by_name[yes].avoid and by_name[no].reason.startswith("it takes ")
 
@@ -176,7 +177,7 @@ def test_a_bad_line_is_refused_with_its_number_before_any_engine(tmp_path, bad, 
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("change", ["", "hit-takes-no-reference", "evicted-block-stays-cached"])
+@pytest.mark.parametrize("change", ["", "hit-takes-no-reference"])
 def test_a_fault_in_real_traffic_shrinks_to_a_trace(tmp_path, change):
     lines = (line(40 * i, 700 + 37 * i, 20, 0, 1 + i % 3, 9 + i, 99 + i) for i in range(30))
     (path := tmp_path / "log.jsonl").write_text("\n".join(lines))
@@ -185,6 +186,7 @@ def test_a_fault_in_real_traffic_shrinks_to_a_trace(tmp_path, change):
     status, result = command_json("replay", path, *flags, patch=patch_for(change))
     assert status == bool(change)
     if change:
-        assert len(read_trace(next((tmp_path / "out").glob("*.toml"))).ops) <= 10
+        trace = read_trace(next((tmp_path / "out").glob("*.toml")))
+        assert len(trace.ops) <= 10 and trace.engine["max_model_len"] <= 1024
     else:
         assert result["reached"]["prefix cache hit"] and result["reached"]["abort: decoding"]

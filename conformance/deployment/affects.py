@@ -7,7 +7,7 @@ deployment's features, on its kinds of cache. Anything else is "unknown".
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from random import Random
 from typing import Literal, NamedTuple
 
@@ -30,7 +30,7 @@ from conformance.triage.needs import CONNECTOR, PRESSURE, traits
 from conformance.versions import in_range
 
 _POOL = "num_gpu_blocks_override"
-_ROOM, _MUTANTS = 64, 12
+_ROOM, _MUTANTS = 64, 30
 _OPPOSITES = {"true": "false", "false": "true", "priority": "fcfs", "recompute": "fail"}
 
 
@@ -44,35 +44,31 @@ class Answer(NamedTuple):
     source: str | None
 
 
-def answers(
-    deployment: Deployment, version: str, engine_for: Callable[[str], SupervisedEngine]
-) -> list[Answer]:
+def answer_for(
+    deployment: Deployment, version: str, engine_for: Callable[[str], SupervisedEngine], bug: str
+) -> Answer:
     """`engine_for` gives the engine of a backend."""
-    found = []
-    for name, traces in open_bugs(version).items():
-        main, impact = shipped_fixtures()[name], impact_of_fixture(name)
-        lacks = [_lacking(deployment, trace) for trace in traces]
-        candidates = [trace for trace, lack in zip(traces, lacks, strict=True) if not lack]
-        answer = Answer(name, "no", "", main.title or name, (), impact, main.source)
-        if not candidates:
-            fewest: list[str] = min(lacks, key=len)
-            found.append(answer._replace(reason=f"it takes {' and '.join(fewest)}"))
-            continue
-        answer = answer._replace(avoid=tuple(_ways_round(candidates[0])))
-        if any(shows(deployment, version, engine_for, name, trace) for trace in candidates):
-            reason = f"a replay on {deployment.preset} shows it with this configuration's features"
-            found.append(answer._replace(affected="yes", reason=reason))
-        else:
-            reason = "this configuration has all that it is known to take, but no replay showed it"
-            found.append(answer._replace(affected="unknown", reason=reason))
-    return sorted(found, key=_worst_first)
+    main, traces = shipped_fixtures()[bug], open_bugs(version)[bug]
+    lacks = [_lacking(deployment, trace) for trace in traces]
+    candidates = [trace for trace, lack in zip(traces, lacks, strict=True) if not lack]
+    answer = Answer(bug, "no", "", main.title or bug, (), impact_of_fixture(bug), main.source)
+    if not candidates:
+        fewest: list[str] = min(lacks, key=len)
+        return answer._replace(reason=f"it takes {' and '.join(fewest)}")
+    answer = answer._replace(avoid=tuple(_ways_round(candidates[0])))
+    if any(shows(deployment, version, engine_for, bug, trace) for trace in candidates):
+        reason = f"a replay on {deployment.preset} shows it with this configuration's features"
+        return answer._replace(affected="yes", reason=reason)
+    reason = "this configuration has all that it is known to take, but no replay showed it"
+    return answer._replace(affected="unknown", reason=reason)
 
 
-def _worst_first(answer: Answer) -> tuple[object, ...]:
+def worst_first(answer: Answer) -> tuple[object, ...]:
     rank = answer.impact.rank if answer.impact else (True,)
     return ("yes", "unknown", "no").index(answer.affected), rank, answer.name
 
 
+@cache
 def open_bugs(version: str) -> dict[str, list[Trace]]:
     bugs: dict[str, list[Trace]] = {}
     for name, trace in shipped_fixtures().items():
