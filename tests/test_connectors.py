@@ -1,6 +1,7 @@
 """The scheduler against the scripted connector, and connectors that we have no code for."""
 
 from dataclasses import replace
+from pathlib import Path
 from textwrap import dedent
 
 import pytest
@@ -19,6 +20,7 @@ from conformance.trace.ops import (
     Step,
     Transfer,
 )
+from conformance.trace.read import read_trace
 from conformance.trace.write import dumps
 from tests.faults.catalog import CONNECTOR_FAULTS
 from tests.faults.reported import SIMPLE_OFFLOADER
@@ -188,3 +190,8 @@ def test_a_users_own_connector_is_observed_with_no_code_for_it(tmp_path):
     _, result = command_json("replay", tmp_path, *flags)
     found = [[[f["invariant"], f["cause"]] for f in each["findings"]] for each in result["replays"]]
     assert found == list(faults.values())
+
+
+def test_a_second_failed_load_does_not_hide_the_first_from_the_steps_in_flight(engine_for):
+    trace = read_trace(Path(__file__).with_name("cases") / "two-loads-fail-in-flight.toml")
+    assert replay(engine_for("0.35.0", "sim"), trace).result.findings == []

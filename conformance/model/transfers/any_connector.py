@@ -37,8 +37,7 @@ class AnyConnector(Transfers):
         self._at_once: list[Load] = []
         self._due: list[Load] = []
         self._suspects: dict[int, str] = {}
-        self._void: frozenset[int] = frozenset()
-        self._void_for = 0
+        self._void: dict[int, int] = {}  # each block, and for how many more executions
         self._memory = Memory()
 
     def attach(self, memory: Memory) -> None:
@@ -77,7 +76,7 @@ class AnyConnector(Transfers):
             load.suspects.update(dict.fromkeys(load.contents.keys() & told.bad_blocks, FAILED))
         if told.bad_blocks:
             # The steps that are in flight have read them, and the scheduler drops their tokens.
-            self._void, self._void_for = frozenset(told.bad_blocks), self.profile.in_flight
+            self._void |= dict.fromkeys(told.bad_blocks, self.profile.in_flight)
         completions: list[Completion] = []
         landed: list[Load] = []
         for way, names in (("load", told.loaded), ("send", told.sent)):
@@ -135,8 +134,9 @@ class AnyConnector(Transfers):
         )
 
     def void_blocks(self) -> frozenset[int]:
-        self._void_for -= 1
-        return self._void if self._void_for >= 0 else frozenset()
+        void = self._void
+        self._void = {block: left - 1 for block, left in void.items() if left > 1}
+        return frozenset(void)
 
 
 class Scripted(AnyConnector):
