@@ -55,7 +55,7 @@ def executed(script, version):
 def rendered(engine, name, folder, prefix="repro"):
     """As `export` writes it, on an engine that is already loaded."""
     file = file_name(prefix, name)
-    written = trial.first_to_fail(engine, case_of(engine, name), file)
+    written = trial.first_to_fail(engine, case_of(engine, name), file, prefix == "test")
     (folder / file).write_text(written.source)
     return folder / file
 
@@ -118,6 +118,15 @@ def test_a_script_s_own_mistake_is_no_violation(engine_for, tmp_path, source, st
     done = run_script(engine_for("0.7.3", "cpu"), tmp_path / "mine.py")
     assert done.status == status
     assert done.output.startswith("so far")
+
+
+def test_a_test_file_with_no_test_cannot_tell(engine_for, tmp_path):
+    (tmp_path / "test_mine.py").write_text(
+        "class TestIt:\n    def test_it(self):\n        assert 0"
+    )
+    done = run_script(engine_for("0.7.3", "cpu"), tmp_path / "test_mine.py")
+    assert done.status == 3
+    assert "no top-level test function" in done.last_line
 
 
 def test_another_model_takes_the_place_of_the_script_s(engine_for, tmp_path):

@@ -20,6 +20,7 @@ from conformance.releases import choice
 from conformance.run.model_choice import choose_models
 from conformance.search.search import Plan, Search
 from conformance.trace.errors import BadInput
+from conformance.trace.model import ALL_PRESETS
 from conformance.trace.write import dumps
 from conformance.triage.baseline import Baseline
 from conformance.triage.known import known_for
@@ -97,6 +98,7 @@ class _ShardProcess:
                 order.fixtures,
                 order.corpus,
                 order.deployed_sizes,
+                ALL_PRESETS in order.models,
             )
             search = self._searching = Search(engine, plan, self._progressed, baseline)
             self._news.result = search.result

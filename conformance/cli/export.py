@@ -51,7 +51,7 @@ def run(options: Namespace) -> int:
         say("Running what is written, to see that it fails")
         # On another release a fix may apply, and not work.
         cure = fix.edits if fix and engine.build.version in fix.tested_on else ()
-        written = first_to_fail(engine, case, script.name, cure)
+        written = first_to_fail(engine, case, script.name, options.pytest, cure)
 
     for file in protected:
         drafts.refuse_if_edited(file)

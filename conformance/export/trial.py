@@ -29,13 +29,13 @@ class Written(NamedTuple):
     says: str
 
 
-def candidates(engine: SupervisedEngine, case: Case, name: str) -> Iterator[tuple[str, str]]:
-    """`name` is the file's, and tells a test from a script."""
-    if not name.startswith("test_"):
-        yield from ((OF_AN_ENGINE, source) for source in short_scripts(case))
-        yield WHOLE, whole_script(case)
-        return
-    trace, function = case.finding.trace, Path(name).stem
+def _scripts(case: Case) -> Iterator[tuple[str, str]]:
+    yield from ((OF_AN_ENGINE, source) for source in short_scripts(case))
+    yield WHOLE, whole_script(case)
+
+
+def _tests(engine: SupervisedEngine, case: Case, function: str) -> Iterator[tuple[str, str]]:
+    trace = case.finding.trace
     assert trace.model
     if recipe := engine.recipe(Setup(trace.model, "sync", trace.engine)):
         yield from ((OF_A_SCHEDULER, each) for each in scheduler_tests(case, function, recipe))
@@ -51,22 +51,22 @@ def run_source(engine: SupervisedEngine, name: str, source: str) -> ScriptRun:
 
 def _outlives(engine: SupervisedEngine, fix: tuple[Edit, ...], name: str, source: str) -> bool:
     with engine.throwaway():
-        return not engine.fix(fix) and run_source(engine, name, source).status == FAILED
+        return not engine.fix(fix) and run_source(engine, name, source).status != 0
 
 
 def first_to_fail(
-    engine: SupervisedEngine, case: Case, name: str, fix: tuple[Edit, ...] = ()
+    engine: SupervisedEngine, case: Case, name: str, is_test: bool, fix: tuple[Edit, ...] = ()
 ) -> Written:
     """One with a check of its own must also pass with the fix, or it shows something else."""
     signature, trial = case.finding.signature, None
-    for form, source in candidates(engine, case, name):
+    for form, source in _tests(engine, case, Path(name).stem) if is_test else _scripts(case):
         trial = run_source(engine, name, source)
         raised = re.match(_RAISED_BY_VLLM, trial.last_line)
         is_it = trial.status == FAILED and (not raised or signature.cause.endswith(raised[1]))
         if is_it and not (form != WHOLE and fix and _outlives(engine, fix, name, source)):
             return Written(form, source, trial.last_line)
     what = f"this finding ({'; '.join(signature)})"
-    if name.startswith("test_"):
+    if is_test:
         raise BadInput(
             f"no test of {MOST_LINES} lines shows {what}. Leave out --pytest to get a script"
         )

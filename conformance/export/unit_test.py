@@ -14,6 +14,7 @@ from conformance.observation.recipe import Made, Recipe
 
 MOST_LINES = 100
 _SEAL = 2  # lines that `drafts.write` adds
+_BY_ANY_TEST = "exception"  # the check that a test need not make
 
 
 def scheduler_tests(case: Case, name: str, recipe: Recipe) -> Iterator[str]:
@@ -26,14 +27,14 @@ def scheduler_tests(case: Case, name: str, recipe: Recipe) -> Iterator[str]:
             checking, given = case.checked_by(check)
             given |= {
                 "TOKEN": scenario.TOKEN,
-                "IN_FLIGHT": recipe.in_flight,
-                "DRAFTS": 0 if recipe.is_async else recipe.drafts,
+                "IN_FLIGHT": profile.in_flight,
+                "DRAFTS": 0 if profile.schedules_ahead else recipe.drafts,
                 "ACCEPTS_DRAFTS": accepts,
                 "HASH_BLOCK_SIZE": recipe.hash_block_size,
                 "INDEXES_OUTPUT": recipe.indexes_output,
             }
             # The loop itself says which requests never finish.
-            checks = [checking] * (check.part != "progress")
+            checks = [checking] * (check.part not in (_BY_ANY_TEST, "progress"))
             pieces = [_creating(recipe), part("core", given), part("watching", given), *checks]
             yield from _short(case, [*pieces, _test(name, "Core", calls, given)], given)
 
@@ -44,7 +45,8 @@ def engine_tests(case: Case, name: str) -> Iterator[str]:
     calls = scenario.for_client(case.finding.trace.ops, case.profile)
     for check in checks_for(case.finding.signature, case.profile, case.is_v0):
         checking, given = case.checked_by(check)
-        pieces = [*client_pieces(given), checking, _test(name, "Client", calls, given)]
+        checks = [checking] * (check.part != _BY_ANY_TEST)
+        pieces = [*client_pieces(given), *checks, _test(name, "Client", calls, given)]
         yield from _short(case, pieces, given)
 
 
@@ -63,12 +65,11 @@ def _test(name: str, driver: str, calls: Piece, given: dict[str, object]) -> Pie
 
 
 def _short(case: Case, pieces: list[Piece], given: dict[str, object]) -> Iterator[str]:
-    # A test fails by any exception, so it needs neither a kind of its own nor a watch for one.
+    # A test fails by any exception, so it needs no kind of its own.
     *ours, test = pieces
     plain = [
         each._replace(code=each.code.replace("raise Bug(", "raise AssertionError("))
         for each in ours
-        if "def watching_for_the_crash" not in each.code
     ]
     assembly = assemble([*plain, test], given)
     sections = (

@@ -5,11 +5,15 @@ very tokens. A request's last token is always computed. Of full attention's cach
 that has been unused for longest goes first, and of those freed together the one that ends the
 longest prefix. Whatever vLLM chooses to cache, a prompt that begins with one that has been answered
 hits all of that but its last part of a block, or of a `prefix_match_unit`, if nothing was evicted
-since. `num_cached_tokens` is a request's first hit. All are warnings: they change no token.
+since. Where there is full attention, a third prompt hits the whole blocks that the first two had in
+common. With offloading, a prompt loads the whole blocks of an earlier one, if the host has never
+been full. A Mamba or windowed group keeps what it has computed for each multiple of a retention
+interval. `num_cached_tokens` is a request's first hit. All are warnings: they change no token.
 
 Not checked: engines with MTP or EAGLE; with a connector, all but the prompt that begins with
-another; sessions, images, embeddings and pooling by
-token; and which other states a Mamba or windowed group chooses to cache or to evict.
+another; loads with options such as `store_threshold`, or once a copy may fail; sessions, images,
+embeddings and pooling by token; and which other states a Mamba or windowed group chooses to cache
+or to evict.
 """
 
 from collections.abc import Iterator
@@ -46,6 +50,15 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
             ),
             f'"{label}" hit {hit} tokens, though an earlier prompt had its first {owed}, '
             "and nothing was evicted since",
+            (label,),
+            severity="warning",
+        )
+    for name, hit, owed in ledger.last.short_reloads:
+        label = ledger.label(name)
+        yield Violation(
+            Signature("cache-reuse", "lost-hit", "offloading: a prompt that the host has"),
+            f'"{label}" hit or loaded {hit} tokens, though an earlier prompt had its first {owed}, '
+            "and the host has had room for every block",
             (label,),
             severity="warning",
         )

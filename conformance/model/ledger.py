@@ -13,6 +13,7 @@ from conformance.model.caches import caches_of
 from conformance.model.caches.local import Local
 from conformance.model.encoder import EncoderCache
 from conformance.model.prefix_cache import EvictionOrder, LostHit, is_followed
+from conformance.model.reloads import Reloads
 from conformance.model.repeats import Repeats
 from conformance.model.requests import Call, Phase, Request
 from conformance.model.shadow import Awaiting, Shadow
@@ -52,8 +53,11 @@ from conformance.trace.ops import (
     Append,
     Compile,
     EndInput,
+    FailCopy,
+    Op,
     Pause,
     Read,
+    ResetPrefixCache,
     Resume,
     Step,
     Transfer,
@@ -98,6 +102,7 @@ class Ledger:
         self._evictions = EvictionOrder(profile) if is_shadowed and is_followed(profile) else None
         can_repeat = profile.caches_prefixes and not profile.has_drafter_cache
         self._repeats = Repeats(profile) if is_shadowed and can_repeat else None
+        self._reloads = Reloads(profile) if self._repeats and profile.host_blocks else None
         self._turns = Turns(profile, self.in_phase) if Feature.TURNS in profile.features else None
         self._encoder: EncoderCache | None = None
         self._uses: Counter[str] = Counter()
@@ -164,6 +169,8 @@ class Ledger:
     def _called(self, event: Called) -> None:
         op, tokens = event
         last = self.last = Transition(op, self.snapshot, tokens)
+        if self._reloads and type(op) is not Step:
+            self._tell_reloads(self._reloads, op)
         if type(op) is Step:
             if self.profile.connector:
                 last.was_transferring = self.is_transferring
@@ -195,6 +202,14 @@ class Ledger:
             self._pausing(op)
         elif type(op) is Transfer:
             self.transfers.let_end(op)
+
+    def _tell_reloads(self, reloads: Reloads, op: Op) -> None:
+        if type(op) is FailCopy:
+            reloads.give_up()
+        elif (type(op) is Pause and op.clears) or (type(op) is ResetPrefixCache and op.offloaded):
+            reloads.forget_all()
+        elif not (self.runnable or self.is_transferring or self.clearing):
+            reloads.rest()
 
     def _pausing(self, pause: Pause) -> None:
         self.clearing = pause if pause.clears else None
@@ -302,17 +317,19 @@ class Ledger:
         self.for_shadow(event)
 
     def _evicted(self, event: Evicted) -> None:
-        if self._repeats and self.profile.connector:
+        if self._repeats and (event.are_reused or self.profile.connector):
             self._repeats.reuse(event.units)
         if self._evictions:
             self._evictions.evict(event.units)
-            self.for_shadow(event)
+        self.for_shadow(event)
 
     def _published(self, event: Published) -> None:
         if self._evictions:
             self._evictions.publish(event)
         if self._repeats:
-            self._repeats.publish(event.units)
+            self._repeats.publish(block for block, _ in event.ends or event.parts)
+        if self._reloads:
+            self._reloads.take_room(len(event.units))
         self.for_shadow(event)
 
     def _clearing(self, event: Clearing) -> None:
@@ -360,6 +377,8 @@ class Ledger:
                 last.work.append(work)
                 if work.tokens is not None:
                     self._note_hit(request, work)
+                if self._repeats:
+                    self._repeats.compute(work)
                 request.starts = (work.start, *request.starts[: self.profile.in_flight - 1])
                 self._ran(request, work.start + work.length)
         self.for_shadow(event)
@@ -369,6 +388,8 @@ class Ledger:
             request.first_hit = admission.start
         if self._repeats and (owed := self._repeats.owed(request, admission)) > admission.start:
             self.last.short_repeats += (LostHit(request.name, admission.start, owed),)
+        if self._reloads and (owed := self._reloads.owed(request, admission)) > admission.start:
+            self.last.short_reloads += (LostHit(request.name, admission.start, owed),)
 
     def _take_turns(self, turns: Turns, event: Executed) -> None:
         last, running = self.last, self.in_phase
@@ -429,10 +450,8 @@ class Ledger:
         for unit in event.units:
             counts[unit] = counts.get(unit, 0) + 1
             self.acquired_after[event.pool, unit] = self.decisions
-        if self._repeats and event.are_new:
-            self._repeats.reuse(event.units)
-        if self._evictions and event.are_new:
-            if early := self._evictions.out_of_turn(event.units):
+        if event.are_new:
+            if self._evictions and (early := self._evictions.out_of_turn(event.units)):
                 self.last.early_evictions += (early,)
             self._evicted(Evicted(event.units, are_reused=True))
         elif self._evictions:

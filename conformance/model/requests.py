@@ -180,6 +180,19 @@ class Request:
     def is_runnable(self) -> bool:
         return self.phase not in _IDLE
 
+    @property
+    def has_plain_hits(self) -> bool:
+        """Its next admission is its first, and goes by the tokens of its prompt alone."""
+        add = self.call.add
+        return not (self.preemptions or add.resumable or add.insets or add.per_token)
+
+    @property
+    def known_tokens(self) -> Tokens:
+        """Its prompt, and what its client has of its first answer if it is the first child."""
+        call = self.call
+        is_followed = 0 in call.outputs and call.requests[0] is self and not call.answered
+        return call.prompt + (call.outputs[0].tokens if is_followed else ())
+
     def take_sampled(self, tokens: Tokens) -> bool:
         """Whether all were sampled. The scheduler drops some, past an ending or a forced reset."""
         if self.sampled == list(tokens):

@@ -11,6 +11,7 @@ from typing import NamedTuple, cast
 
 from conformance.model.caches import caches_of
 from conformance.model.caches.base import Cache, Misses, Task
+from conformance.model.claims import Claims
 from conformance.model.memory import NOTHING, Clash, Content, Memory, Sequence, keyed
 from conformance.model.prefix_cache import LostHit, Residents, is_followed
 from conformance.model.transfers.any_connector import AnyConnector, Load
@@ -67,6 +68,7 @@ class Shadow:
         self._memory, self._transfers = Memory(), transfers
         transfers.attach(self._memory)
         self.residents = Residents(profile, self._memory) if is_followed(profile) else None
+        self.claims = Claims(self._caches, self._memory)
         self.lost_hits: list[LostHit] = []  # of the execution that was last played
         self._backlog: deque[Awaiting] = deque()
         self.note = self._backlog.append
@@ -95,26 +97,33 @@ class Shadow:
             elif isinstance(event, Load):
                 self._note_loaded(event.contents)
                 cast(AnyConnector, self._transfers).land(event)
-            elif type(event) is Evicted and residents:
-                residents.note_eviction(event)
+            elif type(event) is Evicted:
+                if event.are_reused:
+                    self.claims.reuse(event.units)
+                if residents:
+                    residents.note_eviction(event)
             elif type(event) is Published:
+                self.claims.publish(event)
                 if residents:
                     residents.publish(event)
                 publication = Publication(event.name, event.by, self._decision, [], self._resets)
                 self._publications.update(dict.fromkeys(event.units, publication))
                 self._published_in_decision.append(publication)
-            elif type(event) is Cleared and self._follows_resets:
-                if residents:
-                    residents.clear()
-                self._resets += 1
-                self._before_reset = {
-                    id(each): each for each in self._memory.contents() if each.spans
-                }
+            elif type(event) is Cleared:
+                self._clear()
             elif type(event) is Preempted:
                 for publication in self._published_in_decision:
                     if publication.name == event.name:
                         publication.later_in_decision.append(event)
         return [], []
+
+    def _clear(self) -> None:
+        self.claims.clear()
+        if self.residents:
+            self.residents.clear()
+        if self._follows_resets:
+            self._resets += 1
+            self._before_reset = {id(each): each for each in self._memory.contents() if each.spans}
 
     def _execute(self, execution: Executed, sampled: Mapping[str, Tokens]) -> list[BadRead]:
         memory = self._memory

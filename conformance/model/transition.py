@@ -69,6 +69,7 @@ class Transition:
     clashes: tuple[Clash, ...] = ()
     lost_hits: tuple[LostHit, ...] = ()
     short_repeats: tuple[LostHit, ...] = ()
+    short_reloads: tuple[LostHit, ...] = ()
     early_evictions: tuple[EarlyEviction, ...] = ()
     out_of_turn: tuple[OutOfTurn, ...] = ()
     preempted: tuple[Request, ...] = ()

@@ -122,6 +122,7 @@ class Published(NamedTuple):
     by: str
     group: int = -1
     ends: tuple[tuple[int, int], ...] = ()  # each whole block that it kept, and its prefix's length
+    parts: tuple[tuple[int, int], ...] = ()  # the same, for a prefix that ends inside a block
 
 
 class FreeCalled(NamedTuple):

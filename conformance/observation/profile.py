@@ -101,6 +101,8 @@ class Profile(NamedTuple):
     lets_requests_rest: bool = False  # a running one may be left out of a decision on purpose
     holds_admissions_back: bool = False  # on purpose, though there is room
     caches_prefixes: bool = False
+    retention: int = 0  # Mamba and windowed groups keep what a hit needs at each multiple of this
+    host_blocks: int = 0  # what offloading has room for, if it stores each block singly and at once
     has_drafter_cache: bool = False
     has_delta_net: bool = False
     schedules_ahead: bool = False  # by async scheduling

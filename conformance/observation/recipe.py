@@ -15,8 +15,6 @@ class Recipe(NamedTuple):
     # Each assigns a value. The last has no target, and is the scheduler.
     # The variable `folder` holds a model's config.
     steps: tuple[tuple[str, object], ...]
-    in_flight: int
-    is_async: bool
     drafts: int
     hash_block_size: int
     indexes_output: bool  # whether a runner's output says where each request is in it

@@ -77,6 +77,7 @@ class EngineRota:
         seed: int,
         on_crash: Callable[[StartCrashed], None],
         draws_only_sizes: bool = False,
+        skips_unfit: bool = False,
     ) -> None:
         """Searches with consecutive seeds begin with different costly engines."""
         self._seed = seed
@@ -106,12 +107,17 @@ class EngineRota:
         random.shuffle(self._splits)
         self._phase = random.randrange(120)
         self._first_setups: dict[str, Setup] = {}
+        unfit = 0
         for model in reversed(models):
             try:
                 self._current = self._first_setups[model] = self._start_first(model)
             except StartCrashed as crash:
                 on_crash(crash)
                 self.notes.append(f"{model} was not searched, as its first engine crashed")
+            except (SettingsRefused, Unsupported) as refusal:
+                if not skips_unfit or (unfit := unfit + 1) == len(models):
+                    raise
+                self.notes.append(f"{model} was not searched, as {refusal}")
         self.models = tuple(model for model in models if model in self._first_setups)
         # The first engine is roomy, and there to be measured. One example is its share.
         self._steps_left = 1

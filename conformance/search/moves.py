@@ -9,6 +9,7 @@ from conformance.observation.profile import Feature
 from conformance.run.run import Run
 from conformance.search.client import Client
 from conformance.search.shapes import Manner, Shape, chosen, length_for, longest_prompt
+from conformance.search.witnesses import read_what_is_doubted
 from conformance.trace.ops import (
     CUMULATIVE,
     FINAL,
@@ -21,6 +22,7 @@ from conformance.trace.ops import (
     Finish,
     HandOver,
     Pause,
+    Prefix,
     ResetPrefixCache,
     Resume,
     Step,
@@ -31,7 +33,9 @@ _STEPS_TO_STORE = 4
 
 
 def play(move: Callable[..., Any], arguments: tuple[Any, ...], run: Run) -> Any:
-    return move(Client(run), *arguments)
+    answer = move(client := Client(run), *arguments)
+    read_what_is_doubted(client)
+    return answer
 
 
 def serve(client: Client, shape: Shape, prompt: int | None = None) -> Add:
@@ -127,6 +131,19 @@ def ask_twice(client: Client, first: Shape, again: Shape) -> None:
     if client.profile.offloads:
         client.do(Step(_STEPS_TO_STORE), ResetPrefixCache())
     serve(client, again, add.prompt)
+
+
+def share_an_opening(client: Client, shapes: Sequence[Shape], share: float) -> None:
+    """One after another, as under one system prompt."""
+    if not client.profile.caches_prefixes:
+        return
+    first, *others = shapes
+    most = client.free_tokens() // 2
+    add = serve(client, first, min(length_for(client.profile, first.prompt), most))
+    opening = Prefix(add.id, max(1, int(add.prompt * share)))
+    for shape in others:
+        prompt = min(opening.tokens + 1 + shape.prompt % 3, longest_prompt(client.profile))
+        client.do(Add(shape.id, prompt, 1, prefix=opening), Finish(shape.id))
 
 
 def burst(client: Client, name: str, capacity: str, excess: int, max_tokens: int) -> None:

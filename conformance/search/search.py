@@ -20,7 +20,7 @@ from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.beside import Exploring
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import CANNOT_RUN, CRASHES, sighting_of, start_for
-from conformance.search import fitting, source
+from conformance.search import fitting, source, witnesses
 from conformance.search.corpus import Entry
 from conformance.search.engines import EngineRota
 from conformance.search.examples import GeneratedRun, Mover, generate, generate_ahead
@@ -36,6 +36,7 @@ from conformance.triage.known import Known
 
 # Running requests again alone takes as long as the example, so only some examples do it.
 _COMPARE_OUTPUTS_EVERY = 3
+_RELOAD_EVERY = 2
 # Starting engines comes on top of the search time, up to this. A night has to end.
 _FREE_START_SECONDS, _FREE_START_SHARE = 300.0, 0.1
 _MOST_LOSSES_IN_A_ROW = 3
@@ -58,6 +59,7 @@ class Plan:
     fixtures: tuple[str, ...] = ()  # to compare with a baseline, once the search is over
     corpus: tuple[Trace, ...] = ()  # what earlier runs have kept
     deployed_sizes: Settings | None = None  # with these, only sizes are drawn
+    skips_unfit_models: bool = False  # those that cannot have the pinned settings
 
 
 class Search:
@@ -117,6 +119,7 @@ class Search:
             plan.seed,
             self._note_start_crash,
             plan.deployed_sizes is not None,
+            plan.skips_unfit_models,
         )
         for first in self._rota.firsts.values():
             self.result.skipped |= invariants.skipped(first)
@@ -230,6 +233,8 @@ class Search:
         self.examples += 1
         if run.fault:
             raise run.fault
+        if self.guide:
+            run.move(witnesses.close, self.examples % _RELOAD_EVERY == 1)
         run.drain(compare_outputs=self.examples % _COMPARE_OUTPUTS_EVERY == 0)
         self._last_trace = self._trace_of(tuple(run.ops))
         self._rota.spend(run)

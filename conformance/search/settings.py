@@ -7,7 +7,7 @@ engine resolved, since vLLM may raise the block size to fit a Mamba state.
 from random import Random
 
 from conformance.engines.topology import EXTENSIBLE_CACHE, has_worker_processes, is_paired
-from conformance.model.caches import caches_of
+from conformance.model.caches import blocks_for_one, caches_of
 from conformance.model.caches.attention import Attention
 from conformance.model.caches.base import Sizes
 from conformance.model.caches.local import Local
@@ -165,7 +165,7 @@ def draw_settings(
         sizes = Sizes(block, length, in_flight, drafts, bool(caching))
         # About the smallest pool that vLLM accepts: one request of the greatest length, and on V1
         # the null block.
-        one = build.has_core_process + sum(c.blocks_to_start(sizes) for c in caches_of(first))
+        one = build.has_core_process + blocks_for_one(first, sizes)
         # One block too few probes where vLLM draws the line.
         few: tuple[int, ...] = (1, 2, one // 2)
         spare = (0, *few) if is_tight and build.has_core_process else few

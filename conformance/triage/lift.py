@@ -60,8 +60,8 @@ class Lifter:
             return self._trace
         return self._first(list(stretched(*self._sizes(FULL_BLOCK))))
 
-    def to_sizes(self, sizes: Settings) -> tuple[Trace, list[str]]:
-        """With as many of these as it can have and still show, and the names of the others."""
+    def to_sizes(self, sizes: Settings) -> Trace:
+        """With as many of these as it can have and still show."""
         trace, block = self._trace, sizes["block_size"]
         assert isinstance(block, int)
         if block > self._profile.block_size:
@@ -71,7 +71,7 @@ class Lifter:
             if trace.engine.get(name) != size:
                 with suppress(NotTried):
                     trace = self._first(list(_resized(trace, name, size))) or trace
-        return trace, [name for name, size in sizes.items() if trace.engine.get(name) != size]
+        return trace
 
     def _sizes(self, least: int) -> tuple[Trace, int, int, int]:
         block = self._profile.block_size

@@ -32,20 +32,16 @@ def to_deployment(
     engine: SupervisedEngine, finding: Finding, sizes: Settings, seconds: float
 ) -> None:
     """In place: its trace gets each of these sizes with which it still shows."""
-    lifted, small = finding.trace, list(sizes)
+    lifted = finding.trace
     with suppress(NotTried), engine.throwaway():
         engine.fix(edits_of(finding.resembles))
         lifter = Lifter(engine, finding.trace, finding.signature, time.monotonic() + seconds)
-        lifted, small = lifter.to_sizes(sizes)
+        lifted = lifter.to_sizes(sizes)
     if lifted != finding.trace:
-        draft = replace(finding, trace=lifted, needs_drain=True)
-        shrink(engine, draft, lifted.engine, seconds / 4)
-        if draft.confirmation == NOT_AGAIN:
-            small = list(sizes)
-        else:
-            vars(finding).update(vars(draft))
+        _adopt(engine, finding, lifted, lifted.engine, seconds / 4)
     if finding.impact:
-        finding.impact = finding.impact._replace(deployed_sizes=not small)
+        has_all = finding.trace.engine == finding.trace.engine | sizes
+        finding.impact = finding.impact._replace(deployed_sizes=has_all)
 
 
 def _replays(engine: SupervisedEngine, finding: Finding) -> bool:
@@ -62,8 +58,7 @@ def _on(engine: SupervisedEngine, finding: Finding, pinned: Settings, seconds: f
         losses = shrink(engine, finding, pinned, seconds)
         if finding.confirmation != NOT_AGAIN:
             finding.needs = needs_of(engine, finding.trace, finding.signature, seconds / 4)
-            if lifted := weigh(engine, finding, seconds / 4):
-                _adopt(engine, finding, lifted, pinned, seconds / 4)
+            _weigh(engine, finding, pinned, seconds / 4)
     if not finding.resembles:
         return losses
     if finding.confirmation or not still_shows(engine, finding.trace, finding.signature):
@@ -72,15 +67,20 @@ def _on(engine: SupervisedEngine, finding: Finding, pinned: Settings, seconds: f
     return []
 
 
+def _weigh(engine: SupervisedEngine, finding: Finding, pinned: Settings, seconds: float) -> None:
+    lifted = weigh(engine, finding, seconds)
+    if not lifted or lifted == finding.trace or lifted.engine != lifted.engine | pinned:
+        return
+    if not _adopt(engine, finding, lifted, pinned, seconds) and finding.impact:
+        finding.impact = finding.impact._replace(cuda_sizes=False)
+
+
 def _adopt(
     engine: SupervisedEngine, finding: Finding, lifted: Trace, pinned: Settings, seconds: float
-) -> None:
-    if lifted == finding.trace or lifted.engine != {**lifted.engine, **pinned}:
-        return
+) -> bool:
     # At other sizes it may take a few more steps.
     draft = replace(finding, trace=lifted, needs_drain=True)
     shrink(engine, draft, pinned, seconds)
-    if draft.confirmation != NOT_AGAIN:
+    if shows_again := draft.confirmation != NOT_AGAIN:
         vars(finding).update(vars(draft))
-    elif finding.impact:
-        finding.impact = finding.impact._replace(cuda_sizes=False)
+    return shows_again

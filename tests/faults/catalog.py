@@ -589,6 +589,28 @@ WASTEFUL_FAULTS = {
         "min(num_new_tokens, max(1, request_token_budget - 1))",
     ),
 }
+# Each loses a hit that only one rule of `cache-reuse` knows to be owed.
+FORGETFUL_FAULTS = {
+    "parting-is-not-kept": _fault(
+        "cache-reuse",
+        "v1.core.kv_cache_manager:KVCacheManager.get_computed_blocks",
+        "num_new_computed_tokens + num_uncached if num_uncached else 0",
+        "0",
+    ),
+    "state-is-kept-too-seldom": _fault(
+        "cache-reuse",
+        f"{_MAMBA}.reachable_block_mask",
+        "segment_tokens // block_size",
+        "segment_tokens // block_size + 1",
+    ),
+    "host-has-no-state": _fault(
+        "cache-reuse",
+        "distributed.kv_transfer.kv_connector.v1.offloading.scheduler:"
+        "OffloadingConnectorScheduler._sliding_window_lookup",
+        "consecutive_hits += 1",
+        "pass",
+    ),
+}
 # Each takes a real runner.
 ADAPTER_SLOT_FAULTS = {
     "removed-adapter-keeps-its-slot": _fault(
@@ -618,6 +640,7 @@ def edits_for(name):
     faults |= {name: fault for name, (fault, _) in SERVER_FAULTS.items()}
     faults |= {name: Fault(*fault[:2]) for name, fault in IN_NIXL.items()}
     faults |= CONNECTOR_FAULTS | COSTLY_FAULTS | WASTEFUL_FAULTS | ADAPTER_SLOT_FAULTS
+    faults |= FORGETFUL_FAULTS
     return [faults[name].edit if name in faults else OTHER_EDITS[name]]
 
 

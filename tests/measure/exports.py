@@ -76,9 +76,9 @@ def with_fix(engine, name, file, written, tree):
 
 def _both(engine, name, tree):
     case, cells = case_of(engine, name), []
-    for file in (file_name("test", name), file_name("repro", name)):
+    for file, is_test in ((file_name("test", name), True), (file_name("repro", name), False)):
         try:
-            written = trial.first_to_fail(engine, case, file, FIXES[name].edits)
+            written = trial.first_to_fail(engine, case, file, is_test, FIXES[name].edits)
         except BadInput:
             cells.append(None)
         else:

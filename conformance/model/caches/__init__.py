@@ -18,9 +18,9 @@ def caches_of(profile: Profile) -> tuple[Cache, ...]:
     return tuple(Cache.KINDS[group.kind](profile, index) for index, group in groups)
 
 
-def blocks_for_one(profile: Profile) -> int:
-    """About what vLLM demands of a pool: room for one request of the model's length."""
+def blocks_for_one(profile: Profile, other: Sizes | None = None) -> int:
+    """About what vLLM demands of a pool, at its own or other sizes: room for one whole request."""
     in_flight = profile.token_budget * profile.in_flight
     lengths = profile.block_size, profile.max_model_len, in_flight, profile.lookahead
-    sizes = Sizes(*lengths, profile.caches_prefixes)
+    sizes = other or Sizes(*lengths, profile.caches_prefixes)
     return sum(cache.blocks_to_start(sizes) for cache in caches_of(profile))

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import FrameType
 from typing import Any
 
 from conformance.process.wire import CANNOT_TELL, FAILED
@@ -46,26 +47,34 @@ def run_script(path: str, output: str, engine_args: Mapping[str, object]) -> int
 
 def _run_tests(defined: Mapping[str, Any]) -> int:
     """As pytest would, for tests that take no fixture but `tmp_path`."""
-    for name, test in defined.items():
-        if name.startswith("test_") and inspect.isfunction(test):
-            try:
-                with TemporaryDirectory() as folder:
-                    test(**dict.fromkeys(inspect.signature(test).parameters, Path(folder)))
-            except Exception as error:
-                *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-                is_vllms = frame.f_globals["__name__"].startswith("vllm.")
-                if not (is_vllms or _is_own_assertion(error)):
-                    raise
-                traceback.print_exc()
-                raised = f"{type(error).__name__} in {frame.f_code.co_name}: " * is_vllms
-                print(f"FAIL: {raised}{error}".partition("\n")[0])
-                return FAILED
+    named = (value for name, value in defined.items() if name.startswith("test_"))
+    if not (tests := list(filter(inspect.isfunction, named))):
+        print("CANNOT TELL: the file is named as a test, and has no top-level test function")
+        return CANNOT_TELL
+    for test in tests:
+        try:
+            with TemporaryDirectory() as folder:
+                test(**dict.fromkeys(inspect.signature(test).parameters, Path(folder)))
+        except Exception as error:
+            frame = _raised_in(error)
+            is_vllms = frame.f_globals["__name__"].startswith("vllm.")
+            if not (is_vllms or _is_own_assertion(error)):
+                raise
+            traceback.print_exc()
+            raised = f"{type(error).__name__} in {frame.f_code.co_name}: " * is_vllms
+            print(f"FAIL: {raised}{error}".partition("\n")[0])
+            return FAILED
     return 0
 
 
-def _is_own_assertion(error: Exception) -> bool:
+def _raised_in(error: Exception) -> FrameType:
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    return isinstance(error, AssertionError) and frame.f_code.co_filename == sys.argv[0]
+    return frame
+
+
+def _is_own_assertion(error: Exception) -> bool:
+    is_own = _raised_in(error).f_code.co_filename == sys.argv[0]
+    return is_own and isinstance(error, AssertionError)
 
 
 def _supply(arguments_class: type[Any], ours: Mapping[str, object]) -> None:

@@ -60,8 +60,6 @@ def recipe_of(core: Any, settings: Settings) -> Recipe:
     writer.named("", _name_of(type(scheduler))._replace(arguments=in_order))
     return Recipe(
         tuple(writer.steps),
-        core.batch_queue_size,
-        is_async,
         config.num_speculative_tokens,
         hash_block_size if config.cache_config.enable_prefix_caching else 0,
         "req_id_to_index" in {field.name for field in fields(ModelRunnerOutput)},

@@ -181,10 +181,17 @@ class BlockProbe:
             self._published(request, new, kv_cache_group_id, tuple(ends))
 
         def cached_partial(
-            _: object, request: Any, *blocks: Any, block: Any = None, **__: Any
+            _: object,
+            request: Any,
+            block: Any,
+            num_tokens: int = 0,
+            kv_cache_group_id: int = -1,
+            *__: Any,
+            **___: Any,
         ) -> None:
-            self._emit(Evicted(_ids([block] if block else blocks)))
-            self._published(request, [block] if block else blocks)
+            self._emit(Evicted(_ids([block])))
+            parts = ((block.block_id, num_tokens),)
+            self._published(request, [block], kv_cache_group_id, (), parts)
 
         def moving_hashes(source: Any, _: object) -> None:
             # A pending copy takes one more reference to the block that its request goes on using.

@@ -10,10 +10,19 @@ from conformance.engines.v1.probes.pace import Pace
 from conformance.observation.events import Event, Loaded, Moment, Moved
 from conformance.observation.snapshot import Pool, Units
 
+_PLAIN = {"cpu_bytes_to_use", "eviction_policy", "offload_prompt_only", "sync_load_budget_bytes"}
+
 
 def is_observable() -> bool:
     """Earlier releases hand a worker its transfers in other ways."""
     return bool(find_spec("vllm.v1.kv_offload.pointer_utils"))
+
+
+def room_for_blocks(scheduler: Any) -> int:
+    """0 if an option may keep it from storing or loading some of a prompt's blocks."""
+    config = scheduler.vllm_config.kv_transfer_config
+    is_plain = config.kv_role == "kv_both" and _PLAIN.issuperset(config.kv_connector_extra_config)
+    return int(scheduler.connector.connector_scheduler.manager._num_chunks) * is_plain
 
 
 class SchedulerSide:
