@@ -39,7 +39,7 @@ class Loader:
 
     def prepare_for_many(self) -> None:
         if self._generation == "v1":
-            import_module("conformance.backends.cpu_v1.startup").import_for_many_engines()
+            import_module("conformance.backends.cpu_v1.startup").prepare_for_many_engines()
 
     def script_args(self, model: str | None) -> dict[str, object]:
         return {**(models.engine_args(model) if model else {}), **self._backend_args}

@@ -56,12 +56,26 @@ def import_engine() -> None:
         importlib.import_module(f"vllm.{module}")
 
 
-def import_for_many_engines() -> None:
+def prepare_for_many_engines() -> None:
     with long_lived_imports():
         for module in (*(f"vllm.{each}" for each in _LOADED_BY_SOME), "torch._inductor.compile_fx"):
             # An engine that needs it imports it again, and reports why it cannot.
             with contextlib.suppress(Exception):
                 importlib.import_module(module)
+        for prepare in (_configure_logging, _map_weight_names):
+            with contextlib.suppress(ImportError, AttributeError):
+                prepare()
+
+
+def _configure_logging() -> None:
+    """As each process's first engine would. It visits every logger once for each other one."""
+    config = importlib.import_module("vllm.config.logging").LoggingConfig()
+    importlib.import_module("vllm.logger").configure_logging_if_needed(config)
+
+
+def _map_weight_names() -> None:
+    """The first model that runs on Transformers' layers builds this table, of every model."""
+    importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("")
 
 
 def keep_what_engines_share() -> None:

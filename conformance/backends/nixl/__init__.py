@@ -39,6 +39,9 @@ def install() -> None:
         ThreadPoolExecutor=network.Handshakes,
         zmq_ctx=network.side_channel,
     )
+    if hasattr(modules["base_worker"], "check_nixl_version"):
+        # Our agent has none, and looking for it reads every installed package's list of files.
+        replace(modules["base_worker"], check_nixl_version=lambda _: None)
 
 
 @contextmanager
