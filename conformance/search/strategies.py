@@ -75,7 +75,7 @@ _LAYOUTS = [
 _layouts = among(*_LAYOUTS)
 _HAS = ("nothing", "nothing", "nothing", "a block", "half", "whole blocks", "whole blocks", "all")
 _LOADS = (LATER, LATER, LATER, AT_ONCE)
-_UNSURE, _BAD_BLOCKS = (0, 0, 0, 0, 1, 3), (None,) * 6 + (0, 1)
+_UNSURE, _BAD_BLOCKS = (0, 0, 0, 0, 1, 3), (None,) * 5 + (0, 1, 1)
 _LINKS = product(_HAS, _LOADS, _UNSURE, _BAD_BLOCKS, (False, False, True))
 _links = among(*(Link(*each)._replace(route=route) for each, route in zip(_LINKS, cycle(ROUTES))))
 picks = st.integers(0, PICKS - 1)
