@@ -217,6 +217,11 @@ FIXES = {
     "pipeline-drafts-kill-session": _WAITS_FOR_PIPELINE,
     "sessions-deadlock-on-held-blocks": _TAKES_OTHERS_BLOCKS,
     "loaded-requests-deadlock": _TAKES_OTHERS_BLOCKS,
+    "loaded-token-falls-behind": _fix(
+        f"{_SCHEDULER}.schedule",
+        "self._holds_kv_blocks(request_to_skip)",
+        "self._holds_kv_blocks(request_to_skip) or from_queue is self.kv_holding_waiting",
+    ),
     "load-takes-sessions-row": _SESSION_KEEPS_ITS_ROW,
     "load-takes-sessions-row-sim": _SESSION_KEEPS_ITS_ROW,
     "partial-hit-caches-stale-state": _fix(
