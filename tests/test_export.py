@@ -151,7 +151,7 @@ def case_with(signature, trace, is_v0=False):
 
 
 def everything_for(case):
-    recipe = Recipe((("", Made("vllm", "Scheduler", {"0": HOSTILE})),), 2, False, 1, 4, False)
+    recipe = Recipe((("", Made("vllm", "Scheduler", {"0": HOSTILE})),), 1, 4, False)
     tests = [*engine_tests(case, "test_it"), *scheduler_tests(case, "test_it", recipe)]
     return [*short_scripts(case), *tests]
 

@@ -336,6 +336,13 @@ FIXES = {
         "self.running.remove(spoilt); self._preempt_request(spoilt, 0.0, drop_stale_output=True)\n"
         "        error_req_ids = set(",
     ),
+    "failed-load-stays-cached-after-abort": _fix(
+        f"{_SCHEDULER}._handle_invalid_blocks",
+        "should_fail = not",
+        "self.kv_cache_manager.evict_blocks(invalid_block_ids.difference("
+        "*(self.kv_cache_manager.get_block_ids(each.request_id)[0] for each in self.running))); "
+        "should_fail = not",
+    ),
     "failed-block-resumes-without-state": _fix(
         f"{_SCHEDULER}._update_requests_with_invalid_blocks",
         "request.num_computed_tokens = idx * self.block_size",
