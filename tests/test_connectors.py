@@ -14,6 +14,7 @@ from conformance.trace.ops import (
     AT_ONCE,
     Abort,
     Add,
+    Append,
     Finish,
     Prefix,
     ResetPrefixCache,
@@ -66,6 +67,17 @@ def test_a_load_is_over_once_every_rank_has_ended_it(engine_for):
     assert [row.live for row in done.timeline if not row.in_drain][11::5] == [("a",), ()]
     with pytest.raises(Unsupported, match="rank 2"):
         replay(engine, replace(trace, ops=(Transfer("a", 2),)))
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_step_that_fails_on_every_rank_is_a_finding(engine_for, is_async):
+    """With a connector each rank replies, and vLLM stops reading at the first failure."""
+    session = Add("c", 1, 3, resumable=True), Append("c", 1)
+    ops = Add("b", 6, 1, remote=4), *session, Step(2), Transfer("b"), Step(8)
+    settings = {"max_num_seqs": 1, "tensor_parallel_size": 2, "async_scheduling": is_async}
+    trace = Trace(ops, SIZES | scripted() | settings, "llama")
+    (found,) = replay(engine_for(VERSION, "sim"), trace).result.findings
+    assert "more requests than the worker has rows" in found.violation.message
 
 
 def test_its_fields_are_refused_by_name_without_it(engine_for):

@@ -108,6 +108,7 @@ def main():
         __doc__,
         f"In all, {sum(part[2] for part in parts):.0f} core-minutes. New in the last "
         f"{sum(part[2] for part in last):.0f}: {_listed(part[3] for part in last)}.",
+        f"Parts that a fault of ours cut short: {sum(bool(part[1]['problem']) for part in parts)}.",
         tables.table(header, summary),
         "## How often each situation was reached",
         tables.table(["kind", *CORE_SITUATIONS], reach),

@@ -181,10 +181,12 @@ class Extension:
 
     def conformance_report(self) -> Report:
         events = list(self._conformance_events)
-        self._conformance_events.clear()
+        # A failure is told again and again, since the core may lose the report that first has it.
+        failed = [event for event in events if isinstance(event, Failed | EngineError)]
+        self._conformance_events[:] = failed[:1]
         return Report(
             [event for event in events if isinstance(event, Executed)],
-            next((event for event in events if isinstance(event, Failed | EngineError)), None),
+            next(iter(failed), None),
             self._conformance_probe.pools(),
             [event for event in events if isinstance(event, ConnectorRaised)],
         )

@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
 
@@ -14,6 +15,7 @@ from conformance.observation.snapshot import Pool
 
 # Keeps an execution's place among the core's events, until the workers have been asked about it.
 _SENT = Executed((), ())
+_MOST_UNREAD = 16
 
 
 class OwnWorker:
@@ -62,10 +64,17 @@ class WorkerProcesses:
             if process.exitcode not in (None, 0, -signal.SIGTERM):
                 return _on_rank(failures.exited(process.exitcode, "a worker"), rank)
         if not self._executor.is_failed and all(p.exitcode is None for p in self._processes):
-            self.pools()
+            self._ask_past_unread_replies()
         noted = [event for event in self._events if isinstance(event, Failed)]
         self._events[:] = [e for e in self._events if e is not _SENT and e not in noted]
         return noted[0] if noted else None
+
+    def _ask_past_unread_replies(self) -> None:
+        """Once a rank has failed, vLLM leaves the later ranks' replies for the next calls to get."""
+        for _ in range(_MOST_UNREAD):
+            with suppress(RuntimeError, AttributeError):
+                self.pools()
+                return
 
     def _call(self, method: str, *arguments: object) -> list[Any]:
         return list(self._executor.collective_rpc(method, args=arguments))
