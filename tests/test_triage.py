@@ -182,3 +182,32 @@ def test_needs_are_found_by_taking_each_trait_away(engine_for):
     weigh_new(engine, done)
     assert "pool pressure" in traits(done.trace)
     assert done.result.findings[0].needs == ("add.resumable", "add.stop_after", "append")
+
+
+def _searched_after(engine, trace, known=KNOWN):
+    plan = Plan("llama", inf, 1, known=known, shrink_seconds=0, earlier=(trace,), transitions=0)
+    return Search(engine, plan).run().findings
+
+
+def test_a_known_stall_is_known_in_other_company(engine_for):
+    engine, trace = engine_for(VERSION, "sim"), read_trace(CASES / "stall-as-livelock.toml")
+    # With no other bug that has its signature, and with one that it outlives.
+    alone = replace(KNOWN, candidates=dict(KNOWN.candidates))
+    del alone.candidates[signature_of("priority-tie-preempts-the-oldest")]
+    for known in (alone, KNOWN):
+        (found,) = _searched_after(engine, trace, known)
+        assert (found.signature.kind, found.known_as) == (
+            "livelock",
+            "unsplit-image-outgrows-chunk",
+        )
+        assert found.evidence.startswith("Its signature is not that bug's")
+
+
+def test_a_stall_that_no_other_bug_s_fix_cures_is_new(engine_for):
+    trace = read_trace(CASES / "stall-as-livelock.toml")
+    others = {
+        signature: tuple(name for name in names if name != "unsplit-image-outgrows-chunk")
+        for signature, names in KNOWN.candidates.items()
+    }
+    (found,) = _searched_after(engine_for(VERSION, "sim"), trace, replace(KNOWN, candidates=others))
+    assert found.is_new

@@ -78,7 +78,7 @@ class Docket:
         elif not self._is_open(finding) and not is_first:
             return
         elif not fitting and (is_first or finding.status != "pre-existing"):
-            self._pursue(finding, sighting, self._judge.rule(signature, trace))
+            self._judge_at_once(finding, sighting, trace, is_first)
         else:
             self._waiting[signature].add(sighting, trace, is_urgent or is_first)
 
@@ -117,6 +117,16 @@ class Docket:
                     if finding.is_new:
                         self._shrink(finding)
 
+    def _judge_at_once(
+        self, finding: Finding, sighting: Sighting, trace: Trace, is_first: bool
+    ) -> None:
+        with self._engine.throwaway():
+            ruling = self._judge.rule(finding.signature, trace)
+        if not ruling.known_as:
+            self._pursue(finding, sighting, ruling)
+        elif is_first or finding.known_as:
+            _explain(finding, sighting, trace, ruling)
+
     def _add(self, finding: Finding) -> Finding:
         finding.first_seen_s = self._result.seconds
         self._result.findings.append(finding)
@@ -150,11 +160,7 @@ class Docket:
             base = self._baseline if finding.status == "pre-existing" else None
             return None if base and base.shows(ruling.trace, signature, ruling.outlived) else ruling
         if finding.known_as:
-            if not finding.checked or _keep_if_shorter(finding, case.sighting, case.trace):
-                finding.known_as, finding.evidence = ruling.known_as, ruling.evidence
-                finding.needs = needs_of_fixture(ruling.known_as)
-                finding.impact = impact_of_fixture(ruling.known_as)
-            finding.checked += 1
+            _explain(finding, case.sighting, case.trace, ruling)
         return None
 
     def _cheapest(self, signature: Signature, trace: Trace) -> tuple[SupervisedEngine, Trace]:
@@ -204,6 +210,15 @@ class Docket:
             if self._deployed_sizes and finding.confirmation != NOT_AGAIN:
                 self._report("lifting it to the deployment's sizes")
                 to_deployment(self._engine, finding, self._deployed_sizes, self._shrink_seconds)
+
+
+def _explain(finding: Finding, sighting: Sighting, trace: Trace, ruling: Ruling) -> None:
+    assert ruling.known_as
+    if not finding.checked or _keep_if_shorter(finding, sighting, trace):
+        finding.known_as, finding.evidence = ruling.known_as, ruling.evidence
+        finding.needs = needs_of_fixture(ruling.known_as)
+        finding.impact = impact_of_fixture(ruling.known_as)
+    finding.checked += 1
 
 
 def _keep_if_shorter(finding: Finding, sighting: Sighting, trace: Trace) -> bool:

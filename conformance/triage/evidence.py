@@ -5,6 +5,9 @@ the fix does not apply to this build, the needs alone decide, and the finding sa
 
 Two bugs may meet in one trace, so that it takes both fixes. Those are tried together for the bugs
 that are akin: of the same invariant and kind, and with needs that the trace has.
+
+The signature of a stall tells who else was there, and so does part of a crash's. So a known bug
+may show under one that no fixture lists. That takes all the evidence: its fix and each need.
 """
 
 from typing import NamedTuple
@@ -13,6 +16,7 @@ from conformance.engines.edits import Edit
 from conformance.findings.results import BY_NEEDS_ALONE
 from conformance.findings.violations import Signature
 from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.replay import CANNOT_RUN, replay
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.triage import fixes_v0, fixes_v1
@@ -21,6 +25,9 @@ from conformance.triage.needs import lacking, still_shows, traits
 from conformance.versions import releases_near
 
 FIXES = fixes_v0.FIXES | fixes_v1.FIXES
+_IN_OTHER_COMPANY = (
+    "Its signature is not that bug's, but it has what that bug needs, and passes with its fix."
+)
 
 
 class Ruling(NamedTuple):
@@ -39,6 +46,14 @@ def edits_of(fixtures: tuple[str, ...]) -> tuple[Edit, ...]:
     return tuple(dict.fromkeys(edit for name in fixtures for edit in FIXES[name].edits))
 
 
+def _fault_in(signature: Signature) -> tuple[str, ...]:
+    """What is left of it without the circumstances."""
+    invariant, kind, cause = signature
+    if invariant == "progress":
+        return (invariant,)
+    return invariant, kind, cause.partition(": ")[2] if invariant == "no-crash" else cause
+
+
 class Judge:
     """Its engine must be inside `throwaway` while it rules."""
 
@@ -54,6 +69,36 @@ class Judge:
 
     def rule(self, signature: Signature, trace: Trace, tries_needs: bool = True) -> Ruling:
         """Without `tries_needs`, a trace that a fix cures need only contain the fixture's needs."""
+        ruling = self._by_signature(signature, trace, tries_needs)
+        if not ruling.known_as and (name := self._in_other_company(signature, trace)):
+            return Ruling(name, trace, _IN_OTHER_COMPANY)
+        return ruling
+
+    def _in_other_company(self, signature: Signature, trace: Trace) -> str | None:
+        own, fault = self._known.candidates.get(signature, ()), _fault_in(signature)
+        others = {
+            name: each
+            for each in self._known.candidates
+            for name in (self.fitting(each, trace) if _fault_in(each) == fault else ())
+            if name not in own
+        }
+        for name, each in others.items():
+            if self._obstacle(name, each) or not self._is_cured(name, fault, trace):
+                continue
+            if not self._spare_need(name, signature, trace) and self._shows(trace, signature):
+                return name
+        return None
+
+    def _is_cured(self, name: str, fault: tuple[str, ...], trace: Trace) -> bool:
+        """A fix may only turn one stall into another."""
+        self._engine.fix(FIXES[name].edits)
+        try:
+            found = replay(self._engine, trace).result.findings
+        except CANNOT_RUN:
+            return False
+        return fault not in (_fault_in(finding.signature) for finding in found)
+
+    def _by_signature(self, signature: Signature, trace: Trace, tries_needs: bool) -> Ruling:
         if not (names := self._known.candidates.get(signature, ())):
             return Ruling(None, trace)
         outlived: tuple[str, ...] = ()

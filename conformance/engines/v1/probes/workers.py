@@ -70,7 +70,7 @@ class WorkerProcesses:
         return noted[0] if noted else None
 
     def _ask_past_unread_replies(self) -> None:
-        """Once a rank has failed, vLLM leaves the later ranks' replies for the next calls to get."""
+        """Once a rank has failed, vLLM leaves the later ranks' replies for the next calls."""
         for _ in range(_MOST_UNREAD):
             with suppress(RuntimeError, AttributeError):
                 self.pools()
