@@ -129,3 +129,10 @@ def test_drafts_that_only_pad_a_prefill_do_not_move_its_state(engine_for):
     trace = read_trace(Path(__file__).with_name("cases") / "padded-prefill-is-handed-over.toml")
     result = replay(engine_for("0.35.0", "sim"), trace).result
     assert (result.findings, result.reached["prefix cache hit"] > 0) == ([], True)
+
+
+def test_two_engines_that_idle_past_every_time_out_are_not_deadlocked(engine_for):
+    trace = paired((*CALM, Wait(200)))
+    done = replay(engine_for(VERSION, "sim"), trace, every_row=True)
+    assert done.result.findings == []
+    assert done.timeline[-1].in_drain

@@ -46,7 +46,11 @@ class Pair:
 
     @property
     def is_deadlocked(self) -> bool:
-        return self._calm_seconds > 2 * (self._timeout + 2 * self.tick)
+        return self._calm_seconds > 2 * (self._timeout + 2 * self.tick) and self.has_work
+
+    @property
+    def has_work(self) -> bool:
+        return any(each.runnable or each.is_transferring for each in self._sides)
 
     @property
     def _is_calm(self) -> bool:

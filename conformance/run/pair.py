@@ -49,12 +49,12 @@ class PairRun(Run):
         self.unhanded: dict[str, tuple[Add, Tokens]] = {}
 
     def settle(self) -> None:
-        pair, ledgers = self.pair, self._ledgers()
+        pair = self.pair
         self._compile_all()
-        while any(each.runnable or each.is_transferring for each in ledgers) and self._can_go_on():
+        while pair.has_work and self._can_go_on():
             self._let_all_go_on(self.apply)
         if pair.is_deadlocked and not self.stopped:
-            self._note([progress.deadlock(ledgers)])
+            self._note([progress.deadlock(self._ledgers())], needs_drain=True)
         self.stopped |= not self._can_go_on()
 
     def _perform(self, op: Op) -> None:
