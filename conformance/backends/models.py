@@ -7,6 +7,8 @@ from pathlib import Path
 from conformance.trace.model import PRESETS, PRESETS_WITH_IMAGES, takes_eagle_head
 
 _FOLDER = Path(__file__).with_name("presets")
+# vLLM drops the last block of a hit only in a head's own group, so one head has a sliding window.
+_OWN_HEADS = {"gemma4": "eagle-window"}
 
 
 def presets_among(architectures: Collection[str]) -> tuple[str, ...]:
@@ -20,7 +22,8 @@ def presets_among(architectures: Collection[str]) -> tuple[str, ...]:
 
 def with_drafter(model: str, speculation: dict[str, object]) -> dict[str, object]:
     """A copy, since vLLM writes into it."""
-    head = {"model": str(_FOLDER / "eagle")} if takes_eagle_head(model, speculation) else {}
+    folder = _FOLDER / _OWN_HEADS.get(model, "eagle")
+    head = {"model": str(folder)} if takes_eagle_head(model, speculation) else {}
     return speculation | head
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from conformance.trace.errors import unknown
+from conformance.trace.model import PRESETS
 
 _EXIT_CODES = (
     "exit codes: 0 nothing found (for fuzz, nothing new); 1 a violation; 2 bad input; "
@@ -224,7 +225,7 @@ def _engine_flags(command: ArgumentParser, *only: str) -> None:
     add(
         "--model",
         metavar="NAME",
-        help="jamba, mamba, mamba2, nemotron-h, qwen3-next, gemma3, llama, a hub ID or a folder "
+        help=f"{', '.join(PRESETS)}, a hub ID or a folder "
         "(default: the trace's; else jamba, or nemotron-h where the release has no Jamba); fuzz "
         "takes several, with commas, or all for every preset that the release has",
     )

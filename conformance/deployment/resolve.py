@@ -168,7 +168,9 @@ def _stand_in_for_connector(settings: Settings) -> Iterator[str]:
 def _preset_for(profile: Profile, speculation: Any) -> str:
     layers = layers_of(profile)
     if "Mamba" not in layers:
-        return "llama" if layers <= {"attention", "one cache group"} else "gemma3"
+        if "sliding window" in layers:
+            return "gemma4" if len({group.block_size for group in profile.groups}) > 1 else "gemma3"
+        return "llama4" if "chunked local" in layers else "llama"
     if not any(cache.grows for cache in caches_of(profile)):
         return "mamba2"
     if profile.has_delta_net:

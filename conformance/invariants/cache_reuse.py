@@ -8,7 +8,8 @@ hits all of that but its last part of a block, or of a `prefix_match_unit`, if n
 since. Where there is full attention, a third prompt hits the whole blocks that the first two had in
 common. With offloading, a prompt loads the whole blocks of an earlier one, if the host has never
 been full. A Mamba or windowed group keeps what it has computed for each multiple of a retention
-interval. `num_cached_tokens` is a request's first hit. All are warnings: they change no token.
+interval. `num_cached_tokens` is a request's first hit. A request that asks to skip the cache has
+none. All are warnings: they change no token.
 
 Not checked: engines with MTP or EAGLE; with a connector, all but the prompt that begins with
 another; loads with options such as `store_threshold`, or once a copy may fail; sessions, images,
@@ -69,6 +70,15 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
                 f'"{call.label}" was told of {output.cached} cached tokens, '
                 f"and hit {call.requests[0].first_hit}",
                 (call.label,),
+                severity="warning",
+            )
+    for work in ledger.last.work:
+        is_hit = work.start and work.tokens is not None
+        if is_hit and (request := ledger.latest_request[work.name]).call.add.skips_cache:
+            yield Violation(
+                Signature("cache-reuse", "unwanted-hit", "admission: it skips the prefix cache"),
+                f'"{request.label}" asked to skip the prefix cache, and hit {work.start} tokens',
+                (request.label,),
                 severity="warning",
             )
     for block, spared, were_freed_together in ledger.last.early_evictions:

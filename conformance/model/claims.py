@@ -46,9 +46,10 @@ class Claims:
                 continue
             if not 0 < claim.length <= len(tokens := tokens_of(claim.name)):
                 continue
-            *_, last = self._caches[claim.group].hit_needs(claim.length)
+            # A hit that ends with an attention chunk reads nothing of it.
+            own = list(self._caches[claim.group].hit_needs(claim.length))[-1:]
             reader = Sequence(claim.name, tokens, 0, 0)
-            if self._memory.has(block, claim.group, reader, last.start, last.end):
+            if all(self._memory.has(block, claim.group, reader, n.start, n.end) for n in own):
                 self._found_right[block] = content
             else:
                 del self._claims[block]

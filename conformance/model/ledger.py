@@ -274,8 +274,7 @@ class Ledger:
         call.requests += (request,)
         if self.shadow and (call.add.cache_key or call.add.insets):
             self.shadow.keys[event.name] = call.add.cache_key, call.add.insets
-        has_own_rules = call.add.resumable or call.add.insets or call.add.per_token
-        if has_own_rules and self.shadow and self.shadow.residents:
+        if call.add.has_own_cache_rules and self.shadow and self.shadow.residents:
             self.shadow.residents.ignored.add(event.name)
         if call.add.images:
             self._encoder = self._encoder or EncoderCache()

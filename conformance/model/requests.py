@@ -183,8 +183,7 @@ class Request:
     @property
     def has_plain_hits(self) -> bool:
         """Its next admission is its first, and goes by the tokens of its prompt alone."""
-        add = self.call.add
-        return not (self.preemptions or add.resumable or add.insets or add.per_token)
+        return not (self.preemptions or self.call.add.has_own_cache_rules)
 
     @property
     def known_tokens(self) -> Tokens:

@@ -58,6 +58,8 @@ class Feature(StrEnum):
     POOLING = 'pooling, which takes V1 and runner = "pooling"'
     SAMPLING = "sampling, since it pools"
     PENALTIES = "penalties, which take V1"
+    CACHE_EVENTS = "cache events for a request's hits, which take V1 and kv_events_config"
+    CACHE_SKIP = "requests that skip the prefix cache, which take V1"
     OUTPUT_KINDS = "outputs other than cumulative ones"
     STREAMS = "streams, which only V1's async front has"
     LOGPROBS = "a model that computes logprobs"

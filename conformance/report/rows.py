@@ -69,6 +69,8 @@ def _operation(row: Row) -> str:
                 "to the prefill engine" * op.prefill,
                 "grammar" * op.grammar,
                 "penalties" * op.penalties,
+                "skips the prefix cache" * op.skips_cache,
+                "hits reported as cache events" * op.reports_hits,
                 f"{op.outputs} outputs" * (op.outputs != CUMULATIVE),
             ]
             text = f"add {op.id} ({', '.join(filter(None, traits))})"

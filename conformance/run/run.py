@@ -70,6 +70,8 @@ _FOR_AN_ADD: tuple[tuple[Feature, Callable[[Add], object]], ...] = (
     (Feature.IMAGES, attrgetter("images")),
     (Feature.TEXT, lambda add: add.grammar or add.stops_on_string),
     (Feature.PENALTIES, attrgetter("penalties")),
+    (Feature.CACHE_EVENTS, attrgetter("reports_hits")),
+    (Feature.CACHE_SKIP, attrgetter("skips_cache")),
     (Feature.OUTPUT_KINDS, lambda add: add.outputs != CUMULATIVE),
 )
 _TO_COMPARE = {Feature.LOGPROBS, Feature.STEADY_LOGPROBS, Feature.TRUE_STATE}

@@ -117,9 +117,10 @@ class Client:
 
     def tokens_in(self, blocks: int, blocks_for_a_state: int) -> int:
         """About how long a request so many blocks could hold."""
-        growing = sum(cache.grows for cache in self.ledger.caches)
-        for_states = (len(self.ledger.caches) - growing) * blocks_for_a_state
-        return (blocks - for_states) // max(1, growing) * self.profile.block_size
+        block, caches = self.profile.block_size, self.ledger.caches
+        shares = [block / cache.block_size for cache in caches if cache.grows]
+        for_states = (len(caches) - len(shares)) * blocks_for_a_state
+        return int((blocks - for_states) // (sum(shares) or 1)) * block
 
     def free_tokens(self) -> int:
         """The same for the blocks that are free now."""
@@ -152,6 +153,7 @@ class Client:
             priority=shape.priority if Feature.PRIORITY in profile.features else 0,
             outputs=shape.outputs if Feature.OUTPUT_KINDS in profile.features else CUMULATIVE,
             adapter=shape.adapter if Feature.ADAPTERS in profile.features else 0,
+            reports_hits=Feature.CACHE_EVENTS in profile.features and shape.output % 3 > 0,
         )
         if Feature.IMAGES in profile.features:
             add = replace(add, images=tuple(images_for(profile, shape.pictures)))
@@ -246,6 +248,8 @@ class Client:
         prompt = min(max(add.prompt, tokens + how.at_least_one_more), longest_prompt(self.profile))
         prefix = Prefix(call.add.id, min(tokens, prompt))
         add = replace(add, prompt=prompt, prefix=prefix, salt=call.add.salt)
+        if how.skips_cache and Feature.CACHE_SKIP in self.profile.features and not add.resumable:
+            add = replace(add, skips_cache=True)
         if call.add.images and not add.resumable:
             add = replace(add, images=call.add.images)
         if call.add.embeds and not add.resumable:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from conformance.engines import SettingsRefused, SettingUnsupported, StartCrashed, Unsupported
 from conformance.engines.observable import NEED_OWN_WORKER
 from conformance.engines.topology import EXTENSIBLE_CACHE, is_paired, is_small, needs_own_process
+from conformance.model.caches import caches_of
 from conformance.observation.profile import Build, Profile, Setup
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.remote import RemoteRun
@@ -53,6 +54,12 @@ _TIGHT_EVERY = 3
 _DRAWS, _DRAWS_IF_SPREAD, _VARIANTS = 40, 6, 3
 # An engine is the rarest mix among so many draws. One in two is as drawn, as most deployments are.
 _RIVALS, _RIVALS_IF_COSTLY = (1, 4), 12
+# A model with a state has all of attention's ways to go wrong, and more.
+_WITH_STATE = 2
+
+
+def _has_state(profile: Profile) -> bool:
+    return not all(cache.grows for cache in caches_of(profile))
 
 
 class _Shape(NamedTuple):
@@ -220,7 +227,8 @@ class EngineRota:
         return costly[(turn + self._seed) % len(costly)] if costly and place == 2 else usual
 
     def _drawn(self) -> Setup:
-        model, shape = self._random.choice(self.models), self._next_shape()
+        weights = [_WITH_STATE if _has_state(self.firsts[each]) else 1 for each in self.models]
+        model, shape = self._random.choices(self.models, weights)[0], self._next_shape()
         if (model, shape) in self._unfit:
             shape = _Shape(self._usual_fronts[0])
         build, first = self._engine.build, self._first_setups[model]

@@ -54,4 +54,6 @@ def _add(client: Client, add: Add) -> Add:
     if Feature.SCRIPT not in profile.features:
         add = replace(add, remote=0, unsure=0, sends=False, bad_block=None, load=LATER)
     add = replace(add, prefill=add.prefill and Feature.PAIR in profile.features)
+    if Feature.CACHE_EVENTS not in profile.features:
+        add = replace(add, reports_hits=False)
     return add if client.can(add) else Add(add.id, add.prompt, add.max_tokens, prefix=add.prefix)

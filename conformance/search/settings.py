@@ -10,7 +10,7 @@ from conformance.engines.topology import EXTENSIBLE_CACHE, has_worker_processes,
 from conformance.model.caches import blocks_for_one, caches_of
 from conformance.model.caches.attention import Attention
 from conformance.model.caches.base import Sizes
-from conformance.model.caches.local import Local
+from conformance.model.caches.local import ChunkedLocal, Local
 from conformance.observation.profile import Build, Profile
 from conformance.trace.model import NIXL, NIXL_PUSH, SCRIPTED_CONNECTOR, Settings, connector_in
 
@@ -116,16 +116,25 @@ def draw_settings(
         budget = size(_BUDGET, *(max(each, batch * (1 + drafts)) for each in budgets))
         if draw("long_prefill_token_threshold", None, None, block, block, block + 1, 2 * block):
             seldom("long_prefill_token_threshold_adaptive", True)
+        if budget > (least := max(block, batch * (1 + drafts))):
+            seldom("max_num_scheduled_tokens", max(least, budget // 2))
+        if pinned.get("pipeline_parallel_size", 1) != 1:
+            # Its default is beyond any prompt of ours.
+            draw("pp_microbatch_min_tokens", None, block)
     else:
         budget = size(_BUDGET, max(length, batch), max(2 * length, 2 * batch))
 
+    # vLLM does this by itself for a connector that knows of one cache group only.
+    is_one_group = has_window and seldom("disable_hybrid_kv_cache_manager", True)
     caching = draw("enable_prefix_caching", True, True, True, False)
     if caching:
         # vLLM refuses each where it would mean nothing.
         if len(first.groups) > 1 and not has_window:
             draw("prefix_match_unit", None, None, block // 2)
-        if any(type(cache) is not Attention for cache in caches_of(first)):
-            draw("prefix_cache_retention_interval", None, block, 2 * block)
+        retains = any(type(cache) not in (Attention, ChunkedLocal) for cache in caches_of(first))
+        if retains and not is_one_group:
+            hit = block * max(group.block_size for group in first.groups) // first.block_size
+            draw("prefix_cache_retention_interval", None, hit, 2 * hit)
         draw("enable_mamba_shared_prefix_checkpoint", None, True)
         if not policy and draw("cache_aware_admission_window", None, None, 2, 4):
             draw("cache_aware_admission_threshold", None, 0.0, 0.0)
@@ -155,6 +164,7 @@ def draw_settings(
         if draw("kv_cache_metrics", None, True):
             draw("kv_cache_metrics_sample", 1.0)
         draw("enable_logging_iteration_details", None, True)
+        draw("enable_mfu_metrics", None, True)
         if speculation:
             draw("per_request_spec_decode_metrics", None, "detailed")
     if build.has_core_process and caching:
@@ -165,7 +175,8 @@ def draw_settings(
         sizes = Sizes(block, length, in_flight, drafts, bool(caching))
         # About the smallest pool that vLLM accepts: one request of the greatest length, and on V1
         # the null block.
-        one = build.has_core_process + blocks_for_one(first, sizes)
+        one = -(-length // block) if is_one_group else blocks_for_one(first, sizes)
+        one += build.has_core_process
         # One block too few probes where vLLM draws the line.
         few: tuple[int, ...] = (1, 2, one // 2)
         spare = (0, *few) if is_tight and build.has_core_process else few

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeVar
 
+from conformance.model.caches import caches_of
+from conformance.model.caches.local import Local
 from conformance.observation.profile import Profile
 from conformance.search.routes import Route
 from conformance.trace.ops import CUMULATIVE, LATER, TOKEN, Embeds, Image
@@ -25,6 +27,7 @@ class Begins(NamedTuple):
     sharing: Literal["its prompt", "all of mine", "half its prompt", "its prompt and answer"]
     at_least_one_more: bool
     with_another_key: bool = False
+    skips_cache: bool = False  # as a request for its prompt's logprobs does
 
 
 class Stops(NamedTuple):
@@ -131,9 +134,13 @@ def longest_prompt(profile: Profile) -> int:
 
 @lru_cache(maxsize=8)
 def _edges(profile: Profile) -> list[int]:
-    """Block, chunk, budget, pool and model length, each plus and minus one."""
+    """Block, window, chunk, budget, pool and model length, each plus and minus one."""
     block, longest = profile.block_size, longest_prompt(profile)
-    limits = (2, block, 2 * block, 3 * block, profile.chunk, profile.token_budget, longest)
+    caches = caches_of(profile)
+    sizes = {block, *(cache.block_size for cache in caches if cache.grows)}
+    limits = [size * times for size in sizes for times in (1, 2, 3)]
+    limits += [cache.details for cache in caches if isinstance(cache, Local)]
+    limits += [2, profile.chunk, profile.token_budget, longest]
     around = {edge + step for edge in (*limits, profile.blocks * block) for step in (-1, 0, 1)}
     return sorted(length for length in around if 0 < length <= longest)
 

@@ -56,6 +56,7 @@ _TRAITS: list[Trait] = [
     *[Penalized()] * 48,
     *_BEGINNINGS * 3,
     *(each._replace(with_another_key=True) for each in _BEGINNINGS),
+    *(each._replace(skips_cache=True) for each in _BEGINNINGS),
     *map(Stops, range(48)),
     *(Stops(position, STRING) for position in range(24)),
     *(Constrained(*each) for each in product((0, 0, 1, 2, None) * 2, (False, False, False, True))),
@@ -80,7 +81,9 @@ _LINKS = product(_HAS, _LOADS, _UNSURE, _BAD_BLOCKS, (False, False, True))
 _links = among(*(Link(*each)._replace(route=route) for each, route in zip(_LINKS, cycle(ROUTES))))
 picks = st.integers(0, PICKS - 1)
 few_steps = st.integers(0, 3)
-beginnings = among(*_BEGINNINGS)
+beginnings = among(
+    *_BEGINNINGS * 2, *(each._replace(skips_cache=True) for each in _BEGINNINGS[::4])
+)
 manners = among(*(Manner(*each) for each in product((False, True), (False, False, True))))
 _CLEARINGS = ((False, False), (False, False), (True, False), (False, True))
 pauses = among(*(Pause(mode, *clearing) for clearing in _CLEARINGS for mode in PAUSE_MODES))

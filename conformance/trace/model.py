@@ -7,9 +7,26 @@ from conformance.trace.ops import Op
 FORMAT = 1
 FRONTS = ("sync", "async")
 BACKENDS = ("gpu", "cpu", "sim")
-PRESETS = ("jamba", "mamba", "mamba2", "nemotron-h", "qwen3-next", "qwen3.5", "gemma3", "llama")
+PRESETS = (
+    "jamba",
+    "mamba",
+    "mamba2",
+    "nemotron-h",
+    "qwen3-next",
+    "qwen3.5",
+    "gemma3",
+    "llama",
+    "gemma4",
+    "llama4",
+)
 PRESETS_WITH_IMAGES = ("qwen3.5",)
-PRESETS_WITH_EAGLE = ("nemotron-h", "gemma3", "llama")  # as wide as our one head
+PRESETS_WITH_EAGLE = (
+    "nemotron-h",
+    "gemma3",
+    "llama",
+    "gemma4",
+    "llama4",
+)  # as wide as our one head
 ALL_PRESETS = "all"  # among the models of a search
 INVARIANTS = (
     "slot-count",

@@ -80,11 +80,18 @@ class Add:
     sends: bool = False
     hash_ids: tuple[int, ...] = ()
     prefill: bool = False
+    reports_hits: bool = False
+    skips_cache: bool = False
 
     @property
     def is_scripted(self) -> bool:
         """Whether the scripted connector has a part in it."""
         return bool(self.remote or self.unsure or self.sends)
+
+    @property
+    def has_own_cache_rules(self) -> bool:
+        """What it hits does not follow from its prompt's tokens alone."""
+        return bool(self.resumable or self.insets or self.per_token or self.skips_cache)
 
     @property
     def insets(self) -> tuple[Inset, ...]:

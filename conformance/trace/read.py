@@ -119,6 +119,7 @@ def refuse_contradictions(add: Add) -> None:
         "embeds": add.embeds,
         "a stop string": add.stop_on == STRING,
         "a grammar": add.grammar,
+        "skips_cache": add.skips_cache,
     }
     for what, has_it in not_for_sessions.items() if add.resumable else ():
         if has_it:
@@ -173,6 +174,8 @@ _FIELDS: dict[str, Callable[[object], object]] = {
     "stop_on": lambda value: values.choice(value, "kind of stop", STOP_KINDS),
     "grammar": values.flag,
     "penalties": values.flag,
+    "reports_hits": values.flag,
+    "skips_cache": values.flag,
     "fails": values.flag,
     "clear_cache": values.flag,
     "sleep": values.flag,

@@ -12,7 +12,12 @@ _Stretch = Callable[[int], int]
 _Inset = TypeVar("_Inset", bound=Inset)
 
 _UNIT = "prefix_match_unit"
-_BUDGETS = ("max_num_batched_tokens", "long_prefill_token_threshold")
+_BUDGETS = (
+    "max_num_batched_tokens",
+    "max_num_scheduled_tokens",
+    "long_prefill_token_threshold",
+    "pp_microbatch_min_tokens",
+)
 _IN_PROPORTION = (
     _UNIT,
     "prefix_cache_retention_interval",
@@ -20,7 +25,12 @@ _IN_PROPORTION = (
     "encoder_cache_size",
 )
 _PRESET_POSITIONS = 4096
-PRESET_WINDOWS = {"gemma3": 10}
+# How far back a preset's local attention reads, under its config's name for that.
+PRESET_WINDOWS = {
+    "gemma3": {"sliding_window": 10},
+    "gemma4": {"sliding_window": 7},
+    "llama4": {"attention_chunk_size": 16},
+}
 
 
 def stretched(
@@ -65,8 +75,8 @@ def _settings(trace: Trace, block: int, length: int, times: int, stretch: _Stret
     overrides = {}
     if trace.model in PRESETS and stretch(length) > _PRESET_POSITIONS:
         overrides["max_position_embeddings"] = stretch(length)
-    if trace.model in PRESET_WINDOWS:
-        overrides["sliding_window"] = stretch(PRESET_WINDOWS[trace.model])
+    for name, window in PRESET_WINDOWS.get(trace.model or "", {}).items():
+        overrides[name] = stretch(window)
     return {**settings, "hf_overrides": overrides} if overrides else settings
 
 

@@ -121,6 +121,19 @@ _LOADED_STATE_IS_COUNTED = _fix(
     "physical_block_cap = 1 + ",
     "physical_block_cap = 1 + (num_local_computed_tokens < total_computed_tokens < num_tokens) + ",
 )
+_LOADS_A_TOKEN_LESS = _fix(
+    f"{_SCHEDULER}.schedule",
+    "connector_prefix_cache_hits = num_external_computed_tokens",
+    "num_external_computed_tokens -= load_kv_async and "
+    "num_new_local_computed_tokens + num_external_computed_tokens == request.num_tokens; "
+    "load_kv_async &= num_external_computed_tokens > 0; "
+    "connector_prefix_cache_hits = num_external_computed_tokens",
+)
+_PREFILLS_A_TOKEN_LESS = _fix(
+    f"{_NIXL}.base_scheduler:NixlBaseConnectorScheduler._prefill_backoff",
+    "1 if self._has_mamba",
+    "1 if self.vllm_config.model_config.attention_chunk_size or self._has_mamba",
+)
 _NO_ATTENTION_IS_NEEDED = _fix(
     f"{_NIXL_WORKER}._build_fa_remote",
     "i for i, t in enumerate(self._group_spec_types) if _is_attention_spec(t)",
@@ -353,14 +366,15 @@ FIXES = {
         "self._spec_decode_step_blocks",
         "self._spec_decode_step_blocks * bool(self.running or self.kv_holding_waiting)",
     ),
-    "whole-load-loses-window-edge": _fix(
-        f"{_SCHEDULER}.schedule",
-        "connector_prefix_cache_hits = num_external_computed_tokens",
-        "num_external_computed_tokens -= load_kv_async and "
-        "num_new_local_computed_tokens + num_external_computed_tokens == request.num_tokens; "
-        "load_kv_async &= num_external_computed_tokens > 0; "
-        "connector_prefix_cache_hits = num_external_computed_tokens",
+    "whole-load-loses-window-edge": _LOADS_A_TOKEN_LESS,
+    "whole-load-loses-attention-chunk": _LOADS_A_TOKEN_LESS,
+    "reported-partial-hit-raises": _fix(
+        "v1.core.block_pool:BlockPool.emit_cached_block_events",
+        "for i in range(num_cached_blocks):",
+        "for i in range(num_cached_blocks := min(num_cached_blocks, len(block_hashes))):",
     ),
+    "nixl-dies-at-chunk-end": _PREFILLS_A_TOKEN_LESS,
+    "nixl-dies-at-chunk-end-push": _PREFILLS_A_TOKEN_LESS,
     "longest-pooled-prompt-stalls": _fix(
         f"{_SCHEDULER}.schedule",
         "- self.num_sampled_tokens_per_step,",

@@ -19,6 +19,8 @@ _LOADED_LATE = (
 # What only some engines import. It takes seconds, in each new process.
 _LOADED_BY_SOME = (
     "model_executor.models.gemma3",
+    "model_executor.models.gemma4",
+    "model_executor.models.llama4",
     "model_executor.models.llama_eagle",
     "model_executor.models.mamba2",
     "model_executor.models.nemotron_h",

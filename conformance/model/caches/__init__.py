@@ -23,4 +23,12 @@ def blocks_for_one(profile: Profile, other: Sizes | None = None) -> int:
     in_flight = profile.token_budget * profile.in_flight
     lengths = profile.block_size, profile.max_model_len, in_flight, profile.lookahead
     sizes = other or Sizes(*lengths, profile.caches_prefixes)
-    return sum(cache.blocks_to_start(sizes) for cache in caches_of(profile))
+    # vLLM gives a group whose tokens take less memory larger blocks, in proportion.
+    return sum(
+        cache.blocks_to_start(
+            sizes._replace(block=sizes.block * cache.block_size // profile.block_size)
+            if cache.grows
+            else sizes
+        )
+        for cache in caches_of(profile)
+    )

@@ -102,6 +102,10 @@ def params_for(add: Add, profile: Profile, engine: Any) -> Any:
         arguments["structured_outputs"] = StructuredOutputsParams(regex=_GRAMMAR)
     if add.is_scripted:
         arguments["extra_args"] = import_module(_SCRIPTED).params_for(add)
+    if add.reports_hits:
+        arguments["extra_args"] = arguments.get("extra_args", {}) | {"kv_cache_report_mode": "full"}
+    if add.skips_cache:
+        arguments["skip_reading_prefix_cache"] = True
     if add.penalties:
         arguments |= {"frequency_penalty": PENALTY, "presence_penalty": PENALTY}
     return SamplingParams(**arguments, output_kind=_OUTPUT_KINDS[add.outputs])

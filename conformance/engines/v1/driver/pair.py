@@ -107,11 +107,11 @@ class PairedAdapter(SyncAdapter):
         params = super()._params_for(add)
         if add.prefill and self._prefills:
             roles = {"do_remote_decode": True, "do_remote_prefill": False}
-            params.extra_args = {"kv_transfer_params": roles}
+            params.extra_args = (params.extra_args or {}) | {"kv_transfer_params": roles}
             if self.profile.pairing and self.profile.pairing.pushes:
                 self._for_decode[add.id] = self._before_any_answer(add)
         elif add.prefill and (handed := self.peer._for_decode.pop(add.id, None)):
-            params.extra_args = {"kv_transfer_params": handed}
+            params.extra_args = (params.extra_args or {}) | {"kv_transfer_params": handed}
         return params
 
     def _before_any_answer(self, add: Add) -> dict[str, object]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
-from conformance.engines import EngineError
+from conformance.engines import EngineError, SettingsRefused
 from conformance.observation.profile import Checkpoints, Group
 
 # By exact class, since a subclass keeps other blocks: each one's kind, and where its length is.
@@ -22,11 +22,19 @@ def group_of(manager: Any) -> Group:
     if type(manager) in _LOCAL:
         kind, length = _LOCAL[type(manager)]
         declared = manager if hasattr(manager, length) else manager.manager_config.params
-        return Group(kind, manager.block_size, getattr(declared, length))
+        return _local(Group(kind, manager.block_size, getattr(declared, length)))
     raise EngineError(
         f"cannot observe a model with a {type(manager).__name__}: only Mamba layers and full, "
         "sliding-window and chunked-local attention are modelled"
     )
+
+
+def _local(group: Group) -> Group:
+    """vLLM would start, and assert this at the first step. Only a preset has so small a chunk."""
+    if group.kind == "chunked local" and group.details % group.block_size:
+        reason = "the model's attention chunk is no multiple of block_size"
+        raise SettingsRefused(f"{reason}: they are {group.details} and {group.block_size}", reason)
+    return group
 
 
 def _mamba(manager: Any) -> Group:

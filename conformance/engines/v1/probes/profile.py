@@ -20,6 +20,8 @@ _OF_SAMPLING = {
     Feature.TEXT,
     Feature.PENALTIES,
     Feature.OUTPUT_KINDS,
+    Feature.CACHE_EVENTS,
+    Feature.CACHE_SKIP,
 }
 
 
@@ -53,6 +55,8 @@ def profile_of(
         features.remove(Feature.SLEEP)
     if not model.enable_prompt_embeds:
         features.remove(Feature.EMBEDS)
+    if not config.kv_events_config:
+        features.remove(Feature.CACHE_EVENTS)
     features -= _OF_SAMPLING if model.runner_type == "pooling" else {Feature.POOLING}
     if not is_steady(model):
         features.remove(Feature.STEADY_LOGPROBS)
