@@ -66,6 +66,21 @@ def test_no_load_is_owed_of_what_the_host_may_lack(engine_for, trace):
     assert not replay(engine_for(VERSION, "sim"), trace).result.findings
 
 
+@pytest.mark.parametrize("is_planted", [False, True])
+def test_a_request_that_skips_the_cache_has_no_hit_and_is_owed_none(engine_for, is_planted):
+    skipping, finish = _served("b", 41, 40)
+    ops = *_served("a", 40), replace(skipping, skips_cache=True), finish
+    engine = engine_for(VERSION, "sim", "cache-is-never-skipped" * is_planted)
+    found = replay(engine, Trace(ops, _SIZES, "nemotron-h")).result.findings
+    assert [each.signature.kind for each in found] == ["unwanted-hit"] * is_planted
+
+
+def test_a_block_that_ends_an_attention_chunk_is_not_doubted(engine_for):
+    run = _searched(engine_for(VERSION, "sim"), Trace(_served("a", 40), _SIZES, "llama4"))
+    assert not run.sightings
+    assert [op.id for op in run.ops if isinstance(op, Add)] == ["a"]
+
+
 def _searched(engine, trace):
     start_for(engine, trace)
     run = RemoteRun(engine)

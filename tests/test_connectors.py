@@ -207,3 +207,9 @@ def test_a_users_own_connector_is_observed_with_no_code_for_it(tmp_path):
 def test_a_second_failed_load_does_not_hide_the_first_from_the_steps_in_flight(engine_for):
     trace = read_trace(Path(__file__).with_name("cases") / "two-loads-fail-in-flight.toml")
     assert replay(engine_for("0.35.0", "sim"), trace).result.findings == []
+
+
+def test_blocks_that_are_borrowed_in_turn_are_not_kept_whatever_the_last_operation(engine_for):
+    trace = read_trace(Path(__file__).with_name("cases") / "copies-go-on-beside-a-session.toml")
+    findings = replay(engine_for("0.35.0", "sim"), trace).result.findings
+    assert [finding.signature.kind for finding in findings] == ["livelock"]

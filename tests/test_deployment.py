@@ -83,6 +83,13 @@ def test_a_bad_configuration_is_named_and_no_value_repeated(engine_for, tmp_path
 
 
 _NIXL = """--kv-transfer-config '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'"""
+_EVENTS = """--kv-events-config '{"enable_kv_cache_events": true, "publisher": "zmq"}'"""
+
+
+def test_a_deployments_cache_events_are_published_nowhere(engine_for):
+    deployment = resolve(engine_for(VERSION, "sim"), read_words(f"vllm serve llama {_EVENTS}"))
+    for settings in (deployment.settings, deployment.features):
+        assert settings["kv_events_config"] == {"enable_kv_cache_events": True, "publisher": "null"}
 
 
 @pytest.mark.parametrize(
@@ -92,6 +99,17 @@ _NIXL = """--kv-transfer-config '{"kv_connector": "NixlConnector", "kv_role": "k
         (f"llama {_NIXL}", "pull-reads-blocks-after-lost-lease", "push-load-is-never-given-up"),
         ("nemotron-h", "session-resumes-past-stop-token", "resume-from-unwritten-state"),
         (f"gemma3 {_NIXL}", "whole-load-loses-window-edge", "failed-sync-load-is-not-taken-back"),
+        (
+            f"llama4 --block-size 16 {_NIXL}",
+            "nixl-dies-at-chunk-end",
+            "offload-reset-stores-stale-window",
+        ),
+        (f"gemma4 {_NIXL}", "whole-load-loses-window-edge", "nixl-dies-at-chunk-end"),
+        (
+            f"nemotron-h --enable-prefix-caching --prefix-match-unit 8 --block-size 16 {_EVENTS}",
+            "reported-partial-hit-raises",
+            "resume-from-unwritten-state",
+        ),
     ],
 )
 def test_a_yes_is_replayed_and_a_no_names_what_is_lacking(engine_for, flags, yes, no):

@@ -264,6 +264,8 @@ def test_a_reported_bug_can_be_put_back_and_spares_a_plain_request(engine_for, n
         ({"salt": 1}, "cache salts"),
         ({"outputs": "delta"}, "outputs"),
         ({"penalties": True}, "penalties"),
+        ({"skips_cache": True}, "skip the prefix cache"),
+        ({"reports_hits": True}, "cache events"),
     ],
 )
 def test_v0_refuses_by_name(engine_for, field, named):
@@ -276,6 +278,7 @@ def test_v0_refuses_by_name(engine_for, field, named):
     [
         ({"outputs": "deltas"}, "'delta'"),
         ({"outputs": "final", "resumable": True}, "final output"),
+        ({"skips_cache": True, "resumable": True}, "cannot have skips_cache"),
         ({"salt": -1}, "salt"),
         ({"penalties": True, "stop_after": 1}, "penalties cannot have stop_after"),
     ],

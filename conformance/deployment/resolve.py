@@ -48,7 +48,8 @@ AMOUNTS: Settings = {
     "prefix_cache_retention_interval": BLOCK,
     "prefix_match_unit": BLOCK // 2,
 }
-FEATURES = frozenset((*_SWITCHES, *AMOUNTS, _CONNECTOR, _SPECULATION))
+_EVENTS = "kv_events_config"
+FEATURES = frozenset((*_SWITCHES, *AMOUNTS, _CONNECTOR, _SPECULATION, _EVENTS))
 _SIZES = (
     "block_size",
     "max_model_len",
@@ -111,6 +112,7 @@ def resolve(engine: SupervisedEngine, words: Words) -> Deployment:
         model = values.model(str(beside) if values.existing_folder(str(beside)) else name)
     settings = {key: given[key] for key in (*FEATURES, *_SIZES, *_OF_THE_MODEL) if key in given}
     notes = list(_stand_in_for_connector(settings))
+    _publish_nothing(settings)
     speculation: Any = settings.pop(_SPECULATION, None)
     stages = settings.pop("pipeline_parallel_size", 1)
     # Neither a drafter nor a stage changes the kinds of cache, and both are slow to start.
@@ -148,6 +150,13 @@ def _connector_of(given: Settings) -> frozenset[str]:
     options = transfer.get("kv_connector_extra_config", {})
     switches = (f"{name}=true" for name in options if options[name] is True)
     return frozenset(filter(None, (connector_in(given), *switches)))
+
+
+def _publish_nothing(settings: Settings) -> None:
+    """Cache events are made as in the deployment, and go to none of its addresses."""
+    events: Any = settings.pop(_EVENTS, None) or {}
+    if events.get("enable_kv_cache_events"):
+        settings[_EVENTS] = {"enable_kv_cache_events": True, "publisher": "null"}
 
 
 def _stand_in_for_connector(settings: Settings) -> Iterator[str]:

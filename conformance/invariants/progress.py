@@ -16,7 +16,7 @@ from conformance.findings.violations import Signature, Violation
 from conformance.model.ledger import Ledger
 from conformance.model.requests import Phase, Request
 from conformance.observation.snapshot import Snapshot
-from conformance.trace.ops import WAIT
+from conformance.trace.ops import WAIT, Step
 from conformance.triage import causes
 
 # More than any pipeline of outstanding decisions, or one multi-step decision, takes to empty.
@@ -36,7 +36,8 @@ def is_stuck(ledger: Ledger) -> bool:
 
 def owed_by_connector(ledger: Ledger) -> dict[str, Collection[Request]]:
     """What everything waits for that only the connector can give, and for whom."""
-    if ledger.steps_transferring <= ledger.transfers.patience:
+    # Only a step tells an engine that is idle from one that was not asked to decide.
+    if type(ledger.last.op) is not Step or ledger.steps_transferring <= ledger.transfers.patience:
         return {}
     transfers = ledger.transfers
     if not transfers.in_use and _keeps_borrowed_block(ledger):
@@ -66,7 +67,7 @@ def deadlock(ledgers: Iterable[Ledger]) -> Violation:
 
 
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
-    if not is_stuck(ledger) or owed_by_connector(ledger):
+    if type(ledger.last.op) is not Step or not is_stuck(ledger) or owed_by_connector(ledger):
         return
     live = ledger.live()
     if any(request.phase is Phase.AWAITING for request in live):

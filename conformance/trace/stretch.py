@@ -28,7 +28,7 @@ _PRESET_POSITIONS = 4096
 # How far back a preset's local attention reads, under its config's name for that.
 PRESET_WINDOWS = {
     "gemma3": {"sliding_window": 10},
-    "gemma4": {"sliding_window": 7},
+    "gemma4": {"sliding_window": 10},
     "llama4": {"attention_chunk_size": 16},
 }
 

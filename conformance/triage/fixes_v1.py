@@ -372,6 +372,7 @@ FIXES = {
         "v1.core.block_pool:BlockPool.emit_cached_block_events",
         "for i in range(num_cached_blocks):",
         "for i in range(num_cached_blocks := min(num_cached_blocks, len(block_hashes))):",
+        on=("0.26.0", *_NEWEST),
     ),
     "nixl-dies-at-chunk-end": _PREFILLS_A_TOKEN_LESS,
     "nixl-dies-at-chunk-end-push": _PREFILLS_A_TOKEN_LESS,

@@ -1,7 +1,6 @@
 """Builds and drives V1 engines on the cpu backend. Importing this installs the backend."""
 
 import contextlib
-import json
 import os
 import random
 from pathlib import Path
@@ -15,17 +14,16 @@ cpu_v1.install()
 
 from vllm import EngineArgs, LLMEngine, ModelRegistry, SamplingParams  # noqa: E402
 
+from conformance.backends.models import presets_among  # noqa: E402
 from conformance.backends.weights import redraw_weights  # noqa: E402
 from conformance.trace.model import PRESETS_WITH_IMAGES  # noqa: E402
 
 FOLDER = Path(backends.__file__).parent / "presets"
+# The language model of the one with images is qwen3-next's, and its encoder has no stand-in.
 PRESETS = [
-    config.parent.name
-    for config in sorted(FOLDER.glob("*/config.json"))
-    if set(json.loads(config.read_text()).get("architectures", ()))
-    & set(ModelRegistry.get_supported_archs())
-    # Its language model's layers are qwen3-next's, and its encoder has no stand-in.
-    and config.parent.name not in PRESETS_WITH_IMAGES
+    preset
+    for preset in presets_among(ModelRegistry.get_supported_archs())
+    if preset not in PRESETS_WITH_IMAGES
 ]
 HYBRIDS = [preset for preset in PRESETS if preset in ("jamba", "nemotron-h", "qwen3-next")]
 WITHOUT_ATTENTION = ("mamba", "mamba2")

@@ -402,6 +402,9 @@ STREAM_FAULTS = {
 
 _ON_ABORT = f"{_SCHEDULER}.finish_requests", "valid_requests.append(request)"
 OTHER_EDITS = {
+    "cache-is-never-skipped": Edit(
+        "v1.request:Request.get_prefix_cache_hit_limit", "params.skip_reading_prefix_cache", "False"
+    ),
     "failed-store-is-used": Edit(
         "v1.kv_offload.cpu.manager:CPUOffloadingManager._complete_store", "if success:", "if True:"
     ),

@@ -68,7 +68,11 @@ def main():
         def measure(trace):
             return measured(engine(backend_for(NEWEST, trace)), trace)
 
-        every = {name: tables.part(f"impact {name}", measure, t) for name, t in OPEN.items()}
+        kept = json.loads(OF_FIXTURES.read_text()) if tables.is_kept(OF_FIXTURES) else {}
+        every = {
+            name: kept.get(name) or tables.part(f"impact {name}", measure, trace)
+            for name, trace in OPEN.items()
+        }
     OF_FIXTURES.write_text(f"{json.dumps(every, indent=1)}\n")
     README.write_text(HEADLINE.sub(headline(), README.read_text()))
     header = ["fixture", "harm", "shift", "who can cause it", "needs", "CUDA's sizes"]

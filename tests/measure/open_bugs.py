@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from operator import itemgetter
 
+from conformance.search.machine import Lifecycle
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.write import dumps
 from conformance.triage.evidence import FIXES, Judge
@@ -23,6 +24,17 @@ class Generating(Timed):
 
     def _new_run(self, explores=False):
         return super()._new_run()
+
+
+class _PlainRules(Lifecycle):
+    """Less each rule that only puts together what the others can do."""
+
+    serve = abort_in_phase = retry = give_up_late = None
+    crowd = overcommit = branch = come_back = burst = None
+
+
+class WithPlainRules(Timed):
+    machine = _PlainRules
 
 
 def bugs():

@@ -19,8 +19,12 @@ from tests.measure import catches, covered, fresh_faults, open_bugs, tables, unr
 # Why a fault changes nothing or a region is not reached: model-written, from reading vLLM's code.
 NOTES = tomllib.loads(Path(__file__).with_name("search_notes.toml").read_text())
 SEEDS, LONG, SHORT = (1, 2, 3), 600, 180
-_SEEDS_OF = {"guided": SEEDS, "generated": SEEDS[:2]}
-_SEARCHES = {"guided": catches.Timed, "generated": open_bugs.Generating}
+_SEEDS_OF = {"guided": SEEDS, "generated": SEEDS[:1], "plain rules": SEEDS[:1]}
+_SEARCHES = {
+    "guided": catches.Timed,
+    "generated": open_bugs.Generating,
+    "plain rules": open_bugs.WithPlainRules,
+}
 _REGIONS = {
     "scheduler": "v1.core.sched.",
     "cache managers": "v1.core.",
@@ -35,11 +39,6 @@ def measure(source, seed, count):
     with ProcessPoolExecutor(2, max_tasks_per_child=1) as pool:
         part = partial(pool.submit, tables.part)
         lines = part("lines", fresh_faults.executed_lines)
-        met = {
-            (how, each): part(f"{how} {each}", open_bugs.first_meetings, search, each, LONG)
-            for how, search in _SEARCHES.items()
-            for each in _SEEDS_OF[how]
-        }
         others = {
             "coverage": part("branches", catches.coverage, LONG),
             **{
@@ -51,6 +50,11 @@ def measure(source, seed, count):
         theirs = part(f"their tests {seed} {count}", fresh_faults.by_their_tests, names, source)
         searched = [name for name in names if name not in NOTES["unchanged"]]
         races = [pool.submit(fresh_faults.race, searched[at::4]) for at in range(4)]
+        met = {
+            (how, each): part(f"{how} {each}", open_bugs.first_meetings, search, each, LONG)
+            for how, search in _SEARCHES.items()
+            for each in _SEEDS_OF[how]
+        }
     ours = {name: found for race in races for name, found in race.result().items()}
     done = {key: future.result() for key, future in (met | others).items()}
     return names, ours, theirs.result(), done

@@ -1,6 +1,7 @@
 """What a V1 release offers, and which adapter drives it."""
 
 from vllm import ModelRegistry
+from vllm.config.model_arch import ModelArchitectureConfig
 from vllm.v1.executor.multiproc_executor import WorkerProc
 
 from conformance.backends import accelerator, models
@@ -19,6 +20,13 @@ from conformance.observation.profile import Build, Setup
 from conformance.trace.model import FRONTS
 
 _MOST_SIM_WORKERS = 8
+_GEMMA_4 = "Gemma4ForCausalLM"
+
+
+def _architectures() -> set[str]:
+    names = set(ModelRegistry.get_supported_archs())
+    # Today's transformers gives Gemma 4 a config for each layer, which older releases cannot read.
+    return names if hasattr(ModelArchitectureConfig, "__getitem__") else names - {_GEMMA_4}
 
 
 def describe(version: str, backend: str) -> Build:
@@ -28,7 +36,7 @@ def describe(version: str, backend: str) -> Build:
         version=version,
         backend=backend,
         fronts=FRONTS,
-        presets=models.presets_among(ModelRegistry.get_supported_archs()),
+        presets=models.presets_among(_architectures()),
         settings=AVAILABLE,
         # On a device each drafter compiles kernels of its own, and we have never run one there.
         tunable=tunable - {"speculative_config"} if backend == "gpu" else tunable,
