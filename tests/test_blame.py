@@ -137,9 +137,9 @@ import torch
 from conformance.backends.cpu_v1 import transfers
 
 def copy(source, target, size):
-    with transfers._on_stream(stream := transfers._Stream()):
+    with transfers.on_stream(stream := transfers.Stream()):
         transfers._start_copy(*(torch.tensor([each]) for each in (source, target, size)))
-    (event := transfers._Event()).record(stream)
+    (event := transfers.Event()).record(stream)
     return event
 
 one, two = torch.ones(64, dtype=torch.int8), torch.zeros(64, dtype=torch.int8)

@@ -44,6 +44,7 @@ AMOUNTS: Settings = {
     "max_async_kv_loads_per_step": 1,
     "max_loras": 2,
     "max_num_inflight_kv_loads": 1,
+    "max_num_scheduled_tokens": BLOCK,
     "pipeline_parallel_size": 2,
     "prefix_cache_retention_interval": BLOCK,
     "prefix_match_unit": BLOCK // 2,

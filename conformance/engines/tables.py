@@ -10,6 +10,8 @@ _CONTAINERS = (dict, list, set, frozenset, deque, tuple)
 # Settings, models and pools hold no requests, or are counted by `slot-count`. An object cache
 # is scratch space, overwritten before it is read.
 _NOT_ENTERED = ("Config", "Module", "KVCacheBlock", "BlockPool", "Allocator", "PyObjectCache")
+# vLLM's own code drops the oldest of these, at a length that no example reaches.
+_TRIMMED = {"CPUOffloadingManager._finished_req_ids"}
 _PACKAGES = ["vllm", "conformance.backends"]
 _CONTAINER, _TEXT, _ENTERED = "container", "text", "entered"
 
@@ -42,7 +44,8 @@ def tables_holding(roots: Iterable[object], names: Collection[str]) -> Tables:
                 # Nor is a constant, such as the names of the tasks, which an ID may equal.
                 kept = wanted.intersection(chain(*map(_ids_of, items)))
                 if kept and not _is_constant(value):
-                    found.setdefault(_name(type(owner), attribute), set()).update(kept)
+                    if not _is_bounded(table := _name(type(owner), attribute), value):
+                        found.setdefault(table, set()).update(kept)
                     continue
             else:
                 continue
@@ -54,7 +57,14 @@ def tables_holding(roots: Iterable[object], names: Collection[str]) -> Tables:
 
 
 def _is_constant(value: object) -> bool:
-    return isinstance(value, tuple | frozenset) and all(isinstance(item, str) for item in value)
+    if isinstance(value, tuple | frozenset):
+        return all(isinstance(item, str | int) or _is_constant(item) for item in value)
+    return False
+
+
+def _is_bounded(table: str, value: object) -> bool:
+    """A history of the latest so many requests is no leak."""
+    return table in _TRIMMED or (isinstance(value, deque) and value.maxlen is not None)
 
 
 def _name(cls: type, attribute: str) -> str:

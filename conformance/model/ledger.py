@@ -302,7 +302,9 @@ class Ledger:
         request.preemptions += 1
         if self._repeats:
             self._repeats.interrupt(event.name)
-        if self._turns and self.last.decided and not self.last.is_resetting:
+        # A reset or a failed load names its own victims.
+        is_chosen = self.last.decided and not (self.last.is_resetting or self.last.is_answered)
+        if self._turns and is_chosen:
             self.last.out_of_turn += tuple(self._turns.of_preemption(request, reached))
         request.preempted_in = self.decisions
         if request.phase is not Phase.ENDED:
@@ -312,7 +314,7 @@ class Ledger:
 
     def _deciding(self, event: Deciding) -> None:
         self.decisions += 1
-        self.last.decided = True
+        self.last.decided, self.last.is_answered = True, False
         self.for_shadow(event)
 
     def _evicted(self, event: Evicted) -> None:
@@ -429,6 +431,7 @@ class Ledger:
         self.last.delivered.append((name, request))
 
     def _sampled(self, event: Sampled) -> None:
+        self.last.is_answered = True
         for name, tokens in event.tokens.items():
             self.latest_request[name].sampled += tokens
             if self._repeats and tokens:

@@ -154,6 +154,9 @@ class Shadow:
                     bad += self._bad_reads(cache, misses)
             for cache in self._caches:
                 cache.write(memory, tasks)
+            for name, group, offset, block in execution.checkpoints:
+                for task in (each for each in tasks if each.sequence.name == name):
+                    self._caches[group].save_checkpoint(memory, task, offset, block)
             if residents:
                 residents.note_writes(tasks)
             for cache in self._caches:

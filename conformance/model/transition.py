@@ -54,6 +54,7 @@ class Transition:
     failure: Failed | None = None
     is_resetting = False  # the prefix cache, and that has not returned
     decided = False
+    is_answered = False  # the scheduler has had an output since it last decided
     executed = False  # the worker received a batch, which may be empty
     ran = False  # the model
     advanced = False

@@ -75,6 +75,15 @@ class Work(NamedTuple):
     sequence: int = 0
 
 
+class Checkpoint(NamedTuple):
+    """The worker is to save a Mamba state from inside a prefill, in a block outside its table."""
+
+    name: str
+    group: int
+    offset: int  # from the start of that work
+    block: int
+
+
 class Executed(NamedTuple):
     """The worker's model runner received a batch, which may be empty."""
 
@@ -87,6 +96,7 @@ class Executed(NamedTuple):
     # The worker first drops these images' outputs, by vLLM's keys, and then encodes the others.
     dropped_images: tuple[str, ...] = ()
     encoded: tuple[tuple[str, int], ...] = ()  # a request, and which of its images
+    checkpoints: tuple[Checkpoint, ...] = ()
 
 
 class Sampled(NamedTuple):

@@ -19,6 +19,7 @@ class Checkpoints(NamedTuple):
     start_grid: int  # so must the prefill's start be, and at least this far before it
     stride: int  # and the distance between the two
     drops_one: bool = False  # it comes a place earlier, for a drafter that cannot use the last
+    are_ordered: bool = False  # each by the scheduler. The worker then has no rule of its own
 
 
 class Group(NamedTuple):

@@ -33,6 +33,7 @@ class Release(NamedTuple):
 
 
 _MAMBA_1 = ("jamba", "mamba")
+_BEFORE_GEMMA_4 = tuple(each for each in PRESETS if each != "gemma4")
 SUPPORTED = (
     Release("0.5.1", "2024-07-25", ("jamba",), True, 3.0, 6.0),
     Release("0.5.2", "2024-07-25", ("jamba",), True, 3.0, 6.0),
@@ -42,7 +43,16 @@ SUPPORTED = (
     Release("0.6.5", "2024-12-22", _MAMBA_1, True, 3.5, 7.0),
     Release("0.7.3", "2025-03-01", _MAMBA_1, True, 3.5, 7.5),
     Release("0.10.2", "2025-09-20", (*_MAMBA_1, "mamba2"), True, 5.0, 10.0),
-    *(Release(f"0.{minor}.0", None, PRESETS, False, is_sim_only=True) for minor in range(26, 34)),
+    *(
+        Release(
+            f"0.{minor}.0",
+            None,
+            _BEFORE_GEMMA_4 if minor < 28 else PRESETS,
+            False,
+            is_sim_only=True,
+        )
+        for minor in range(26, 34)
+    ),
     Release("0.34.0", None, PRESETS, False),
     Release("0.35.0", None, tuple(each for each in PRESETS if each not in _MAMBA_1), False),
 )

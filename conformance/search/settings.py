@@ -37,7 +37,7 @@ def first_settings(build: Build) -> Settings:
     """For the engine that shows which block size and cache groups this model gets."""
     settings: Settings = {"max_model_len": 64, "max_num_seqs": 4, "enable_prefix_caching": True}
     if build.backend == "gpu":
-        settings |= {"max_model_len": 2048, "num_gpu_blocks_override": 256, "block_size": 16}
+        settings |= {"max_model_len": 2048, "num_gpu_blocks_override": 384, "block_size": 16}
         settings["enforce_eager"] = True
     else:
         settings["block_size"] = 4

@@ -134,6 +134,13 @@ _PREFILLS_A_TOKEN_LESS = _fix(
     "1 if self._has_mamba",
     "1 if self.vllm_config.model_config.attention_chunk_size or self._has_mamba",
 )
+_LARGE_IMAGE_IS_SPLIT = _fix(
+    f"{_SCHEDULER}._try_schedule_encoder_inputs",
+    "self.scheduler_config.disable_chunked_mm_input",
+    "self.scheduler_config.disable_chunked_mm_input and not any("
+    "0 < most < num_encoder_tokens + shift_computed_tokens for most in "
+    "(self.scheduler_config.long_prefill_token_threshold, self.max_num_scheduled_tokens))",
+)
 _NO_ATTENTION_IS_NEEDED = _fix(
     f"{_NIXL_WORKER}._build_fa_remote",
     "i for i, t in enumerate(self._group_spec_types) if _is_attention_spec(t)",
@@ -257,13 +264,8 @@ FIXES = {
         "and not self.need_mamba_block_aligned_split",
         on=("0.35.0",),
     ),
-    "unsplit-image-outgrows-chunk": _fix(
-        f"{_SCHEDULER}._try_schedule_encoder_inputs",
-        "self.scheduler_config.disable_chunked_mm_input",
-        "self.scheduler_config.disable_chunked_mm_input and not 0 < "
-        "self.scheduler_config.long_prefill_token_threshold "
-        "< num_encoder_tokens + shift_computed_tokens",
-    ),
+    "unsplit-image-outgrows-chunk": _LARGE_IMAGE_IS_SPLIT,
+    "unsplit-image-outgrows-scheduled-tokens": _LARGE_IMAGE_IS_SPLIT,
     "aborting-pause-kills-pooling": _pooled_output_is_empty("ABORT"),
     "failed-load-kills-pooling": _pooled_output_is_empty("ERROR"),
     "padded-prompt-keeps-its-drafts": _fix(
@@ -358,8 +360,8 @@ FIXES = {
     ),
     "failed-block-resumes-without-state": _fix(
         f"{_SCHEDULER}._update_requests_with_invalid_blocks",
-        "request.num_computed_tokens = idx * self.block_size",
-        "request.num_computed_tokens = idx * self.block_size * (not self.has_mamba_layers)",
+        "tokens = idx * self.block_size",
+        "tokens = idx * self.block_size * (not self.has_mamba_layers)",
     ),
     "load-never-fits-beside-draft-reserve": _fix(
         f"{_SCHEDULER}.schedule",

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
+from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
@@ -36,7 +37,7 @@ class _Copy:
     storages: list[Any]
 
 
-class _Stream(streams.Stream):
+class Stream(streams.Stream):
     def __init__(self) -> None:
         self.copies: list[_Copy] = []
 
@@ -44,7 +45,7 @@ class _Stream(streams.Stream):
         self.copies = [copy for copy in (*self.copies, *event.copies) if copy.spans]
 
 
-class _Event(streams.Event):
+class Event(streams.Event):
     copies: tuple[_Copy, ...] = ()
 
     def record(self, stream: Any = None) -> None:
@@ -84,18 +85,21 @@ def next_step() -> None:
 
 @cache
 def install() -> None:
+    if find_spec("vllm.v1.kv_offload.cpu.platforms"):
+        import_module(f"{__package__}.copy_engine").install()
+        return
     spec = import_module("vllm.v1.kv_offload.cpu.spec").CPUOffloadingSpec
     worker = import_module("vllm.v1.kv_offload.cpu.gpu_worker")
     # All that is left out is its demand for CUDA.
     replace(spec, get_worker=_create_worker)
     replace(
         worker,
-        torch=SimpleNamespace(**{**vars(torch), "Event": _Event}),
+        torch=SimpleNamespace(**{**vars(torch), "Event": Event}),
         ops=SimpleNamespace(swap_blocks_batch=_start_copy),
         current_platform=SimpleNamespace(
-            Stream=_Stream,
-            current_stream=_Stream,
-            stream=_on_stream,
+            Stream=Stream,
+            current_stream=Stream,
+            stream=on_stream,
             is_xpu=lambda: False,
             is_cuda_alike=lambda: False,
         ),
@@ -108,11 +112,11 @@ def _create_worker(spec: Any, kv_caches: Any) -> Any:
     for tensor in (*on_device, *worker._store_handler.cpu_tensors):
         allow_copies(tensor)
     for loads, handler in ((False, worker._store_handler), (True, worker._load_handler)):
-        replace(handler, _swap_blocks_batch=partial(_start_unless_failing, loads))
+        replace(handler, _swap_blocks_batch=partial(start_unless_failing, loads))
     return worker
 
 
-def _start_unless_failing(loads: bool, *arguments: Any, **options: object) -> None:
+def start_unless_failing(loads: bool, *arguments: Any, **options: object) -> None:
     if loads in failing:
         failing.remove(loads)
         raise RuntimeError("the trace has made this copy fail")
@@ -133,7 +137,7 @@ def storage_at(address: int, size: int) -> Any:
 
 
 @contextlib.contextmanager
-def _on_stream(stream: _Stream) -> Iterator[None]:
+def on_stream(stream: Stream) -> Iterator[None]:
     _now.stream = stream
     yield
 

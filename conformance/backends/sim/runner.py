@@ -112,12 +112,15 @@ class SimRunner:
         return ("embed", "token_embed") if self._pools else ("generate",)
 
     def execute_model(self, decision: Any) -> Any:
+        connector = self.kv_connector
+        # Before 0.36.0 `pre_forward` did this.
+        if hasattr(connector, "handle_preemptions"):
+            connector.handle_preemptions(decision)
         for name in sorted({*decision.finished_req_ids, *(decision.preempted_req_ids or ())}):
             self._remove_request(name)
         for new in decision.scheduled_new_reqs:
             self._add_request(new)
         block_copies.rehearse(decision.kv_cache_block_copies, self._blocks)
-        connector = self.kv_connector
         if not decision.total_num_scheduled_tokens:
             return connector.no_forward(decision) if connector else EMPTY_MODEL_RUNNER_OUTPUT
         if connector:

@@ -98,6 +98,9 @@ class Cache(ABC):
     @abstractmethod
     def write(self, memory: Memory, tasks: list[Task]) -> None: ...
 
+    def save_checkpoint(self, memory: Memory, task: Task, offset: int, block: int) -> None:  # noqa: B027
+        """As the scheduler has ordered. Only a state that moves has any."""
+
     def read_last(self, memory: Memory, tasks: list[Task]) -> Misses:
         """What the model reads once it has written everything."""
         return []

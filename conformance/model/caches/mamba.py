@@ -102,6 +102,12 @@ class MovingState(FixedState):
                 memory.put(target, memory.content(source), source)
                 table.column = column
 
+    def save_checkpoint(self, memory: Memory, task: Task, offset: int, block: int) -> None:
+        sequence, length = task.sequence, task.start + offset
+        is_computed = task.start < length <= min(task.end - task.drafts, len(sequence.tokens))
+        spans = (Span(length - 1, length, sequence.tokens),) if is_computed else ()
+        memory.write(sequence.name, block, Content(self.index, spans, (CHECKPOINT,)))
+
     def _column_for(self, length: int) -> int:
         return (length - 1) // self.block_size
 
@@ -113,7 +119,7 @@ class MovingState(FixedState):
                 self._save(memory, sequence, boundary // size - 1, boundary)
                 if boundary // size - 1 == first:
                     table.column = first
-        elif (rule := self.details) and first - 1 >= start // size:
+        elif (rule := self.details) and not rule.are_ordered and first - 1 >= start // size:
             position = (end - (rule.grid if rule.drops_one else 1)) // rule.grid * rule.grid
             if (
                 start % rule.start_grid == 0

@@ -49,5 +49,6 @@ def _mamba(manager: Any) -> Group:
             manager.block_pool.hash_block_size,
             declared.prefill_checkpoint_alignment,
             vars(manager).get("drop_eagle_checkpoint_block", False),
+            hasattr(manager, "take_pending_prefill_checkpoints"),
         )
     return Group("moving state" if moves else "fixed state", manager.block_size, checkpoints)

@@ -56,5 +56,6 @@ class CoreProbe:
         return Snapshot(pools, *self.scheduler.pending())
 
     def tables_holding(self, names: Collection[str]) -> tables.Tables:
-        own = tables.tables_holding((self._core,), names)
+        lingering = self._connector.lingering() if self._connector else set()
+        own = tables.tables_holding((self._core,), set(names) - lingering)
         return tables.joined((own, self.workers.tables_holding(names)))

@@ -9,6 +9,7 @@ from conformance.engines.probing import caller, watch
 from conformance.engines.v1.probes.pace import Pace
 from conformance.observation.events import (
     Admitted,
+    Checkpoint,
     Cleared,
     Clearing,
     Deciding,
@@ -143,4 +144,13 @@ def execution(decision: Any) -> Executed:
         (),
         tuple(decision.free_encoder_mm_hashes),
         tuple([(name, i) for name, some in encoded.items() for i in some]) if encoded else (),
+        _checkpoints(decision),
     )
+
+
+def _checkpoints(decision: Any) -> tuple[Checkpoint, ...]:
+    """Before 0.36.0 the worker was not told, and went by a rule."""
+    if not (by_group := getattr(decision, "mamba_prefill_checkpoints", None)):
+        return ()
+    orders = ((group, *each) for group in by_group for each in by_group[group].items())
+    return tuple(Checkpoint(name, group, *place) for group, name, place in orders)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -36,6 +37,10 @@ class SchedulerSide:
         def made(chunks: list[Any], _: object) -> None:
             self._chunks.update((chunk.chunk_id, chunk) for chunk in chunks)
 
+        def freeing(*arguments: Any) -> None:
+            """From 0.36.0 its key comes first."""
+            self._chunks.pop(arguments[-1].chunk_id, None)
+
         def told(_: object, output: Any) -> None:
             if (transfers := output.kv_connector_output) and transfers.finished_recving:
                 for name in sorted(transfers.finished_recving):
@@ -44,7 +49,7 @@ class SchedulerSide:
         watch(scheduler, "update_from_output", before=told)
         manager = self._connector.manager
         watch(manager, "_allocate_chunks", after=made)
-        watch(manager, "_free_chunk", before=lambda chunk: self._chunks.pop(chunk.chunk_id, None))
+        watch(manager, "_free_chunk", before=freeing)
         watch(manager, "reset_cache", before=self._chunks.clear)
 
     @property
@@ -53,6 +58,10 @@ class SchedulerSide:
 
     def borrowed(self) -> Units:
         return ()
+
+    def lingering(self) -> set[str]:
+        """From 0.36.0, one that the host had no room for is offered until its blocks are reused."""
+        return set(getattr(self._connector, "_draining_req_ids", ()))
 
     def pools(self) -> tuple[Pool, ...]:
         """Only a transfer holds a chunk. One that is merely cached is free."""
@@ -119,7 +128,9 @@ class WorkerSide:
             watch(runner.model_state, "preprocess_state", after=reaching(Moment.AFTER_STATE_COPY))
         watch(copier, "submit_store", before=lambda job, *_: self._queues["store"].append(job))
         watch(copier, "submit_load", before=loading)
-        watch(copier, "wait", after=lambda _, jobs: self._move(jobs, waited=True))
+        # From 0.36.0 the model may wait in place of the host.
+        for waiting in filter(partial(hasattr, copier), ("wait", "make_compute_wait")):
+            watch(copier, waiting, after=lambda _, jobs: self._move(jobs, waited=True))
         watch(copier, "get_finished", after=seen_over)
 
     def reset(self) -> None:
