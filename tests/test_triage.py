@@ -19,14 +19,14 @@ from conformance.trace.ops import Abort, Add, Finish, ResetPrefixCache, Step
 from conformance.trace.read import read_trace
 from conformance.triage import docket
 from conformance.triage.docket import Docket
-from conformance.triage.evidence import FIXES
+from conformance.triage.evidence import FIXES, Judge
 from conformance.triage.known import Known, known_for
 from conformance.triage.needs import traits
 from conformance.triage.replays import judge, weigh_new
 from conformance.triage.shrink import NOT_AGAIN
 from tests.faults.catalog import patch_for
 from tests.faults.lookalikes import LOOKALIKES
-from tests.harness import command_json
+from tests.harness import command_json, known_on
 from tests.test_suite import suite
 
 VERSION, CASES = "0.35.0", Path(__file__).with_name("cases")
@@ -211,3 +211,15 @@ def test_a_stall_that_no_other_bug_s_fix_cures_is_new(engine_for):
     }
     (found,) = _searched_after(engine_for(VERSION, "sim"), trace, replace(KNOWN, candidates=others))
     assert found.is_new
+
+
+def test_a_trace_with_both_of_two_needs_that_each_suffice_is_known(engine_for):
+    fixture = shipped_fixtures()["unsplit-image-outgrows-scheduled-tokens"]
+    add, *steps = fixture.ops
+    limits = fixture.engine | {"long_prefill_token_threshold": 16}
+    trace = replace(fixture, ops=(replace(add, count=2), *steps), engine=limits, expect=None)
+    engine = engine_for("0.35.0", "sim")
+    (finding,) = replay(engine, trace).result.findings
+    with engine.throwaway():
+        ruling = Judge(engine, known_on("0.35.0")).rule(finding.signature, trace)
+    assert ruling.known_as.startswith("unsplit-image-outgrows")

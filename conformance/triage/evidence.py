@@ -70,8 +70,13 @@ class Judge:
     def rule(self, signature: Signature, trace: Trace, tries_needs: bool = True) -> Ruling:
         """Without `tries_needs`, a trace that a fix cures need only contain the fixture's needs."""
         ruling = self._by_signature(signature, trace, tries_needs)
-        if not ruling.known_as and (name := self._in_other_company(signature, trace)):
+        if ruling.known_as:
+            return ruling
+        if name := self._in_other_company(signature, trace):
             return Ruling(name, trace, _IN_OTHER_COMPANY)
+        # Where either of two needs will do, it seems to have neither until one is taken away.
+        if ruling.trace != trace and (again := self.rule(signature, ruling.trace)).known_as:
+            return again
         return ruling
 
     def _in_other_company(self, signature: Signature, trace: Trace) -> str | None:

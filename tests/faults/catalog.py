@@ -402,6 +402,18 @@ STREAM_FAULTS = {
 
 _ON_ABORT = f"{_SCHEDULER}.finish_requests", "valid_requests.append(request)"
 OTHER_EDITS = {
+    # These two are edits of 0.36.0.
+    "checkpoint-is-ordered-a-token-early": Edit(
+        f"{_MAMBA}.prepare_prefill_checkpoint",
+        "offset = ckpt_pos - total_computed_tokens",
+        "offset = ckpt_pos - total_computed_tokens - 1",
+    ),
+    "model-does-not-wait-for-stores": Edit(
+        "distributed.kv_transfer.kv_connector.v1.offloading.worker:"
+        "OffloadingConnectorWorker.handle_preemptions",
+        "self.worker.make_compute_wait(jobs_to_flush)",
+        "pass",
+    ),
     "cache-is-never-skipped": Edit(
         "v1.request:Request.get_prefix_cache_hit_limit", "params.skip_reading_prefix_cache", "False"
     ),

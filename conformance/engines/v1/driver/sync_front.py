@@ -69,8 +69,7 @@ class SyncAdapter(Adapter):
         return recipe_of(self._core, self._settings)
 
     def tables_holding(self, names: Collection[str]) -> tables.Tables:
-        own = tables.tables_holding((self._engine,), names)
-        return tables.joined((own, self._probe.workers.tables_holding(names)))
+        return self._probe.tables_holding(names, self._engine)
 
     def _call(self, op: Op, tokens: Tokens) -> None:
         match op:

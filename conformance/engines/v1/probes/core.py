@@ -55,7 +55,8 @@ class CoreProbe:
             return Snapshot(pools, *self.scheduler.pending(), connector.is_transferring)
         return Snapshot(pools, *self.scheduler.pending())
 
-    def tables_holding(self, names: Collection[str]) -> tables.Tables:
+    def tables_holding(self, names: Collection[str], root: object = None) -> tables.Tables:
+        """`root` is a front end that has the core in its own process."""
         lingering = self._connector.lingering() if self._connector else set()
-        own = tables.tables_holding((self._core,), set(names) - lingering)
+        own = tables.tables_holding((root or self._core,), set(names) - lingering)
         return tables.joined((own, self.workers.tables_holding(names)))
