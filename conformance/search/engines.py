@@ -122,7 +122,7 @@ class EngineRota:
                 on_crash(crash)
                 self.notes.append(f"{model} was not searched, as its first engine crashed")
             except (SettingsRefused, Unsupported) as refusal:
-                if not skips_unfit or (unfit := unfit + 1) == len(models):
+                if not (skips_unfit and pinned) or (unfit := unfit + 1) == len(models):
                     raise
                 self.notes.append(f"{model} was not searched, as {refusal}")
         self.models = tuple(model for model in models if model in self._first_setups)

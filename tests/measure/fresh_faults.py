@@ -12,7 +12,7 @@ from pathlib import Path
 
 import uv
 
-from conformance.engines import EngineLost
+from conformance.engines import EngineLost, SettingsRefused
 from conformance.process.supervisor.environment import for_vllm
 from conformance.process.wire import TREE_VARIABLE
 from conformance.run.model_choice import choose_models
@@ -87,8 +87,8 @@ def _first_finding(engine, name, known):
         Plan(first, LIMIT, SEED, known=known, shrink_seconds=0, more_models=tuple(more)),
         check,
     )
-    with suppress(EngineLost):
-        # It gives up after some hangs in a row, which are findings by then.
+    with suppress(EngineLost, SettingsRefused):
+        # It gives up after some hangs in a row, which are findings by then. A refusal is none.
         search.run()
     # The last sightings of known bugs are judged once the search is over.
     new += [(LIMIT, finding) for finding in search.result.findings if finding.is_new]
