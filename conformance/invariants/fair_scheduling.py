@@ -5,15 +5,23 @@ and the victim is the last that was admitted. Under `priority` both go by priori
 A running request with tokens left gets some in each decision that has budget and blocks to spare.
 With no Mamba alignment to keep, a prompt is cut only by the budget or the threshold. A request is
 admitted if there is a row, budget and blocks for whichever is first in line. None is preempted if
-the pool has room for its next token, or is admitted again in the same decision. All are warnings:
-they cost time, and change no output. That a preemption frees its blocks is `slot-count`'s part.
+the pool has room for its next token, or is admitted again in the same decision. Without
+speculation, none gets a step beyond its `max_tokens`.
+
+A decision keeps to the token budget, `long_prefill_token_threshold`, `max_num_active_seqs`,
+`watermark`, `scheduler_reserve_full_isl`, `max_async_kv_loads_per_step` and
+`max_num_inflight_kv_loads`.
+
+All are warnings: they cost time, and change no output. That a preemption frees its blocks is
+`slot-count`'s part.
 
 Not checked: V0. Sessions. Admission, for requests with an adapter, a grammar or images, for one
 whose last output is still in flight, and on engines with a connector, MTP, EAGLE or cache-aware
 admission. Running, for requests with images, and on engines with a connector, pipeline stages or
 `prefill_schedule_interval`. vLLM steps over requests on purpose in each of those. Whether a
 preemption was needed is judged only for a lone victim that decodes, with no speculation, connector
-or `prefix_match_unit`.
+or `prefix_match_unit`. The room that an admission leaves is judged only if it is the decision's
+only one, and there is no connector.
 """
 
 from collections.abc import Iterator
@@ -23,6 +31,7 @@ from conformance.model.ledger import Ledger
 from conformance.model.turns import (
     KEPT_WAITING,
     NEEDLESS,
+    OVERRUN,
     OVERTAKEN,
     PASSED_OVER,
     SHORT_CHUNK,
@@ -38,6 +47,7 @@ _WHAT = {
     PASSED_OVER: "is running, and got no token in a decision that had room to spare",
     NEEDLESS: "was preempted, though the pool had room for all that ran and for its next token",
     KEPT_WAITING: "was left waiting by a decision that had a row, the budget and the blocks for it",
+    OVERRUN: "got a step after the one that samples its last token",
     SHORT_CHUNK: "got less of its prompt than it may, in a decision that had budget to spare",
 }
 
@@ -49,5 +59,12 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
             Signature("fair-scheduling", kind, f"{ledger.profile.policy}: {who}"),
             f'"{wronged.label}" {_WHAT[kind].format(favoured and favoured.label)}',
             (wronged.label, favoured.label) if favoured else (wronged.label,),
+            severity="warning",
+        )
+    for setting, what, request in ledger.last.excesses:
+        yield Violation(
+            Signature("fair-scheduling", "over-limit", setting),
+            f"a decision {what}",
+            (request.label,),
             severity="warning",
         )

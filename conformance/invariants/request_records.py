@@ -2,6 +2,7 @@
 
 Outputs only ever grow, by tokens that the worker sampled for that request, and come as those are
 sampled. On `sim` a token follows from those before it, so each one that a client gets is checked.
+It is a warning if a delta, other than the first and the last, is shorter than `stream_interval`.
 Deltas are joined first, and a request that asked for only a final output gets no other. The last
 output echoes the prompt. Each input of a session has its own limit, and one that would not fit the
 model gets an empty answer. Once its input has ended, it ends with the last answer, or at once if
@@ -20,6 +21,7 @@ which releases count differently by one.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate
 
 from conformance.findings.violations import Signature, Violation
@@ -30,7 +32,7 @@ from conformance.observation.events import Received
 from conformance.observation.profile import Feature
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import MadeUpTokens, grammatical
-from conformance.trace.ops import FINAL, STOP_TOKEN, Abort
+from conformance.trace.ops import DELTA, FINAL, STOP_TOKEN, Abort
 
 
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
@@ -199,6 +201,11 @@ def _check_content(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
         if new > profile.stream_interval + profile.lookahead and not call.has_lagged:
             what = f"got no output until {new} tokens had been sampled"
             yield _violation("withheld", "tokens came later than their step", call, what)
+        is_paced = call.add.outputs == DELTA and answer.earlier and not call.add.resumable
+        if is_paced and 0 < new < profile.stream_interval and not output.reason:
+            what = f"got a delta of {new} tokens, and stream_interval is {profile.stream_interval}"
+            early = _violation("early-output", "before the stream interval is full", call, what)
+            yield replace(early, severity="warning")
     if output.prompt is not None:
         # A session's output may already echo the input that is next in line.
         lengths = list(accumulate(call.inputs))[max(0, answer.answered - output.finished) :]

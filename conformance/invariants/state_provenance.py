@@ -5,6 +5,9 @@ from what the worker was sent decides this, for attention blocks and Mamba state
 computes an image's tokens also finds that image's output in the worker's encoder cache. No hit is
 on state from before a reset that succeeded, since a reset is how new weights are made to count.
 
+A block that held a Mamba state is zeroed before attention fills a part of it. The kernels read
+whole blocks, and a state's bytes may be NaNs as keys and values.
+
 A request that has run on a block that failed to load ends, or is preempted. vLLM's model runner
 keeps each request's position and tokens itself, and goes back only when it is sent one afresh.
 
@@ -33,6 +36,13 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
             Signature("state-provenance", *causes.of_bad_read(ledger, read)),
             f'"{label}" takes the {read.cache.holds} of its first {read.length} tokens from '
             f"{place}, where {by} has left them",
+            (label,),
+        )
+    for name, block in ledger.last.unzeroed:
+        label = ledger.label(name)
+        yield Violation(
+            Signature("state-provenance", "not-zeroed", "attention block that held a Mamba state"),
+            f'"{label}" fills a part of block {block}, and the rest still holds a Mamba state',
             (label,),
         )
 

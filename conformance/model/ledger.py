@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from conformance.model import connector_events
+from conformance.model import connector_events, limits
 from conformance.model.caches import caches_of
 from conformance.model.caches.local import Local
 from conformance.model.encoder import EncoderCache
@@ -62,6 +62,10 @@ from conformance.trace.ops import (
     Step,
     Transfer,
 )
+
+
+def _running_pool(snapshot: Snapshot) -> Pool:
+    return next(pool for pool in snapshot.pools if pool.for_running and not pool.on_worker)
 
 
 class Ledger:
@@ -314,7 +318,7 @@ class Ledger:
 
     def _deciding(self, event: Deciding) -> None:
         self.decisions += 1
-        self.last.decided, self.last.is_answered = True, False
+        self.last.decided, self.last.is_answered, self.last.loads_begun = True, False, 0
         self.for_shadow(event)
 
     def _evicted(self, event: Evicted) -> None:
@@ -397,14 +401,28 @@ class Ledger:
         admitted = [self.latest_request[w.name] for w in event.work if w.tokens is not None]
         if admitted:
             last.out_of_turn += tuple(turns.of_admissions(admitted, self.decisions))
+        batch = [(self.latest_request[work.name], work) for work in event.work]
+        for request, work in batch:
+            last.out_of_turn += tuple(turns.of_work(request, work))
+        self._keep_limits(batch, admitted)
         could_run = self.runnable + len(last.preempted) > len(event.work)
         if not self.paused and (could_run or running[Phase.PREFILL] or admitted):
-            pool = next(p for p in last.before.pools if p.for_running and not p.on_worker)
-            free = (pool.free_count or 0) - last.acquired
+            free = (_running_pool(last.before).free_count or 0) - last.acquired
             if last.preempted:
                 last.out_of_turn += tuple(turns.of_victims(last.preempted, free))
             else:
                 last.out_of_turn += tuple(turns.of_batch(event.work, admitted, free))
+
+    def _keep_limits(self, batch: list[tuple[Request, Work]], admitted: list[Request]) -> None:
+        last, profile = self.last, self.profile
+        last.excesses += tuple(limits.of_batch(profile, batch))
+        # A load and a session have had their blocks since an earlier decision.
+        if len(admitted) == 1 and not (profile.connector or admitted[0].call.add.resumable):
+            request, work = next(each for each in batch if each[0] is admitted[0])
+            free = (_running_pool(last.before).free_count or 0) + last.freed
+            last.excesses += tuple(
+                limits.of_admission(profile, request, work, free, len(batch) == 1)
+            )
 
     def _ran(self, request: Request, end: int) -> None:
         if end > request.reached:
@@ -443,6 +461,8 @@ class Ledger:
             if bad_reads or clashes:
                 self.last.bad_reads += tuple(bad_reads)
                 self.last.clashes += tuple(clashes)
+            if self.shadow.unzeroed:
+                self.last.unzeroed += tuple(self.shadow.unzeroed)
             if self.shadow.lost_hits:
                 self.last.lost_hits += tuple(self.shadow.lost_hits)
 
@@ -453,6 +473,7 @@ class Ledger:
             counts[unit] = counts.get(unit, 0) + 1
             self.acquired_after[event.pool, unit] = self.decisions
         if event.are_new:
+            self.last.freed -= len(event.units)
             if self._evictions and (early := self._evictions.out_of_turn(event.units)):
                 self.last.early_evictions += (early,)
             self._evicted(Evicted(event.units, are_reused=True))
@@ -461,6 +482,7 @@ class Ledger:
 
     def _released(self, event: Released) -> None:
         counts = self._acquisitions.setdefault(event.pool, {})
+        self.last.freed += len(event.units)
         for unit in event.units:
             if counts.get(unit):
                 counts[unit] -= 1
@@ -479,6 +501,9 @@ class Ledger:
         request = self.latest_request[event.name]
         self.transfers.begin_load(request)
         request.has_awaited_load = True
+        last, under_way = self.last, len(self.transfers.loading)
+        last.loads_begun += 1
+        last.excesses += tuple(limits.of_load(self.profile, request, last.loads_begun, under_way))
         if request.phase is not Phase.ENDED:
             self._move(request, Phase.WAITING)
 

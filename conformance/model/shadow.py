@@ -5,7 +5,7 @@ played once its sampled tokens are known, since the next one computes from them.
 """
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
 from typing import NamedTuple, cast
 
@@ -70,6 +70,11 @@ class Shadow:
         self.residents = Residents(profile, self._memory) if is_followed(profile) else None
         self.claims = Claims(self._caches, self._memory)
         self.lost_hits: list[LostHit] = []  # of the execution that was last played
+        self.unzeroed: list[tuple[str, int]] = []  # likewise: a request, and its block
+        self._states = {each.index for each in self._caches if not each.grows}
+        self._to_zero = [
+            each for each in self._caches if each.grows and self._states
+        ] * profile.zeroes_blocks
         self._backlog: deque[Awaiting] = deque()
         self.note = self._backlog.append
         # Each request's, where its client gave any.
@@ -84,7 +89,7 @@ class Shadow:
 
     def play(self, sampled: Mapping[str, Tokens]) -> tuple[list[BadRead], list[Clash]]:
         """Up to and including the oldest execution that was noted, which sampled these."""
-        residents, self.lost_hits = self.residents, []
+        residents, self.lost_hits, self.unzeroed = self.residents, [], []
         while self._backlog:
             event = self._backlog.popleft()
             if type(event) is Executed:
@@ -152,6 +157,7 @@ class Shadow:
             for cache in self._caches:
                 if misses := cache.read_first(memory, tasks):
                     bad += self._bad_reads(cache, misses)
+            self.unzeroed += self._left_with_a_state(tasks)
             for cache in self._caches:
                 cache.write(memory, tasks)
             for name, group, offset, block in execution.checkpoints:
@@ -165,6 +171,14 @@ class Shadow:
         if void := self._transfers.void_blocks():
             bad = [read for read in bad if read.block not in void]
         return self._hits_from_before_reset(tasks) if self._resets and not bad else bad
+
+    def _left_with_a_state(self, tasks: list[Task]) -> Iterator[tuple[str, int]]:
+        """The attention blocks that a step fills only in part, and that hold a state's bytes."""
+        for cache, task in product(self._to_zero, tasks):
+            column, filled = divmod(task.end, cache.block_size)
+            block = task.sequence.tables[cache.index].block(column)
+            if filled and block and self._memory.content(block).group in self._states:
+                yield task.sequence.name, block
 
     def _hits_from_before_reset(self, tasks: list[Task]) -> list[BadRead]:
         """Asked once the step has written, since a hit may be on what the same step computes."""

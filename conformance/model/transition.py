@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from conformance.model.encoder import Encoding
+from conformance.model.limits import Excess
 from conformance.model.memory import Clash
 from conformance.model.prefix_cache import EarlyEviction, LostHit
 from conformance.model.requests import Call, Request
@@ -60,6 +61,8 @@ class Transition:
     advanced = False
     accepted_drafts = 0
     acquired = 0  # units of any pool
+    freed = 0  # blocks that were given back, less those that were taken for new content
+    loads_begun = 0  # by its latest decision
     changed_rights = False  # what some request may hold, or must, is not as before
     ids_taken_by: str | None = None
     # Ended requests that may have been delivered or lost. The others are as they were.
@@ -73,6 +76,8 @@ class Transition:
     short_reloads: tuple[LostHit, ...] = ()
     early_evictions: tuple[EarlyEviction, ...] = ()
     out_of_turn: tuple[OutOfTurn, ...] = ()
+    excesses: tuple[Excess, ...] = ()
+    unzeroed: tuple[tuple[str, int], ...] = ()  # a request, and a block
     preempted: tuple[Request, ...] = ()
     moved: tuple[Moved, ...] = ()
     was_transferring = False

@@ -11,6 +11,7 @@ from conformance.observation.profile import Profile
 
 OVERTAKEN, WRONG_VICTIM, UNDONE, PASSED_OVER = "overtaken", "wrong-victim", "undone", "passed-over"
 NEEDLESS, KEPT_WAITING, SHORT_CHUNK = "needless-preemption", "kept-waiting", "short-chunk"
+OVERRUN = "needless-step"
 _MOST_COMPARED = 64  # of a long queue, so that a step's cost does not grow with it
 
 
@@ -68,6 +69,13 @@ class Turns:
             reached = self._decoded_to.pop(victim)
             if sum(reached % cache.block_size == 0 for cache in self._caches) <= free:
                 yield OutOfTurn(NEEDLESS, victim)
+
+    def of_work(self, request: Request, work: Work) -> Iterator[OutOfTurn]:
+        """Without drafts, the scheduler knows which step samples a request's last token."""
+        add = request.call.add
+        is_past = work.start + work.length >= add.prompt + add.max_tokens
+        if is_past and not (self._profile.speculates or add.resumable):
+            yield OutOfTurn(OVERRUN, request)
 
     def of_batch(
         self, batch: tuple[Work, ...], admitted: list[Request], free: int

@@ -38,6 +38,18 @@ class Pairing(NamedTuple):
     timeout: int  # the longest of all
 
 
+class Limits(NamedTuple):
+    """What an operator has set the scheduler to stay within. 0 where there is no limit."""
+
+    tokens: int = 0  # in one step
+    chunk: int = 0  # of one request, in a step that it shares
+    running: int = 0
+    watermark: int = 0  # in blocks
+    admits_whole_prompts: bool = False  # only those that the free blocks could hold
+    loads_in_a_step: int = 0
+    loads_in_flight: int = 0
+
+
 class Feature(StrEnum):
     """What not every engine can do. Each value completes "this engine lacks ..."."""
 
@@ -100,10 +112,12 @@ class Profile(NamedTuple):
     fails_bad_loads: bool = False  # and does not compute them
     workers: int = 1
     policy: str = ""  # of scheduling, where we follow it
+    limits: Limits = Limits()
     reorders_queue: bool = False  # by what is cached
     lets_requests_rest: bool = False  # a running one may be left out of a decision on purpose
     holds_admissions_back: bool = False  # on purpose, though there is room
     caches_prefixes: bool = False
+    zeroes_blocks: bool = False  # before attention takes over one that held a Mamba state
     retention: int = 0  # Mamba and windowed groups keep what a hit needs at each multiple of this
     host_blocks: int = 0  # what offloading has room for, if it stores each block singly and at once
     has_drafter_cache: bool = False

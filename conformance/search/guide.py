@@ -15,10 +15,10 @@ from conformance.trace.ops import Op
 
 # Generating alone reaches more at first. From then on, mutation has this share of the transitions.
 # It begins sooner where there are changed lines to stay close to.
-_WARM_UP, _WARM_UP_IF_CHANGED, _SHARE = 25_000, 6000, 0.6
+_WARM_UP, _WARM_UP_IF_CHANGED, _SHARE = 60_000, 6000, 0.6
 # Following branches makes an example several times slower. One in so many does it: the fewest while
 # that finds new ones, and then more and more.
-_TRACE_EVERY, _TRACE_AT_LEAST_EVERY = 8, 24
+_TRACE_EVERY, _TRACE_AT_LEAST_EVERY = 16, 40
 _COSTS = {False: 1.0, True: 12.0}  # of an engine in one process, and of one in several
 _OTHER_SETTINGS = 0.5  # the share of engines that differ from their parent's
 # What a mutant costs its parent: by being tried, and by meeting a bug that was met before.

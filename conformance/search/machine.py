@@ -17,7 +17,7 @@ from conformance.model.requests import Phase
 from conformance.search import moves
 from conformance.search.client import Client
 from conformance.search.examples import Mover
-from conformance.search.moves import Victim
+from conformance.search.moves import Disruption, Victim
 from conformance.search.shapes import Manner, Shape
 from conformance.search.strategies import (
     among,
@@ -280,13 +280,28 @@ class Lifecycle(RuleBasedStateMachine):
     def change_adapters(self, change: type[LoadAdapter | RemoveAdapter], adapter: int) -> None:
         self._run.move(Client.do, change(adapter))
 
-    @rule(force=st.booleans(), offloaded=st.booleans(), again=among(0, 0, 1, 2))
-    def reset_prefix_cache(self, force: bool, offloaded: bool, again: int) -> None:
-        """Perhaps again, before the steps that were in flight have returned."""
+    @rule(force=st.booleans(), offloaded=st.booleans())
+    def reset_prefix_cache(self, force: bool, offloaded: bool) -> None:
         self._run.move(moves.reset_prefix_cache, force, offloaded)
-        for _ in range(again):
-            self._run.move(Client.step, 1)
-            self._run.move(moves.reset_prefix_cache, force, offloaded)
+
+    @rule(
+        target=requests,
+        victim=shapes,
+        phase=among(Phase.PREFILL, Phase.DECODE, Phase.DECODE),
+        by=among("reset", "reset", "reset of all", "pause", "rival"),
+        rival=plain_shapes,
+        times=st.integers(2, 4),
+        apart=among(1, 1, 1, 2),
+    )
+    def harass(
+        self, victim: Shape, phase: Phase, by: Disruption, rival: Shape, times: int, apart: int
+    ) -> str:
+        """Disrupt a running request again, before the steps that were in flight have returned."""
+        self._run.move(moves.start_long_answer, victim := self._named(victim), phase)
+        for _ in range(times):
+            self._run.move(moves.disrupt, by, self._named(rival))
+            self._run.move(Client.step, apart)
+        return victim.id
 
     @rule(
         what=among("unknown abort", "illegal add", "add while paused", "abort while paused"),

@@ -22,14 +22,14 @@ from conformance.trace.ops import (
     Finish,
     HandOver,
     Pause,
-    Prefix,
     ResetPrefixCache,
     Resume,
     Step,
 )
 
 Victim = Literal["nobody", "preempted", "running", "anyone"]
-_STEPS_TO_STORE = 4
+Disruption = Literal["reset", "reset of all", "pause", "rival"]
+_LONG_ANSWER = 8
 
 
 def play(move: Callable[..., Any], arguments: tuple[Any, ...], run: Run) -> Any:
@@ -123,29 +123,6 @@ def come_back(
         client.add(shape, like=name)
 
 
-def ask_twice(client: Client, first: Shape, again: Shape) -> None:
-    if not client.profile.caches_prefixes:
-        return
-    most = client.free_tokens() // 2
-    add = serve(client, first, min(length_for(client.profile, first.prompt), most))
-    if client.profile.offloads:
-        client.do(Step(_STEPS_TO_STORE), ResetPrefixCache())
-    serve(client, again, add.prompt)
-
-
-def share_an_opening(client: Client, shapes: Sequence[Shape], share: float) -> None:
-    """One after another, as under one system prompt."""
-    if not client.profile.caches_prefixes:
-        return
-    first, *others = shapes
-    most = client.free_tokens() // 2
-    add = serve(client, first, min(length_for(client.profile, first.prompt), most))
-    opening = Prefix(add.id, max(1, int(add.prompt * share)))
-    for shape in others:
-        prompt = min(opening.tokens + 1 + shape.prompt % 3, longest_prompt(client.profile))
-        client.do(Add(shape.id, prompt, 1, prefix=opening), Finish(shape.id))
-
-
 def burst(client: Client, name: str, capacity: str, excess: int, max_tokens: int) -> None:
     batch, slots = client.profile.max_num_seqs, client.profile.slots
     size = {"batch": batch, "slots": slots, "half the slots": slots // 2 + 1}[capacity]
@@ -178,6 +155,23 @@ def end_a_sessions_input(client: Client) -> None:
 
 def reset_prefix_cache(client: Client, force: bool, offloaded: bool) -> None:
     client.do(ResetPrefixCache(force, offloaded and bool(client.profile.connector)))
+
+
+def start_long_answer(client: Client, shape: Shape, phase: Phase) -> None:
+    prompt = min(length_for(client.profile, shape.prompt), longest_prompt(client.profile) // 2)
+    client.add(shape, prompt=prompt, max_tokens=_LONG_ANSWER + shape.output % _LONG_ANSWER)
+    client.step_until(lambda: client.calls(phase) or client.calls(Phase.DECODE))
+    client.step(shape.output % (1 + client.profile.in_flight))
+
+
+def disrupt(client: Client, how: Disruption, rival: Shape) -> None:
+    """Each preempts what runs, where the engine has the means."""
+    if how == "rival":
+        client.add(rival._replace(priority=-1), prompt=client.free_tokens(), max_tokens=2)
+    elif how == "pause":
+        client.do(Pause(clear_cache=True), Resume())
+    else:
+        reset_prefix_cache(client, force=True, offloaded=how == "reset of all")
 
 
 def meet_transfer(client: Client, shape: Shape, victim: bool, manner: Manner) -> None:

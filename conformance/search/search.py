@@ -26,7 +26,8 @@ from conformance.search.engines import EngineRota
 from conformance.search.examples import GeneratedRun, Mover, generate, generate_ahead
 from conformance.search.guide import Guide
 from conformance.search.machine import Lifecycle
-from conformance.search.steering import NEED_TIGHT_ENGINE, steer, try_the_cache
+from conformance.search.openings import open_engine
+from conformance.search.steering import NEED_TIGHT_ENGINE, steer
 from conformance.trace.model import Settings, Trace
 from conformance.trace.ops import Op
 from conformance.triage.baseline import Baseline
@@ -185,7 +186,7 @@ class Search:
                 self._rota.start_next()
                 self._run = self._new_run(explores=True)
                 if is_new_engine and self.guide:
-                    try_the_cache(self._run, self._for_steering)
+                    self._run.move(open_engine, self._for_steering.getrandbits(64))
                 if self.examples < _EAGER_EXAMPLES or self.examples % _STEER_EVERY == 0:
                     steer(self._run, missing, self._for_steering)
                 return self._run

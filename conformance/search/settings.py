@@ -18,6 +18,8 @@ _WIDE = 256  # vLLM's long-standing default batch
 _BUDGET = "max_num_batched_tokens"
 _OFFLOADING_GIB = (2**-14, 2**-12, 2**-10)  # from a few of a preset's blocks to all of them
 _SIMPLE = "SimpleCPUOffloadConnector"
+# A lesser feature is on once in so many times. With the same odds for all engines, two seldom meet.
+_SELDOM = (12, 12, 3)
 SIZES = {
     "block_size",
     "max_model_len",
@@ -60,6 +62,7 @@ def draw_settings(
     They are for the sync front, unless `build` lacks it.
     """
     settings: Settings = {}
+    odds = random.choice(_SELDOM)
 
     def draw(name: str, *options: object) -> object:
         """None leaves a setting to vLLM. Later draws go by the pinned value, if there is one."""
@@ -69,7 +72,7 @@ def draw_settings(
         return value
 
     def seldom(name: str, *options: object) -> object:
-        return draw(name, *options, *[None] * 7 * len(options))
+        return draw(name, *options, *[None] * (odds - 1) * len(options))
 
     def size(name: str, *options: int) -> int:
         value = draw(name, *options)
@@ -160,7 +163,7 @@ def draw_settings(
         seldom("max_async_kv_loads_per_step", 1)
 
     # A server keeps statistics. They slow a step down, and so only some engines do.
-    if build.has_core_process and seldom("disable_log_stats", False) is False:
+    if build.has_core_process and draw("disable_log_stats", None, None, None, False) is False:
         if draw("kv_cache_metrics", None, True):
             draw("kv_cache_metrics_sample", 1.0)
         draw("enable_logging_iteration_details", None, True)

@@ -1,4 +1,4 @@
-"""Open an example with what the search has not yet reached, or its engine has not yet done."""
+"""Open an example with what the search has not yet reached."""
 
 from collections.abc import Collection
 from random import Random
@@ -7,25 +7,11 @@ from conformance.search import moves
 from conformance.search.client import Client
 from conformance.search.examples import Mover
 from conformance.search.machine import PHASES
-from conformance.search.shapes import PICKS, Begins, Manner, Shape, Stops
+from conformance.search.shapes import PICKS, Manner, Shape, Stops
 from conformance.trace.ops import STEP, fresh_ids
 
 # These take an engine with a small pool, or one that chunks prompts.
 NEED_TIGHT_ENGINE = {"preemption", "abort: preempted", "abort: mid-prefill"}
-_SHARES_AN_OPENING = 0.4
-
-
-def try_the_cache(run: Mover, random: Random) -> None:
-    """While the pool is empty. Later on, most of what was cached is evicted before it is hit."""
-    first, again, third = (
-        Shape(random.randrange(PICKS), random.randrange(3), id=name)
-        for name in ("first", "again", "third")
-    )
-    if random.random() < _SHARES_AN_OPENING:
-        run.move(moves.share_an_opening, (first, again, third), random.uniform(0.3, 0.9))
-    else:
-        sharing = Begins(0, "its prompt", at_least_one_more=random.random() < 0.5)
-        run.move(moves.ask_twice, first, again._replace(trait=sharing))
 
 
 def steer(run: Mover, missing: Collection[str], random: Random) -> None:

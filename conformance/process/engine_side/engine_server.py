@@ -6,6 +6,7 @@ One call may make many transitions: the supervisor sends a function to run besid
 import gc
 import os
 import runpy
+import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -31,7 +32,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 class EngineServer:
     _loader: loader.Loader
     _engine: Adapter
-    _has_started = False
+    _modules = 0  # that the collector leaves alone
     wire: Wire
     log: Callable[[object], None]
     empty: Snapshot  # as the last reset left it
@@ -69,18 +70,24 @@ class EngineServer:
         if hasattr(self, "_engine"):
             self._engine.close()
             del self._engine
+        if self._modules and self._modules != len(sys.modules):
+            gc.collect()
+            self._stop_scanning()
         try:
             self._engine = self._loader.start(setup, probe, copies_at_once)
         except Exception as error:
             if "RepositoryNotFoundError" in traceback.format_exc():
                 raise BadInput(f"the hub has no model {setup.model!r}, or it is private") from None
             raise failures.at_start(error) from error
-        if not self._has_started:
-            self._has_started = True
-            # What it imported on the way need not be scanned each time an engine is collected.
-            gc.freeze()
+        if not self._modules:
+            self._stop_scanning()
             gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         return self._engine.profile
+
+    def _stop_scanning(self) -> None:
+        """What an engine has imported need not be scanned each time that one is collected."""
+        gc.freeze()
+        self._modules = len(sys.modules)
 
     @property
     def profile(self) -> Profile:

@@ -7,7 +7,7 @@ from conformance.engines.precision import is_steady, tolerance_for
 from conformance.engines.v1.probes.blocks import managers_of
 from conformance.engines.v1.probes.caches import group_of
 from conformance.engines.v1.probes.connectors import kind_of, offloading
-from conformance.observation.profile import OFFLOADING, SCRIPTED, Feature, Profile, Setup
+from conformance.observation.profile import OFFLOADING, SCRIPTED, Feature, Limits, Profile, Setup
 from conformance.trace.model import PRESETS, PRESETS_WITH_EAGLE
 
 # N-grams have no cache. An MTP or EAGLE head's holds the same positions as the model's attention.
@@ -23,6 +23,23 @@ _OF_SAMPLING = {
     Feature.CACHE_EVENTS,
     Feature.CACHE_SKIP,
 }
+
+
+def _limits_of(config: Any, blocks: int) -> Limits:
+    def given(name: str) -> Any:
+        """Older releases lack some."""
+        return getattr(config, name, None) or 0
+
+    is_fixed = config.enable_chunked_prefill and not given("long_prefill_token_threshold_adaptive")
+    return Limits(
+        tokens=given("max_num_scheduled_tokens") or config.max_num_batched_tokens,
+        chunk=config.long_prefill_token_threshold if is_fixed else 0,
+        running=given("max_num_active_seqs"),
+        watermark=int(given("watermark") * blocks),
+        admits_whole_prompts=bool(given("scheduler_reserve_full_isl")),
+        loads_in_a_step=given("max_async_kv_loads_per_step"),
+        loads_in_flight=given("max_num_inflight_kv_loads"),
+    )
 
 
 def profile_of(
@@ -95,6 +112,8 @@ def profile_of(
         connector=connector,
         fails_bad_loads=bool(connector) and not scheduler.recompute_kv_load_failures,
         policy=str(scheduler.policy.value),
+        limits=_limits_of(limits, cache.block_pool.num_gpu_blocks),
+        zeroes_blocks=hasattr(scheduler, "needs_kv_cache_zeroing"),
         reorders_queue=bool(setup.settings.get("cache_aware_admission_window")),
         lets_requests_rest=bool(connector)
         or config.parallel_config.pipeline_parallel_size > 1
