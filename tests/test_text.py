@@ -3,6 +3,8 @@
 import pytest
 
 from conformance.engines import Unsupported
+from conformance.observation.profile import Setup
+from conformance.run.remote import RemoteRun
 from conformance.trace.errors import BadInput
 from conformance.trace.ops import OUTPUT_KINDS, Abort, Add, Compile, Finish, Step
 from conformance.trace.read import read_op
@@ -79,3 +81,18 @@ def test_with_no_tokenizer_they_are_refused_by_name(engine_for, fields):
 def test_a_bad_field_is_named(fields, error):
     with pytest.raises(BadInput, match=error):
         read_op({"op": "add", "id": "a", "prompt": 4, "max_tokens": 1, **fields})
+
+
+@pytest.mark.parametrize("front", ["sync", "async"])
+def test_a_step_that_awaits_its_grammar_does_not_outlast_its_example(engine_for, front):
+    engine = engine_for("0.35.0", "sim")
+    settings = {"block_size": 4, "max_model_len": 32, "max_num_seqs": 2, **TOKENIZER}
+    engine.start(
+        Setup("llama", front, settings | {"async_scheduling_depth": 3, "max_num_batched_tokens": 4})
+    )
+    for steps in range(1, 5):
+        # With no drain, as an example that has met an error ends.
+        RemoteRun(engine).play([Add("a", 7, 9, grammar=True), Compile("a"), Step(steps)])
+        (run := RemoteRun(engine)).play([Add("b", 3, 2), Finish("b")])
+        run.drain()
+        assert not run.sightings

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from conformance.invariants import output_isolation
 from conformance.model.timeline import Rows
+from conformance.run.hazards import Hazards, Situation
 from conformance.run.novelty import Explorer, Novelty
 from conformance.run.pair import PairRun
 from conformance.run.run import Run
@@ -33,6 +34,7 @@ class Standing(NamedTuple):
     stopped: bool
     reached: Counter[str]
     found: dict[Novelty, int]
+    hazards: Hazards
 
 
 def act(server: Any, opening: Opening | None, actions: Sequence[Action]) -> Standing:
@@ -52,7 +54,12 @@ def act(server: Any, opening: Opening | None, actions: Sequence[Action]) -> Stan
     run, answer = server.kept, None
     for action in actions:
         answer = action(run)
-    return Standing(answer, run.stopped, run.reached, run.explorer.found if run.explorer else {})
+    found = run.explorer.found if run.explorer else {}
+    return Standing(answer, run.stopped, run.reached, found, run.hazards)
+
+
+def avoid(run: Run, situations: frozenset[Situation]) -> None:
+    run.hazards.avoided = situations
 
 
 def _explorer(server: Any, exploring: Exploring) -> Explorer:

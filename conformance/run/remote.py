@@ -23,6 +23,7 @@ from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.process.supervisor.visit import IN_THE_RUN
 from conformance.run import beside
 from conformance.run.beside import Action, Exploring, Opening
+from conformance.run.hazards import Hazards
 from conformance.run.novelty import Novelty
 from conformance.run.record import Attempt, Record
 from conformance.run.run import Run
@@ -46,6 +47,7 @@ class RemoteRun(Record):
         self.stopped = False
         self.reached: Counter[str] = Counter()
         self.found: dict[Novelty, int] = {}
+        self.hazards = Hazards()
         self._engine = engine
         self._opening: Opening | None = Opening(go_on, rows, bool(ADDED.invariants), exploring)
         self._has_rows = rows is not None
@@ -72,7 +74,7 @@ class RemoteRun(Record):
         self._is_ahead = False
         opening, self._opening, self.attempt = self._opening, None, None
         try:
-            answer, self.stopped, self.reached, self.found = self._engine.visit(
+            answer, self.stopped, self.reached, self.found, self.hazards = self._engine.visit(
                 self.take, _own_checks, beside.act, opening, actions
             )
         except EngineLost as lost:

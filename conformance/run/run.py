@@ -24,6 +24,7 @@ from conformance.observation.profile import Feature
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
 from conformance.run import record
+from conformance.run.hazards import Hazards
 from conformance.run.novelty import Explorer
 from conformance.run.record import AS_APPLIED, ONE_MORE_STEP, ONE_STEP, Attempt, Entry, Found
 from conformance.trace.errors import BadInput
@@ -121,6 +122,7 @@ class Run:
         self.reached: Counter[str] = Counter()
         self.operations = 0
         self.stopped = False
+        self.hazards = Hazards()
         self._engine, self._log = engine, log
         self._go_on, self._rows, self._own_checks = go_on, rows, own_checks
         self.explorer = explorer

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from conformance.model.requests import Call, Phase
 from conformance.observation.profile import Feature
+from conformance.run.hazards import situations_of
 from conformance.run.pair import PairRun
 from conformance.run.run import Run, needs
 from conformance.search import routes
@@ -70,8 +71,14 @@ class Client:
 
     def do(self, *ops: Op) -> None:
         for op in ops:
-            if self.can(op):
-                self.run.apply(op)
+            if not self.can(op) or self.run.stopped:
+                continue
+            situations, hazards = situations_of(self.ledger, op), self.run.hazards
+            if not hazards.avoided.isdisjoint(situations):
+                self.run.reached["calls left out, to go on past a bug"] += 1
+                continue
+            self.run.apply(op)
+            hazards.risked += [(each, self.run.stopped) for each in situations]
 
     def step(self, times: int) -> None:
         """Step while there is work. Steps with nothing to do have rules of their own."""

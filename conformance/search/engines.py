@@ -41,7 +41,7 @@ class _Pace(NamedTuple):
 
 
 _PACES = {
-    "sim": _Pace(150, 50, 50, 70, costly_steps=300),
+    "sim": _Pace(150, 50, 50, 41, costly_steps=180),
     "cpu": _Pace(250, 250, 6, 0, costly_steps=250),
     "gpu": _Pace(400, 100, 0, 1, costly_every=24, costly_steps=3000),
 }
@@ -50,6 +50,8 @@ _LARGE_ON_DEVICE = _Pace(4000, 4000, 0, 1, costly_every=3, costly_steps=4000)
 # A long search meets many settings anyway, so its engines serve longer and it starts fewer.
 _ENGINES_TO_LENGTHEN, _MOST_LENGTHENING = 2000, 3
 _SPLITS = ("tensor_parallel_size", "pipeline_parallel_size")
+# Pipeline stages change what the scheduler does, and tensor parallelism only who hears of it.
+_SPLITS_IN_TURN = (*_SPLITS, _SPLITS[1])
 _TIGHT_EVERY = 3
 _DRAWS, _DRAWS_IF_SPREAD, _VARIANTS = 40, 6, 3
 # An engine is the rarest mix among so many draws. One in two is as drawn, as most deployments are.
@@ -208,8 +210,10 @@ class EngineRota:
         if pace.costly_every:
             return self._next_on_device()
         if self._splits and turn % pace.workers_every == 1:
-            self._splits.reverse()
-            shape = _Shape(self._random.choice(self._fronts), self._splits[0])
+            split = _SPLITS_IN_TURN[
+                (turn // pace.workers_every + self._seed) % len(_SPLITS_IN_TURN)
+            ]
+            shape = _Shape(self._random.choice(self._fronts), split)
         elif turn % pace.core_every == 0 and self._fronts != self._usual_fronts:
             shape = _Shape("async")
         else:

@@ -158,7 +158,11 @@ def reset_prefix_cache(client: Client, force: bool, offloaded: bool) -> None:
 
 
 def start_long_answer(client: Client, shape: Shape, phase: Phase) -> None:
-    prompt = min(length_for(client.profile, shape.prompt), longest_prompt(client.profile) // 2)
+    """To decode again between two disruptions, it must be short enough for one step."""
+    most = (
+        longest_prompt(client.profile) // 2 if phase is Phase.PREFILL else client.profile.chunk // 2
+    )
+    prompt = min(length_for(client.profile, shape.prompt), most)
     client.add(shape, prompt=prompt, max_tokens=_LONG_ANSWER + shape.output % _LONG_ANSWER)
     client.step_until(lambda: client.calls(phase) or client.calls(Phase.DECODE))
     client.step(shape.output % (1 + client.profile.in_flight))

@@ -4,6 +4,7 @@ Later on, most of what was cached is evicted before it is hit, and few requests 
 """
 
 from collections.abc import Sequence
+from itertools import count
 from random import Random
 
 from conformance.model.caches import blocks_for_one
@@ -23,33 +24,34 @@ from conformance.search.shapes import (
 from conformance.trace.ops import Add, Finish, Prefix, ResetPrefixCache, Step
 
 _STEPS_TO_STORE = 4
+_SHARES_AN_OPENING, _GO_ON_TOGETHER = 0.4, 0.3
 _SPARE_IF_TIGHT = 3  # blocks, with the null block
 
 
 def open_engine(client: Client, seed: int) -> None:
     random, profile = Random(seed), client.profile
-    first, again, third = shapes = [
-        Shape(random.randrange(PICKS), random.randrange(3), id=name)
-        for name in ("first", "again", "third")
-    ]
-    if 0 < profile.blocks <= blocks_for_one(profile) + _SPARE_IF_TIGHT and random.random() < 0.7:
-        _fill_the_pool(client, first, again, random)
-    elif not profile.caches_prefixes:
-        return
-    elif (choice := random.random()) < 0.3:
-        _share_an_opening(client, shapes, random.uniform(0.3, 0.9))
-    elif choice < 0.55:
-        _go_on_together(client, first, (again, third), random)
-    else:
-        sharing = Begins(0, "its prompt", at_least_one_more=random.random() < 0.5)
-        _ask_twice(client, first, again._replace(trait=sharing))
+    shape = (
+        Shape(random.randrange(PICKS), random.randrange(3), id=f"early{number}")
+        for number in count(1)
+    ).__next__
+    if profile.caches_prefixes:
+        if random.random() < _SHARES_AN_OPENING:
+            _share_an_opening(client, (shape(), shape(), shape()), random.uniform(0.3, 0.9))
+        else:
+            sharing = Begins(0, "its prompt", at_least_one_more=random.random() < 0.5)
+            _ask_twice(client, shape(), shape()._replace(trait=sharing))
+        if profile.matches_inside_blocks or random.random() < _GO_ON_TOGETHER:
+            _go_on_together(client, shape(), (shape(), shape()), random)
+    if 0 < profile.blocks <= blocks_for_one(profile) + _SPARE_IF_TIGHT:
+        for _ in range(2):
+            _fill_the_pool(client, shape(), shape(), random)
 
 
 def _fill_the_pool(client: Client, first: Shape, longest: Shape, random: Random) -> None:
     """vLLM starts only with room for any one request, however that comes by its tokens."""
     profile = client.profile
     session = Converses(random.randrange(4), random.choice((2, 2, 3)), stops=False)
-    traits: list[Trait] = [session, session, Children(3), None]
+    traits: list[Trait] = [session, session, Children(2), Children(3)]
     traits += [Begins(0, "its prompt", True)] * 3 * profile.caches_prefixes
     if isinstance(trait := random.choice(traits), Begins):
         serve(client, first)
@@ -93,7 +95,7 @@ def _go_on_together(client: Client, first: Shape, others: Sequence[Shape], rando
     block, longest = client.profile.block_size, longest_prompt(client.profile)
     add = serve(client, first, random.randint(2, 2 * block + 1))
     for shape in others:
-        prompt = min(max(2, add.prompt + random.randint(-block // 2, block)), longest)
+        prompt = min(max(2, add.prompt + random.randint(-block // 2, 2 * block)), longest)
         add = Add(shape.id, prompt, 1, prefix=Prefix(add.id, min(add.prompt, prompt)))
         client.do(add)
     client.do(Finish(add.id))

@@ -5,6 +5,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf
 from random import Random
 
@@ -17,7 +18,8 @@ from conformance.extensions import ADDED
 from conformance.findings.results import CORE_SITUATIONS, OF_SAMPLING, STARTED_WITH, Finding, Result
 from conformance.findings.violations import Signature, Violation
 from conformance.process.supervisor.supervised import SupervisedEngine
-from conformance.run.beside import Exploring
+from conformance.run.beside import Exploring, avoid
+from conformance.run.hazards import Experience
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import CANNOT_RUN, CRASHES, sighting_of, start_for
 from conformance.search import fitting, source, witnesses
@@ -101,6 +103,7 @@ class Search:
         self._name = secrets.token_hex(8)
         self._changed: dict[str, set[int]] = {}
         self._met: set[Signature] = set()
+        self._experience = Experience()
         self._losses = 0
         self._last_trace: Trace | None = None
 
@@ -184,7 +187,7 @@ class Search:
                     continue
                 is_new_engine = self._rota.is_due
                 self._rota.start_next()
-                self._run = self._new_run(explores=True)
+                self._run = self._new_example()
                 if is_new_engine and self.guide:
                     self._run.move(open_engine, self._for_steering.getrandbits(64))
                 if self.examples < _EAGER_EXAMPLES or self.examples % _STEER_EVERY == 0:
@@ -206,9 +209,14 @@ class Search:
             guide.is_mutating = False
         if guide.is_mutating:
             self._rota.start_current()
-            self._run = self._new_run(explores=True)
+            self._run = self._new_example()
             self._run.move(fitting.play, guide.next_operations(self._engine.profile))
         return guide.is_mutating
+
+    def _new_example(self) -> GeneratedRun:
+        run = self._new_run(explores=True)
+        run.queue(partial(avoid, situations=self._experience.to_avoid))
+        return run
 
     def _new_run(self, explores: bool = False) -> GeneratedRun:
         if not (explores and self.guide):
@@ -222,6 +230,7 @@ class Search:
         result, corpus = self.result, guide.corpus
         is_repeat = not self._met.isdisjoint(run.sightings)
         self._met.update(run.sightings)
+        self._experience.note(run.hazards)
         if is_repeat:
             self._rota.hurry()
         guide.learn(trace, run.found, run.transitions, is_repeat)

@@ -86,7 +86,7 @@ def draw_settings(
         block = size("block_size", block, block, 2 * block, max(block, 16))
     # A window differs from full attention only in a request that is several times as long.
     has_window = any(isinstance(cache, Local) for cache in caches_of(first))
-    lengths = (4, 8, 12, 20, 20, 24) if has_window else (3, 4, 6, 8, 12, 20)
+    lengths = (4, 8, 12, 20, 20, 24) if has_window else (3, 4, 4, 6, 6, 8, 12, 20)
     length = size("max_model_len", block * random.choice(lengths) + random.randint(-1, 1))
     is_wide = not build.slow_batches and random.random() < (0.3 if first.slots > _WIDE else 0.05)
     is_wide &= not is_tight

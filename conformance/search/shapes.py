@@ -18,6 +18,7 @@ _T = TypeVar("_T")
 PICKS = 120  # has many divisors, so that short lists are chosen from evenly
 # Longer than this costs steps and reaches nothing new, unless the blocks are that large.
 _LONGEST_IN_BLOCKS = 24
+_FARTHEST_END = 20  # in tokens, of the model's length, that an answer is let run into
 
 
 class Begins(NamedTuple):
@@ -186,5 +187,6 @@ def max_tokens_for(profile: Profile, prompt: int, pick: int) -> int:
     """Mostly a few; otherwise up to and past the end of a block, or of the model's length."""
     to_block = -prompt % profile.block_size
     room = profile.max_model_len - prompt
-    edges = (to_block + 1, to_block + 2, to_block + profile.block_size + 2, room, room + 2)
+    edges = [to_block + 1, to_block + 2, to_block + profile.block_size + 2]
+    edges += (room, room + 2) if room <= _FARTHEST_END else (3, 5)
     return min(max(1, chosen((1, 2, 3, 1, 2, 4, 6, *edges), pick)), 40)

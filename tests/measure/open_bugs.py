@@ -30,7 +30,7 @@ class _PlainRules(Lifecycle):
     """Less each rule that only puts together what the others can do."""
 
     serve = abort_in_phase = retry = give_up_late = None
-    crowd = overcommit = branch = come_back = burst = None
+    crowd = overcommit = branch = come_back = burst = harass = None
 
 
 class WithPlainRules(Timed):

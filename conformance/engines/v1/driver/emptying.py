@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from conformance.engines import EngineError
 from conformance.engines.v1.driver.grammars import HeldCompiler
 from conformance.engines.v1.probes.core import CoreProbe
 from conformance.trace.ops import FailCopy
@@ -14,6 +15,7 @@ class Emptier:
     def __init__(self, core: Any, new_scheduler: Callable[[], Any], probe: CoreProbe) -> None:
         self._core, self._new_scheduler, self._probe = core, new_scheduler, probe
         self._is_used = self._has_failing_copy = False
+        self._unset: list[str] = []
         self.compiler = HeldCompiler(core)
 
     def fail_copy(self, op: FailCopy) -> None:
@@ -22,7 +24,12 @@ class Emptier:
 
     def empty(self) -> None:
         core = self._core
-        if self._is_used:
+        if not self._is_used:
+            self._unset = [name for name, value in vars(core).items() if value is None]
+        elif left := [name for name in self._unset if getattr(core, name) is not None]:
+            # Such as a step that waits for its grammar. The supervisor then starts the engine anew.
+            raise EngineError(f"the last example has left the core's {', '.join(left)}")
+        else:
             while core.batch_queue:
                 core.batch_queue.pop()[0].result()
             if core.model_executor.is_sleeping:
