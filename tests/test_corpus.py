@@ -1,6 +1,8 @@
 """What the search keeps, what it makes of that, and the faults that cost only time."""
 
+from collections import Counter
 from dataclasses import replace
+from functools import partial
 from random import Random
 
 import pytest
@@ -9,9 +11,12 @@ from conformance.campaign import corpus_folder
 from conformance.findings.results import Coverage, Result, summed
 from conformance.observation.profile import Feature, Group, Profile, Setup
 from conformance.report import html
+from conformance.run import beside
+from conformance.run.hazards import Experience, Hazards
 from conformance.run.novelty import Branch
-from conformance.run.replay import replay
-from conformance.search import guide, source
+from conformance.run.remote import RemoteRun
+from conformance.run.replay import replay, start_for
+from conformance.search import fitting, guide, moves, source
 from conformance.search.corpus import Corpus
 from conformance.search.mixes import Mixes
 from conformance.search.mutation import Mutator
@@ -186,3 +191,31 @@ def test_mutation_follows_from_the_seed_and_finds_nothing_new(engine_for, monkey
     kept = first.guide.corpus.entries[-1].trace
     _, (setup, ops), *_ = searched(corpus=(kept,)).operations
     assert (setup.settings, ops[0]) == (kept.engine, kept.ops[0])
+
+
+def test_a_call_is_avoided_where_it_mostly_ends_the_example():
+    experience = Experience()
+    for number in range(4):
+        experience.note(Hazards(risked=[(("deadly",), True), (("unlucky",), number == 0)]))
+    avoided = []
+    for _ in range(8):
+        experience.note(Hazards())
+        avoided.append(experience.to_avoid)
+    assert Counter(avoided) == {frozenset({("deadly",)}): 7, frozenset(): 1}
+
+
+def test_an_example_goes_on_past_a_call_that_has_ended_others(engine_for):
+    engine, fixture = (
+        engine_for(VERSION, "sim"),
+        shipped_fixtures()["forced-reset-fails-on-session"],
+    )
+    experience, runs = Experience(), []
+    for _ in range(3):
+        start_for(engine, fixture)
+        runs.append(run := RemoteRun(engine))
+        run.queue(partial(beside.avoid, situations=experience.to_avoid))
+        run.queue(partial(moves.play, fitting.play, ((*fixture.ops, Add("later", 1, 1)),)))
+        run.drain()
+        experience.note(run.hazards)
+    assert [bool(run.sightings) for run in runs] == [True, True, False]
+    assert runs[-1].ops[-1] == Add("later", 1, 1)

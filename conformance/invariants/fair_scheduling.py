@@ -6,7 +6,8 @@ A running request with tokens left gets some in each decision that has budget an
 With no Mamba alignment to keep, a prompt is cut only by the budget or the threshold. A request is
 admitted if there is a row, budget and blocks for whichever is first in line. None is preempted if
 the pool has room for its next token, or is admitted again in the same decision. Without
-speculation, none gets a step beyond its `max_tokens`.
+speculation, none gets a step beyond its `max_tokens`. With it, a request that decodes gets its
+drafts if there is room for them, and the drafter is skipped only where no request can use any.
 
 A decision keeps to the token budget, `long_prefill_token_threshold`, `max_num_active_seqs`,
 `watermark`, `scheduler_reserve_full_isl`, `max_async_kv_loads_per_step` and
@@ -30,6 +31,7 @@ from conformance.findings.violations import Signature, Violation
 from conformance.model.ledger import Ledger
 from conformance.model.turns import (
     KEPT_WAITING,
+    LOST_DRAFTS,
     NEEDLESS,
     OVERRUN,
     OVERTAKEN,
@@ -47,6 +49,7 @@ _WHAT = {
     PASSED_OVER: "is running, and got no token in a decision that had room to spare",
     NEEDLESS: "was preempted, though the pool had room for all that ran and for its next token",
     KEPT_WAITING: "was left waiting by a decision that had a row, the budget and the blocks for it",
+    LOST_DRAFTS: "goes without drafts, though it and the step have room for them",
     OVERRUN: "got a step after the one that samples its last token",
     SHORT_CHUNK: "got less of its prompt than it may, in a decision that had budget to spare",
 }

@@ -5,10 +5,11 @@ may differ only at a near tie. Penalties count toward a logprob. Each token is a
 logprobs. With speculation the lone run has drafts too, so the last token is also compared with what
 follows the same tokens given as one prompt.
 
-The lone run is on the same engine, emptied, so a fault that spoils both alike is not seen. Only the
-last eight requests are compared, and in a search only those of every third example. Not checked:
-sampled children (n above 1), resumable requests, requests that were aborted or ended on a forced
-stop token, and those whose lone run breaks another invariant, which is then the finding.
+The lone run is on the same engine, emptied, so a fault that spoils both alike is not seen. Only
+eight requests are compared: those that had a hit or were preempted, and then the latest. A search
+does so for each engine's first example, and for every third. Not checked: sampled children (n above
+1), resumable requests, requests that were aborted or ended on a forced stop token, and those whose
+lone run breaks another invariant, which is then the finding.
 Nothing is compared on a model that picks among experts in half precision.
 """
 
@@ -49,7 +50,7 @@ def comparable(ledger: Ledger, most: int = _MOST_RUN_ALONE) -> list[Comparable]:
             call.label,
             causes.of_difference(ledger, call.requests[0]),
         )
-        for call in list(filter(_is_comparable, ledger.calls))[-most:]
+        for call in sorted(filter(_is_comparable, ledger.calls), key=_has_resumed)[-most:]
     ]
     profile = ledger.profile
     if profile.speculates:
@@ -67,6 +68,10 @@ def _as_one_prompt(request: Comparable) -> Comparable:
     last = request.output._replace(tokens=(max(top, key=top.__getitem__),), logprobs=(top,))
     add = replace(request.add, prompt=len(prompt), max_tokens=1, penalties=False)
     return Comparable(add, prompt, last, request.label, causes.OF_DRAFTS, len(given))
+
+
+def _has_resumed(call: Call) -> bool:
+    return any(request.first_hit or request.preemptions for request in call.requests)
 
 
 def _is_comparable(call: Call) -> bool:

@@ -133,7 +133,7 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
         return
     endings = {(wanted, "stop" if add.stops_at else "length")} if wanted <= room + 1 else set()
     endings |= {(max(limit, 0), "length") for limit in (room, room + 1) if limit < wanted}
-    if add.stops_on_string and wanted <= room + 1:
+    if add.stops_on_string and wanted <= room + 1 and not ledger.profile.trims_at_stop_string:
         # The front end takes a step's tokens together, and only then looks for the string.
         most = min(wanted + ledger.profile.lookahead, add.max_tokens, room + 1)
         endings |= {(more, "stop") for more in range(wanted, most + 1)}

@@ -6,8 +6,9 @@ more encoder outputs than that pool has room for. A holder is a live request, an
 one whose release is still on its way to the worker, a pending copy, a deferred free, or a store or
 a load that is under way. Reference counts equal holders, a connector's own references included. No
 block is freed while a transfer uses it. Each running request has its slot, and no two write to the
-same one. After the drain, only the drain's own request may hold anything, and a pending copy or a
-deferred free only what that request took, with its last steps still in flight.
+same one. Its adapter has one too. After the drain, only the drain's own request may hold anything,
+and a pending copy or a deferred free only what that request took, with its last steps still in
+flight.
 
 Of a large pool, the units that a transition touched are checked after it, and all the others at
 intervals and after the drain.
@@ -24,7 +25,7 @@ from conformance.findings.violations import Signature, Violation
 from conformance.model.ledger import Ledger
 from conformance.model.requests import Phase
 from conformance.model.transition import Drained
-from conformance.observation.snapshot import Pool, Snapshot
+from conformance.observation.snapshot import ADAPTER_SLOTS, Pool, Snapshot, adapter_name
 
 
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
@@ -34,6 +35,8 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         # Most steps leave a pool as it was, and a probe then shows the same object.
         if is_new := pool not in before.pools:
             yield from _arithmetic(ledger, pool)
+        if pool.name == ADAPTER_SLOTS:
+            yield from _adapters_in_use(ledger, pool)
         if not pool.of_requests:
             continue
         if is_new and ledger.transfers.in_use and pool.for_running and not pool.on_worker:
@@ -137,6 +140,16 @@ def _holders(ledger: Ledger, seen: Snapshot, pool: Pool, running: set[str]) -> I
         reused = any(name == delivered for delivered, _ in ledger.last.delivered)
         cause = f"{'reused ID' if reused else 'running'}: not in {pool.table}"
         yield _violation("missing", pool, cause, f'"{label}" is running with none', (label,))
+
+
+def _adapters_in_use(ledger: Ledger, pool: Pool) -> Iterator[Violation]:
+    for request in (ledger.latest_request[work.name] for work in ledger.last.work):
+        number = request.call.add.adapter
+        if number and not pool.holders[0].get(adapter_name(number)):
+            message = f'"{request.label}" has run, and its adapter has none'
+            yield _violation(
+                "missing", pool, f"running: not in {pool.table}", message, (request.label,)
+            )
 
 
 def _in_transfer(ledger: Ledger, pool: Pool) -> Iterator[Violation]:

@@ -403,7 +403,7 @@ class Ledger:
             last.out_of_turn += tuple(turns.of_admissions(admitted, self.decisions))
         batch = [(self.latest_request[work.name], work) for work in event.work]
         for request, work in batch:
-            last.out_of_turn += tuple(turns.of_work(request, work))
+            last.out_of_turn += tuple(turns.of_work(request, work, event.skips_drafts))
         self._keep_limits(batch, admitted)
         could_run = self.runnable + len(last.preempted) > len(event.work)
         if not self.paused and (could_run or running[Phase.PREFILL] or admitted):

@@ -11,7 +11,7 @@ from conformance.observation.profile import Profile
 
 OVERTAKEN, WRONG_VICTIM, UNDONE, PASSED_OVER = "overtaken", "wrong-victim", "undone", "passed-over"
 NEEDLESS, KEPT_WAITING, SHORT_CHUNK = "needless-preemption", "kept-waiting", "short-chunk"
-OVERRUN = "needless-step"
+OVERRUN, LOST_DRAFTS = "needless-step", "lost-drafts"
 _MOST_COMPARED = 64  # of a long queue, so that a step's cost does not grow with it
 
 
@@ -70,12 +70,16 @@ class Turns:
             if sum(reached % cache.block_size == 0 for cache in self._caches) <= free:
                 yield OutOfTurn(NEEDLESS, victim)
 
-    def of_work(self, request: Request, work: Work) -> Iterator[OutOfTurn]:
-        """Without drafts, the scheduler knows which step samples a request's last token."""
-        add = request.call.add
-        is_past = work.start + work.length >= add.prompt + add.max_tokens
-        if is_past and not (self._profile.speculates or add.resumable):
+    def of_work(self, request: Request, work: Work, skips_drafts: bool) -> Iterator[OutOfTurn]:
+        if (add := request.call.add).resumable or request.call.is_shortened:
+            return
+        # Once this step has sampled, and if every draft is accepted.
+        answered = work.start + work.length + 1 - add.prompt
+        if answered > add.max_tokens and not self._profile.speculates:
             yield OutOfTurn(OVERRUN, request)
+        is_plain = not (request.preemptions or add.prefill)
+        if skips_drafts and is_plain and 0 < answered < add.max_tokens:
+            yield OutOfTurn(LOST_DRAFTS, request)
 
     def of_batch(
         self, batch: tuple[Work, ...], admitted: list[Request], free: int
@@ -90,10 +94,20 @@ class Turns:
         works = {work.name: work for work in batch}
         yield from self._passed_over(works, free)
         yield from self._kept_waiting(admitted, spare, free)
+        for request in self._in_phase[Phase.DECODE] if profile.always_drafts else ():
+            if (work := works.get(request.name)) and self._lacks_drafts(request, work):
+                yield OutOfTurn(LOST_DRAFTS, request)
         if self._least_chunk == 1 and not profile.has_drafter_cache:
             for request in chain(self._in_phase[Phase.PREFILL], admitted):
                 if (work := works.get(request.name)) and self._is_short(request, work):
                     yield OutOfTurn(SHORT_CHUNK, request)
+
+    def _lacks_drafts(self, request: Request, work: Work) -> bool:
+        add, profile = request.call.add, self._profile
+        end = min(add.prompt + add.max_tokens, profile.max_model_len)
+        has_room = work.start + profile.lookahead + 2 < end and profile.chunk > 1
+        is_plain = not (request.preemptions or add.resumable or add.grammar)
+        return has_room and is_plain and not work.drafts
 
     def _is_short(self, request: Request, work: Work) -> bool:
         call = request.call

@@ -97,6 +97,7 @@ class Executed(NamedTuple):
     dropped_images: tuple[str, ...] = ()
     encoded: tuple[tuple[str, int], ...] = ()  # a request, and which of its images
     checkpoints: tuple[Checkpoint, ...] = ()
+    skips_drafts: bool = False  # the drafter is not to run
 
 
 class Sampled(NamedTuple):

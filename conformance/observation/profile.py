@@ -125,6 +125,8 @@ class Profile(NamedTuple):
     schedules_ahead: bool = False  # by async scheduling
     makes_up_tokens: bool = False  # by `MadeUpTokens`
     speculates: bool = False
+    always_drafts: bool = False  # each step that samples leaves drafts for the next
+    trims_at_stop_string: bool = False  # the tokens that one step sampled past it
     has_mtp_head: bool = False
     fits_eagle_head: bool = False  # ours
     model_has_tokenizer: bool = False  # ours, whether or not it is loaded

@@ -5,6 +5,12 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 Units = tuple[int, ...]
+ADAPTER_SLOTS = "adapter slots"
+
+
+def adapter_name(number: int) -> str:
+    """As a holder of those."""
+    return f"adapter {number}"
 
 
 class Pool(NamedTuple):

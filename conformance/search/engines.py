@@ -52,7 +52,7 @@ _ENGINES_TO_LENGTHEN, _MOST_LENGTHENING = 2000, 3
 _SPLITS = ("tensor_parallel_size", "pipeline_parallel_size")
 # Pipeline stages change what the scheduler does, and tensor parallelism only who hears of it.
 _SPLITS_IN_TURN = (*_SPLITS, _SPLITS[1])
-_TIGHT_EVERY = 3
+_TIGHT_EVERY, _MOST_REFUSALS = 3, 4
 _DRAWS, _DRAWS_IF_SPREAD, _VARIANTS = 40, 6, 3
 # An engine is the rarest mix among so many draws. One in two is as drawn, as most deployments are.
 _RIVALS, _RIVALS_IF_COSTLY = (1, 4), 12
@@ -101,6 +101,8 @@ class EngineRota:
         self.notes: list[str] = []
         self._unfit: set[tuple[str, _Shape]] = set()
         self._beyond_backend: defaultdict[str, set[str]] = defaultdict(set)  # each model's settings
+        self._accepted: defaultdict[str, set[str]] = defaultdict(set)
+        self._named: Counter[tuple[str, str]] = Counter()  # in refusals, a model's setting
         self._engine, self._pinned, self._random = engine, pinned, random
         build = engine.build
         self._tunable = build.tunable & SIZES if draws_only_sizes else build.tunable
@@ -276,6 +278,7 @@ class EngineRota:
             self._engine.start(setup)
         except SettingsRefused as refusal:
             self.refused[refusal.reason] += 1
+            self._note_refusal(setup, refusal.reason)
             return str(refusal)
         except SettingUnsupported as lack:
             self._beyond_backend[setup.model].add(lack.setting)
@@ -285,4 +288,14 @@ class EngineRota:
             self._on_crash(crash)
             return str(crash)
         self.started_with.update(features)
+        self._accepted[setup.model].update(setup.settings)
         return None
+
+    def _note_refusal(self, setup: Setup, reason: str) -> None:
+        """A setting that vLLM keeps naming, and has never taken for this model, is let be."""
+        for name in sorted(setup.settings.keys() - self._accepted[setup.model] - SIZES):
+            if name in reason and name not in self._pinned:
+                self._named[setup.model, name] += 1
+                if self._named[setup.model, name] == _MOST_REFUSALS:
+                    self._beyond_backend[setup.model].add(name)
+                    self.notes.append(f"{setup.model} was not searched with {name}: {reason}")

@@ -104,6 +104,7 @@ class Search:
         self._changed: dict[str, set[int]] = {}
         self._met: set[Signature] = set()
         self._experience = Experience()
+        self._is_new_engine = False
         self._losses = 0
         self._last_trace: Trace | None = None
 
@@ -185,10 +186,10 @@ class Search:
                 self._rota.wants_tight = not NEED_TIGHT_ENGINE.isdisjoint(missing)
                 if self._mutate():
                     continue
-                is_new_engine = self._rota.is_due
+                self._is_new_engine = self._rota.is_due
                 self._rota.start_next()
                 self._run = self._new_example()
-                if is_new_engine and self.guide:
+                if self._is_new_engine and self.guide:
                     self._run.move(open_engine, self._for_steering.getrandbits(64))
                 if self.examples < _EAGER_EXAMPLES or self.examples % _STEER_EVERY == 0:
                     steer(self._run, missing, self._for_steering)
@@ -245,7 +246,8 @@ class Search:
             raise run.fault
         if self.guide:
             run.move(witnesses.close, self.examples % _RELOAD_EVERY == 1)
-        run.drain(compare_outputs=self.examples % _COMPARE_OUTPUTS_EVERY == 0)
+        run.drain(self._is_new_engine or self.examples % _COMPARE_OUTPUTS_EVERY == 0)
+        self._is_new_engine = False
         self._last_trace = self._trace_of(tuple(run.ops))
         self._rota.spend(run)
         self._count(run)

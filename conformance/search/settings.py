@@ -159,8 +159,8 @@ def draw_settings(
         # They say little of a real runner, so there they get less of the time.
         draw("kv_transfer_config", *[None] * (12 if build.backend == "sim" else 30), *connectors)
     if "kv_transfer_config" in settings:
-        seldom("max_num_inflight_kv_loads", 1, 2)
-        seldom("max_async_kv_loads_per_step", 1)
+        draw("max_num_inflight_kv_loads", 1, 2, *[None] * 6)
+        draw("max_async_kv_loads_per_step", 1, *[None] * 4)
 
     # A server keeps statistics. They slow a step down, and so only some engines do.
     if build.has_core_process and draw("disable_log_stats", None, None, None, False) is False:

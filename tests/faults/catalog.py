@@ -604,6 +604,90 @@ WASTEFUL_FAULTS = {
         "min(num_new_tokens, max(1, request_token_budget - 1))",
     ),
 }
+# Each passes a limit that an operator has set, and is listed under that.
+HEEDLESS_FAULTS = {
+    "the token budget": _fault(
+        "fair-scheduling",
+        f"{_SCHEDULER}.__init__",
+        "self.scheduler_config.max_num_scheduled_tokens\n            if",
+        "self.scheduler_config.max_num_batched_tokens\n            if",
+    ),
+    "long_prefill_token_threshold": _fault(
+        "fair-scheduling",
+        f"{_SCHEDULER}.schedule",
+        "num_eligible_reqs > 1",
+        "num_eligible_reqs > 2",
+    ),
+    "max_num_active_seqs": _fault(
+        "fair-scheduling",
+        f"{_SCHEDULER}.schedule",
+        "num_running >= self.max_num_active_reqs",
+        "num_running >= self.max_num_running_reqs",
+    ),
+    "watermark": _fault(
+        "fair-scheduling",
+        f"{_SCHEDULER}.schedule",
+        "has_scheduled_reqs=bool(self.running)",
+        "has_scheduled_reqs=False",
+    ),
+    "scheduler_reserve_full_isl": _fault(
+        "fair-scheduling",
+        f"{_SCHEDULER}.schedule",
+        "full_sequence_must_fit=self.scheduler_reserve_full_isl",
+        "full_sequence_must_fit=False",
+    ),
+    "max_async_kv_loads_per_step": _fault(
+        "fair-scheduling", f"{_SCHEDULER}.schedule", "num_async_kv_loads += 1", "pass"
+    ),
+    "max_num_inflight_kv_loads": _fault(
+        "fair-scheduling",
+        f"{_SCHEDULER}.finish_requests",
+        "self._aborted_kv_loads.add(request.request_id)",
+        "pass",
+    ),
+}
+# Each leaves every count right.
+QUIET_FAULTS = {
+    "step-past-the-end": _fault(
+        "fair-scheduling", f"{_SCHEDULER}.schedule", "self._needs_no_more_steps(request)", "False"
+    ),
+    "drafts-are-dropped": _fault(
+        "fair-scheduling",
+        "v1.core.sched.async_scheduler:AsyncScheduler._update_after_schedule",
+        "request.spec_token_ids = spec_token_placeholders",
+        "pass",
+    ),
+    "drafter-is-skipped": _fault(
+        "fair-scheduling",
+        f"{_SCHEDULER}._drafts_unused",
+        "min_num_output_tokens >= request.max_tokens",
+        "min_num_output_tokens + 1 >= request.max_tokens",
+    ),
+    "deltas-come-early": _fault(
+        "request-records",
+        "v1.engine.output_processor:RequestState.make_request_output",
+        ">= self.stream_interval",
+        ">= self.stream_interval - 1",
+    ),
+    "tokens-past-a-stop-string": _fault(
+        "request-records",
+        f"{_OUTPUTS}._trim_surplus_tokens",
+        "del output.new_token_ids[num_kept:]",
+        "pass",
+    ),
+    "block-is-not-zeroed": _fault(
+        "state-provenance",
+        f"{_SCHEDULER}._get_new_block_ids_to_zero",
+        "return new_block_ids_to_zero or None",
+        "return None",
+    ),
+    "adapter-is-not-applied": _fault(
+        "slot-count",
+        f"{_RUNNER}.add_requests",
+        "self.lora_state.add_request(req_id, req_index, new_req_data.lora_request)",
+        "pass",
+    ),
+}
 # Each loses a hit that only one rule of `cache-reuse` knows to be owed.
 FORGETFUL_FAULTS = {
     "parting-is-not-kept": _fault(
@@ -655,7 +739,7 @@ def edits_for(name):
     faults |= {name: fault for name, (fault, _) in SERVER_FAULTS.items()}
     faults |= {name: Fault(*fault[:2]) for name, fault in IN_NIXL.items()}
     faults |= CONNECTOR_FAULTS | COSTLY_FAULTS | WASTEFUL_FAULTS | ADAPTER_SLOT_FAULTS
-    faults |= FORGETFUL_FAULTS
+    faults |= FORGETFUL_FAULTS | HEEDLESS_FAULTS | QUIET_FAULTS
     return [faults[name].edit if name in faults else OTHER_EDITS[name]]
 
 

@@ -19,8 +19,10 @@ _FLIPS = {
 _HARMLESS = {"classmethod", "staticmethod"}
 # No invariant reads statistics, logs or cache events.
 _ONLY_REPORTS = re.compile(
-    r"stat(?!e|us)|metric|event|logg|trac|_ts\b|timestamp|monotonic|fetch_stage|get_usage"
+    r"stat(?!e|us)|metric|event|logg|trac|_ts\b|timestamp|monotonic|fetch_stage|get_usage|observe"
+    r"|iteration_details|new_hashes"
 )
+_REPORTS_ARE_ON = re.compile(r"[\w.]*(stats|_events|iteration_details)( is not None)?")
 
 
 class Mutant(NamedTuple):
@@ -64,8 +66,12 @@ def _changed(node, kind):
 
 
 def _nodes(tree):
-    """Every node of a function but those in its assertions, which change nothing when they hold."""
-    for child in ast.iter_child_nodes(tree):
+    """Every node of a function but those in its assertions, which change nothing when they hold.
+
+    Nor those that run only if something is to be reported.
+    """
+    is_guard = isinstance(tree, ast.If) and _REPORTS_ARE_ON.fullmatch(ast.unparse(tree.test))
+    for child in tree.orelse if is_guard else ast.iter_child_nodes(tree):
         if not isinstance(child, ast.Assert):
             yield child
             yield from _nodes(child)

@@ -77,12 +77,10 @@ def _first(engine, met, names):
 
 
 def overlapping_preemptions(seed):
-    """Seconds to a stall that takes a preemption of a request whose last is still in flight."""
+    """Seconds to a fault that takes a preemption of a request whose last is still in flight."""
     with engine_on(VERSION, "sim") as engine:
         engine.patch(patch_for("stale-outputs-add-up"))
         (search := Timed(engine, STALL_SECONDS, seed)).run()
         engine.patch(patch_for(""))
-        stalls = (each for each in search.met if each[1].invariant == "progress")
-        return next(
-            (at for at, what, trace in stalls if not still_shows(engine, trace, what)), None
-        )
+        own = (each for each in search.met if not still_shows(engine, each[2], each[1]))
+        return next(((at, signature.kind) for at, signature, _ in own), (None, None))

@@ -130,8 +130,10 @@ def on_open_bugs(done):
 
     as_many = found("generated", bugs, LONG)
     took = median(sorted(run.values())[as_many - 1] for run in times["guided"])
-    stall = median(done[seed] or inf for seed in SEEDS)
-    stalls = ", ".join(clock(done[seed] or inf) for seed in SEEDS)
+    stall = median(done[seed][0] or inf for seed in SEEDS)
+    stalls = ", ".join(
+        f"{at:.0f} as {kind}" if at else "never" for at, kind in map(done.get, SEEDS)
+    )
     targets = [
         ["the earlier open bugs, met in 3 minutes", *of(earlier, SHORT, 0.9)],
         ["the later ones, in 10 minutes", *of(later, LONG, 0.8)],
@@ -142,7 +144,7 @@ def on_open_bugs(done):
             took <= LONG / 3,
         ],
         [
-            "seconds to the stall after overlapping preemptions",
+            "seconds to the fault that stalls after overlapping preemptions",
             stalls,
             "a median of 60",
             stall <= 60,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from conformance.observation.snapshot import Pool
+from conformance.observation.snapshot import ADAPTER_SLOTS, Pool, adapter_name
 
 
 class AdapterProbe:
@@ -15,11 +15,11 @@ class AdapterProbe:
     def pool(self) -> Pool:
         in_slot, active = self._manager.lora_index_to_id, self._manager._active_adapters
         holders = {
-            f"adapter {number}": tuple(slot for slot, each in enumerate(in_slot) if each == number)
+            adapter_name(number): tuple(slot for slot, each in enumerate(in_slot) if each == number)
             for number in active
         }
         return Pool(
-            "adapter slots",
+            ADAPTER_SLOTS,
             "_active_adapters",
             len(in_slot),
             tuple(slot for slot, each in enumerate(in_slot) if each is None),

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from vllm.v1.engine.output_processor import OutputProcessor
+
 from conformance.engines import settings
 from conformance.engines.precision import is_steady, tolerance_for
 from conformance.engines.v1.probes.blocks import managers_of
@@ -129,6 +131,10 @@ def profile_of(
         workers=config.parallel_config.world_size,
         makes_up_tokens=not computes,
         speculates=bool(speculation),
+        # A real drafter may find none, but a scheduler that runs ahead cannot know that.
+        always_drafts=bool(speculation and (limits.async_scheduling or not computes))
+        and not getattr(speculation, "num_speculative_tokens_per_batch_size", None),
+        trims_at_stop_string=hasattr(OutputProcessor, "_trim_surplus_tokens"),
         has_mtp_head=bool(getattr(model.hf_text_config, "num_nextn_predict_layers", 0)),
         fits_eagle_head=setup.model in PRESETS_WITH_EAGLE,
         model_has_tokenizer=setup.model in PRESETS,

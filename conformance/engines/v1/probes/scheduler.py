@@ -145,6 +145,7 @@ def execution(decision: Any) -> Executed:
         tuple(decision.free_encoder_mm_hashes),
         tuple([(name, i) for name, some in encoded.items() for i in some]) if encoded else (),
         _checkpoints(decision),
+        getattr(decision, "skip_drafts", False),
     )
 
 
