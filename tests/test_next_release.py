@@ -1,5 +1,6 @@
 """vLLM 0.36.0, which is tried and not yet supported: what it changed raises no false alarm."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from conformance.run.replay import replay
 from conformance.search.search import Plan
 from conformance.trace.model import SCRIPTED_CONNECTOR, Trace
-from conformance.trace.ops import Add, Finish, Prefix, Step
+from conformance.trace.ops import Add, Embeds, Finish, Prefix, Step
 from conformance.trace.read import read_trace
 from tests.harness import IN_PROCESS, Counted, known_on
 
@@ -54,7 +55,16 @@ def test_a_name_in_a_models_layout_is_no_request(engine_for):
     assert kinds(engine_for(VERSION, "sim"), (Add("k", 5, 1),), settings, "qwen3-next")[0] == []
 
 
-def test_a_search_finds_nothing_new(engine_for):
+def test_embeddings_that_are_not_sent_still_count_as_the_prompt(engine_for):
+    first = Add("a", 40, 1, embeds=(Embeds(1, 0, 40),))
+    again = replace(first, id="b", max_tokens=4, stop_after=3)
+    ops, settings = (first, Finish("a"), again), {"enable_prompt_embeds": True}
+    found, reached = kinds(engine_for(VERSION, "sim"), ops, settings)
+    assert (found, reached["prefix cache hit"]) == ([], 1)
+
+
+def test_a_search_finds_nothing_new_and_gives_up_a_setting_that_is_refused(engine_for):
     plan = Plan("nemotron-h", 3600, 1, known=known_on(VERSION), shrink_seconds=1, **IN_PROCESS)
     result = Counted(engine_for(VERSION, "sim"), plan, 60).run()
     assert [finding.signature for finding in result.findings if finding.is_new] == []
+    assert any("not searched with prefix_cache_retention_interval" in n for n in result.notes)

@@ -69,7 +69,10 @@ _SHOWN = {
     "tokens-past-a-stop-string": (
         "wrong-ending",
         _trace(
-            *(Add(f"a{at}", 3, 9, stop_after=at, stop_on="string") for at in (2, 3, 4, 5)),
+            *(
+                Add(f"a{at}", 3, 9, stop_after=at, stop_on="string", outputs=DELTA)
+                for at in (2, 3, 4, 5)
+            ),
             skip_tokenizer_init=False,
             speculative_config=_NGRAM,
         ),

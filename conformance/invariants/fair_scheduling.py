@@ -21,8 +21,7 @@ whose last output is still in flight, and on engines with a connector, MTP, EAGL
 admission. Running, for requests with images, and on engines with a connector, pipeline stages or
 `prefill_schedule_interval`. vLLM steps over requests on purpose in each of those. Whether a
 preemption was needed is judged only for a lone victim that decodes, with no speculation, connector
-or `prefix_match_unit`. The room that an admission leaves is judged only if it is the decision's
-only one, and there is no connector.
+or `prefix_match_unit`. The room that an admission leaves is not judged with a connector.
 """
 
 from collections.abc import Iterator

@@ -406,7 +406,9 @@ class Ledger:
             last.out_of_turn += tuple(turns.of_work(request, work, event.skips_drafts))
         self._keep_limits(batch, admitted)
         could_run = self.runnable + len(last.preempted) > len(event.work)
-        if not self.paused and (could_run or running[Phase.PREFILL] or admitted):
+        if not self.paused and (
+            could_run or running[Phase.PREFILL] or admitted or self.profile.always_drafts
+        ):
             free = (_running_pool(last.before).free_count or 0) - last.acquired
             if last.preempted:
                 last.out_of_turn += tuple(turns.of_victims(last.preempted, free))
@@ -417,12 +419,9 @@ class Ledger:
         last, profile = self.last, self.profile
         last.excesses += tuple(limits.of_batch(profile, batch))
         # A load and a session have had their blocks since an earlier decision.
-        if len(admitted) == 1 and not (profile.connector or admitted[0].call.add.resumable):
-            request, work = next(each for each in batch if each[0] is admitted[0])
+        if admitted and not (profile.connector or any(r.call.add.resumable for r in admitted)):
             free = (_running_pool(last.before).free_count or 0) + last.freed
-            last.excesses += tuple(
-                limits.of_admission(profile, request, work, free, len(batch) == 1)
-            )
+            last.excesses += tuple(limits.of_admissions(profile, batch, free))
 
     def _ran(self, request: Request, end: int) -> None:
         if end > request.reached:

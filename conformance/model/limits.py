@@ -30,23 +30,28 @@ def of_batch(profile: Profile, batch: list[tuple[Request, Work]]) -> Iterator[Ex
             yield Excess("long_prefill_token_threshold", what, request)
 
 
-def of_admission(
-    profile: Profile, request: Request, work: Work, free: int, is_alone: bool
+def of_admissions(
+    profile: Profile, batch: list[tuple[Request, Work]], free: int
 ) -> Iterator[Excess]:
-    """For a decision's only admission, which left at most so many blocks free."""
+    """For a decision that left at most so many blocks. Any of its admissions may be the last."""
     limits = profile.limits
-    if not is_alone and free < limits.watermark:
+    lacking = {r: _blocks_to_come(profile, work) for r, work in batch if work.tokens is not None}
+    request = min(lacking, key=lacking.__getitem__)
+    if len(batch) > 1 and free < limits.watermark:
         what = f"admitted a request and left {free} blocks free, of {limits.watermark} to be kept"
         yield Excess("watermark", what, request)
-    elif limits.admits_whole_prompts and not profile.lookahead:
-        lacking = sum(
-            -(-len(work.tokens or ()) // cache.block_size) - len(table)
-            for cache, table in zip(caches_of(profile), work.blocks, strict=False)
-            if cache.kind == Attention.kind
-        )
-        if free < lacking:
-            what = f"admitted a prompt that lacks {lacking} blocks, with {free} free"
-            yield Excess("scheduler_reserve_full_isl", what, request)
+    elif limits.admits_whole_prompts and not profile.lookahead and free < lacking[request]:
+        what = f"admitted a prompt that lacks {lacking[request]} blocks, with {free} free"
+        yield Excess("scheduler_reserve_full_isl", what, request)
+
+
+def _blocks_to_come(profile: Profile, admission: Work) -> int:
+    """At least: those of full attention, for the rest of its prompt."""
+    return sum(
+        -(-len(admission.tokens or ()) // cache.block_size) - len(table)
+        for cache, table in zip(caches_of(profile), admission.blocks, strict=False)
+        if cache.kind == Attention.kind
+    )
 
 
 def of_load(profile: Profile, request: Request, begun: int, under_way: int) -> Iterator[Excess]:

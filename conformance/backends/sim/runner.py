@@ -27,7 +27,10 @@ class _Sequence:
     def __init__(self, new: Any, has_drafts: bool) -> None:
         tokens, params = new.prefill_token_ids, new.sampling_params
         self.prefill_length = len(tokens)
-        self._generated = len(tokens) - len(new.prompt_token_ids or new.prompt_embeds)
+        # From 0.36.0 the embeddings that have been computed are not sent.
+        prompt = len(new.prompt_token_ids or new.prompt_embeds)
+        prompt += 0 if new.prompt_token_ids else getattr(new, "prompt_embeds_offset", 0)
+        self._generated = len(tokens) - prompt
         self._bias, self._min_tokens = params.logit_bias, params.min_tokens
         self._tokens = MadeUpTokens(params.seed or 0, tokens)
         self._for_drafts = GrowingHash(tokens) if has_drafts else None
