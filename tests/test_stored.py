@@ -37,7 +37,7 @@ def test_a_planted_fault_keeps_its_signature(engine_for, name):
 @pytest.mark.vllm
 def test_a_known_file_and_a_plugin_work(tmp_path):
     theirs = (f"--known={STORED / 'known-1.toml'}", f"--plugin={STORED / 'plugin-1.py'}")
-    search = ("--front=sync", "--transitions=500", "--seed=1", "--workers=1", "--shrink-time=2s")
+    search = ("--front=sync", "--transitions=900", "--seed=1", "--workers=1", "--shrink-time=2s")
     status, result = command_json("fuzz", *OLD, "--no-known", *theirs, *search, cwd=tmp_path)
     known_as = {each["invariant"]: each["known_as"] for each in result["findings"]}
     assert (status, known_as["x-twins-run"]) == (1, None)

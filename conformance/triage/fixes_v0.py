@@ -57,6 +57,17 @@ def _ignored_is_reported(vllm: str) -> Fix:
 
 # As in https://github.com/vllm-project/vllm/pull/15296
 _SWAP_ONLY_STEP_KEEPS_IDS = _ids_stay_queued("0.5.2", "not seq_group_metadata_list")
+_ABORT_TAKES_OUTPUT_BACK = _insert(
+    "0.7.3",
+    f"{_ENGINE}.abort_request",
+    "for scheduler in self.scheduler:",
+    2,
+    "request_id = {request_id} if isinstance(request_id, str) else set(request_id)",
+    "decisions = [each.scheduler_outputs for each in self.cached_scheduler_outputs]",
+    "decisions += [o.scheduler_outputs for c in self.scheduler_contexts for o in c.output_queue]",
+    "for dropped in (each.ignored_seq_groups for each in decisions if each):",
+    "    dropped[:] = [group for group in dropped if group.request_id not in request_id]",
+)
 _IDLE_STEP_KEEPS_IDS = _ids_stay_queued("0.7.3", "scheduler_outputs.is_empty()")
 
 
@@ -151,6 +162,9 @@ FIXES = {
         "if is_prefill and not num_lookahead_slots:",
         "    return True",
     ),
+    "dropped-prompt-answers-after-abort": _ABORT_TAKES_OUTPUT_BACK,
+    "dropped-prompt-ends-reused-id": _ABORT_TAKES_OUTPUT_BACK,
+    "dropped-prompt-ends-reused-id-other-prompt": _ABORT_TAKES_OUTPUT_BACK,
     "idle-step-drops-finished-id": _IDLE_STEP_KEEPS_IDS,
     "idle-step-drops-finished-id-async": _IDLE_STEP_KEEPS_IDS,
     "idle-step-drops-finished-id-first": _IDLE_STEP_KEEPS_IDS,
