@@ -114,7 +114,8 @@ def ours_in(folder):
 @pytest.mark.vllm
 def test_a_killed_engine_and_a_killed_shard_are_ours_and_are_replaced(tmp_path):
     words = ("fuzz", *OLD, "--time=1h", "--workers=1", "--seed=1", f"--out={tmp_path}")
-    with running(*words, log=tmp_path / "log") as fuzz:
+    # A wide batch meets a known bug under another signature, and may be unjudged as the run ends.
+    with running(*words, "--engine=max_num_seqs=4", log=tmp_path / "log") as fuzz:
         wait_for(lambda: fuzz.said("Searching") and transitions_in(tmp_path))
         wait_for(fuzz.engine_servers)[0].kill()
         wait_for(lambda: "Killed in unknown" in ours_in(tmp_path))

@@ -26,7 +26,7 @@ def steer(run: Mover, missing: Collection[str], random: Random) -> None:
     if "abort: unknown" in missing:
         run.move(Client.abort, new_id(), Manner())
     if "preemption" in missing or "abort: preempted" in missing:
-        run.move(moves.crowd, [shape(), shape()], 1)
+        run.move(moves.outgrow_the_pool, [shape(), shape()])
         run.move(moves.abort_victim, "preempted", 0, Manner())
         run.move(Client.step, 1)
     for phase in PHASES:

@@ -20,6 +20,7 @@ from tests.measure import catches, covered, fresh_faults, open_bugs, tables, unr
 NOTES = tomllib.loads(Path(__file__).with_name("search_notes.toml").read_text())
 SEEDS, LONG, SHORT = (1, 2, 3), 600, 180
 _SEEDS_OF = {"guided": SEEDS, "generated": SEEDS[:1], "plain rules": SEEDS[:1]}
+_SECONDS_OF = {"guided": LONG, "generated": LONG, "plain rules": SHORT}
 _SEARCHES = {
     "guided": catches.Timed,
     "generated": open_bugs.Generating,
@@ -51,7 +52,9 @@ def measure(source, seed, count):
         searched = [name for name in names if name not in NOTES["unchanged"]]
         races = [pool.submit(fresh_faults.race, searched[at::4]) for at in range(4)]
         met = {
-            (how, each): part(f"{how} {each}", open_bugs.first_meetings, search, each, LONG)
+            (how, each): part(
+                f"{how} {each}", open_bugs.first_meetings, search, each, _SECONDS_OF[how]
+            )
             for how, search in _SEARCHES.items()
             for each in _SEEDS_OF[how]
         }
@@ -159,7 +162,8 @@ def on_open_bugs(done):
         for bug in sorted(bugs, key=lambda bug: median(run[bug] for run in times["guided"]))
     ]
     by_time = [
-        [how, *(found(how, bugs, seconds) for seconds in (60, SHORT, LONG))] for how in _SEARCHES
+        [how, *(found(how, bugs, s) if s <= _SECONDS_OF[how] else "" for s in (60, SHORT, LONG))]
+        for how in _SEARCHES
     ]
     return targets, [
         "## The open bugs",
