@@ -104,7 +104,9 @@ class Ledger:
         # For each pool and unit, the decisions begun when it was last taken.
         self.acquired_after: dict[tuple[str, int], int] = {}
         self._evictions = EvictionOrder(profile) if is_shadowed and is_followed(profile) else None
-        can_repeat = profile.caches_prefixes and not profile.has_drafter_cache
+        can_repeat = profile.caches_prefixes and (
+            profile.key_lookahead or not profile.has_drafter_cache
+        )
         self._repeats = Repeats(profile) if is_shadowed and can_repeat else None
         self._reloads = Reloads(profile) if self._repeats and profile.host_blocks else None
         self._turns = Turns(profile, self.in_phase) if Feature.TURNS in profile.features else None
@@ -346,7 +348,15 @@ class Ledger:
             if self._evictions:
                 self._evictions.clear()
             if self._repeats:
-                self._repeats.forget_all()
+                self._repeats.clear()
+            op = self.last.op
+            if (
+                self._reloads
+                and type(op) is ResetPrefixCache
+                and op.offloaded
+                and not self.runnable
+            ):
+                self._reloads.empty_host()
             self.for_shadow(event)
 
     def _encoder_cleared(self, event: EncoderCleared) -> None:
@@ -452,7 +462,7 @@ class Ledger:
         for name, tokens in event.tokens.items():
             self.latest_request[name].sampled += tokens
             if self._repeats and tokens:
-                self._repeats.answer(name)
+                self._repeats.begin_answer(self.latest_request[name])
             if len(tokens) > 1:
                 self.last.accepted_drafts += len(tokens) - 1
         if self.shadow:
@@ -532,6 +542,8 @@ class Ledger:
         if new:
             last.advanced = True
         call.outputs[child] = event._replace(prompt=None) if event.prompt else event
+        if self._repeats and has_request and event.reason:
+            self._repeats.end_answer(call.requests[child], event)
         if event.finished:
             call.endings += 1
         elif event.reason and call.add.resumable:

@@ -1,7 +1,8 @@
 """The hit that a prompt is owed if it begins with an earlier one, and nothing has been evicted.
 
-So is the part that two earlier ones had in common, such as a system prompt, and each multiple of a
-retention interval. These hold whichever other states and partial blocks vLLM caches on the way.
+So is the answer to that one, the part that two earlier ones had in common, such as a system prompt,
+and each multiple of a retention interval. These hold whichever other states and partial blocks
+vLLM caches on the way.
 """
 
 from collections import Counter
@@ -12,30 +13,51 @@ from typing import NamedTuple
 from conformance.model.caches import caches_of
 from conformance.model.caches.attention import Attention
 from conformance.model.requests import Request
-from conformance.observation.events import Work
+from conformance.observation.events import Output, Work
 from conformance.observation.profile import Profile
 from conformance.observation.tokens import Tokens
 
 _Family = tuple[int, int]  # a cache key, and a first token
 
 
-class _Prompt(NamedTuple):
+class Promise(NamedTuple):
+    """To a later prompt that begins with these tokens."""
+
     tokens: Tokens
-    kept: list[int]  # lengths at which a prompt that parts from it later can go on
+    hit: int
+    must_go_on: bool = True
+
+    def owed_to(self, prompt: Tokens) -> int:
+        length = len(self.tokens)
+        is_due = len(prompt) >= length + self.must_go_on and prompt[:length] == self.tokens
+        return self.hit if is_due else 0
+
+
+def promise_of(profile: Profile, prompt: Tokens, unit: int) -> Promise:
+    """A head's block is keyed by the tokens after it too, so those must be the prompt's."""
+    hit = max(0, len(prompt) - max(1, profile.key_lookahead)) // unit * unit
+    # Releases differ in whether a prompt of whole blocks leaves a state before its last one.
+    return Promise(prompt, hit, must_go_on=len(prompt) % unit == 0)
+
+
+class _Prompt(NamedTuple):
+    family: _Family
+    tokens: Tokens
+    promises: list[Promise]
 
 
 class Repeats:
     def __init__(self, profile: Profile) -> None:
-        self._unit = profile.match_unit or lcm(*(group.block_size for group in profile.groups))
+        self._profile = profile
+        self._block = lcm(*(group.block_size for group in profile.groups))
         self._may_load = bool(profile.connector)
-        # vLLM finds where two prompts part by the hit of a group of full attention.
-        has_attention = any(group.kind == Attention.kind for group in profile.groups)
-        self._sees_partings = has_attention and not (profile.connector or profile.match_unit)
-        self._retention = profile.retention
+        self._is_plain = not (self._may_load or profile.key_lookahead)
+        self._has_attention = any(group.kind == Attention.kind for group in profile.groups)
         self._has_state = not all(cache.grows for cache in caches_of(profile))
         self._cached: set[int] = set()
         self._admissions: Counter[_Family] = Counter()
-        self._prefilling: dict[str, tuple[_Family, _Prompt]] = {}
+        self._prefilling: dict[str, _Prompt] = {}
+        self._answering: dict[Request, _Prompt] = {}
         self._served: dict[_Family, _Prompt] = {}  # the latest
 
     def publish(self, blocks: Iterable[int]) -> None:
@@ -52,7 +74,13 @@ class Repeats:
 
     def forget_all(self) -> None:
         self._prefilling.clear()
+        self._answering.clear()
         self._served.clear()
+
+    def clear(self) -> None:
+        """The cache is empty."""
+        self._cached.clear()
+        self.forget_all()
 
     def interrupt(self, name: str) -> None:
         self._prefilling.pop(name, None)
@@ -65,33 +93,44 @@ class Repeats:
         # A load stands in for a hit. One that failed has undone it, and left no state on the way.
         if not request.has_plain_hits or request.has_awaited_load or add.remote:
             return 0
-        earlier, kept = self._served.get(family, ((), []))
-        # Releases differ in whether a prompt of whole blocks leaves a state before its last one.
-        if len(tokens) % self._unit and not (self._may_load and admission.start):
-            # After more than one, it may part from another of them further on.
-            is_second = self._sees_partings and self._admissions[family] == 2
-            parting = [self._parting(earlier, tokens)] if is_second else []
-            self._prefilling[request.name] = family, _Prompt(tokens, parting)
-        if earlier and tokens[: len(earlier)] == earlier:
-            return len(earlier) // self._unit * self._unit
-        shared = (end for end in kept if end < len(tokens) and tokens[:end] == earlier[:end])
-        return max(shared, default=0)
+        earlier = self._served.get(family) or _Prompt(family, (), [])
+        if not (self._may_load and admission.start):
+            own = promise_of(self._profile, tokens, self._profile.match_unit or self._block)
+            prompt = self._prefilling[request.name] = _Prompt(family, tokens, [own])
+            # vLLM finds where two prompts part by the hit of a group of full attention. After more
+            # than one, it may part from another of them further on.
+            if self._is_plain and self._has_attention and self._admissions[family] == 2:
+                parting = _parting(earlier.tokens, tokens) // self._block * self._block
+                prompt.promises.append(Promise(tokens[:parting], parting))
+        return max((promise.owed_to(tokens) for promise in earlier.promises), default=0)
 
     def compute(self, work: Work) -> None:
         """A window has its blocks at any length, and a Mamba layer its state at a chunk's end."""
-        if self._retention and not self._may_load and work.name in self._prefilling:
-            (_, prompt), end = self._prefilling[work.name], work.start + work.length
-            lengths = [end] if self._has_state else range(work.start + 1, end + 1)
-            inside = (each for each in lengths if each < len(prompt.tokens))
-            prompt.kept.extend(each for each in inside if each % self._retention == 0)
+        interval = self._profile.retention
+        if interval and self._is_plain and (prompt := self._prefilling.get(work.name)):
+            end = work.start + work.length
+            for length in [end] if self._has_state else range(work.start + 1, end + 1):
+                if length < len(prompt.tokens) and length % interval == 0:
+                    prompt.promises.append(Promise(prompt.tokens[:length], length))
 
-    def answer(self, name: str) -> None:
-        if name in self._prefilling:
-            family, prompt = self._prefilling.pop(name)
-            self._served[family] = prompt
+    def begin_answer(self, request: Request) -> None:
+        if prompt := self._prefilling.pop(request.name, None):
+            self._served[prompt.family] = prompt
+            if self._is_plain and self._profile.caches_answers:
+                self._answering[request] = prompt
 
-    def _parting(self, earlier: Tokens, tokens: Tokens) -> int:
-        """0 unless they part, since one may go on as the other's answer did."""
-        pairs = enumerate(zip(earlier, tokens, strict=False))
-        parting = next((place for place, (one, other) in pairs if one != other), 0)
-        return parting // self._unit * self._unit
+    def end_answer(self, request: Request, output: Output) -> None:
+        prompt, profile, answer = self._answering.pop(request, None), self._profile, output.tokens
+        is_whole = output.reason in ("length", "stop") and not request.call.add.stops_on_string
+        if prompt and is_whole and not request.preemptions:
+            # Its last token was never computed. Steps in flight and drafts blur where it stopped.
+            computed = len(prompt.tokens) + len(answer) - 1
+            blur = profile.in_flight * (1 + profile.lookahead) - 1
+            if (blocks := (computed - blur) // self._block) == (computed + blur) // self._block:
+                prompt.promises.append(Promise(prompt.tokens + answer, blocks * self._block))
+
+
+def _parting(earlier: Tokens, tokens: Tokens) -> int:
+    """0 unless they part, since one may go on as the other's answer did."""
+    pairs = enumerate(zip(earlier, tokens, strict=False))
+    return next((place for place, (one, other) in pairs if one != other), 0)

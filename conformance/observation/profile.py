@@ -117,9 +117,12 @@ class Profile(NamedTuple):
     lets_requests_rest: bool = False  # a running one may be left out of a decision on purpose
     holds_admissions_back: bool = False  # on purpose, though there is room
     caches_prefixes: bool = False
+    caches_answers: bool = False  # every group keeps what a hit needs at an answer's last block end
+    key_lookahead: int = 0  # a block's key has so many of the tokens after it, for a head's sake
     zeroes_blocks: bool = False  # before attention takes over one that held a Mamba state
     retention: int = 0  # Mamba and windowed groups keep what a hit needs at each multiple of this
     host_blocks: int = 0  # what offloading has room for, if it stores each block singly and at once
+    offloads_tails: bool = False  # a prompt's last part of a block too, to a `match_unit`
     has_drafter_cache: bool = False
     has_delta_net: bool = False
     schedules_ahead: bool = False  # by async scheduling

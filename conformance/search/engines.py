@@ -18,6 +18,7 @@ from conformance.run.remote import RemoteRun
 from conformance.search.mixes import Mixes
 from conformance.search.settings import (
     SIZES,
+    Room,
     as_deployed,
     draw_settings,
     first_settings,
@@ -52,7 +53,8 @@ _ENGINES_TO_LENGTHEN, _MOST_LENGTHENING = 2000, 3
 _SPLITS = ("tensor_parallel_size", "pipeline_parallel_size")
 # Pipeline stages change what the scheduler does, and tensor parallelism only who hears of it.
 _SPLITS_IN_TURN = (*_SPLITS, _SPLITS[1])
-_TIGHT_EVERY, _MOST_REFUSALS = 3, 4
+_ROOMS: tuple[Room, ...] = ("any", "tight", "any", "any", "tight", "ample")
+_MOST_REFUSALS = 4
 _DRAWS, _DRAWS_IF_SPREAD, _VARIANTS = 40, 6, 3
 # An engine is the rarest mix among so many draws. One in two is as drawn, as most deployments are.
 _RIVALS, _RIVALS_IF_COSTLY = (1, 4), 12
@@ -232,6 +234,13 @@ class EngineRota:
         turn, place = divmod(self._drawn_so_far, self._pace.costly_every)
         return costly[(turn + self._seed) % len(costly)] if costly and place == 2 else usual
 
+    def _next_room(self) -> Room:
+        turn = self._drawn_so_far
+        # Not every time, since pinned settings may put what is wanted out of reach.
+        if self.wants_tight:
+            return "tight" if turn % 2 else "any"
+        return _ROOMS[turn % len(_ROOMS)] if self._engine.build.has_core_process else "any"
+
     def _drawn(self) -> Setup:
         weights = [_WITH_STATE if _has_state(self.firsts[each]) else 1 for each in self.models]
         model, shape = self._random.choices(self.models, weights)[0], self._next_shape()
@@ -245,9 +254,6 @@ class EngineRota:
             if "num_gpu_blocks_override" in split:
                 split.pop(EXTENSIBLE_CACHE, None)
             plainest = plainest._replace(settings=split)
-        # Not every time, since pinned settings may put what is wanted out of reach.
-        is_tight = self._drawn_so_far % (2 if self.wants_tight else _TIGHT_EVERY) == 1
-        is_tight &= self.wants_tight or build.has_core_process
         draws, rivals = (
             _DRAWS,
             _RIVALS[self._drawn_so_far // 2 % 2] if build.has_core_process else 1,
@@ -258,7 +264,7 @@ class EngineRota:
             pinned = self._pinned | split
             within = self._within(model, shape.front)
             draw = partial(
-                draw_settings, self._random, within, self.firsts[model], pinned, is_tight
+                draw_settings, self._random, within, self.firsts[model], pinned, self._next_room()
             )
             drawn = self._mixes.rarest(Setup(model, shape.front, draw()) for _ in range(rivals))
             if not self._why_not(drawn):

@@ -39,7 +39,9 @@ def setups(engine: SupervisedEngine, model: str, pinned: Settings, number: int) 
     for place in range(number):
         random, chosen = Random(place), first
         for _ in range(_DRAWS):
-            settings = draw_settings(random, engine.build, profile, pinned, place % 2 == 0)
+            settings = draw_settings(
+                random, engine.build, profile, pinned, "any" if place % 2 else "tight"
+            )
             try:
                 engine.start(drawn := first._replace(settings=settings))
             except (SettingsRefused, SettingUnsupported):

@@ -5,7 +5,9 @@ engine resolved, since vLLM may raise the block size to fit a Mamba state.
 """
 
 from random import Random
+from typing import Literal
 
+from conformance.engines.observable import CONNECTOR_SETTINGS
 from conformance.engines.topology import EXTENSIBLE_CACHE, has_worker_processes, is_paired
 from conformance.model.caches import blocks_for_one, caches_of
 from conformance.model.caches.attention import Attention
@@ -14,9 +16,11 @@ from conformance.model.caches.local import ChunkedLocal, Local
 from conformance.observation.profile import Build, Profile
 from conformance.trace.model import NIXL, NIXL_PUSH, SCRIPTED_CONNECTOR, Settings, connector_in
 
+Room = Literal["tight", "any", "ample"]
 _WIDE = 256  # vLLM's long-standing default batch
 _BUDGET = "max_num_batched_tokens"
 _OFFLOADING_GIB = (2**-14, 2**-12, 2**-10)  # from a few of a preset's blocks to all of them
+_AMPLE_GIB = 2**-8
 _SIMPLE = "SimpleCPUOffloadConnector"
 # A lesser feature is on once in so many times. With the same odds for all engines, two seldom meet.
 _SELDOM = (12, 12, 3)
@@ -55,13 +59,15 @@ def as_deployed(build: Build) -> Settings:
 
 
 def draw_settings(
-    random: Random, build: Build, first: Profile, pinned: Settings, is_tight: bool = False
+    random: Random, build: Build, first: Profile, pinned: Settings, room: Room = "any"
 ) -> Settings:
-    """A tight engine chunks its prompts, and has a pool that two requests can outgrow.
+    """They are for the sync front, unless `build` lacks it.
 
-    They are for the sync front, unless `build` lacks it.
+    A tight engine chunks its prompts, and has a pool that two requests can outgrow. An ample one
+    caches prefixes, and has room to keep those of several requests.
     """
     settings: Settings = {}
+    is_tight, is_ample = room == "tight", room == "ample"
     odds = random.choice(_SELDOM)
 
     def draw(name: str, *options: object) -> object:
@@ -87,9 +93,12 @@ def draw_settings(
     # A window differs from full attention only in a request that is several times as long.
     has_window = any(isinstance(cache, Local) for cache in caches_of(first))
     lengths = (4, 8, 12, 20, 20, 24) if has_window else (3, 4, 4, 6, 6, 8, 12, 20)
-    length = size("max_model_len", block * random.choice(lengths) + random.randint(-1, 1))
+    length = size(
+        "max_model_len",
+        block * random.choice(lengths[-3:] if is_ample else lengths) + random.randint(-1, 1),
+    )
     is_wide = not build.slow_batches and random.random() < (0.3 if first.slots > _WIDE else 0.05)
-    is_wide &= not is_tight
+    is_wide &= room == "any"
     batches = (_WIDE,) if is_wide else (3, 4) if is_tight else (1, 2, 2, 3, 4, 4, 4, 8)
     batch = size("max_num_seqs", *batches)
     policy = draw("scheduling_policy", None, "priority")
@@ -108,7 +117,9 @@ def draw_settings(
     may_pool &= "speculative_config" not in pinned and not is_paired(pinned)
     pools = draw("runner", *[None] * 15, "pooling" if may_pool else None) == "pooling"
     drafters = _drafters(random, first) if not pools else []
-    speculation = draw("speculative_config", *[None] * max(2, len(drafters)), *drafters)
+    speculation = draw(
+        "speculative_config", *[None] * max(2, len(drafters)) * (1 + is_ample), *drafters
+    )
     drafts = speculation.get("num_speculative_tokens", 0) if isinstance(speculation, dict) else 0
 
     # Where vLLM chunks by default, so do most engines.
@@ -129,15 +140,15 @@ def draw_settings(
 
     # vLLM does this by itself for a connector that knows of one cache group only.
     is_one_group = has_window and seldom("disable_hybrid_kv_cache_manager", True)
-    caching = draw("enable_prefix_caching", True, True, True, False)
+    caching = draw("enable_prefix_caching", True, True, True, is_ample)
     if caching:
         # vLLM refuses each where it would mean nothing.
         if len(first.groups) > 1 and not has_window:
-            draw("prefix_match_unit", None, None, block // 2)
+            draw("prefix_match_unit", None, block // 2 if is_ample else None, block // 2)
         retains = any(type(cache) not in (Attention, ChunkedLocal) for cache in caches_of(first))
         if retains and not is_one_group:
             hit = block * max(group.block_size for group in first.groups) // first.block_size
-            draw("prefix_cache_retention_interval", None, hit, 2 * hit)
+            draw("prefix_cache_retention_interval", None, None, None, hit, 2 * hit, 4 * hit)
         draw("enable_mamba_shared_prefix_checkpoint", None, True)
         if not policy and draw("cache_aware_admission_window", None, None, 2, 4):
             draw("cache_aware_admission_threshold", None, 0.0, 0.0)
@@ -147,7 +158,9 @@ def draw_settings(
     # A device's copies take their own time, so what it finds with them may not replay.
     may_offload = caching and build.backend != "gpu" and not has_worker_processes(pinned)
     may_offload = may_offload and "kv_transfer_config" not in pinned
-    if may_offload and draw("kv_offloading_size", *[None] * 4, random.choice(_OFFLOADING_GIB)):
+    if is_ample and not pinned.keys() & CONNECTOR_SETTINGS:
+        draw("kv_offloading_size", None, _AMPLE_GIB if may_offload else None)
+    elif may_offload and draw("kv_offloading_size", *[None] * 4, random.choice(_OFFLOADING_GIB)):
         draw("kv_transfer_config", None, *[_offloading_options(random)] * 3)
     elif build.has_core_process and "kv_offloading_size" not in pinned and not pools:
         connectors = [_scripted_connector(random)] * 3
@@ -184,6 +197,7 @@ def draw_settings(
         few: tuple[int, ...] = (1, 2, one // 2)
         spare = (0, *few) if is_tight and build.has_core_process else few
         spare = spare if is_tight else (-1, 0, *few, one // 2, one, one, 2 * one, batch * one)
+        spare = (3 * one,) if is_ample else spare
         draw(
             "num_gpu_blocks_override",
             *((one + 2 * batch,) if is_wide else (one + s for s in spare)),

@@ -3,6 +3,7 @@
 vLLM's own engine for torch devices runs, on the streams and events of `transfers`.
 """
 
+import dataclasses
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -47,6 +48,9 @@ def install() -> None:
         on_device = [each.tensor for each in kv_caches.tensors]
         for tensor in (*on_device, *worker._endpoint._cpu_tensors):
             transfers.allow_copies(tensor)
+        # vLLM stops on purpose if a synchronous load fails.
+        synchronous = worker._expedited_load_handler._engine
+        synchronous.config = dataclasses.replace(synchronous.config, copy_fn=transfers.start_copy)
         return worker
 
     replace(CPUOffloadingSpec, create_worker=allowing_copies)

@@ -95,7 +95,7 @@ def install() -> None:
     replace(
         worker,
         torch=SimpleNamespace(**{**vars(torch), "Event": Event}),
-        ops=SimpleNamespace(swap_blocks_batch=_start_copy),
+        ops=SimpleNamespace(swap_blocks_batch=start_copy),
         current_platform=SimpleNamespace(
             Stream=Stream,
             current_stream=Stream,
@@ -120,7 +120,7 @@ def start_unless_failing(loads: bool, *arguments: Any, **options: object) -> Non
     if loads in failing:
         failing.remove(loads)
         raise RuntimeError("the trace has made this copy fail")
-    _start_copy(*arguments, **options)
+    start_copy(*arguments, **options)
 
 
 def allow_copies(tensor: torch.Tensor) -> None:
@@ -142,7 +142,7 @@ def on_stream(stream: Stream) -> Iterator[None]:
     yield
 
 
-def _start_copy(
+def start_copy(
     sources: torch.Tensor, targets: torch.Tensor, sizes: torch.Tensor, **_: object
 ) -> None:
     spans = list(zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True))

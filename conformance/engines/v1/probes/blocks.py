@@ -198,6 +198,11 @@ class BlockProbe:
             self._acquired([source])
             self._emit(Evicted(_ids([source])))
 
+        def evicting(block: Any) -> None:
+            # A manager takes back a state that it will overwrite. A free block is being reused.
+            if block.ref_cnt:
+                self._emit(Evicted(_ids([block])))
+
         free_blocks = pool.free_blocks
 
         def freeing(ordered_blocks: Iterable[Any], *args: object, **kwargs: object) -> object:
@@ -212,6 +217,7 @@ class BlockProbe:
         acquired = self._acquired
         watch(pool, "get_new_blocks", after=lambda blocks, *_, **__: acquired(blocks, True))
         watch(pool, "evict_blocks", before=lambda units: self._emit(Evicted(tuple(units))))
+        watch(pool, "_maybe_evict_cached_block", before=evicting)
         watch(pool, "touch", before=acquired)
         watch(pool, "cache_full_blocks", after=cached_full)
         watch(pool, "cache_partial_block", after=cached_partial)

@@ -29,6 +29,13 @@ def group_of(manager: Any) -> Group:
     )
 
 
+def caches_answers(manager: Any) -> bool:
+    """A window keeps only what a prompt needs, and so did Mamba before 0.35.0."""
+    if isinstance(manager, managers.MambaManager):
+        return hasattr(manager, "cache_blocks_on_free")
+    return type(manager) is not managers.SlidingWindowManager
+
+
 def _local(group: Group) -> Group:
     """vLLM would start, and assert this at the first step. Only a preset has so small a chunk."""
     if group.kind == "chunked local" and group.details % group.block_size:

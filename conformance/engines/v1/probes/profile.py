@@ -7,7 +7,7 @@ from vllm.v1.engine.output_processor import OutputProcessor
 from conformance.engines import settings
 from conformance.engines.precision import is_steady, tolerance_for
 from conformance.engines.v1.probes.blocks import managers_of
-from conformance.engines.v1.probes.caches import group_of
+from conformance.engines.v1.probes.caches import caches_answers, group_of
 from conformance.engines.v1.probes.connectors import kind_of, offloading
 from conformance.observation.profile import OFFLOADING, SCRIPTED, Feature, Limits, Profile, Setup
 from conformance.trace.model import PRESETS, PRESETS_WITH_EAGLE
@@ -123,8 +123,13 @@ def profile_of(
         or "max_num_scheduled_tokens" in setup.settings,
         holds_admissions_back=any(getattr(limits, name, None) for name in _ADMISSION_LIMITS),
         caches_prefixes=config.cache_config.enable_prefix_caching,
+        caches_answers=all(map(caches_answers, managers_of(scheduler))),
+        key_lookahead=getattr(cache.block_pool, "num_hash_lookahead_tokens", 0),
         retention=getattr(config.cache_config, "prefix_cache_retention_interval", 0) or 0,
         host_blocks=offloading.room_for_blocks(scheduler) if connector == OFFLOADING else 0,
+        offloads_tails=matches_inside
+        and connector == OFFLOADING
+        and offloading.stores_tails(scheduler),
         has_drafter_cache=bool(speculation) and not speculation.method.startswith("ngram"),
         has_delta_net=hasattr(model.hf_text_config, "linear_num_value_heads"),
         schedules_ahead=bool(limits.async_scheduling),

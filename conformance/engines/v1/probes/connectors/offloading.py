@@ -26,6 +26,10 @@ def room_for_blocks(scheduler: Any) -> int:
     return int(scheduler.connector.connector_scheduler.manager._num_chunks) * is_plain
 
 
+def stores_tails(scheduler: Any) -> bool:
+    return bool(scheduler.connector.connector_scheduler.config.supports_partial_tail)
+
+
 class SchedulerSide:
     def __init__(self, scheduler: Any, emit: Callable[[Event], None], pace: Pace) -> None:
         self._connector, self._pace = scheduler.connector.connector_scheduler, pace
