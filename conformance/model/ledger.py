@@ -390,6 +390,7 @@ class Ledger:
             # Otherwise a decision that lasts several steps still runs an earlier use of the name.
             if request.admitted_after != self.decisions:
                 last.work.append(work)
+                request.computed += work.length
                 if work.tokens is not None:
                     self._note_hit(request, work)
                 if self._repeats:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from conformance.invariants import output_isolation
+from conformance.model.bills import Bill, bill_of
 from conformance.model.timeline import Rows
 from conformance.run.hazards import Hazards, Situation
 from conformance.run.novelty import Explorer, Novelty
@@ -90,6 +91,13 @@ def _shed_what_has_ended(run: Run) -> None:
     for request in run.ledger.last.ended:
         if not request.call.is_open:
             request.call.shed_tokens()
+
+
+def bill(run: Run, ops: Sequence[Op] = ()) -> Bill | None:
+    """Once these are played and all has ended, unless the run has an error."""
+    run.play(ops)
+    run.settle()
+    return None if run.stopped else bill_of(run.ledger)
 
 
 def held(run: Run) -> list[tuple[str, int, int]]:

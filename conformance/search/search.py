@@ -33,6 +33,7 @@ from conformance.search.steering import NEED_TIGHT_ENGINE, steer
 from conformance.trace.model import Settings, Trace
 from conformance.trace.ops import Op
 from conformance.triage.baseline import Baseline
+from conformance.triage.costs import Costs
 from conformance.triage.docket import Docket
 from conformance.triage.fixtures import compare_fixtures
 from conformance.triage.known import Known
@@ -96,6 +97,7 @@ class Search:
             self._report,
             plan.deployed_sizes,
         )
+        self._costs = baseline and Costs(engine, baseline)
         self._random = Random(plan.seed)
         self._run: GeneratedRun | None = None
         self.from_other_shards: deque[list[Entry]] = deque()
@@ -154,7 +156,19 @@ class Search:
             self._report("replaying the fixtures on both builds")
             compare_fixtures(engine, self._baseline, plan.fixtures, self.result, self._docket)
         self._docket.sit(is_last=True)
+        has_failed = any(f.is_new and f.fails(strict=False) for f in self.result.findings)
+        if self._costs and not (self.is_over or has_failed):
+            self._report("comparing costs with the baseline")
+            self._compare_costs(self._costs)
         return self.result
+
+    def _compare_costs(self, costs: Costs) -> None:
+        if finding := costs.compare(self._reached):
+            finding.first_seen_s = self.result.seconds
+            finding.known_as = self.plan.known.accepted.get(finding.signature)
+            self.result.findings.append(finding)
+            self._report(f"shrinking a {finding.signature.invariant} finding")
+            costs.shrink(finding, self.plan.pinned, self.plan.shrink_seconds)
 
     def _replay_earlier(self) -> None:
         for trace in self.plan.earlier:
@@ -163,6 +177,8 @@ class Search:
                 start_for(self._engine, trace)
                 run = self._new_run()
                 run.play(trace.ops)
+                if self._costs:
+                    self._costs.note(run)
                 run.drain()
                 self._note_sightings(run, is_urgent=True)
             except CRASHES as crash:
@@ -247,6 +263,8 @@ class Search:
             raise run.fault
         if self.guide:
             run.move(witnesses.close, self.examples % _RELOAD_EVERY == 1)
+        if self._costs:
+            self._costs.note(run)
         run.drain(self._is_new_engine or self.examples % _COMPARE_OUTPUTS_EVERY == 0)
         self._is_new_engine = False
         self._last_trace = self._trace_of(tuple(run.ops))

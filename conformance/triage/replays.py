@@ -4,6 +4,7 @@ from conformance.engines import StandInFault
 from conformance.findings.results import Finding, Replay, Result
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.triage.baseline import Baseline
+from conformance.triage.costs import can_compare, costlier_than
 from conformance.triage.evidence import Judge, needs_of_fixture
 from conformance.triage.impact import impact_of_fixture, weigh
 from conformance.triage.known import Known
@@ -61,6 +62,14 @@ def compare(baseline: Baseline, done: Replay, name: str) -> None:
         there = baseline.replay(done.trace)
         if there and any(not (f.follows or f.signature in here) for f in there.result.findings):
             result.fixed.append(name)
+
+
+def compare_costs(baseline: Baseline, engine: SupervisedEngine, done: Replay, known: Known) -> None:
+    result, trace = done.result, done.trace
+    is_clean = can_compare(engine.build, trace) and not (result.findings or result.fixed)
+    if is_clean and (finding := costlier_than(baseline, engine, trace)):
+        finding.known_as = known.accepted.get(finding.signature)
+        result.findings.append(finding)
 
 
 def _pass_on(result: Result) -> None:

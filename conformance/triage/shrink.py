@@ -46,29 +46,32 @@ def shrink(
     """
     if not seconds:
         return []
-    shrinker = _Shrinker(engine, finding, time.monotonic() + seconds)
+    shrinker = Shrinker(engine, finding, seconds)
     if not shrinker.adopts(replace(finding.trace, ops=simpler.merged(finding.trace.ops))):
         finding.confirmation = NOT_AGAIN
     else:
-        with suppress(_OutOfTime):
-            if halves:
-                shrinker.halve()
-            shrinker.shrink_ops()
-            while shrinker.shrink_settings(pinned) and shrinker.shrink_ops():
-                pass
+        shrinker.shrink(pinned, halves)
         if shrinker.shows_at >= 0 and not finding.timeline:
             add_timelines(engine, finding.trace, [finding], shrinker.shows_at)
     return [] if no_crash.is_loss(finding.signature) else shrinker.losses
 
 
-class _Shrinker:
-    def __init__(self, engine: SupervisedEngine, finding: Finding, deadline: float) -> None:
-        self._engine, self._finding, self._deadline = engine, finding, deadline
+class Shrinker:
+    def __init__(self, engine: SupervisedEngine, finding: Finding, seconds: float) -> None:
+        self._engine, self._finding, self._deadline = engine, finding, time.monotonic() + seconds
         self._tried: set[str] = set()
         self.shows_at = -1  # the transition, in the finding's trace
         self.losses: list[tuple[Sighting, Trace]] = []
 
-    def shrink_ops(self) -> bool:
+    def shrink(self, pinned: Settings, halves: bool = False) -> None:
+        with suppress(_OutOfTime):
+            if halves:
+                self._halve()
+            self._shrink_ops()
+            while self._shrink_settings(pinned) and self._shrink_ops():
+                pass
+
+    def _shrink_ops(self) -> bool:
         finding, at_start = self._finding, self._finding.trace
         self._improves_to(simpler.only_about(at_start.ops, finding.violation.requests))
         while True:
@@ -89,11 +92,11 @@ class _Shrinker:
             self._improves(replace(trace, ops=simpler.merged(ops))) and self._finding.trace != trace
         )
 
-    def halve(self) -> None:
+    def _halve(self) -> None:
         while any(self._improves(half, drains=True) for half in halved(self._finding.trace)):
             pass
 
-    def shrink_settings(self, pinned: Settings) -> bool:
+    def _shrink_settings(self, pinned: Settings) -> bool:
         before = self._finding.trace
         for name in before.engine:
             if name not in pinned:

@@ -24,9 +24,10 @@ _COVERING = Path(__file__).with_name("covered.py")
 class Timed(Search):
     """Starting engines counts toward its time. It keeps each sighting, and judges none."""
 
-    def __init__(self, engine, seconds, seed, **plan):
+    def __init__(self, engine, seconds, seed, baseline=None, **plan):
         first, *more = choose_models(engine.build, ["all"], seed)
-        super().__init__(engine, Plan(first, seconds, seed, more_models=tuple(more), **plan))
+        plan = Plan(first, seconds, seed, more_models=tuple(more), **plan)
+        super().__init__(engine, plan, baseline=baseline)
         self.met, self._began = [], time.monotonic()
 
     def _conclude(self, run):

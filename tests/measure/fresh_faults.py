@@ -18,9 +18,11 @@ from conformance.process.wire import TREE_VARIABLE
 from conformance.run.model_choice import choose_models
 from conformance.search.search import Plan, Search
 from conformance.trace.write import dumps
+from conformance.triage.baseline import Baseline
+from conformance.triage.costs import CHEAPER, COMPARED, COSTLIER
 from tests.faults import mutants
 from tests.faults.catalog import patch_for
-from tests.harness import engine_on, known_on, python_of
+from tests.harness import IN_PROCESS, engine_on, known_on, python_of
 from tests.measure import catches, tables
 
 VERSION, SEED, LIMIT = "0.35.0", 1, 60
@@ -68,6 +70,25 @@ def race(names):
             return _first_finding(engines[backend], name, known_on(VERSION))
 
         return {name: tables.part(name, race_one, name) for name in names}
+
+
+def costs(names):
+    """For each fault, the examples that were compared, costlier and cheaper, and any finding."""
+    with (
+        engine_on(VERSION, "sim", hang_seconds=5) as engine,
+        Baseline(engine.target, engine) as baseline,
+    ):
+        return {n: tables.part(f"costs of {n}", _costs, engine, baseline, n) for n in names}
+
+
+def _costs(engine, baseline, name):
+    engine.patch(patch_for(name))
+    search = catches.Timed(engine, LIMIT // 2, SEED, baseline, shrink_seconds=0, **IN_PROCESS)
+    # It ends by its clock, and so would take itself for stopped.
+    result = search.run()
+    search._compare_costs(search._costs)
+    counts = [result.reached[each] for each in (COMPARED, COSTLIER, CHEAPER)]
+    return *counts, next((finding.signature.cause for finding in result.findings), None)
 
 
 def _first_finding(engine, name, known):
