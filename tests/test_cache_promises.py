@@ -38,6 +38,19 @@ _OWED = {
         "nemotron-h",
     ),
     "host-has-no-state": _reloading(ResetPrefixCache()),
+    "host-has-no-tail": Trace(
+        (*_served("a", 43), Step(4), ResetPrefixCache(), *_served("b", 44, 43)),
+        _OFFLOADING | {"prefix_match_unit": 8},
+        "nemotron-h",
+    ),
+    "answer-is-not-kept": Trace(
+        (Add("a", 28, 7), Finish("a"), *_served("b", 36, 35)), _SIZES, "nemotron-h"
+    ),
+    "head-costs-a-block": Trace(
+        (*_served("a", 40), *_served("b", 41, 40)),
+        _SIZES | {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}},
+        "qwen3-next",
+    ),
 }
 
 
@@ -64,6 +77,15 @@ def test_a_hit_that_is_owed_and_lost_is_a_warning(engine_for, name, is_planted):
 )
 def test_no_load_is_owed_of_what_the_host_may_lack(engine_for, trace):
     assert not replay(engine_for(VERSION, "sim"), trace).result.findings
+
+
+def test_a_checkpoint_that_vllm_takes_back_is_not_owed(engine_for):
+    ops = Add("a", 4, 8, n=2, priority=1), Step(), Add("b", 1, 9), Add("c", 1, 1, priority=1)
+    settings = {"block_size": 4, "max_model_len": 24, "max_num_seqs": 3}
+    settings |= {"num_gpu_blocks_override": 6, "scheduling_policy": "priority"}
+    settings |= {"long_prefill_token_threshold": 8, "enable_prefix_caching": True}
+    result = replay(engine_for(VERSION, "sim"), Trace(ops, settings, "mamba2")).result
+    assert (result.findings, result.reached["preemption"]) == ([], 2)
 
 
 @pytest.mark.parametrize("is_planted", [False, True])

@@ -8,7 +8,7 @@ import pytest
 from conformance.run.replay import replay
 from conformance.search.search import Plan
 from conformance.trace.model import SCRIPTED_CONNECTOR, Trace
-from conformance.trace.ops import Add, Embeds, Finish, Prefix, Step
+from conformance.trace.ops import Add, Embeds, FailCopy, Finish, Prefix, ResetPrefixCache, Step
 from conformance.trace.read import read_trace
 from tests.harness import IN_PROCESS, Counted, known_on
 
@@ -48,6 +48,17 @@ def test_a_failed_load_preempts_its_own_request_whatever_the_priorities(engine_f
     ops = Add("a", 1, 4, priority=1), failing, Step(3)
     found, reached = kinds(engine_for(VERSION, "sim"), ops, settings)
     assert (found, reached["preemption"]) == ([], 1)
+
+
+@pytest.mark.parametrize(("budget", "failed"), [(0, 1), (1 << 30, 0)])
+def test_only_a_load_that_is_not_synchronous_is_made_to_fail(engine_for, budget, failed):
+    ops = FailCopy(loads=True), Add("a", 32, 1), Finish("a"), Step(4), ResetPrefixCache()
+    ops += (Add("b", 33, 1, prefix=Prefix("a", 32)),)
+    transfer = {"kv_connector_extra_config": {"sync_load_budget_bytes": budget}}
+    settings = {"kv_offloading_size": 2**-10, "kv_transfer_config": transfer}
+    found, reached = kinds(engine_for(VERSION, "sim"), ops, settings)
+    loads = [reached.get(f"offloading: {each}", 0) for each in ("failed load", "load")]
+    assert (found, loads) == ([], [failed, 1 - failed])
 
 
 def test_a_name_in_a_models_layout_is_no_request(engine_for):

@@ -5,16 +5,17 @@ very tokens. A request's last token is always computed. Of full attention's cach
 that has been unused for longest goes first, and of those freed together the one that ends the
 longest prefix. Whatever vLLM chooses to cache, a prompt that begins with one that has been answered
 hits all of that but its last part of a block, or of a `prefix_match_unit`, if nothing was evicted
-since. Where there is full attention, a third prompt hits the whole blocks that the first two had in
-common. With offloading, a prompt loads the whole blocks of an earlier one, if the host has never
-been full. A Mamba or windowed group keeps what it has computed for each multiple of a retention
-interval. `num_cached_tokens` is a request's first hit. A request that asks to skip the cache has
-none. All are warnings: they change no token.
+since. One that goes on from the answer hits the answer's whole blocks too. Where there is full
+attention, a third prompt hits the whole blocks that the first two had in common. With offloading, a
+prompt loads as much of an earlier one, if the host has never been full. A Mamba or windowed group
+keeps what it has computed for each multiple of a retention interval. `num_cached_tokens` is a
+request's first hit. A request that asks to skip the cache has none. All are warnings: they change
+no token.
 
-Not checked: engines with MTP or EAGLE; with a connector, all but the prompt that begins with
-another; loads with options such as `store_threshold`, or once a copy may fail; sessions, images,
-embeddings and pooling by token; and which other states a Mamba or windowed group chooses to cache
-or to evict.
+Not checked: with MTP, EAGLE or a connector, all but the prompt that begins with another, and with a
+head before 0.34.0 that too; answers with a sliding window, or with Mamba before 0.35.0; loads with
+options such as `store_threshold`, or once a copy may fail; sessions, images, embeddings and pooling
+by token; and which other states a Mamba or windowed group chooses to cache or to evict.
 """
 
 from collections.abc import Iterator

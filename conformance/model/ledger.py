@@ -64,10 +64,6 @@ from conformance.trace.ops import (
 )
 
 
-def _running_pool(snapshot: Snapshot) -> Pool:
-    return next(pool for pool in snapshot.pools if pool.for_running and not pool.on_worker)
-
-
 class Ledger:
     def __init__(self, profile: Profile, empty: Snapshot, mark: str = "") -> None:
         """`mark` ends each label, to tell one engine's requests from another's."""
@@ -420,7 +416,7 @@ class Ledger:
         if not self.paused and (
             could_run or running[Phase.PREFILL] or admitted or self.profile.always_drafts
         ):
-            free = (_running_pool(last.before).free_count or 0) - last.acquired
+            free = (last.before.blocks.free_count or 0) - last.acquired
             if last.preempted:
                 last.out_of_turn += tuple(turns.of_victims(last.preempted, free))
             else:
@@ -431,7 +427,7 @@ class Ledger:
         last.excesses += tuple(limits.of_batch(profile, batch))
         # A load and a session have had their blocks since an earlier decision.
         if admitted and not (profile.connector or any(r.call.add.resumable for r in admitted)):
-            free = (_running_pool(last.before).free_count or 0) + last.freed
+            free = (last.before.blocks.free_count or 0) + last.freed
             last.excesses += tuple(limits.of_admissions(profile, batch, free))
 
     def _ran(self, request: Request, end: int) -> None:

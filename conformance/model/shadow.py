@@ -72,9 +72,8 @@ class Shadow:
         self.lost_hits: list[LostHit] = []  # of the execution that was last played
         self.unzeroed: list[tuple[str, int]] = []  # likewise: a request, and its block
         self._states = {each.index for each in self._caches if not each.grows}
-        self._to_zero = [
-            each for each in self._caches if each.grows and self._states
-        ] * profile.zeroes_blocks
+        must_zero = profile.zeroes_blocks and self._states
+        self._to_zero = [each for each in self._caches if each.grows and must_zero]
         self._backlog: deque[Awaiting] = deque()
         self.note = self._backlog.append
         # Each request's, where its client gave any.

@@ -67,6 +67,11 @@ class Snapshot(NamedTuple):
         """The worker's own pool, which comes first."""
         return self.pools[0]
 
+    @property
+    def blocks(self) -> Pool:
+        """The scheduler's pool that running requests draw on."""
+        return next(pool for pool in self.pools if pool.for_running and not pool.on_worker)
+
     def is_as(self, other: "Snapshot") -> bool:
         return (
             self[1:] == other[1:]

@@ -1,4 +1,4 @@
-"""Where an operator's call mostly ends the example, so that later examples can go on without it.
+"""Where an operator's call often ends the example, so that later examples can go on without it.
 
 An error ends its example, since what followed could not be told from its aftermath. So the way past
 a bug that has been met is to leave out the call that meets it.

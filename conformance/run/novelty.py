@@ -131,8 +131,7 @@ def _sort_of_request(request: Request) -> tuple[object, ...]:
 
 def _room(ledger: Ledger) -> int:
     """The blocks that are left, as none, a few or many."""
-    pool = next(p for p in ledger.snapshot.pools if p.for_running and not p.on_worker)
-    return min(2, (ledger.profile.blocks - pool.held + 1) // 3)
+    return min(2, (ledger.profile.blocks - ledger.snapshot.blocks.held + 1) // 3)
 
 
 def _happenings(ledger: Ledger) -> list[tuple[Request, tuple[object, ...]]]:

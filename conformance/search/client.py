@@ -133,8 +133,8 @@ class Client:
         """The same for the blocks that are free now."""
         if not any(cache.grows for cache in self.ledger.caches):
             return longest_prompt(self.profile)
-        pool = next(p for p in self.ledger.snapshot.pools if p.for_running and not p.on_worker)
-        return self.tokens_in(self.profile.blocks - pool.held - 1, 1 + self.profile.lookahead)
+        held = self.ledger.snapshot.blocks.held
+        return self.tokens_in(self.profile.blocks - held - 1, 1 + self.profile.lookahead)
 
     def abort_one(self, phase: Phase | None, which: int, manner: Manner) -> str | None:
         if not (calls := self.calls(phase)):

@@ -1,5 +1,6 @@
 """Which engine serves the next example."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -300,7 +301,7 @@ class EngineRota:
     def _note_refusal(self, setup: Setup, reason: str) -> None:
         """A setting that vLLM keeps naming, and has never taken for this model, is let be."""
         for name in sorted(setup.settings.keys() - self._accepted[setup.model] - SIZES):
-            if name in reason and name not in self._pinned:
+            if re.search(rf"\b{name}\b", reason) and name not in self._pinned:
                 self._named[setup.model, name] += 1
                 if self._named[setup.model, name] == _MOST_REFUSALS:
                     self._beyond_backend[setup.model].add(name)

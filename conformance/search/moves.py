@@ -103,6 +103,14 @@ def overcommit(
     client.step_until(lambda: client.calls(Phase.PREEMPTED))
 
 
+def run_out_of_blocks(client: Client, shapes: Sequence[Shape]) -> None:
+    # A request that is pooled has no answer to grow by.
+    if client.profile.pools:
+        overcommit(client, shapes, first_is_urgent=False, stagger=1)
+    else:
+        crowd(client, shapes, stagger=1)
+
+
 def abort_victim(client: Client, victim: Victim, which: int, manner: Manner) -> None:
     running = Phase.PREFILL if client.calls(Phase.PREFILL) else Phase.DECODE
     phases = {"preempted": Phase.PREEMPTED, "running": running, "anyone": None}

@@ -131,8 +131,7 @@ class Search:
         for first in self._rota.firsts.values():
             self.result.skipped |= invariants.skipped(first)
             self._add_notes([note for name, note in first.altered if name in plan.pinned])
-        self._only_pools = {first.pools for first in self._rota.firsts.values()} == {True}
-        if self._only_pools:
+        if {first.pools for first in self._rota.firsts.values()} == {True}:
             for situation in OF_SAMPLING:
                 del self._reached[situation]
         self._add_notes(self._rota.notes)
@@ -209,7 +208,7 @@ class Search:
                 if self._is_new_engine and self.guide:
                     self._run.move(open_engine, self._for_steering.getrandbits(64))
                 if self.examples < _EAGER_EXAMPLES or self.examples % _STEER_EVERY == 0:
-                    steer(self._run, missing, self._for_steering, self._only_pools)
+                    steer(self._run, missing, self._for_steering)
                 return self._run
             except (*CRASHES, StandInFault) as lost:
                 run, self._run = self._run, None

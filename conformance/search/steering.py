@@ -14,7 +14,7 @@ from conformance.trace.ops import STEP, fresh_ids
 NEED_TIGHT_ENGINE = {"preemption", "abort: preempted", "abort: mid-prefill"}
 
 
-def steer(run: Mover, missing: Collection[str], random: Random, only_pools: bool) -> None:
+def steer(run: Mover, missing: Collection[str], random: Random) -> None:
     # The machine's own IDs are in lower case.
     new_id = map(str.upper, fresh_ids()).__next__
 
@@ -26,11 +26,7 @@ def steer(run: Mover, missing: Collection[str], random: Random, only_pools: bool
     if "abort: unknown" in missing:
         run.move(Client.abort, new_id(), Manner())
     if "preemption" in missing or "abort: preempted" in missing:
-        # A request that is pooled has no answer to grow by.
-        if only_pools:
-            run.move(moves.overcommit, [shape(), shape()], False, 1)
-        else:
-            run.move(moves.crowd, [shape(), shape()], 1)
+        run.move(moves.run_out_of_blocks, [shape(), shape()])
         run.move(moves.abort_victim, "preempted", 0, Manner())
         run.move(Client.step, 1)
     for phase in PHASES:

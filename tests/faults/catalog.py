@@ -402,6 +402,11 @@ STREAM_FAULTS = {
 
 _ON_ABORT = f"{_SCHEDULER}.finish_requests", "valid_requests.append(request)"
 OTHER_EDITS = {
+    "cached-prefix-does-not-go-first": Edit(
+        "v1.core.sched.scheduler:Scheduler._reorder_waiting_by_cached_prefix",
+        "(-cached[i], i)",
+        "i",
+    ),
     # These two are edits of 0.36.0.
     "checkpoint-is-ordered-a-token-early": Edit(
         f"{_MAMBA}.prepare_prefill_checkpoint",
@@ -708,6 +713,25 @@ FORGETFUL_FAULTS = {
         "OffloadingConnectorScheduler._sliding_window_lookup",
         "consecutive_hits += 1",
         "pass",
+    ),
+    "host-has-no-tail": _fault(
+        "cache-reuse",
+        "distributed.kv_transfer.kv_connector.v1.offloading.scheduler:"
+        "OffloadingConnectorScheduler._lookup_partial_tail_hit",
+        "max_boundary <= complete_boundary",
+        "True",
+    ),
+    "answer-is-not-kept": _fault(
+        "cache-reuse",
+        f"{_MAMBA}.cache_blocks_on_free",
+        "if self.keep_decode_resume_state",
+        "if False",
+    ),
+    "head-costs-a-block": _fault(
+        "cache-reuse",
+        "v1.kv_cache_interface:get_reusable_prefix_length",
+        "max(1, num_hash_lookahead_tokens)",
+        "1 + 16 * num_hash_lookahead_tokens",
     ),
 }
 # Each takes a real runner.

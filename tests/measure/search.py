@@ -58,8 +58,11 @@ def measure(source, seed, count):
             for how, search in _SEARCHES.items()
             for each in _SEEDS_OF[how]
         }
-    ours = {name: found for race in races for name, found in race.result().items()}
+        ours = {name: found for race in races for name, found in race.result().items()}
+        missed = [name for name in ours if not ours[name] and _region(name) != "model runner"]
+        halves = [pool.submit(fresh_faults.costs, missed[at::2]) for at in range(2)]
     done = {key: future.result() for key, future in (met | others).items()}
+    done["costs"] = {name: found for half in halves for name, found in half.result().items()}
     return names, ours, theirs.result(), done
 
 
@@ -108,6 +111,18 @@ def on_faults(names, ours, theirs, seed):
             ["set aside", "why it changes nothing"],
             [[_title(name), NOTES["unchanged"][name]] for name in aside],
         ),
+    ]
+
+
+def on_costs(ours, costs):
+    rows = [[_title(name), *counts, what or "none"] for name, (*counts, what) in costs.items()]
+    more = sum(bool(what) for *_, what in costs.values())
+    both = more + sum(map(bool, ours.values()))
+    text = NOTES["text"]["costs"].strip()
+    return [], [
+        "## What a baseline adds",
+        text.format(more=more, missed=len(costs), both=share(both / len(ours))),
+        tables.table(["fault", "examples compared", "costlier", "cheaper", "warning"], rows),
     ]
 
 
@@ -207,6 +222,7 @@ def main():
     names, ours, theirs, done = measure(given.source, given.seed, given.faults)
     parts = (
         on_faults(names, ours, theirs, given.seed),
+        on_costs(ours, done["costs"]),
         on_open_bugs(done),
         on_branches(*done["coverage"]),
     )
