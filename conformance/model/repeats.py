@@ -21,15 +21,16 @@ _Family = tuple[int, int]  # a cache key, and a first token
 
 
 class Promise(NamedTuple):
-    """To a later prompt that begins with these tokens."""
+    """To a later prompt that begins with the first `shared` of these tokens."""
 
     tokens: Tokens
+    shared: int
     hit: int
     must_go_on: bool = True
 
     def owed_to(self, prompt: Tokens) -> int:
-        length = len(self.tokens)
-        is_due = len(prompt) >= length + self.must_go_on and prompt[:length] == self.tokens
+        tokens, shared = self.tokens, self.shared
+        is_due = len(prompt) >= shared + self.must_go_on and prompt[:shared] == tokens[:shared]
         return self.hit if is_due else 0
 
 
@@ -37,7 +38,7 @@ def promise_of(profile: Profile, prompt: Tokens, unit: int) -> Promise:
     """A head's block is keyed by the tokens after it too, so those must be the prompt's."""
     hit = max(0, len(prompt) - max(1, profile.key_lookahead)) // unit * unit
     # Releases differ in whether a prompt of whole blocks leaves a state before its last one.
-    return Promise(prompt, hit, must_go_on=len(prompt) % unit == 0)
+    return Promise(prompt, len(prompt), hit, must_go_on=len(prompt) % unit == 0)
 
 
 class _Prompt(NamedTuple):
@@ -101,7 +102,7 @@ class Repeats:
             # than one, it may part from another of them further on.
             if self._is_plain and self._has_attention and self._admissions[family] == 2:
                 parting = _parting(earlier.tokens, tokens) // self._block * self._block
-                prompt.promises.append(Promise(tokens[:parting], parting))
+                prompt.promises.append(Promise(tokens, parting, parting))
         return max((promise.owed_to(tokens) for promise in earlier.promises), default=0)
 
     def compute(self, work: Work) -> None:
@@ -111,7 +112,7 @@ class Repeats:
             end = work.start + work.length
             for length in [end] if self._has_state else range(work.start + 1, end + 1):
                 if length < len(prompt.tokens) and length % interval == 0:
-                    prompt.promises.append(Promise(prompt.tokens[:length], length))
+                    prompt.promises.append(Promise(prompt.tokens, length, length))
 
     def begin_answer(self, request: Request) -> None:
         if prompt := self._prefilling.pop(request.name, None):
@@ -127,7 +128,8 @@ class Repeats:
             computed = len(prompt.tokens) + len(answer) - 1
             blur = profile.in_flight * (1 + profile.lookahead) - 1
             if (blocks := (computed - blur) // self._block) == (computed + blur) // self._block:
-                prompt.promises.append(Promise(prompt.tokens + answer, blocks * self._block))
+                tokens = prompt.tokens + answer
+                prompt.promises.append(Promise(tokens, len(tokens), blocks * self._block))
 
 
 def _parting(earlier: Tokens, tokens: Tokens) -> int:

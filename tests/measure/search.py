@@ -60,7 +60,7 @@ def measure(source, seed, count):
         }
         ours = {name: found for race in races for name, found in race.result().items()}
         missed = [name for name in ours if not ours[name] and _region(name) != "model runner"]
-        halves = [pool.submit(fresh_faults.costs, missed[at::2]) for at in range(2)]
+        halves = [pool.submit(fresh_faults.costs, ["", *missed][at::2]) for at in range(2)]
     done = {key: future.result() for key, future in (met | others).items()}
     done["costs"] = {name: found for half in halves for name, found in half.result().items()}
     return names, ours, theirs.result(), done
@@ -115,13 +115,16 @@ def on_faults(names, ours, theirs, seed):
 
 
 def on_costs(ours, costs):
-    rows = [[_title(name), *counts, what or "none"] for name, (*counts, what) in costs.items()]
-    more = sum(bool(what) for *_, what in costs.values())
+    rows = [
+        [_title(name) if name else "**no fault**", *counts, what or "none"]
+        for name, (*counts, what) in costs.items()
+    ]
+    more = sum(bool(name and what) for name, (*_, what) in costs.items())
     both = more + sum(map(bool, ours.values()))
     text = NOTES["text"]["costs"].strip()
     return [], [
         "## What a baseline adds",
-        text.format(more=more, missed=len(costs), both=share(both / len(ours))),
+        text.format(more=more, missed=len(costs) - 1, both=share(both / len(ours))),
         tables.table(["fault", "examples compared", "costlier", "cheaper", "warning"], rows),
     ]
 
