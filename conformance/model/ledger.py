@@ -8,14 +8,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from conformance.model import connector_events, limits
+from conformance.model import connector_events, decisions, limits
 from conformance.model.caches import caches_of
 from conformance.model.caches.local import Local
 from conformance.model.encoder import EncoderCache
-from conformance.model.prefix_cache import EvictionOrder, LostHit, is_followed
-from conformance.model.reloads import Reloads
-from conformance.model.repeats import Repeats
 from conformance.model.requests import Call, Phase, Request
+from conformance.model.reuse import Reuse, can_follow
 from conformance.model.shadow import Awaiting, Shadow
 from conformance.model.transfers import transfers_of
 from conformance.model.transition import Answer, Transition
@@ -42,7 +40,6 @@ from conformance.observation.events import (
     Received,
     Released,
     Sampled,
-    Work,
 )
 from conformance.observation.profile import Feature, Profile
 from conformance.observation.snapshot import Pool, Snapshot
@@ -53,11 +50,8 @@ from conformance.trace.ops import (
     Append,
     Compile,
     EndInput,
-    FailCopy,
-    Op,
     Pause,
     Read,
-    ResetPrefixCache,
     Resume,
     Step,
     Transfer,
@@ -99,12 +93,7 @@ class Ledger:
         )
         # For each pool and unit, the decisions begun when it was last taken.
         self.acquired_after: dict[tuple[str, int], int] = {}
-        self._evictions = EvictionOrder(profile) if is_shadowed and is_followed(profile) else None
-        can_repeat = profile.caches_prefixes and (
-            profile.key_lookahead or not profile.has_drafter_cache
-        )
-        self._repeats = Repeats(profile) if is_shadowed and can_repeat else None
-        self._reloads = Reloads(profile) if self._repeats and profile.host_blocks else None
+        self._reuse = Reuse(profile) if can_follow(profile) else None
         self._turns = Turns(profile, self.in_phase) if Feature.TURNS in profile.features else None
         self._encoder: EncoderCache | None = None
         self._uses: Counter[str] = Counter()
@@ -171,8 +160,8 @@ class Ledger:
     def _called(self, event: Called) -> None:
         op, tokens = event
         last = self.last = Transition(op, self.snapshot, tokens)
-        if self._reloads and type(op) is not Step:
-            self._tell_reloads(self._reloads, op)
+        if self._reuse and type(op) is not Step:
+            self._reuse.called(op, not (self.runnable or self.is_transferring or self.clearing))
         if type(op) is Step:
             if self.profile.connector:
                 last.was_transferring = self.is_transferring
@@ -204,14 +193,6 @@ class Ledger:
             self._pausing(op)
         elif type(op) is Transfer:
             self.transfers.let_end(op)
-
-    def _tell_reloads(self, reloads: Reloads, op: Op) -> None:
-        if type(op) is FailCopy:
-            reloads.give_up()
-        elif (type(op) is Pause and op.clears) or (type(op) is ResetPrefixCache and op.offloaded):
-            reloads.forget_all()
-        elif not (self.runnable or self.is_transferring or self.clearing):
-            reloads.rest()
 
     def _pausing(self, pause: Pause) -> None:
         self.clearing = pause if pause.clears else None
@@ -291,8 +272,8 @@ class Ledger:
         for request in self._unsettled_uses.get(event.name, ()):
             if request.phase is not Phase.ENDED:
                 request.ended_while = request.phase
-                if self._repeats:
-                    self._repeats.interrupt(event.name)
+                if self._reuse:
+                    self._reuse.repeats.interrupt(event.name)
                 request.ended_by, request.ended_after = event.reason, self.decisions
                 self._move(request, Phase.ENDED)
                 self.last.ended.append(request)
@@ -302,8 +283,8 @@ class Ledger:
         request = self.latest_request[event.name]
         reached, request.reached, request.loaded = request.reached, 0, 0
         request.preemptions += 1
-        if self._repeats:
-            self._repeats.interrupt(event.name)
+        if self._reuse:
+            self._reuse.repeats.interrupt(event.name)
         # A reset or a failed load names its own victims.
         is_chosen = self.last.decided and not (self.last.is_resetting or self.last.is_answered)
         if self._turns and is_chosen:
@@ -320,19 +301,13 @@ class Ledger:
         self.for_shadow(event)
 
     def _evicted(self, event: Evicted) -> None:
-        if self._repeats and (event.are_reused or self.profile.connector):
-            self._repeats.reuse(event.units)
-        if self._evictions:
-            self._evictions.evict(event.units)
+        if self._reuse:
+            self._reuse.evicted(event)
         self.for_shadow(event)
 
     def _published(self, event: Published) -> None:
-        if self._evictions:
-            self._evictions.publish(event)
-        if self._repeats:
-            self._repeats.publish(block for block, _ in event.ends or event.parts)
-        if self._reloads:
-            self._reloads.take_room(len(event.units))
+        if self._reuse:
+            self._reuse.published(event)
         self.for_shadow(event)
 
     def _clearing(self, event: Clearing) -> None:
@@ -341,18 +316,8 @@ class Ledger:
     def _cleared(self, event: Cleared) -> None:
         self.last.is_resetting = False
         if event.has_succeeded:
-            if self._evictions:
-                self._evictions.clear()
-            if self._repeats:
-                self._repeats.clear()
-            op = self.last.op
-            if (
-                self._reloads
-                and type(op) is ResetPrefixCache
-                and op.offloaded
-                and not self.runnable
-            ):
-                self._reloads.empty_host()
+            if self._reuse:
+                self._reuse.cleared(self.last.op, not self.runnable)
             self.for_shadow(event)
 
     def _encoder_cleared(self, event: EncoderCleared) -> None:
@@ -377,58 +342,25 @@ class Ledger:
         last.ran |= bool(event.work)
         if self._encoder:
             last.encoding = self._encoder.play(event)
-        if self._repeats and event.copies:
-            self._repeats.copy(event.copies)
+        if self._reuse and event.copies:
+            self._reuse.repeats.copy(event.copies)
         if self._turns:
-            self._take_turns(self._turns, event)
+            decisions.review(self, self._turns, event)
         for work in event.work:
             request = self.latest_request[work.name]
             # Otherwise a decision that lasts several steps still runs an earlier use of the name.
             if request.admitted_after != self.decisions:
                 last.work.append(work)
                 request.computed += work.length
-                if work.tokens is not None:
-                    self._note_hit(request, work)
-                if self._repeats:
-                    self._repeats.compute(work)
+                if work.tokens is not None and not request.on_worker:
+                    request.first_hit = work.start
+                if self._reuse:
+                    if work.tokens is not None:
+                        self._reuse.admitted(request, work, last)
+                    self._reuse.repeats.compute(work)
                 request.starts = (work.start, *request.starts[: self.profile.in_flight - 1])
                 self._ran(request, work.start + work.length)
         self.for_shadow(event)
-
-    def _note_hit(self, request: Request, admission: Work) -> None:
-        if not request.on_worker:
-            request.first_hit = admission.start
-        if self._repeats and (owed := self._repeats.owed(request, admission)) > admission.start:
-            self.last.short_repeats += (LostHit(request.name, admission.start, owed),)
-        if self._reloads and (owed := self._reloads.owed(request, admission)) > admission.start:
-            self.last.short_reloads += (LostHit(request.name, admission.start, owed),)
-
-    def _take_turns(self, turns: Turns, event: Executed) -> None:
-        last, running = self.last, self.in_phase
-        admitted = [self.latest_request[w.name] for w in event.work if w.tokens is not None]
-        if admitted:
-            last.out_of_turn += tuple(turns.of_admissions(admitted, self.decisions))
-        batch = [(self.latest_request[work.name], work) for work in event.work]
-        for request, work in batch:
-            last.out_of_turn += tuple(turns.of_work(request, work, event.skips_drafts))
-        self._keep_limits(batch, admitted)
-        could_run = self.runnable + len(last.preempted) > len(event.work)
-        if not self.paused and (
-            could_run or running[Phase.PREFILL] or admitted or self.profile.always_drafts
-        ):
-            free = (last.before.blocks.free_count or 0) - last.acquired
-            if last.preempted:
-                last.out_of_turn += tuple(turns.of_victims(last.preempted, free))
-            else:
-                last.out_of_turn += tuple(turns.of_batch(event.work, admitted, free))
-
-    def _keep_limits(self, batch: list[tuple[Request, Work]], admitted: list[Request]) -> None:
-        last, profile = self.last, self.profile
-        last.excesses += tuple(limits.of_batch(profile, batch))
-        # A load and a session have had their blocks since an earlier decision.
-        if admitted and not (profile.connector or any(r.call.add.resumable for r in admitted)):
-            free = (last.before.blocks.free_count or 0) + last.freed
-            last.excesses += tuple(limits.of_admissions(profile, batch, free))
 
     def _ran(self, request: Request, end: int) -> None:
         if end > request.reached:
@@ -458,8 +390,8 @@ class Ledger:
         self.last.is_answered = True
         for name, tokens in event.tokens.items():
             self.latest_request[name].sampled += tokens
-            if self._repeats and tokens:
-                self._repeats.begin_answer(self.latest_request[name])
+            if self._reuse and tokens:
+                self._reuse.repeats.begin_answer(self.latest_request[name])
             if len(tokens) > 1:
                 self.last.accepted_drafts += len(tokens) - 1
         if self.shadow:
@@ -478,13 +410,11 @@ class Ledger:
         for unit in event.units:
             counts[unit] = counts.get(unit, 0) + 1
             self.acquired_after[event.pool, unit] = self.decisions
+        if self._reuse:
+            self._reuse.acquired(event, self.last)
         if event.are_new:
             self.last.freed -= len(event.units)
-            if self._evictions and (early := self._evictions.out_of_turn(event.units)):
-                self.last.early_evictions += (early,)
             self._evicted(Evicted(event.units, are_reused=True))
-        elif self._evictions:
-            self._evictions.hold(event.units)
 
     def _released(self, event: Released) -> None:
         counts = self._acquisitions.setdefault(event.pool, {})
@@ -494,8 +424,8 @@ class Ledger:
                 counts[unit] -= 1
             else:
                 self.last.over_released += ((event, unit),)
-        if self._evictions:
-            self._evictions.release([unit for unit in event.units if not counts.get(unit)])
+        if self._reuse:
+            self._reuse.released([unit for unit in event.units if not counts.get(unit)])
 
     def _free_called(self, event: FreeCalled) -> None:
         ending = (self.latest_request.get(event.name), event.sequence)
@@ -539,8 +469,8 @@ class Ledger:
         if new:
             last.advanced = True
         call.outputs[child] = event._replace(prompt=None) if event.prompt else event
-        if self._repeats and has_request and event.reason:
-            self._repeats.end_answer(call.requests[child], event)
+        if self._reuse and has_request and event.reason:
+            self._reuse.repeats.end_answer(call.requests[child], event)
         if event.finished:
             call.endings += 1
         elif event.reason and call.add.resumable:
