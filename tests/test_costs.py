@@ -12,7 +12,7 @@ from conformance.search.search import Plan, Search
 from conformance.trace.model import Expect, Trace
 from conformance.trace.ops import Add, Finish, Prefix, Step
 from conformance.triage.baseline import Baseline
-from conformance.triage.costs import CHEAPER, COMPARED, COSTLIER, Costs
+from conformance.triage.costs import CHEAPER, COMPARED, COSTLIER, LEFT_OUT, Costs
 from conformance.triage.known import known_for
 from conformance.triage.replays import compare_costs
 from tests.faults.catalog import patch_for
@@ -52,14 +52,15 @@ def builds():
         yield engine, baseline
 
 
-def _compared(builds, *traces, reached=()):
+def _compared(builds, *traces, reached=(), seconds=3600):
     engine, baseline = builds
     costs, reached = Costs(engine, baseline), Counter(dict(reached))
     for trace in traces:
         start_for(engine, trace)
         (run := RemoteRun(engine)).play(trace.ops)
         costs.note(run)
-    return costs.compare(reached), [reached[each] for each in (COMPARED, COSTLIER, CHEAPER)]
+    finding = costs.compare(reached, seconds)
+    return finding, [reached[each] for each in (COMPARED, COSTLIER, CHEAPER, LEFT_OUT)]
 
 
 @pytest.mark.vllm
@@ -69,9 +70,15 @@ def test_a_change_that_mostly_saves_is_no_finding(builds):
     finding, counts = _compared(builds, _EVICTS, idle)
     assert (finding.violation.message, counts) == (
         'computed tokens of "c": 21, and 1 on the baseline',
-        [2, 1, 0],
+        [2, 1, 0, 0],
     )
     assert _compared(builds, _EVICTS, reached={CHEAPER: 1})[0] is None
+
+
+@pytest.mark.vllm
+def test_examples_that_the_baseline_had_no_time_for_are_counted(builds):
+    builds[0].patch(patch_for(FAULT))
+    assert _compared(builds, _EVICTS, _EVICTS, seconds=0) == (None, [0, 0, 0, 2])
 
 
 @pytest.mark.parametrize("change", ["", FAULT])

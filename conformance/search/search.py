@@ -162,7 +162,7 @@ class Search:
         return self.result
 
     def _compare_costs(self, costs: Costs) -> None:
-        if finding := costs.compare(self._reached):
+        if finding := costs.compare(self._reached, self.result.seconds + _FREE_START_SECONDS):
             finding.first_seen_s = self.result.seconds
             finding.known_as = self.plan.known.accepted.get(finding.signature)
             self.result.findings.append(finding)

@@ -9,6 +9,7 @@ Not checked: memory, and the time that a step takes; any backend but `sim`; engi
 processes, and pairs; examples that have a finding on either build.
 """
 
+import time
 from collections import Counter, deque
 from contextlib import suppress
 from dataclasses import replace
@@ -33,6 +34,7 @@ COMPARED, COSTLIER, CHEAPER = (
     f"examples {how} the baseline"
     for how in ("compared with", "costlier than on", "cheaper than on")
 )
+LEFT_OUT = "examples that the baseline had no time for"
 # For each field of a `Cost`.
 _WHAT = (
     ("fair-scheduling", "preemptions"),
@@ -61,10 +63,13 @@ class Costs:
         if can_compare(self._engine.build, trace) and (bill := run.call(beside.bill)):
             self._examples.append((replace(trace, ops=tuple(run.ops)), bill))
 
-    def compare(self, reached: Counter[str]) -> Finding | None:
-        costlier = []
+    def compare(self, reached: Counter[str], seconds: float) -> Finding | None:
+        """`seconds` is for a baseline that hangs on what the change has mended."""
+        costlier, deadline = [], time.monotonic() + seconds
         for trace, bill in self._examples:
-            if there := _on_baseline(self._baseline, trace):
+            if time.monotonic() >= deadline:
+                reached[LEFT_OUT] += 1
+            elif there := _on_baseline(self._baseline, trace):
                 ours, theirs = totals(bill, there)
                 reached.update([COMPARED, *[CHEAPER] * exceeds(theirs, ours)])
                 if exceeds(ours, theirs):
