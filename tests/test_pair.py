@@ -46,6 +46,7 @@ def prefilled(name, prompt=10, **more):
 CALM = prefilled("a"), Finish("a"), prefilled("b", 15, prefix=Prefix("a", 9)), Finish("b")
 EVERY_MISHAP = (
     *CALM,
+    *(prefilled("one token", 1), Finish("one token")),
     *(prefilled("queued"), HandOver("queued"), Wait(40), Finish("queued")),
     *(prefilled("failed"), HandOver("failed"), Step(3), Transfer("failed", fails=True), Step(9)),
     *(prefilled("aborted"), AbortPrefill("aborted"), HandOver("aborted")),

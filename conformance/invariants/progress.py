@@ -2,8 +2,9 @@
 
 Advancing is computing a token never computed before, giving output, or ending. Recomputing after a
 preemption is not, so that bound allows for redoing everything that is live, twice. Steps that wait
-for a store or a load have a far wider bound of their own. A pause that clears the caches does so
-within the same bounds, once no request that it waits for is left.
+for a store or a load have a far wider bound of their own, as have loads that are made again. A
+pause that clears the caches does so within the same bounds, once no request that it waits for is
+left.
 
 Not checked: once the engine has paused; while a resumable request awaits input, since it keeps its
 place and its blocks, and others may have to wait for them; and, for the same reason, while a
@@ -21,17 +22,24 @@ from conformance.triage import causes
 
 # More than any pipeline of outstanding decisions, or one multi-step decision, takes to empty.
 _IDLE_STEPS = 8
+_ONLY_TRANSFERS = "nothing but stores and loads is under way"
 
 
 def is_stuck(ledger: Ledger) -> bool:
     if (
         ledger.steps_without_work > _IDLE_STEPS
         or ledger.steps_transferring > ledger.transfers.patience
+        or _loads_for_ever(ledger)
     ):
         return True
     # Idle steps on both sides of a transfer add up too, and a stall must not pass for recomputing.
     beyond = ledger.steps_without_advance - _IDLE_STEPS - 2 * ledger.profile.lookahead
     return beyond > 0 and ledger.last.ran and beyond > 2 * sum(r.furthest for r in ledger.live())
+
+
+def _loads_for_ever(ledger: Ledger) -> bool:
+    """Steps that wait for the trace are not counted, and a round of loads may have no others."""
+    return ledger.loads_in_vain > max(ledger.transfers.patience, 2 * len(ledger.unsettled))
 
 
 def owed_by_connector(ledger: Ledger) -> dict[str, Collection[Request]]:
@@ -73,8 +81,12 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     if any(request.phase is Phase.AWAITING for request in live):
         return
     labels = tuple(request.label for request in live)
+    if _loads_for_ever(ledger):
+        message = f"no progress in {ledger.loads_in_vain} repeated loads: {_ONLY_TRANSFERS}"
+        yield Violation(Signature("progress", "livelock", _ONLY_TRANSFERS), message, labels)
+        return
     if ledger.steps_transferring > ledger.transfers.patience:
-        cause = "nothing but stores and loads is under way"
+        cause = _ONLY_TRANSFERS
         if ledger.transfers.in_use and not ledger.last.executed:
             cause = "the engine is idle while a connector holds blocks"
         message = f"no progress in {ledger.steps_transferring} steps: {cause}"

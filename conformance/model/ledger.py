@@ -55,6 +55,7 @@ from conformance.trace.ops import (
     Resume,
     Step,
     Transfer,
+    Wait,
 )
 
 
@@ -86,6 +87,7 @@ class Ledger:
         self.steps_without_advance = 0
         self.steps_transferring = 0
         self.steps_awaiting_trace = 0
+        self.loads_in_vain = 0  # for requests that had one before, since anything last advanced
         is_shadowed = Feature.PROVENANCE in profile.features
         self.shadow = Shadow(profile, self.transfers) if is_shadowed else None
         self.for_shadow: Callable[[Awaiting], None] = (
@@ -214,6 +216,8 @@ class Ledger:
         if self.last.ended or type(op) in (Append, Compile):
             # What was in the way may be gone, or new work may have come.
             self.steps_without_work = self.steps_without_advance = self.steps_transferring = 0
+        if type(op) not in (Step, Wait, Transfer) or (type(op) is Transfer and op.fails):
+            self.loads_in_vain = 0
         if type(op) is Step:
             self._count_step()
         elif call and type(op) is Add:
@@ -235,7 +239,7 @@ class Ledger:
         is_at_rest = self.paused and not self.clearing
         self.steps_awaiting_trace = 0 if moved else self.steps_awaiting_trace + 1
         if moved or is_at_rest:
-            self.steps_transferring = 0
+            self.steps_transferring = self.loads_in_vain = 0
         elif self.transfers.awaited:
             self.steps_without_work = 0
             return
@@ -246,7 +250,11 @@ class Ledger:
         if moved or is_at_rest or not (self.runnable or self.clearing):
             self.steps_without_work = self.steps_without_advance = 0
             return
-        self.steps_without_work = 0 if last.ran else self.steps_without_work + 1
+        if last.ran:
+            # Recomputing has its own bound.
+            self.steps_without_work = self.loads_in_vain = 0
+        else:
+            self.steps_without_work += 1
         self.steps_without_advance += 1
 
     def _admitted(self, event: Admitted) -> None:
@@ -436,6 +444,7 @@ class Ledger:
     def _loading(self, event: Loading) -> None:
         request = self.latest_request[event.name]
         self.transfers.begin_load(request)
+        self.loads_in_vain += request.has_awaited_load
         request.has_awaited_load = True
         last, under_way = self.last, len(self.transfers.loading)
         last.loads_begun += 1

@@ -88,4 +88,13 @@ IN_NIXL = {
         Edit(f"{_WORKER}._pop_done_transfers", '== "DONE"', '!= "PROC"'),
         "connector: a block's load has failed",
     ),
+    "prompt-is-pulled-again": (
+        "progress",
+        Edit(
+            f"{_NIXL}.pull_scheduler:NixlPullConnectorScheduler.update_state_after_alloc",
+            'params["do_remote_prefill"] = False',
+            "pass",
+        ),
+        "nothing but stores and loads is under way",
+    ),
 }
