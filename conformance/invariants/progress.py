@@ -74,6 +74,12 @@ def deadlock(ledgers: Iterable[Ledger]) -> Violation:
     return Violation(Signature("progress", "stalled", cause), cause, labels)
 
 
+def endless_copies(ledgers: Iterable[Ledger]) -> Violation:
+    labels = tuple(request.label for ledger in ledgers for request in ledger.live())
+    cause = "the same blocks are copied between the engines again and again"
+    return Violation(Signature("progress", "livelock", cause), cause, labels)
+
+
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     if type(ledger.last.op) is not Step or not is_stuck(ledger) or owed_by_connector(ledger):
         return

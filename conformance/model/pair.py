@@ -5,6 +5,7 @@ lost, or time passes while nothing can renew its lease. Until then it must succe
 a time-out. After that it must still be reported, once every time-out has passed.
 """
 
+from collections import Counter
 from typing import cast
 
 from conformance.model.ledger import Ledger
@@ -18,6 +19,7 @@ from conformance.trace.ops import Abort, Add, DelayMessages, DeliverMessages, St
 # For a handshake, a message and its answer, besides the decisions in flight.
 _STEPS_TO_ANSWER = 4
 _TICKS_IN_A_LEASE = 7  # heartbeats come at every sixth, so each second tick has one
+_MOST_COPIES = 16  # of one hand-over, none of which the trace has made fail
 _LET_GO = "a block is copied after the prefill engine has let it go"
 _OTHER_STATE = "a block is copied from one with other state"
 
@@ -34,6 +36,7 @@ class Pair:
         self._undisturbed = self._sides[decode].undisturbed
         self.copied: set[str] = set()
         self._failed: set[str] = set()
+        self._copies: Counter[str] = Counter()  # since a request last advanced or ended
         # Since anything last happened: each engine's steps, and the seconds.
         self._calm_steps = dict.fromkeys(self._sides, 0)
         self._calm_seconds = 0
@@ -47,6 +50,11 @@ class Pair:
     @property
     def is_deadlocked(self) -> bool:
         return self._calm_seconds > 2 * (self._timeout + 2 * self.tick) and self.has_work
+
+    @property
+    def copies_for_ever(self) -> bool:
+        """Each copy puts the time-outs off, so none of them would end this."""
+        return any(copies > _MOST_COPIES for copies in self._copies.values())
 
     @property
     def has_work(self) -> bool:
@@ -74,8 +82,11 @@ class Pair:
             case Wait():
                 self._calm_seconds += op.seconds
                 self._undisturbed -= {name for name in self._undisturbed if self._is_at_risk(name)}
+        if last.advanced or last.ended:
+            self._copies.clear()
         for event in last.between_engines:
             if type(event) is CopyBegun:
+                self._copies[event.id] += event.id not in self.copying
                 self.copying[event.id] = None
             elif type(event) is CopyEnded:
                 self._land(event)
@@ -103,6 +114,7 @@ class Pair:
         self.copying.pop(copy.id, None)
         if copy.has_failed:
             self._undisturbed.discard(copy.id)
+            del self._copies[copy.id]
         else:
             self.copied.add(copy.id)
         source = self._sides[self.prefill]

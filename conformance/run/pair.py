@@ -55,6 +55,8 @@ class PairRun(Run):
             self._let_all_go_on(self.apply)
         if pair.is_deadlocked and not self.stopped:
             self._note([progress.deadlock(self._ledgers())], needs_drain=True)
+        if pair.copies_for_ever and not self.stopped:
+            self._note([progress.endless_copies(self._ledgers())], needs_drain=True)
         self.stopped |= not self._can_go_on()
 
     def _perform(self, op: Op) -> None:
@@ -134,7 +136,8 @@ class PairRun(Run):
 
     def _can_go_on(self) -> bool:
         is_stuck = any(map(progress.is_stuck, self._ledgers()))
-        return not (self.stopped or is_stuck or self.pair.is_deadlocked)
+        pair = self.pair
+        return not (self.stopped or is_stuck or pair.is_deadlocked or pair.copies_for_ever)
 
     def _ledgers(self) -> tuple[Ledger, Ledger]:
         return self.pair.prefill, self.pair.decode

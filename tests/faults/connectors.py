@@ -97,4 +97,13 @@ IN_NIXL = {
         ),
         "nothing but stores and loads is under way",
     ),
+    "finished-copy-is-begun-again": (
+        "progress",
+        Edit(
+            f"{_WORKER}._pop_done_transfers",
+            "self.nixl_wrapper.release_xfer_handle(handle)",
+            "self.nixl_wrapper.transfer(handle); in_progress.append(handle)",
+        ),
+        "the same blocks are copied between the engines again and again",
+    ),
 }

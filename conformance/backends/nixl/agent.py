@@ -69,6 +69,7 @@ class Agent:
         return Copy(list(zip(*ends, strict=True)), remote.agent, notif_msg)
 
     def transfer(self, copy: Copy) -> str:
+        copy.state = "PROC"  # a handle may be posted again
         NETWORK.copies.append(copy)
         NETWORK.begun.append(copy)
         return copy.state
