@@ -85,7 +85,10 @@ def _costs(engine, baseline, name):
     engine.patch(patch_for(name))
     search = catches.Timed(engine, LIMIT // 2, SEED, baseline, shrink_seconds=0, **IN_PROCESS)
     # It ends by its clock, and so would take itself for stopped.
-    result = search.run()
+    try:
+        result = search.run()
+    except SettingsRefused:
+        return 0, 0, 0, None
     search._compare_costs(search._costs)
     counts = [result.reached[each] for each in (COMPARED, COSTLIER, CHEAPER)]
     return *counts, next((finding.signature.cause for finding in result.findings), None)
