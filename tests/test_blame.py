@@ -138,7 +138,7 @@ from conformance.backends.cpu_v1 import transfers
 
 def copy(source, target, size):
     with transfers.on_stream(stream := transfers.Stream()):
-        transfers._start_copy(*(torch.tensor([each]) for each in (source, target, size)))
+        transfers.start_copy(*(torch.tensor([each]) for each in (source, target, size)))
     (event := transfers.Event()).record(stream)
     return event
 

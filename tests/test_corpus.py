@@ -116,7 +116,9 @@ def test_a_conversations_next_turn_hits_the_last_answer(engine_for, change):
     ops = Add("a", 3, 7), Finish("a"), Add("b", 12, 1, prefix=Prefix("a", 10))
     trace = Trace(ops, {"block_size": 4, "async_scheduling": False}, "llama")
     found = replay(engine_for(VERSION, "sim", change), trace).result.findings
-    assert [finding.signature.kind for finding in found] == ["lost-hit"] * bool(change)
+    # The blocks are resident, and the answer is owed.
+    causes = ["admission: a new request", "admission: a prompt that begins with an earlier one"]
+    assert sorted(finding.signature.cause for finding in found) == causes * bool(change)
 
 
 @pytest.mark.parametrize("name", [name for name in COSTLY_FAULTS if name != _OF_A_NEXT_TURN])
