@@ -19,7 +19,8 @@ from conformance.trace.ops import Abort, Add, DelayMessages, DeliverMessages, St
 # For a handshake, a message and its answer, besides the decisions in flight.
 _STEPS_TO_ANSWER = 4
 _TICKS_IN_A_LEASE = 7  # heartbeats come at every sixth, so each second tick has one
-_MOST_COPIES = 16  # of one hand-over, none of which the trace has made fail
+# Of one hand-over, unless the trace makes them fail. Repeated loads copy too, and are named first.
+_MOST_COPIES = 2 * Paired.patience
 _LET_GO = "a block is copied after the prefill engine has let it go"
 _OTHER_STATE = "a block is copied from one with other state"
 
