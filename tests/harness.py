@@ -4,6 +4,9 @@ import json
 import os
 import subprocess
 import sys
+from math import inf
+
+import pytest
 
 from conformance.process.supervisor.supervised import PATCH_VARIABLE, SupervisedEngine, Target
 from conformance.releases import catalog, environments
@@ -13,6 +16,8 @@ from conformance.triage.shrink import shrink
 from tests import beside
 
 COMMAND = [sys.executable, "-m", "conformance"]
+# The releases that we keep free of unexplained findings. CI has the first, and each night all.
+NEWEST, *BEFORE_NEWEST = "0.36.0", "0.35.0", "0.34.0"
 
 # For a search that is to stay in one process.
 IN_PROCESS = {"front": "sync", "pinned": {"tensor_parallel_size": 1}}
@@ -43,10 +48,11 @@ def visit(engine, function, *arguments):
     return engine.visit(lambda _: None, None, function, *arguments)
 
 
-def hunt(engine, model, seed, seconds, quarry, *, shrinks=True, search_class=Search, **plan):
+def hunt(engine, model, seed, transitions, quarry, *, shrinks=True, seconds=inf, **plan):
     """Search as `fuzz` does, until each test in `quarry` holds for a new finding.
 
     Only those findings are shrunk, which changes neither the operations nor the search time.
+    The budget is in transitions. Only a measurement of time has reason to give `seconds`.
     """
     caught = {}
 
@@ -57,8 +63,8 @@ def hunt(engine, model, seed, seconds, quarry, *, shrinks=True, search_class=Sea
                     caught.setdefault(name, finding)
         search.is_over = len(caught) == len(quarry)
 
-    plan = Plan(model, seconds, seed, shrink_seconds=0, **plan)
-    search_class(engine, plan, check).run()
+    plan = Plan(model, seconds, seed, transitions=transitions, shrink_seconds=0, **plan)
+    Search(engine, plan, check).run()
     for finding in caught.values() if shrinks else ():
         shrink(engine, finding, plan.pinned, Plan.shrink_seconds)
     return caught
@@ -96,7 +102,15 @@ def command(*arguments, patch=None, cwd=None, env=None, timeout=1800):
     )
 
 
-def command_json(*arguments, **options):
-    done = command(*arguments, "--json", **options)
+def as_json(done):
     assert done.stdout, done.stderr
     return done.returncode, json.loads(done.stdout)
+
+
+def command_json(*arguments, **options):
+    return as_json(command(*arguments, "--json", **options))
+
+
+def nightly(*values):
+    """A case of `parametrize` that the default run leaves out."""
+    return pytest.param(*values, marks=pytest.mark.nightly)

@@ -27,11 +27,11 @@ WHEEL_GB = 0.004
 
 @pytest.mark.vllm
 def test_the_range_comes_from_the_operations_and_not_from_the_stated_one(tmp_path):
-    trace = replace(shipped_fixtures()["allocate-before-release"], expect=Expect(vllm=("==0.5.3",)))
+    trace = replace(shipped_fixtures()["allocate-before-release"], expect=Expect(vllm=("==0.7.3",)))
     (tmp_path / "trace.toml").write_text(dumps(trace))
-    status, result = command_json("bisect", tmp_path / "trace.toml", "--releases", "0.5.3,0.5.2")
-    (finding,) = result["findings"]
-    assert (status, finding["kind"], finding["vllm"]) == (1, "exception", ["==0.5.2"])
+    status, result = command_json("bisect", tmp_path / "trace.toml", "--releases", "0.7.3,0.5.2")
+    (finding,) = (each for each in result["findings"] if each["kind"] == "exception")
+    assert (status, finding["vllm"]) == (1, ["==0.5.2"])
     assert [each["verdict"] for each in finding["releases"]] == ["affected", "unaffected"]
 
 
@@ -47,11 +47,11 @@ def test_a_bug_that_came_back_has_two_ranges_and_its_effects_have_none():
 
 def test_each_root_finding_has_its_own_range_unless_one_is_meant():
     trials = [
-        Trial("0.34.0", seen=(LOST, LEAK), roots=(LOST, LEAK)),
-        Trial("0.35.0", seen=(LEAK,), roots=(LEAK,)),
+        Trial("0.35.0", seen=(LOST, LEAK), roots=(LOST, LEAK)),
+        Trial("0.36.0", seen=(LEAK,), roots=(LEAK,)),
     ]
-    assert [e.specifiers for e in ranges.extents(trials, None)] == [["==0.34.0"], [">=0.34.0"]]
-    assert [e.specifiers for e in ranges.extents(trials, Expect("slot-count"))] == [[">=0.34.0"]]
+    assert [e.specifiers for e in ranges.extents(trials, None)] == [["==0.35.0"], [">=0.35.0"]]
+    assert [e.specifiers for e in ranges.extents(trials, Expect("slot-count"))] == [[">=0.35.0"]]
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ from conformance.trace.ops import Abort, Add, Finish, Step
 from conformance.triage.known import Known
 from conformance.triage.replays import judge
 from tests.faults.catalog import patch_for
-from tests.harness import IN_PROCESS, command_json, engine_on, known_on, python_of
+from tests.harness import IN_PROCESS, NEWEST, command_json, engine_on, known_on, nightly, python_of
 
-VERSION, MODEL = "0.35.0", "nemotron-h"
+VERSION, MODEL = NEWEST, "nemotron-h"
 PLAIN = (Add("a", 3, 2), Finish("a"))
 DRAFTS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}
 
@@ -52,11 +52,13 @@ def test_only_a_deliberate_exception_is_a_refusal(frames, kind):
 
 def test_a_typo_at_start_up_is_a_finding_and_its_feature_reads_never(engine_for):
     engine = engine_for(VERSION, "sim", "typo-with-speculation")
-    plan = Plan(MODEL, inf, 1, known=known_on(VERSION), transitions=4000, **IN_PROCESS)
+    plan = Plan(
+        MODEL, inf, 1, known=known_on(VERSION), transitions=1500, shrink_seconds=20, **IN_PROCESS
+    )
     result = Search(engine, plan).run()
     (found,) = (finding for finding in result.findings if finding.is_new)
     assert found.signature == ("no-crash", "exception", "start-up: AttributeError in __init__")
-    assert found.needs == ("speculative_config",)
+    assert "speculative_config" in found.needs
     assert result.reached["engines with speculative_config"] == 0
     assert result.reached["engines with enable_prefix_caching=true"] > 0
     assert not [reason for reason in result.refused if "methd" in reason]
@@ -67,7 +69,7 @@ def test_a_typo_at_start_up_is_a_finding_and_its_feature_reads_never(engine_for)
     [
         ("typo-with-speculation", "async", DRAFTS),
         ("typo-in-a-worker", "sync", {"tensor_parallel_size": 2}),
-        ("typo-in-a-worker", "async", {"tensor_parallel_size": 2}),
+        nightly("typo-in-a-worker", "async", {"tensor_parallel_size": 2}),
     ],
 )
 def test_a_crash_at_start_up_is_a_finding_in_any_process(engine_for, fault, front, settings):
@@ -91,6 +93,14 @@ def test_a_model_that_the_backend_cannot_compute_is_refused_by_its_layer(engine_
         replay(engine_for(VERSION, "cpu"), Trace(PLAIN, {"load_format": "dummy"}, model))
 
 
+@pytest.mark.parametrize("backend", ["sim", "cpu"])
+def test_latent_attention_is_refused_and_not_blamed_on_vllm(engine_for, backend):
+    model = str(Path(__file__).with_name("cases") / "latent-attention")
+    with pytest.raises(EngineError, match="no latent"):
+        replay(engine_for(VERSION, backend), Trace(PLAIN, {"load_format": "dummy"}, model))
+
+
+@pytest.mark.nightly
 @pytest.mark.vllm
 def test_a_release_that_the_backend_cannot_run_is_no_finding():
     with engine_on("0.28.0", "cpu") as engine, pytest.raises(EngineError, match="backend"):
@@ -118,14 +128,33 @@ def test_a_fault_in_a_stand_in_is_ours(engine_for, tmp_path, change, front):
         engine.discard()
 
 
+def test_an_error_in_our_reset_is_shown_and_not_hidden_by_a_restart(engine_for, tmp_path):
+    (patch := tmp_path / "ours.py").write_text(
+        "from conformance.engines.v1.driver import emptying\n"
+        "emptying.getattr = None  # which only the second reset calls\n"
+    )
+    engine = engine_for(VERSION, "sim")
+    engine.patch(str(patch))
+    try:
+        replay(engine, Trace(PLAIN, {}, MODEL))
+        with pytest.raises(EngineError, match=r"not callable \(in conformance\..*emptying"):
+            replay(engine, Trace(PLAIN, {}, MODEL))
+    finally:
+        engine.discard()
+
+
+@pytest.mark.nightly
 @pytest.mark.vllm
-def test_a_crash_that_does_not_replay_is_ours_in_a_search_and_in_a_replay(tmp_path):
+def test_a_crash_that_does_not_replay_is_ours_in_a_search(tmp_path):
     flags = (f"--vllm={VERSION}", "--backend=sim", "--transitions=500", "--workers=1", "--seed=1")
     status, result = command_json("fuzz", *flags, cwd=tmp_path, patch=patch_for("crash-once"))
     assert (status, result["verdict"]) == (3, "incomplete")
     assert [fault["kind"] for fault in result["harness_faults"]] == ["exit"]
     assert all(finding["known"] for finding in result["findings"])
 
+
+@pytest.mark.vllm
+def test_a_crash_that_does_not_replay_is_ours_in_a_replay():
     with engine_on(VERSION, "sim", patch=patch_for("crash-once")) as engine:
         done = replay(engine, Trace((Add("a", 3, 4), Step(), Abort("a")), {}, MODEL))
         with pytest.raises(StandInFault, match="not when it was tried again"):

@@ -23,7 +23,7 @@ def test_help_imports_nothing_heavy():
     ("arguments", "status", "message"),
     [
         ("fuzz --model jambo", 2, "--model: unknown model 'jambo'; did you mean 'jamba'?"),
-        ("fuzz --model jamba --vllm 0.35.0", 2, "vLLM 0.35.0 has no jamba"),
+        ("fuzz --model jamba --vllm 0.36.0", 2, "vLLM 0.36.0 has no jamba"),
         ("fuzz --vllm 0.34.O", 2, "unknown vLLM release '0.34.O'; did you mean '0.34.0'?"),
         ("fuzz --backend gpus", 2, "did you mean 'gpu'?"),
         ("fuzz --time soon", 2, "--time: expected a time above zero"),
@@ -44,7 +44,7 @@ def test_help_imports_nothing_heavy():
         ("fuzz --model ~nobody-of-that-name/m", 2, "does not exist"),
         ("fuzz --transitions 0", 2, "--transitions: must be at least 1"),
         ("fuzz --vllm ~nobody-of-that-name/vllm", 2, "--vllm: there is no folder"),
-        ("fuzz --vllm 0.35.0 --baseline .", 2, "--baseline: '.' is not a source tree"),
+        ("fuzz --vllm 0.36.0 --baseline .", 2, "--baseline: '.' is not a source tree"),
         ("fuzz --rename deferred_frees=x", 2, "--rename: expected a full name"),
         ("replay nothing.toml --git-bisect", 125, "unknown trace file"),
         ("replay free-called-twice --vllm 0.7.3 --backend sim --git-bisect", 125, "V1 engine"),

@@ -8,7 +8,6 @@ import pytest
 
 from conformance.engines import EngineError, Unsupported
 from conformance.run.replay import replay
-from conformance.search.search import Plan
 from conformance.trace.model import Trace
 from conformance.trace.ops import (
     AT_ONCE,
@@ -22,12 +21,9 @@ from conformance.trace.ops import (
     Transfer,
 )
 from conformance.trace.read import read_trace
-from conformance.trace.write import dumps
-from tests.faults.catalog import CONNECTOR_FAULTS
 from tests.faults.reported import SIMPLE_OFFLOADER
-from tests.harness import Counted, command_json, hunt, known_on
+from tests.harness import NEWEST
 
-VERSION = "0.35.0"
 SIZES = {"block_size": 4, "max_model_len": 32, "max_num_seqs": 4, "enable_prefix_caching": True}
 
 
@@ -50,7 +46,7 @@ EVERY_CHOICE = (
 )
 def test_every_lawful_choice_is_clean(engine_for, backend, front, model, policy):
     trace = Trace(EVERY_CHOICE, SIZES | scripted(policy), model, front)
-    result = replay(engine_for(VERSION, backend), trace).result
+    result = replay(engine_for(NEWEST, backend), trace).result
     assert result.findings == []
     for what in ("later load", "load at once", "send", "lookup not yet known", "failed load"):
         assert result.reached[f"connector: {what}"]
@@ -62,7 +58,7 @@ def test_every_lawful_choice_is_clean(engine_for, backend, front, model, policy)
 def test_a_load_is_over_once_every_rank_has_ended_it(engine_for):
     ops = Add("a", 9, 1, remote=8), Step(), Transfer("a", 1), Step(9), Transfer("a", 0), Step(4)
     trace = Trace(ops, SIZES | scripted() | {"tensor_parallel_size": 2}, "llama")
-    done = replay(engine := engine_for(VERSION, "sim"), trace, every_row=True)
+    done = replay(engine := engine_for(NEWEST, "sim"), trace, every_row=True)
     assert done.result.findings == []
     assert [row.live for row in done.timeline if not row.in_drain][11::5] == [("a",), ()]
     with pytest.raises(Unsupported, match="rank 2"):
@@ -76,47 +72,13 @@ def test_a_step_that_fails_on_every_rank_is_a_finding(engine_for, is_async):
     ops = Add("b", 6, 1, remote=4), *session, Step(2), Transfer("b"), Step(8)
     settings = {"max_num_seqs": 1, "tensor_parallel_size": 2, "async_scheduling": is_async}
     trace = Trace(ops, SIZES | scripted() | settings, "llama")
-    (found,) = replay(engine_for(VERSION, "sim"), trace).result.findings
+    (found,) = replay(engine_for(NEWEST, "sim"), trace).result.findings
     assert "more requests than the worker has rows" in found.violation.message
 
 
 def test_its_fields_are_refused_by_name_without_it(engine_for):
     with pytest.raises(Unsupported, match="ScriptedConnector"):
-        replay(engine_for(VERSION, "sim"), Trace((Add("a", 9, 1, remote=8),), SIZES, "llama"))
-
-
-@pytest.mark.parametrize("name", CONNECTOR_FAULTS)
-def test_a_planted_fault_is_found_and_blamed_on_the_right_party(engine_for, name):
-    engine, invariant = engine_for(VERSION, "sim", name), CONNECTOR_FAULTS[name].invariant
-    quarry = {name: lambda found: found.signature.invariant == invariant}
-    plan = {"front": "sync", "pinned": scripted() | {"tensor_parallel_size": 1}, "shrinks": False}
-    found = hunt(engine, "gemma3", 1, 120, quarry, known=known_on(VERSION), **plan)[name]
-    for _ in range(10):
-        assert replay(engine, found.trace).result.findings[0].signature == found.signature
-
-
-@pytest.mark.parametrize(
-    ("report", "signature"),
-    [
-        ("46240", ("connector-contract", "duplicate-completion")),
-        ("43433", ("progress", "livelock")),
-        ("50388", ("no-crash", "exception")),
-    ],
-)
-def test_a_reported_bug_is_blamed_on_the_right_party(engine_for, report, signature):
-    ops = Add("a", 9, 1, remote=8), Step(), Transfer("a", fails=True), Finish("a")
-    ops += Add("b", 9, 1, remote=8, sends=True), Step(), Abort("b"), Step(4)
-    trace = Trace(ops, SIZES | scripted(), "nemotron-h")
-    findings = replay(engine_for(VERSION, "sim", f"report {report}"), trace).result.findings
-    assert [finding.signature[:2] for finding in findings] == [signature]
-
-
-def test_a_search_with_it_finds_nothing_new(engine_for):
-    others = ("llama", "gemma3")
-    plan = Plan("nemotron-h", 3600, 1, scripted(), "sync", known_on(VERSION), more_models=others)
-    result = Counted(engine_for(VERSION, "sim"), plan, 60).run()
-    assert [finding.signature for finding in result.findings if not finding.known_as] == []
-    assert result.reached["connector: failed load"]
+        replay(engine_for(NEWEST, "sim"), Trace((Add("a", 9, 1, remote=8),), SIZES, "llama"))
 
 
 _SHARED_PREFIX = Add("a", 14, 2), Finish("a"), Add("b", 14, 2, prefix=Prefix("a", 13))
@@ -130,24 +92,22 @@ def test_several_connectors_of_vllms_own_are_observed_as_one(engine_for):
     crowd = (Add("x", 31, 1), Finish("x"), Step(4))
     ops = *_SHARED_PREFIX[:2], Step(4), *crowd, _SHARED_PREFIX[2]
     settings = SIZES | {"kv_transfer_config": config, "num_gpu_blocks_override": 9}
-    result = replay(engine_for(VERSION, "cpu"), Trace(ops, settings, "llama")).result
+    result = replay(engine_for(NEWEST, "cpu"), Trace(ops, settings, "llama")).result
     assert result.findings == []
     assert (result.reached["connector: later load"], result.reached["outputs compared"]) == (1, 4)
 
 
-@pytest.mark.parametrize("change", ["", "report 42571"])
-def test_the_simple_offloader_may_hold_blocks_of_its_own(engine_for, change):
+def test_the_simple_offloader_may_hold_blocks_of_its_own(engine_for):
     ops = *_SHARED_PREFIX[:2], Step(6), ResetPrefixCache(), _SHARED_PREFIX[2]
     trace = Trace(ops, SIZES | {"kv_transfer_config": SIMPLE_OFFLOADER}, "llama")
-    result = replay(engine_for(VERSION, "cpu", change), trace).result
-    assert [f.signature.kind for f in result.findings][:1] == ["double-release"] * bool(change)
-    assert change or result.reached["connector: later load"] == 1
+    result = replay(engine_for(NEWEST, "cpu"), trace).result
+    assert (result.findings, result.reached["connector: later load"]) == ([], 1)
 
 
 def test_a_connector_that_cannot_be_imported_is_an_error_that_says_so(engine_for):
     config = {"kv_connector": "Mine", "kv_role": "kv_both", "kv_connector_module_path": "nowhere"}
     with pytest.raises(EngineError, match="No module named 'nowhere'"):
-        replay(engine_for(VERSION, "sim"), Trace((), {"kv_transfer_config": config}, "llama"))
+        replay(engine_for(NEWEST, "sim"), Trace((), {"kv_transfer_config": config}, "llama"))
 
 
 _OWN = """
@@ -183,33 +143,31 @@ _OWN = """
 """
 
 
-@pytest.mark.vllm
-def test_a_users_own_connector_is_observed_with_no_code_for_it(tmp_path):
+@pytest.mark.parametrize(
+    ("fault", "due"),
+    [
+        ("", []),
+        ("keeps blocks", [("connector-contract", "a block that it took is never given back")]),
+        ("keeps lookups", [("request-records", "in Mine.lookups")]),
+        ("raises", [("connector-contract", "request_finished: AssertionError")]),
+    ],
+)
+def test_a_users_own_connector_is_observed_with_no_code_for_it(engine_for, tmp_path, fault, due):
     (tmp_path / "mine.py").write_text(dedent(_OWN))
     path = str(tmp_path / "mine.py")
-    faults = {
-        "": [],
-        "keeps blocks": [["connector-contract", "a block that it took is never given back"]],
-        "keeps lookups": [["request-records", "in Mine.lookups"]],
-        "raises": [["connector-contract", "request_finished: AssertionError"]],
-    }
-    for number, fault in enumerate(faults):
-        config = {"kv_connector": "Mine", "kv_role": "kv_both", "kv_connector_module_path": path}
-        config["kv_connector_extra_config"] = {"fault": fault}
-        settings = SIZES | {"kv_transfer_config": config, "async_scheduling": False}
-        (tmp_path / f"{number}.toml").write_text(dumps(Trace(_SHARED_PREFIX, settings, "llama")))
-    flags = "--vllm", VERSION, "--backend", "sim"
-    _, result = command_json("replay", tmp_path, *flags)
-    found = [[[f["invariant"], f["cause"]] for f in each["findings"]] for each in result["replays"]]
-    assert found == list(faults.values())
+    config = {"kv_connector": "Mine", "kv_role": "kv_both", "kv_connector_module_path": path}
+    config["kv_connector_extra_config"] = {"fault": fault}
+    settings = SIZES | {"kv_transfer_config": config, "async_scheduling": False}
+    done = replay(engine_for(NEWEST, "sim"), Trace(_SHARED_PREFIX, settings, "llama"))
+    assert [(f.signature.invariant, f.signature.cause) for f in done.result.findings] == due
 
 
 def test_a_second_failed_load_does_not_hide_the_first_from_the_steps_in_flight(engine_for):
     trace = read_trace(Path(__file__).with_name("cases") / "two-loads-fail-in-flight.toml")
-    assert replay(engine_for("0.35.0", "sim"), trace).result.findings == []
+    assert replay(engine_for(NEWEST, "sim"), trace).result.findings == []
 
 
 def test_blocks_that_are_borrowed_in_turn_are_not_kept_whatever_the_last_operation(engine_for):
     trace = read_trace(Path(__file__).with_name("cases") / "copies-go-on-beside-a-session.toml")
-    findings = replay(engine_for("0.35.0", "sim"), trace).result.findings
+    findings = replay(engine_for(NEWEST, "sim"), trace).result.findings
     assert [finding.signature.kind for finding in findings] == ["livelock"]

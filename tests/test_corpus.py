@@ -1,8 +1,9 @@
-"""What the search keeps, what it makes of that, and the faults that cost only time."""
+"""What the search keeps, and what it makes of that."""
 
 from collections import Counter
 from dataclasses import replace
 from functools import partial
+from math import inf
 from random import Random
 
 import pytest
@@ -15,7 +16,7 @@ from conformance.run import beside
 from conformance.run.hazards import Experience, Hazards
 from conformance.run.novelty import Branch
 from conformance.run.remote import RemoteRun
-from conformance.run.replay import replay, start_for
+from conformance.run.replay import start_for
 from conformance.search import fitting, guide, moves, source
 from conformance.search.corpus import Corpus
 from conformance.search.mixes import Mixes
@@ -25,15 +26,12 @@ from conformance.search.shapes import PICKS, Children, Shape
 from conformance.search.themes import Theme
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
-from conformance.trace.ops import STEP, Add, Finish, Prefix
+from conformance.trace.ops import STEP, Add
 from conformance.trace.read import read_trace
 from conformance.trace.write import dumps
-from tests.faults.catalog import COSTLY_FAULTS, WASTEFUL_FAULTS
-from tests.harness import IN_PROCESS, Counted, hunt, known_on
+from tests.harness import IN_PROCESS, NEWEST, Counted, known_on
 from tests.outcomes import MARKUP, leak, outcome_of
 
-VERSION = "0.35.0"
-_OF_A_NEXT_TURN = "generated-blocks-are-not-cached"
 _ADAPTERS, _PRIORITY = {"enable_lora": True}, {"scheduling_policy": "priority"}
 TRACE = Trace((Add("a", 5, 2), STEP, STEP, STEP), {"block_size": 4}, "llama")
 
@@ -111,47 +109,6 @@ def test_the_page_plots_the_search_and_lists_functions():
     assert "3 of 5" in page and "<script>" not in page
 
 
-@pytest.mark.parametrize("change", ["", _OF_A_NEXT_TURN])
-def test_a_conversations_next_turn_hits_the_last_answer(engine_for, change):
-    ops = Add("a", 3, 7), Finish("a"), Add("b", 12, 1, prefix=Prefix("a", 10))
-    trace = Trace(ops, {"block_size": 4, "async_scheduling": False}, "llama")
-    found = replay(engine_for(VERSION, "sim", change), trace).result.findings
-    # The blocks are resident, and the answer is owed.
-    causes = ["admission: a new request", "admission: a prompt that begins with an earlier one"]
-    assert sorted(finding.signature.cause for finding in found) == causes * bool(change)
-
-
-@pytest.mark.parametrize("name", [name for name in COSTLY_FAULTS if name != _OF_A_NEXT_TURN])
-def test_a_fault_that_costs_only_time_is_a_warning(engine_for, name):
-    quarry = {name: lambda found: found.signature.invariant == COSTLY_FAULTS[name].invariant}
-    plan = {**IN_PROCESS, "known": known_on(VERSION), "shrinks": False}
-    found = hunt(engine_for(VERSION, "sim", name), "llama", 1, 300, quarry, **plan)[name]
-    assert found.violation.severity == "warning"
-
-
-_SIZES = {"block_size": 16, "max_model_len": 48, "max_num_seqs": 2, "async_scheduling": False}
-_ASKED_TWICE = Add("a", 27, 2), Finish("a"), Add("b", 28, 1, prefix=Prefix("a", 27))
-_WASTING = {
-    "lost-hit": Trace(_ASKED_TWICE, _SIZES | {"prefix_match_unit": 8}, "nemotron-h"),
-    "wrong-count": Trace(_ASKED_TWICE, _SIZES, "llama"),
-    # Each takes a second block, and the pool has just those.
-    "needless-preemption": Trace(
-        (Add("a", 15, 4, count=2),), _SIZES | {"num_gpu_blocks_override": 5}, "llama"
-    ),
-    "kept-waiting": Trace((Add("a", 3, 2, count=2),), _SIZES, "llama"),
-    "short-chunk": Trace((Add("a", 40, 1),), _SIZES | {"max_num_batched_tokens": 16}, "llama"),
-}
-
-
-@pytest.mark.parametrize("kind", WASTEFUL_FAULTS)
-@pytest.mark.parametrize("is_planted", [False, True])
-def test_each_kind_of_waste_is_named(engine_for, kind, is_planted):
-    engine = engine_for(VERSION, "sim", kind * is_planted)
-    found = replay(engine, _WASTING[kind]).result.findings
-    due = (WASTEFUL_FAULTS[kind].invariant, kind)
-    assert [finding.signature[:2] for finding in found] == [due] * is_planted
-
-
 def test_the_mix_of_settings_that_has_run_least_is_chosen():
     plain, with_adapters, with_priority, with_both = (
         Setup("llama", "sync", {"block_size": 4, "async_scheduling": True} | more)
@@ -174,12 +131,13 @@ def test_a_theme_shapes_most_requests_and_leaves_the_rest():
     assert min(shape.prompt for shape in alike) > 0.9 * PICKS
 
 
+@pytest.mark.nightly
 def test_mutation_follows_from_the_seed_and_finds_nothing_new(engine_for, monkeypatch):
     monkeypatch.setattr(guide, "_WARM_UP", 6000)
 
-    def searched(**more):
-        plan = Plan("llama", 3600, 3, known=known_on(VERSION), **IN_PROCESS, **more)
-        search = Counted(engine_for(VERSION, "sim"), plan, 10 if more else 110)
+    def searched(transitions=10_000, corpus=()):
+        plan = Plan("llama", inf, 3, known=known_on(NEWEST), corpus=corpus, **IN_PROCESS)
+        search = Counted(engine_for(NEWEST, "sim"), replace(plan, transitions=transitions), inf)
         assert not [finding.signature for finding in search.run().findings if finding.is_new]
         return search
 
@@ -191,7 +149,7 @@ def test_mutation_follows_from_the_seed_and_finds_nothing_new(engine_for, monkey
 
     # A later run begins with what this one has kept.
     kept = first.guide.corpus.entries[-1].trace
-    _, (setup, ops), *_ = searched(corpus=(kept,)).operations
+    _, (setup, ops), *_ = searched(1000, (kept,)).operations
     assert (setup.settings, ops[0]) == (kept.engine, kept.ops[0])
 
 
@@ -207,10 +165,8 @@ def test_a_call_is_avoided_where_it_mostly_ends_the_example():
 
 
 def test_an_example_goes_on_past_a_call_that_has_ended_others(engine_for):
-    engine, fixture = (
-        engine_for(VERSION, "sim"),
-        shipped_fixtures()["forced-reset-fails-on-session"],
-    )
+    engine = engine_for(NEWEST, "sim")
+    fixture = shipped_fixtures()["forced-reset-fails-on-session"]
     experience, runs = Experience(), []
     for _ in range(3):
         start_for(engine, fixture)

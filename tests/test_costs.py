@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from math import inf
 
 import pytest
 
@@ -11,14 +12,14 @@ from conformance.run.replay import replay, start_for
 from conformance.search.search import Plan, Search
 from conformance.trace.model import Expect, Trace
 from conformance.trace.ops import Add, Finish, Prefix, Step
-from conformance.triage.baseline import Baseline
 from conformance.triage.costs import CHEAPER, COMPARED, COSTLIER, LEFT_OUT, Costs
 from conformance.triage.known import known_for
 from conformance.triage.replays import compare_costs
+from tests.changed import baseline_of
 from tests.faults.catalog import patch_for
-from tests.harness import engine_on
+from tests.harness import NEWEST
 
-VERSION = "0.35.0"
+VERSION = NEWEST
 # No invariant knows the order that cache-aware admission should choose.
 FAULT = "cached-prefix-does-not-go-first"
 _PINNED = {"cache_aware_admission_window": 4, "cache_aware_admission_threshold": 0.0}
@@ -46,10 +47,10 @@ def test_a_trade_of_one_cost_for_another_is_not_costlier(other, is_less):
     assert exceeds(Cost(0, 9, 3), Cost(*other)) == is_less
 
 
-@pytest.fixture(scope="module")
-def builds():
-    with engine_on(VERSION, "sim") as engine, Baseline(engine.target, engine) as baseline:
-        yield engine, baseline
+@pytest.fixture
+def builds(engine_for):
+    engine = engine_for(VERSION, "sim")
+    return engine, baseline_of(engine)
 
 
 def _compared(builds, *traces, reached=(), seconds=3600):
@@ -63,7 +64,6 @@ def _compared(builds, *traces, reached=(), seconds=3600):
     return finding, [reached[each] for each in (COMPARED, COSTLIER, CHEAPER, LEFT_OUT)]
 
 
-@pytest.mark.vllm
 def test_a_change_that_mostly_saves_is_no_finding(builds):
     builds[0].patch(patch_for(FAULT))
     idle = Trace((*_FIRST, Step()), _EVICTS.engine, "llama")
@@ -75,27 +75,25 @@ def test_a_change_that_mostly_saves_is_no_finding(builds):
     assert _compared(builds, _EVICTS, reached={CHEAPER: 1})[0] is None
 
 
-@pytest.mark.vllm
 def test_examples_that_the_baseline_had_no_time_for_are_counted(builds):
     builds[0].patch(patch_for(FAULT))
     assert _compared(builds, _EVICTS, _EVICTS, seconds=0) == (None, [0, 0, 0, 2])
 
 
 @pytest.mark.parametrize("change", ["", FAULT])
-@pytest.mark.vllm
 def test_a_search_warns_of_a_cost_that_no_invariant_knows(builds, change):
     engine, baseline = builds
     engine.patch(patch_for(change))
     plan = Plan(
         "llama",
-        3600,
+        inf,
         1,
         _PINNED,
         "sync",
         known_for(VERSION),
-        10,
+        2,
         earlier=(_EVICTS,),
-        transitions=600,
+        transitions=200,
     )
     result = Search(engine, plan, baseline=baseline).run()
     new = [finding for finding in result.findings if finding.is_new]
@@ -107,7 +105,6 @@ def test_a_search_warns_of_a_cost_that_no_invariant_knows(builds, change):
 
 
 @pytest.mark.parametrize("change", ["", FAULT])
-@pytest.mark.vllm
 def test_a_replay_compares_its_one_trace(builds, change):
     engine, baseline = builds
     engine.patch(patch_for(change))

@@ -12,8 +12,8 @@ from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Embeds, Finish, Prefix
 from conformance.trace.read import read_op, read_trace
 from conformance.trace.write import dumps
-from tests.harness import IN_PROCESS, hunt, known_on
-from tests.test_requests import MODEL, SETTINGS, VERSION, result_of
+from tests.harness import NEWEST
+from tests.test_requests import SETTINGS, result_of
 
 EMBEDS = {"enable_prompt_embeds": True}
 
@@ -28,22 +28,15 @@ def in_turn(*embeds):
 @pytest.mark.parametrize(("at", "tokens", "how"), [(0, 20, "alone"), (2, 3, "among tokens")])
 def test_only_equal_embeddings_share_a_prefix(engine_for, backend, front, at, tokens, how):
     ops = in_turn(*(Embeds(which, at, tokens) for which in (1, 2, 1)))
-    engine = engine_for(VERSION, backend)
+    engine = engine_for(NEWEST, backend)
     result = result_of(engine, *ops, front=front, model="llama", settings=SETTINGS | EMBEDS)
     assert result.findings == []
     assert (result.reached["prefix cache hit"], result.reached[f"add: embeddings {how}"]) == (1, 3)
 
 
-def test_a_hit_across_embeddings_is_found_and_named(engine_for):
-    engine = engine_for(VERSION, "sim", "embeds-left-out-of-hash")
-    quarry = {"it": lambda found: found.signature.cause.endswith("under another embedding")}
-    plan = {**IN_PROCESS, "pinned": IN_PROCESS["pinned"] | EMBEDS, "known": known_on(VERSION)}
-    assert hunt(engine, MODEL, 1, 120, quarry, shrinks=False, **plan)
-
-
 def test_embeddings_are_refused_by_name_without_their_setting(engine_for):
     with pytest.raises(Unsupported, match="enable_prompt_embeds"):
-        result_of(engine_for(VERSION, "sim"), *in_turn(Embeds(1, 0, 20)))
+        result_of(engine_for(NEWEST, "sim"), *in_turn(Embeds(1, 0, 20)))
 
 
 def test_embeddings_are_written_and_read(tmp_path):
@@ -66,7 +59,9 @@ def test_embeddings_that_cannot_be_are_named(fields, error):
         read_op(add | {"embeds": [{"id": 1, "at": 1, "tokens": 2}]} | fields)
 
 
+@pytest.mark.nightly
 def test_what_was_left_in_an_unwritten_block_is_no_hit_under_another_key(engine_for):
+    """It takes a retention interval, which 0.36.0 refuses for a Mamba model."""
     trace = read_trace(Path(__file__).with_name("cases") / "unwritten-block-has-other-embeds.toml")
     first, *_ = replay(engine_for("0.35.0", "sim"), trace).result.findings
     assert first.signature.matches(shipped_fixtures()["resume-from-unwritten-state"].expect)

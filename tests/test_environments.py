@@ -10,7 +10,7 @@ import pytest
 from conformance.engines import EngineError
 from conformance.releases import catalog, environments
 from conformance.trace.errors import BadInput
-from tests.harness import command
+from tests.harness import NEWEST, command
 
 RELEASE = catalog.release_for("0.35.0")._replace(disk_gb=0.01)
 
@@ -84,10 +84,11 @@ def test_list_and_prune():
 @pytest.mark.parametrize(
     ("model", "affected", "must_have", "version"),
     [
-        (None, (), False, "0.34.0"),
-        ("mamba2", (), True, "0.35.0"),
+        (None, (), False, NEWEST),
+        ("jamba", (), True, "0.34.0"),
+        ("mamba2", (), True, NEWEST),
         ("jamba", ("==0.5.1", ">=0.6.5,<=0.10.2"), False, "0.10.2"),
-        ("jamba", (">=0.35.0",), False, "0.35.0"),
+        ("jamba", (">=0.35.0",), False, NEWEST),
         ("jamba", (">=0.35.0",), True, "0.34.0"),
     ],
 )

@@ -35,21 +35,10 @@ from conformance.trace.model import Expect, Trace
 from conformance.trace.write import dumps
 from conformance.triage.evidence import FIXES
 from tests import trees
-from tests.harness import command, command_json
+from tests.harness import NEWEST, as_json, command, nightly
 from tests.measure.exports import alone, case_of, file_name, under_pytest
 
 HOSTILE = 'a"\'\'\'"""\\\n````\r\nraise SystemExit(9) #{{7*7}}{x}<img src=x>\x1b[2J\u202e é'
-
-
-def exported(trace, version, folder):
-    done = command("export", trace, "--vllm", version, "--backend", "cpu", "--out", folder)
-    assert done.returncode == 0, done.stderr
-    (script,) = folder.glob("*.py")
-    return script
-
-
-def executed(script, version):
-    return command_json("exec", script, "--vllm", version, "--backend", "cpu")
 
 
 def rendered(engine, name, folder, prefix="repro"):
@@ -60,18 +49,23 @@ def rendered(engine, name, folder, prefix="repro"):
     return folder / file
 
 
-@pytest.mark.vllm
-def test_pr_6425_fails_before_and_passes_after(tmp_path):
+@pytest.mark.parametrize("later", ["0.7.3", nightly("0.5.3")])
+def test_pr_6425_fails_before_and_passes_after(command_here, tmp_path, later):
     """On the async front, with no [expect], a hostile ID, and a file named as a module."""
     steps = (ops.Add(HOSTILE, 5, 4), ops.Step(), ops.Abort(HOSTILE))
     (tmp_path / "vllm.toml").write_text(dumps(Trace(steps, {"max_num_seqs": 4}, front="async")))
-    script = exported(tmp_path / "vllm.toml", "0.5.2", tmp_path / "out")
+    done = command_here("export", "vllm.toml", "--vllm=0.5.2", "--backend=cpu", "--out=out")
+    assert done.returncode == 0, done.stderr
+    (script,) = tmp_path.glob("out/*.py")
 
-    status, result = executed(script, "0.5.2")
+    def executed(version):
+        return as_json(command_here("exec", script, f"--vllm={version}", "--backend=cpu", "--json"))
+
+    status, result = executed("0.5.2")
     (finding,) = result["findings"]
     assert (status, finding["known_as"]) == (1, "abort-never-reported")
     assert repr(HOSTILE) in finding["message"]
-    assert executed(script, "0.5.3")[0] == 0
+    assert executed(later)[0] == 0
     assert "It has not been run on a GPU" in script.with_suffix(".md").read_text()
 
     # Without site-packages there is no vLLM to start.
@@ -98,7 +92,7 @@ def test_a_lost_id_shows_though_the_engine_then_crashes(engine_for, tmp_path):
 
 
 def test_a_v1_script_shows_a_resume_from_unwritten_state(engine_for, tmp_path):
-    engine = engine_for("0.35.0", "sim")
+    engine = engine_for(NEWEST, "sim")
     script = rendered(engine, "resume-from-unwritten-state", tmp_path)
     done = run_script(engine, script)
     assert done.status == 1
@@ -145,7 +139,7 @@ def case_with(signature, trace, is_v0=False):
     groups = (Group("moving state", 4),)
     features = frozenset(Feature) - {Feature.POOLING}
     profile = Profile(4, 64, 4, 64, 64, 32, 4, groups, features, "finished_req_ids")
-    build = Build("0.35.0", "cpu", (), (), frozenset(trace.engine), frozenset(), False)
+    build = Build(NEWEST, "cpu", (), (), frozenset(trace.engine), frozenset(), False)
     build = build._replace(has_core_process=not is_v0)
     return Case(Finding(Violation(signature, HOSTILE), trace), build, profile, reaches_end=False)
 
@@ -242,7 +236,7 @@ def test_hostile_text_stays_text(monkeypatch):
     assert (header.title, header.model) == (HOSTILE, HOSTILE)
 
     report = bug_report.draft(
-        finding, Result("0.35.0", "cpu", HOSTILE), HOSTILE, Patch((HOSTILE,), HOSTILE)
+        finding, Result(NEWEST, "cpu", HOSTILE), HOSTILE, Patch((HOSTILE,), HOSTILE)
     )
     title, prose = re.sub(r"(?m)^    .*$", "", report).split("\n", 1)
     assert re.fullmatch(r"# \[Bug\]: ` .*<img src=x>.* `", title)
@@ -252,7 +246,7 @@ def test_hostile_text_stays_text(monkeypatch):
 
 
 def test_a_draft_is_short_and_has_the_preemption_the_function_and_the_fix(engine_for):
-    name, engine = "resume-from-unwritten-state", engine_for("0.35.0", "sim")
+    name, engine = "resume-from-unwritten-state", engine_for(NEWEST, "sim")
     done = replay(engine, shipped_fixtures()[name])
     patch = diff_for(FIXES[name].edits, engine.build.root)
     report = bug_report.draft(done.result.findings[0], done.result, "repro.py", patch)
@@ -262,26 +256,26 @@ def test_a_draft_is_short_and_has_the_preemption_the_function_and_the_fix(engine
     assert report.count("\n") <= 50
 
 
-@pytest.mark.vllm
-def test_a_test_of_the_scheduler_fails_under_pytest_with_nothing_of_ours(tmp_path):
-    flags = "--vllm", "0.35.0", "--backend", "sim", "--out", tmp_path
-    done = command("export", "--pytest", "resume-from-unwritten-state", *flags)
+def test_a_test_of_the_scheduler_fails_under_pytest_with_nothing_of_ours(command_here, tmp_path):
+    flags = "--vllm", NEWEST, "--backend", "sim", "--out", tmp_path
+    done = command_here("export", "--pytest", "resume-from-unwritten-state", *flags)
     assert done.returncode == 0, done.stderr
     (test,) = tmp_path.glob("test_*.py")
     assert len(test.read_text().splitlines()) <= 100
-    assert "skips its first 160 tokens" in under_pytest("0.35.0", tmp_path)[test.stem]
+    assert "skips its first 160 tokens" in under_pytest(NEWEST, tmp_path)[test.stem]
 
 
 @pytest.mark.parametrize(
     ("name", "version", "driver"),
     [
-        ("chained-block-copy-reads-zeros", "0.35.0", "Core"),
-        ("forced-reset-fails-on-session", "0.35.0", "Core"),
-        ("pipeline-runs-drafts-alone", "0.35.0", "Core"),
-        ("priority-tie-preempts-the-oldest", "0.35.0", "Core"),
-        ("partial-hit-never-fits", "0.34.0", "Core"),
-        ("sessions-deadlock-on-held-blocks", "0.35.0", "Core"),
-        ("parallel-sampling-abort-keeps-parent", "0.35.0", "Client"),
+        ("forced-reset-fails-on-session", NEWEST, "Core"),
+        ("pipeline-runs-drafts-alone", NEWEST, "Core"),
+        ("priority-tie-preempts-the-oldest", NEWEST, "Core"),
+        ("partial-hit-never-fits", NEWEST, "Core"),
+        ("sessions-deadlock-on-held-blocks", NEWEST, "Core"),
+        ("parallel-sampling-abort-keeps-parent", NEWEST, "Client"),
+        nightly("chained-block-copy-reads-zeros", "0.35.0", "Core"),
+        nightly("partial-hit-never-fits", "0.34.0", "Core"),
     ],
 )
 def test_a_test_fails_and_passes_with_the_fix(engine_for, tmp_path, name, version, driver):
@@ -294,16 +288,30 @@ def test_a_test_fails_and_passes_with_the_fix(engine_for, tmp_path, name, versio
 
 def test_a_finding_that_no_short_test_shows_is_refused(engine_for, tmp_path):
     with pytest.raises(BadInput, match="Leave out --pytest"):
-        rendered(engine_for("0.35.0", "sim"), "push-keeps-record-of-abort", tmp_path, "test")
+        rendered(engine_for(NEWEST, "sim"), "push-keeps-record-of-abort", tmp_path, "test")
 
 
 def test_a_whole_script_shows_a_bug_of_the_async_front(engine_for, tmp_path):
-    name = "aborting-pause-kills-pooling"
-    script = rendered(engine_for("0.35.0", "sim"), name, tmp_path)
+    script = rendered(engine_for(NEWEST, "sim"), "aborting-pause-kills-pooling", tmp_path)
     assert read_header(ast.parse(script.read_text())).backend == "sim"
-    with trees.changed(tree := trees.copy_of("0.35.0", tmp_path / "tree"), *FIXES[name].edits):
-        done = alone("0.35.0", script, tree=tree)
+
+
+@pytest.mark.nightly
+def test_a_whole_script_passes_by_itself_on_a_tree_with_the_fix(engine_for, tmp_path):
+    name = "aborting-pause-kills-pooling"
+    script = rendered(engine_for(NEWEST, "sim"), name, tmp_path)
+    with trees.changed(tree := trees.copy_of(NEWEST, tmp_path / "tree"), *FIXES[name].edits):
+        done = alone(NEWEST, script, tree=tree)
     assert (done.returncode, done.stdout) == (0, "PASS: the bug did not show\n")
+
+
+def test_a_whole_script_carries_every_module_of_ours_that_it_imports():
+    script = whole_script(case_with(Signature("progress", "stuck", ""), Trace((), model="jamba")))
+    files = re.findall(r"(?m)^#> (\S+?)(?:/__init__)?\.py$", script)
+    carried = {each.replace("/", ".") for each in files}
+    imported = set(re.findall(r"(?m)^#\|(?:from|import) (harness[\w.]*)", script))
+    assert len(imported) > 50
+    assert imported <= carried
 
 
 def test_only_an_edited_file_is_protected(tmp_path):

@@ -10,29 +10,61 @@ from conformance.triage.evidence import FIXES
 from conformance.triage.needs import needs_of
 from conformance.triage.replays import judge
 from conformance.versions import in_range
-from tests.harness import known_on
+from tests.harness import BEFORE_NEWEST, NEWEST, known_on
+from tests.measure.findings import OPEN
 from tests.measure.releases import backend_for
 from tests.test_export import rendered
 
-# The releases that the other tests install.
-_INSTALLED = ("0.35.0", "0.34.0", "0.28.0", "0.7.3", "0.5.3", "0.5.2")
-_CURES = [(name, v) for name, fix in FIXES.items() for v in fix.tested_on if v in _INSTALLED]
-_NEWEST_WITH = {
-    name: versions[0]
+# The newest first.
+_INSTALLED = (NEWEST, *BEFORE_NEWEST, "0.28.0", "0.7.3", "0.5.3", "0.5.2")
+
+
+def _case(name, version, is_nightly):
+    return pytest.param(name, version, marks=[pytest.mark.nightly] * is_nightly)
+
+
+def _versions_with(name):
+    return [v for v in _INSTALLED if in_range(v, shipped_fixtures()[name].expect.vllm)]
+
+
+_CURES = [
+    _case(name, version, version != NEWEST)
+    for version in _INSTALLED
+    for name, fix in FIXES.items()
+    if version in fix.tested_on
+]
+_NEEDS = [
+    _case(name, version, is_nightly=True)
     for name, trace in shipped_fixtures().items()
-    if (versions := [v for v in _INSTALLED if in_range(v, trace.expect.vllm)])
-}
+    for version in _versions_with(name)[:1]
+    if trace.expect.needs
+]
 
 
 def _engine(engine_for, name, version, change=""):
-    trace = shipped_fixtures()[name]
-    is_quick = not release_for(version).has_v0 and not trace.expect.lack_on("sim")
-    backend = "sim" if is_quick else backend_for(release_for(version), trace)
-    return engine_for(version, backend, change)
+    return engine_for(version, backend_for(release_for(version), shipped_fixtures()[name]), change)
+
+
+def test_every_bug_has_a_fix():
+    """With none to try, it would be a new finding on the releases that have it."""
+    assert set(FIXES) == {name for name, trace in shipped_fixtures().items() if trace.expect}
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("name", [n for n in FIXES if "0.28.0" in _versions_with(n)])
+def test_a_bug_is_known_on_an_older_release_that_has_it(engine_for, name):
+    done = replay(engine := _engine(engine_for, name, "0.28.0"), shipped_fixtures()[name])
+    judge(engine, done, known_on("0.28.0"), done.result.findings)
+    assert done.reproduces
+    assert all(finding.known_as for finding in done.result.findings)
+
+
+def test_a_fix_is_tested_on_the_newest_release_just_if_its_bug_is_open_there():
+    assert {name for name, fix in FIXES.items() if NEWEST in fix.tested_on} == set(OPEN)
 
 
 @pytest.mark.parametrize(("name", "version"), _CURES)
-def test_a_fixture_passes_under_its_fix(engine_for, name, version):
+def test_a_fixture_shows_and_passes_under_its_fix(engine_for, name, version):
     trace = shipped_fixtures()[name]
     assert replay(_engine(engine_for, name, version), trace).reproduces
 
@@ -44,29 +76,32 @@ def test_a_fixture_passes_under_its_fix(engine_for, name, version):
         assert all(finding.known_as for finding in fixed.result.findings)
 
 
-@pytest.mark.parametrize("name", [n for n in _NEWEST_WITH if shipped_fixtures()[n].expect.needs])
-def test_a_fixture_does_not_show_without_what_it_needs(engine_for, name):
-    trace, engine = shipped_fixtures()[name], _engine(engine_for, name, _NEWEST_WITH[name])
+@pytest.mark.parametrize(("name", "version"), _NEEDS)
+def test_a_fixture_does_not_show_without_what_it_needs(engine_for, name, version):
+    trace, engine = shipped_fixtures()[name], _engine(engine_for, name, version)
     (finding,) = (
         f for f in replay(engine, trace).result.findings if f.signature.matches(trace.expect)
     )
     assert set(trace.expect.needs) <= set(needs_of(engine, trace, finding.signature))
 
 
-# One for each short check that V1 has. `tests.measure.exports` has every open bug.
+# One for each short check that V1 has.
 @pytest.mark.parametrize(
-    "name",
+    ("name", "version"),
     [
-        "checkpoint-inside-conv-window-raises",
-        "loaded-requests-deadlock",
-        "offload-stores-zeroed-block",
-        "padded-prompt-keeps-its-drafts",
-        "parallel-sampling-abort-keeps-parent",
-        "partial-hit-copies-block-being-computed",
-        "session-resumes-past-stop-token",
+        _case(name, _versions_with(name)[0], is_nightly=name != "padded-prompt-keeps-its-drafts")
+        for name in (
+            "checkpoint-inside-conv-window-raises",
+            "loaded-requests-deadlock",
+            "offload-stores-zeroed-block",
+            "padded-prompt-keeps-its-drafts",
+            "parallel-sampling-abort-keeps-parent",
+            "partial-hit-copies-block-being-computed",
+            "session-resumes-past-stop-token",
+        )
     ],
 )
-def test_its_short_script_passes_under_the_fix(engine_for, tmp_path, name):
-    script = rendered(engine_for("0.35.0", "cpu"), name, tmp_path)
+def test_its_short_script_passes_under_the_fix(engine_for, tmp_path, name, version):
+    script = rendered(engine_for(version, "cpu"), name, tmp_path)
     assert "def scenario" in script.read_text()
-    assert run_script(engine_for("0.35.0", "cpu", f"fix {name}"), script).status == 0
+    assert run_script(engine_for(version, "cpu", f"fix {name}"), script).status == 0

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -14,7 +15,7 @@ from filelock import FileLock
 from conformance.campaign.folder import Folder
 from conformance.campaign.fuzz import Campaign
 from conformance.campaign.merge import merged
-from conformance.campaign.order import Order
+from conformance.campaign.order import News, Order
 from conformance.campaign.specs import given_specs, local_specs
 from conformance.findings.results import Finding, Outcome, Result
 from conformance.findings.timeline import Lane, Row
@@ -55,6 +56,44 @@ def lengths(path):
 
 def test_a_run_comes_back_as_it_was_kept(tmp_path):
     assert night(tmp_path, finding()) == Folder(tmp_path).latest()
+
+
+def test_a_feature_that_one_shard_could_not_prove_stays_unproven(tmp_path):
+    kept, other = outcome(), outcome().result
+    kept.result.proven, other.unproven = ["hits", "stores"], {"stores": "none was made"}
+    kept.result = merged([kept.result, other])
+    Folder(tmp_path).keep(kept)
+    result = Folder(tmp_path).latest().result
+    assert (result.proven, result.unproven) == (["hits"], {"stores": "none was made"})
+
+
+def test_an_unjudged_sighting_is_kept_as_such_and_displaces_no_earlier_finding(tmp_path):
+    night(tmp_path, finding(steps=3))
+    again, other = (replace(finding(cause), is_unjudged=True) for cause in ("leak", "other"))
+    assert night(tmp_path, again, other, day=2, replays=True) == Folder(tmp_path).latest()
+    assert lengths(tmp_path) == {"leak": 4, "other": 2}
+    assert [f.signature.cause for f in night(tmp_path, day=3, replays=True).gone] == ["leak"]
+
+
+@pytest.mark.parametrize("is_repeatable", [False, True])
+def test_with_a_seed_no_shard_hears_what_another_has_kept(tmp_path, monkeypatch, is_repeatable):
+    def cluster_of(shards, on_news):
+        entry = Mock(worth=1, trace=finding().trace)
+        shards[0].hear(News(1, result=outcome().result, new_entries=[entry]))
+        cluster.run = lambda: on_news(shards[0])
+        return cluster
+
+    cluster = Mock()
+    monkeypatch.setattr("conformance.campaign.fuzz.Cluster", cluster_of)
+    campaign = Campaign(Order(60, 1), tmp_path, strict=False, is_repeatable=is_repeatable)
+    campaign.run([("popen", "sim")] * 2, print, Mock())
+    assert cluster.tell_others.called != is_repeatable
+
+
+def test_with_a_seed_the_number_of_shards_does_not_go_by_free_memory(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(4))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: Mock(total=16 << 30, available=3 << 30))
+    assert [len(local_specs(None, 0, 1, has_seed)) for has_seed in (False, True)] == [1, 4]
 
 
 def test_the_shortest_trace_is_kept_and_the_first_date(tmp_path):

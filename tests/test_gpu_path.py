@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from math import inf
 from pathlib import Path
 
 import psutil
@@ -18,13 +19,14 @@ from conformance.releases.environments import CACHE_VARIABLE
 from conformance.run.replay import replay, start_for
 from conformance.search.search import Plan, Search
 from conformance.suite.devices import device_turn
+from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Finish, Prefix
 from conformance.triage.impact import impact_of_fixture
+from conformance.versions import in_range
 from tests import paper_cuda
-from tests.faults.catalog import FAULTS, patch_for
-from tests.harness import Counted, command, hunt, known_on, python_of
-from tests.measure.impact import OPEN
+from tests.faults.catalog import patch_for
+from tests.harness import NEWEST, Counted, command, known_on, nightly, python_of
 from tests.test_suite import suite
 
 PRESET_FOLDER = Path(on_device.__file__).with_name("presets")
@@ -41,23 +43,47 @@ serve(*map(int, sys.argv[-3:]))
 """
 
 
+OPEN = {n: t for n, t in shipped_fixtures().items() if in_range(NEWEST, t.expect.vllm)}
+
+
+def _one_for_each(part_of):
+    return {part_of(trace): name for name, trace in OPEN.items()}.values()
+
+
+SAMPLE = {
+    *_one_for_each(lambda trace: trace.model),
+    *_one_for_each(lambda trace: trace.engine.get("kv_transfer_config", {}).get("kv_connector")),
+}
+
+
 @pytest.fixture(scope="module")
-def newest(tmp_path_factory):
-    with paper_cuda.engine("0.35.0", tmp_path_factory.mktemp("paper")) as engine:
+def paper_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("paper")
+
+
+@pytest.fixture(scope="module")
+def _loaded(paper_folder):
+    with paper_cuda.engine(NEWEST, paper_folder) as engine:
         yield engine
+
+
+@pytest.fixture
+def newest(_loaded):
+    _loaded.patch(patch_for(""))
+    return _loaded
 
 
 @pytest.mark.vllm
 def test_on_v0_the_model_loads_once_for_many_examples(tmp_path):
     prelude = V0_PRELUDE.format(root=str(Path(__file__).parents[1]))
     python = tmp_path / "python"
-    words = shlex.join([str(python_of("0.5.3")), "-c", prelude])
+    words = shlex.join([str(python_of("0.7.3")), "-c", prelude])
     python.write_text(f'#!/bin/sh\nexec {words} "$@"')
     python.chmod(0o755)
     before = set(psutil.Process().children())
 
     with SupervisedEngine(Target("gpu", python)) as engine:
-        plan = Plan("jamba", 3600, 1, front="sync", known=known_on("0.5.3"))
+        plan = Plan("jamba", inf, 1, front="sync", known=known_on("0.7.3"))
         result = Counted(engine, plan, 8).run()
         assert (result.backend, result.reached["engines started"]) == ("gpu", 2)
         assert [finding.signature for finding in result.findings if not finding.known_as] == []
@@ -74,7 +100,7 @@ def test_cuda_refuses_small_attention_blocks(newest):
         newest.start(Setup("nemotron-h", "sync", {"block_size": 4}))
 
 
-@pytest.mark.parametrize("name", OPEN)
+@pytest.mark.parametrize("name", [n if n in SAMPLE else nightly(n) for n in OPEN])
 @pytest.mark.vllm
 def test_cuda_accepts_an_open_bugs_fixture(newest, name):
     trace = OPEN[name]
@@ -103,12 +129,13 @@ def test_a_model_of_ones_own_does_not_fill_the_device(newest):
     assert Feature.STEADY_LOGPROBS in newest.profile.features
 
 
+@pytest.mark.nightly
 @pytest.mark.vllm
 def test_the_suite_passes_in_few_processes(tmp_path):
-    environment = paper_cuda.environment("0.35.0", tmp_path)
+    environment = paper_cuda.environment(NEWEST, tmp_path)
     # The fronts are compared off the device. A gated delta net cannot run without a real one.
-    chosen = "not(fronts)and(not(unchunked-pooling-loses-vectors))"
-    flags = f"--vllm-release=0.35.0 --vllm-shards=4 -k {chosen}"
+    chosen = "not fronts and not unchunked-pooling-loses-vectors"
+    flags = f"--vllm-release={NEWEST} --vllm-shards=4 -k '{chosen}'"
     done, outcomes = suite(tmp_path, flags, **environment)
     assert done.returncode == 0, done.stdout
     assert "gpu backend" in done.stdout
@@ -117,31 +144,31 @@ def test_the_suite_passes_in_few_processes(tmp_path):
 
 
 @pytest.mark.vllm
-def test_a_finding_is_shrunk_off_the_device_and_shows_on_it(tmp_path):
-    with paper_cuda.engine("0.35.0", tmp_path) as engine:
-        engine.patch(patch_for("abort-not-reported"))
-        starts = []
+def test_a_finding_is_shrunk_off_the_device_and_shows_on_it(newest, paper_folder):
+    newest.patch(patch_for("abort-not-reported"))
+    starts = []
 
-        def stop_once_shrunk(search):
-            starts.append((search.activity, len(paper_cuda.starts(tmp_path))))
-            search.is_over = any(finding.is_new for finding in search.result.findings)
+    def stop_once_shrunk(search):
+        starts.append((search.activity, len(paper_cuda.starts(paper_folder))))
+        search.is_over = any(finding.is_new for finding in search.result.findings)
 
-        plan = Plan("nemotron-h", 900, 1, front="sync", known=known_on("0.35.0"))
-        (found,) = (f for f in Search(engine, plan, stop_once_shrunk).run().findings if f.is_new)
-        before = next(count for activity, count in starts if activity.startswith("shrinking"))
-        assert len(paper_cuda.starts(tmp_path)) - before <= 3
-        assert len(found.trace.ops) <= 4
-        assert found.signature in [f.signature for f in replay(engine, found.trace).result.findings]
+    plan = Plan("nemotron-h", inf, 1, front="sync", known=known_on(NEWEST), transitions=1000)
+    (found,) = (f for f in Search(newest, plan, stop_once_shrunk).run().findings if f.is_new)
+    before = next(count for activity, count in starts if activity.startswith("shrinking"))
+    assert len(paper_cuda.starts(paper_folder)) - before <= 3
+    assert len(found.trace.ops) <= 4
+    assert found.signature in [f.signature for f in replay(newest, found.trace).result.findings]
 
 
+@pytest.mark.parametrize("fault", ["", "hit-reads-wrong-state"])
 @pytest.mark.vllm
-def test_a_wrong_state_is_caught_in_float16(tmp_path):
-    (name,) = (name for name, fault in FAULTS.items() if fault.invariant == "output-isolation")
-    quarry = {name: lambda finding: finding.signature.invariant == "output-isolation"}
-    with paper_cuda.engine("0.34.0", tmp_path) as engine:
-        engine.patch(patch_for(name))
-        plan = {"known": known_on("0.34.0"), "front": "sync", "shrinks": False}
-        assert name in hunt(engine, "jamba", 1, 600, quarry, **plan)
+def test_a_wrong_state_is_caught_in_float16(newest, fault):
+    settings = {"block_size": 64, "max_model_len": 192, "enable_prefix_caching": True}
+    ops = Add("a", 66, 1), Finish("a"), Add("b", 66, 4, prefix=Prefix("a", 64))
+    newest.patch(patch_for(fault))
+    result = replay(newest, Trace(ops, settings, "nemotron-h")).result
+    assert result.reached["prefix cache hit"] and result.reached["outputs compared"]
+    assert [f.signature.invariant for f in result.findings] == ["output-isolation"] * bool(fault)
 
 
 @pytest.mark.vllm
@@ -151,7 +178,7 @@ def test_auto_passes_over_a_device_that_torch_cannot_use(tmp_path):
         "import torch\ntorch.cuda.is_available = lambda: True"
     )
     python = tmp_path / "python"
-    python.write_text(f'#!/bin/sh\nPYTHONPATH={tmp_path} exec {python_of("0.5.3")} "$@"')
+    python.write_text(f'#!/bin/sh\nPYTHONPATH={tmp_path} exec {python_of("0.5.2")} "$@"')
     python.chmod(0o755)
     found = device_report(Target("gpu", python))
     assert (found.number, "cannot use the device" in found.problem) == (0, True)
@@ -159,8 +186,8 @@ def test_auto_passes_over_a_device_that_torch_cannot_use(tmp_path):
 
 @pytest.mark.vllm
 def test_the_doctor_says_why_a_backend_cannot_run():
-    python_of("0.5.3")
-    done = command("doctor", "--vllm=0.5.3", "--json", env={"CUDA_VISIBLE_DEVICES": ""})
+    python_of("0.5.2")
+    done = command("doctor", "--vllm=0.5.2", "--json", env={"CUDA_VISIBLE_DEVICES": ""})
     gpu, cpu, sim = json.loads(done.stdout)["backends"].values()
     assert (done.returncode, gpu["can_run"], cpu["can_run"], sim["can_run"]) == (
         0,
@@ -173,8 +200,8 @@ def test_the_doctor_says_why_a_backend_cannot_run():
 
 
 def test_the_doctor_installs_nothing(tmp_path):
-    done = command("doctor", "--vllm=0.35.0", env={CACHE_VARIABLE: str(tmp_path / "cache")})
-    assert "vLLM 0.35.0 is not installed yet" in done.stdout
+    done = command("doctor", f"--vllm={NEWEST}", env={CACHE_VARIABLE: str(tmp_path / "cache")})
+    assert f"vLLM {NEWEST} is not installed yet" in done.stdout
     assert list(tmp_path.iterdir()) == []
 
 
@@ -187,12 +214,15 @@ def test_each_tolerance_is_four_times_what_was_measured():
 
 @pytest.mark.parametrize(("dtype", "is_compared"), [("float16", False), ("float32", True)])
 @pytest.mark.vllm
-def test_outputs_are_not_compared_where_rounding_picks_the_experts(tmp_path, dtype, is_compared):
-    config = json.loads((PRESET_FOLDER / "jamba" / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"num_experts_per_tok": 1}))
+def test_outputs_are_not_compared_where_rounding_picks_the_experts(
+    newest, tmp_path, dtype, is_compared
+):
+    config = json.loads((PRESET_FOLDER / "llama" / "config.json").read_text())
+    config |= {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral"}
+    config |= {"num_local_experts": 2, "num_experts_per_tok": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
     trace = Trace((Add("a", 5, 2),), {"load_format": "dummy", "dtype": dtype}, str(tmp_path))
-    with paper_cuda.engine("0.34.0", tmp_path) as engine:
-        result = replay(engine, trace).result
+    result = replay(newest, trace).result
     assert ("outputs compared" in result.reached) == is_compared
     assert ("experts" in result.skipped.get("output-isolation", "")) != is_compared
 

@@ -1,7 +1,6 @@
 """Findings are lifted to sizes that CUDA accepts, and weighed by experiment."""
 
 import ast
-import re
 
 import pytest
 
@@ -14,12 +13,14 @@ from conformance.report import wording
 from conformance.run.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
-from conformance.trace.ops import Add, Prefix, ResetPrefixCache, Step
+from conformance.trace.ops import Abort, Add, Pause, Prefix, ResetPrefixCache, Step
 from conformance.trace.stretch import stretched
-from conformance.triage.impact import impact_of_fixture
+from conformance.triage.evidence import FIXES
+from conformance.triage.impact import as_served, impact_of_fixture
 from conformance.triage.reduce import reduce
 from conformance.triage.replays import weigh_new
-from tests.measure import impact
+from tests.harness import NEWEST
+from tests.measure import findings, over_http
 from tests.test_export import case_with
 
 SMALL = {"block_size": 4, "max_model_len": 32, "max_num_seqs": 2, "num_gpu_blocks_override": 64}
@@ -42,7 +43,7 @@ def test_stretching_keeps_a_length_beside_the_edge_of_its_block():
 
 @pytest.mark.parametrize(("pinned", "block"), [({}, 16), ({"block_size": 4}, 4)])
 def test_a_new_finding_is_saved_at_cuda_s_sizes_unless_others_are_pinned(engine_for, pinned, block):
-    engine = engine_for("0.35.0", "sim")
+    engine = engine_for(NEWEST, "sim")
     ops = (Add("a", 5, 1, resumable=True), Step(3), ResetPrefixCache(force=True))
     trace = Trace(ops, {**SMALL, "enable_prefix_caching": True}, "nemotron-h")
     (finding,) = replay(engine, trace).result.findings
@@ -59,20 +60,74 @@ def test_a_new_finding_is_saved_at_cuda_s_sizes_unless_others_are_pinned(engine_
         ("forced-reset-fails-on-session", "administrator", True),
         # A client that hangs up leaks nothing.
         ("parallel-sampling-abort-keeps-parent", "Python code", True),
-        # Its reset only stands for the traffic that pushes a prefix out.
-        ("sync-load-overdraws-pool", "HTTP client", False),
+        # No replay shows who can cause what takes a connector of ours, or two engines.
+        ("failed-block-resumes-without-state", None, True),
+        ("push-keeps-record-of-abort", None, True),
         ("priority-tie-preempts-the-oldest", "HTTP client", False),
     ],
 )
 def test_experiments_say_who_can_cause_it_and_in_what_pool(engine_for, name, caller, roomy_pool):
-    for found in (_weighed(engine_for("0.35.0", "sim"), name), impact_of_fixture(name)):
+    for found in (_weighed(engine_for(NEWEST, "sim"), name), impact_of_fixture(name)):
         assert (found.caller, found.roomy_pool) == (caller, roomy_pool)
 
 
-def test_a_bug_that_needs_a_slow_copy_goes_with_instant_ones(engine_for):
-    engine = engine_for("0.35.0", "sim")
-    assert _weighed(engine, "loaded-requests-deadlock").instant_copies is False
-    assert _weighed(engine, "forced-reset-fails-on-deferred-frees").instant_copies is True
+@pytest.mark.nightly
+def test_a_reset_that_only_stands_for_other_traffic_takes_no_administrator(engine_for):
+    assert _weighed(engine_for("0.35.0", "sim"), "sync-load-overdraws-pool").caller == "HTTP client"
+
+
+def test_only_requests_and_hang_ups_are_left_to_an_http_client():
+    ops = (Add("a", 5, 1, resumable=True, remote=4), Pause(), Step(), Abort("a", mid_step=True))
+    left = (Add("a", 5, 1), Step(), Abort("a", hang_up=True))
+    assert as_served(Trace(ops), hangs_up=True) == Trace(left, front="async")
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "instant_copies"),
+    [
+        ("forced-reset-fails-on-deferred-frees", NEWEST, True),
+        pytest.param("loaded-requests-deadlock", "0.35.0", False, marks=pytest.mark.nightly),
+    ],
+)
+def test_a_bug_is_tried_with_instant_copies(engine_for, name, version, instant_copies):
+    assert _weighed(engine_for(version, "sim"), name).instant_copies is instant_copies
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "harm"),
+    [
+        ("reported-partial-hit-raises", "sim", "crash"),
+        pytest.param("unchunked-image-never-scheduled", "sim", "stall", marks=pytest.mark.nightly),
+        pytest.param(
+            "padded-prompt-keeps-its-drafts", "cpu", "wrong output", marks=pytest.mark.nightly
+        ),
+    ],
+)
+def test_a_client_of_a_real_server_suffers_until_the_fix(engine_for, name, backend, harm):
+    engine, trace = engine_for(NEWEST, backend), shipped_fixtures()[name]
+    assert over_http.suffered(engine, trace, FIXES[name].edits) == [harm, None]
+
+
+def test_a_refused_request_is_an_error_of_the_experiment_and_no_harm():
+    with pytest.raises(AssertionError, match="refused"):
+        over_http.harm_in({"healthy": True, "calls": [{"status": 400}]})
+
+
+@pytest.mark.parametrize(
+    ("served", "roomy_pool", "is_material"),
+    [
+        ({"harm": "crash", "with_fix": None, "full_size": True}, False, True),
+        ({"harm": "stall", "with_fix": None, "full_size": True}, True, True),
+        ({"harm": "stall", "with_fix": None, "full_size": True}, False, False),
+        ({"harm": "crash", "with_fix": None, "full_size": False}, True, False),
+        ({"harm": "crash", "with_fix": "crash", "full_size": True}, True, False),
+        ({"harm": None, "with_fix": None, "full_size": True}, True, False),
+        ({"takes": "two engines"}, True, False),
+    ],
+)
+def test_harm_is_material_only_on_all_the_evidence(served, roomy_pool, is_material):
+    impact = Impact("crash", "HTTP client", True, True, roomy_pool)
+    assert findings.is_material(served, impact) == is_material
 
 
 def test_reports_put_the_worst_first_and_say_what_was_not_lifted():
@@ -82,7 +137,7 @@ def test_reports_put_the_worst_first_and_say_what_was_not_lifted():
         Impact("leak", "HTTP client", True, True),
         Impact("wrong output", "HTTP client", False, False),
     ]
-    result = Result("0.35.0", "sim", "jamba")
+    result = Result(NEWEST, "sim", "jamba")
     for number, each in enumerate(reversed(worst_first)):
         violation = Violation(Signature("no-crash", "exception", str(number)), "")
         result.findings.append(Finding(violation, Trace(()), impact=each))
@@ -92,23 +147,14 @@ def test_reports_put_the_worst_first_and_say_what_was_not_lifted():
     assert says_so == [False, False, False, True]
 
 
-def test_the_readme_counts_the_fixtures():
-    assert impact.HEADLINE.search(impact.README.read_text())[0] == impact.headline()
+def test_the_readme_and_the_findings_say_what_was_measured():
+    assert findings.HEADLINE.search(findings.README.read_text())[0] == findings.headline()
+    assert findings.REPORT.read_text() == findings.report()
 
 
-def test_the_findings_have_every_open_bug_the_worst_first():
-    text = impact.README.with_name("reports").joinpath("findings.md").read_text()
-    open_bugs = text.partition("## Fixed in V1")[0]
-    rows = dict(re.findall(r"(?m)^\| \[(.*?)\](.*)", open_bugs))
-    assert list(rows) == sorted(impact.BUGS, key=lambda name: (impact_of_fixture(name).rank, name))
-    realistic = [rows[name] for name in rows if impact_of_fixture(name).is_realistic]
-    unreported = sum("| none found" in row for row in realistic)
-    assert f"{len(realistic)} hold at realistic settings, and for {unreported} of those" in text
-
-
-@pytest.mark.parametrize("name", impact.OPEN)
+@pytest.mark.parametrize("name", findings.OPEN)
 def test_an_exported_script_keeps_the_fixture_s_sizes(name):
-    case = case_with(Signature("progress", "stalled", ""), trace := impact.OPEN[name])
+    case = case_with(Signature("progress", "stalled", ""), trace := findings.OPEN[name])
     source = next(short_scripts(case), None) or whole_script(case)
     given = {
         key.value: value.value

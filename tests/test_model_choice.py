@@ -1,13 +1,16 @@
 from dataclasses import replace
+from math import inf
 
 import pytest
 
 from conformance.engines import SettingsRefused
 from conformance.observation.profile import Build
+from conformance.releases import catalog, choice
 from conformance.run.model_choice import choose_model, choose_models
 from conformance.search.search import Plan, Search
 from conformance.trace import values
 from conformance.trace.errors import BadInput
+from tests.harness import BEFORE_NEWEST, IN_PROCESS, NEWEST, known_on
 
 BUILD = Build("1.0", "sim", ("sync",), ("mamba2", "llama"), frozenset(), frozenset(), False)
 
@@ -30,11 +33,30 @@ def test_a_preset_that_the_build_lacks_is_refused_with_those_that_it_has():
 
 
 def test_only_all_leaves_out_a_preset_that_refuses_a_pinned_setting(engine_for):
-    engine, pinned = engine_for("0.35.0", "sim"), {"prefix_cache_retention_interval": 16}
-    plan = Plan("llama", 60, 1, pinned, more_models=("mamba2",), transitions=1, front="sync")
+    engine, pinned = engine_for(NEWEST, "sim"), {"prefix_cache_retention_interval": 16}
+    plan = Plan("llama", inf, 1, pinned, more_models=("gemma3",), transitions=1, front="sync")
     with pytest.raises(SettingsRefused):
         Search(engine, plan).run()
     notes = Search(engine, replace(plan, skips_unfit_models=True)).run().notes
     assert [note for note in notes if note.startswith("llama was not searched, as ")]
     with pytest.raises(SettingsRefused):
         Search(engine, replace(plan, more_models=(), skips_unfit_models=True)).run()
+
+
+def test_the_default_is_the_newest_release_unless_that_lacks_the_model(monkeypatch):
+    monkeypatch.setattr(choice.installed, "installed_folder", lambda: None)
+    assert choice.choose_for_all(None, ()).version == catalog.VERSIONS[-1] == NEWEST
+    assert choice.choose_for_all(None, ("jamba",)).version == "0.34.0"
+
+
+def test_only_a_search_of_an_older_release_says_that_it_may_find_old_bugs():
+    quiet = [version for version in catalog.VERSIONS if not catalog.notes_on_age(version)]
+    assert sorted(quiet) == sorted((NEWEST, *BEFORE_NEWEST))
+    assert catalog.notes_on_age("0.99.0") == []
+
+
+def test_a_search_finds_nothing_new_and_gives_up_a_setting_that_is_refused(engine_for):
+    plan = Plan("nemotron-h", inf, 1, known=known_on(NEWEST), transitions=3000, **IN_PROCESS)
+    result = Search(engine_for(NEWEST, "sim"), plan).run()
+    assert [finding.signature for finding in result.findings if finding.is_new] == []
+    assert any("not searched with prefix_cache_retention_interval" in n for n in result.notes)

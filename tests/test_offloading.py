@@ -8,7 +8,6 @@ import pytest
 from conformance.engines import SettingsRefused, Unsupported
 from conformance.model.transfers.base import Transfers
 from conformance.run.replay import replay
-from conformance.search.search import Plan
 from conformance.trace.model import Trace
 from conformance.trace.ops import (
     Abort,
@@ -22,10 +21,9 @@ from conformance.trace.ops import (
 )
 from conformance.trace.read import read_trace
 from conformance.triage.shrink import shrink
-from tests.faults.catalog import OFFLOADING_FAULTS
-from tests.harness import Counted, known_on
+from tests.harness import BEFORE_NEWEST, NEWEST, nightly
 
-VERSION, MODEL = "0.35.0", "nemotron-h"
+MODEL = "nemotron-h"
 OFFLOADS = {"enable_prefix_caching": True, "kv_offloading_size": 0.00025}
 SETTINGS = {
     **OFFLOADS,
@@ -55,21 +53,15 @@ ROOMY = Trace(
 )
 
 
-@pytest.mark.parametrize("name", OFFLOADING_FAULTS)
-def test_a_planted_fault_is_named(engine_for, name):
-    findings = replay(engine_for(VERSION, "sim", name), CROWDED).result.findings
-    assert findings[0].signature.invariant == OFFLOADING_FAULTS[name].invariant
-
-
 @pytest.mark.parametrize("front", ["sync", "async"])
 def test_without_a_fault_the_same_trace_is_clean(engine_for, front):
-    result = replay(engine_for(VERSION, "sim"), replace(CROWDED, front=front)).result
+    result = replay(engine_for(NEWEST, "sim"), replace(CROWDED, front=front)).result
     assert result.findings == []
     assert (result.reached["offloading: load"], result.reached["abort: loading"]) == (2, 1)
 
 
 @pytest.mark.parametrize("per_chunk", [1, 2, 3])
-@pytest.mark.parametrize("version", ["0.34.0", VERSION])
+@pytest.mark.parametrize("version", [NEWEST, *map(nightly, BEFORE_NEWEST)])
 def test_a_loaded_prefix_gives_the_output_of_a_computed_one(engine_for, version, per_chunk):
     transfer = {"kv_connector_extra_config": {"blocks_per_chunk": per_chunk}}
     ops = ROOMY.ops if per_chunk != 2 else (Add("a", 9, 1), *ROOMY.ops[1:])
@@ -81,7 +73,7 @@ def test_a_loaded_prefix_gives_the_output_of_a_computed_one(engine_for, version,
 
 def test_a_reset_of_what_is_offloaded_leaves_nothing_to_load(engine_for):
     ops = (*ROOMY.ops[:2], ResetPrefixCache(offloaded=True), *ROOMY.ops[3:])
-    result = replay(engine_for(VERSION, "sim"), replace(ROOMY, ops=ops)).result
+    result = replay(engine_for(NEWEST, "sim"), replace(ROOMY, ops=ops)).result
     assert (result.findings, result.reached.get("offloading: load")) == ([], None)
 
 
@@ -90,7 +82,7 @@ def test_a_sessions_own_fault_is_not_put_down_to_a_block_that_was_once_loaded(en
     settings = {**SETTINGS, "speculative_config": ngram, "num_gpu_blocks_override": 16}
     session = (Add("m", 4, 3, resumable=True), Finish("m"), Append("m", 1), Step(2))
     trace = Trace((*ROOMY.ops, *session), settings, MODEL)
-    result = replay(engine_for(VERSION, "sim"), trace).result
+    result = replay(engine_for(NEWEST, "sim"), trace).result
     assert result.reached["offloading: load"]
     assert [finding.signature.cause.partition(":")[0] for finding in result.findings] == [
         "append after speculation"
@@ -98,19 +90,12 @@ def test_a_sessions_own_fault_is_not_put_down_to_a_block_that_was_once_loaded(en
 
 
 def test_shrinking_drops_offloading_with_its_options(engine_for):
-    engine = engine_for("0.34.0", "sim", "abort-not-reported")
+    engine = engine_for(NEWEST, "sim", "abort-not-reported")
     options = {"kv_transfer_config": {"kv_connector_extra_config": {"store_threshold": 2}}}
     trace = Trace((Add("a", 1, 4), Step(), Abort("a")), SETTINGS | options, MODEL)
     finding = replay(engine, trace).result.findings[0]
     shrink(engine, finding, {}, 300)
     assert not [name for name in finding.trace.engine if name.startswith("kv_")]
-
-
-def test_a_search_loads_and_finds_nothing_new(engine_for):
-    plan = Plan(MODEL, 3600, 1, OFFLOADS, "sync", known_on(VERSION))
-    result = Counted(engine_for(VERSION, "sim"), plan, 100).run()
-    assert [finding.signature for finding in result.findings if not finding.known_as] == []
-    assert result.reached["offloading: load"]
 
 
 @pytest.mark.parametrize(
@@ -122,11 +107,11 @@ def test_a_search_loads_and_finds_nothing_new(engine_for):
 )
 def test_what_the_probes_cannot_follow_is_refused_by_name(engine_for, more, says):
     with pytest.raises(Unsupported, match=says):
-        replay(engine_for(VERSION, "sim"), replace(ROOMY, engine=SETTINGS | more))
+        replay(engine_for(NEWEST, "sim"), replace(ROOMY, engine=SETTINGS | more))
 
 
 def test_an_engine_that_was_refused_half_way_leaves_no_connector_behind(engine_for):
-    engine = engine_for(VERSION, "sim")
+    engine = engine_for(NEWEST, "sim")
     chunks_of_two = {"kv_connector_extra_config": {"blocks_per_chunk": 2}}
     refused = {
         **SETTINGS,
@@ -135,22 +120,14 @@ def test_an_engine_that_was_refused_half_way_leaves_no_connector_behind(engine_f
         "prefix_cache_retention_interval": 4,
     }
     with pytest.raises(SettingsRefused, match="tokens_per_chunk"):
-        replay(engine, Trace((), refused, MODEL))
+        replay(engine, Trace((), refused, "gemma3"))
     result = replay(engine, CROWDED).result
     assert (result.findings, result.reached["offloading: load"]) == ([], 2)
 
 
-def test_a_deferred_free_that_never_runs_is_seen_with_steps_in_flight(engine_for):
-    settings = {**SETTINGS, "async_scheduling": True, "num_gpu_blocks_override": 40}
-    trace = Trace((Add("a", 3, 9), Step(3), Abort("a")), settings, MODEL)
-    assert replay(engine_for(VERSION, "sim"), trace).result.findings == []
-    (found,) = replay(engine_for(VERSION, "sim", "deferred-frees-never-run"), trace).result.findings
-    assert found.signature.cause == "cache blocks, a deferred free never ran"
-
-
 def test_others_may_wait_for_a_session_that_awaits_input_while_loads_go_on(engine_for):
     trace = read_trace(Path(__file__).with_name("cases") / "session-awaits-input-during-loads.toml")
-    result = replay(engine_for(VERSION, "sim"), trace).result
+    result = replay(engine_for(NEWEST, "sim"), trace).result
     assert (result.findings, result.transitions > Transfers.patience) == ([], True)
 
 
@@ -164,7 +141,7 @@ def failing(loads, policy, **settings):
     ("loads", "policy"), [(False, "fail"), (True, "fail"), (True, "recompute")]
 )
 def test_a_copy_that_fails_spoils_nothing(engine_for, backend, loads, policy):
-    result = replay(engine_for(VERSION, backend), failing(loads, policy)).result
+    result = replay(engine_for(NEWEST, backend), failing(loads, policy)).result
     assert result.findings == []
     assert result.reached[f"offloading: failed {'load' if loads else 'store'}"] == 1
     assert result.reached.get("ended: error", 0) == (loads and policy == "fail")
@@ -172,14 +149,7 @@ def test_a_copy_that_fails_spoils_nothing(engine_for, backend, loads, policy):
 
 def test_a_load_may_fail_on_several_workers_behind_the_async_front(engine_for):
     trace = replace(failing(True, "fail", tensor_parallel_size=2), front="async")
-    engine = engine_for(VERSION, "sim")
+    engine = engine_for(NEWEST, "sim")
     for _ in range(2):
         result = replay(engine, trace).result
         assert (result.findings, result.reached["ended: error"]) == ([], 1)
-
-
-@pytest.mark.parametrize("what", ["store", "load"])
-def test_a_failed_copy_that_is_taken_for_done_is_named(engine_for, what):
-    engine = engine_for(VERSION, "sim", f"failed-{what}-is-used")
-    (finding, *_) = replay(engine, failing(what == "load", "recompute")).result.findings
-    assert finding.signature.cause == f"offloading: a block's {what} has failed"

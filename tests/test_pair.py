@@ -8,7 +8,6 @@ import pytest
 from conformance.engines import Unsupported
 from conformance.report.rows import burst_label, bursts
 from conformance.run.replay import replay
-from conformance.search.search import Plan
 from conformance.trace.errors import BadInput
 from conformance.trace.model import NIXL, NIXL_PUSH, Trace
 from conformance.trace.ops import (
@@ -27,10 +26,8 @@ from conformance.trace.ops import (
 )
 from conformance.trace.read import read_op, read_trace
 from conformance.trace.write import dumps
-from tests.faults.connectors import IN_NIXL
-from tests.harness import Counted, known_on
+from tests.harness import NEWEST
 
-VERSION = "0.35.0"
 SIZES = {"block_size": 4, "max_model_len": 32, "max_num_seqs": 2, "enable_prefix_caching": True}
 
 
@@ -62,7 +59,7 @@ EVERY_MISHAP = (
 @pytest.mark.parametrize("connector", [NIXL, NIXL_PUSH])
 @pytest.mark.parametrize("model", ["llama", "nemotron-h"])
 def test_what_is_handed_over_gives_the_answers_of_one_engine(engine_for, model, connector):
-    result = replay(engine_for(VERSION, "cpu"), paired(CALM, connector, model)).result
+    result = replay(engine_for(NEWEST, "cpu"), paired(CALM, connector, model)).result
     assert result.findings == []
     assert result.reached["pair: copy ends"] == result.reached["connector: later load"] == 2
     assert result.reached["outputs compared"] >= 2
@@ -70,7 +67,7 @@ def test_what_is_handed_over_gives_the_answers_of_one_engine(engine_for, model, 
 
 @pytest.mark.parametrize("policy", ["fail", "recompute"])
 def test_both_pools_end_empty_whatever_goes_wrong(engine_for, policy):
-    done = replay(engine_for(VERSION, "sim"), paired(EVERY_MISHAP, policy=policy), every_row=True)
+    done = replay(engine_for(NEWEST, "sim"), paired(EVERY_MISHAP, policy=policy), every_row=True)
     assert done.result.findings == []
     reached = done.result.reached
     assert reached["connector: failed load"] == reached["pair: blocks given up with no copy"] == 2
@@ -80,18 +77,11 @@ def test_both_pools_end_empty_whatever_goes_wrong(engine_for, policy):
     assert blocks == {"cache blocks": 0, "prefill cache blocks": 0}
 
 
-@pytest.mark.parametrize("name", IN_NIXL)
-def test_a_planted_fault_is_named(engine_for, name):
-    findings = replay(engine_for(VERSION, "sim", name), paired(EVERY_MISHAP)).result.findings
-    invariant, _, cause = IN_NIXL[name]
-    assert (findings[0].signature.invariant, findings[0].signature.cause) == (invariant, cause)
-
-
 def test_the_timeline_says_which_engine_did_what(engine_for):
     ops = prefilled("a"), StepPrefill(), HandOver("a"), Step(), Wait(1)
     trace = paired(ops)
     trace.engine["async_scheduling"] = False
-    rows = replay(engine_for(VERSION, "sim"), trace).timeline
+    rows = replay(engine_for(NEWEST, "sim"), trace).timeline
     assert [burst_label(rows, burst) for burst in bursts(rows)][:4] == [
         "add a (10 tokens, max 1, to the prefill engine)",
         "step_prefill",
@@ -109,7 +99,7 @@ def test_its_operations_are_stored_and_read(tmp_path):
 
 
 def test_what_a_pair_lacks_and_what_lacks_a_pair_is_refused_by_name(engine_for):
-    engine = engine_for(VERSION, "sim")
+    engine = engine_for(NEWEST, "sim")
     with pytest.raises(Unsupported, match="sync front"):
         replay(engine, replace(paired(CALM), front="async"))
     for op in (prefilled("a"), Wait(1)):
@@ -117,23 +107,14 @@ def test_what_a_pair_lacks_and_what_lacks_a_pair_is_refused_by_name(engine_for):
             replay(engine, Trace((op,), SIZES, "llama"))
 
 
-@pytest.mark.parametrize("connector", [NIXL, NIXL_PUSH])
-def test_a_search_across_two_engines_finds_nothing_new(engine_for, connector):
-    pinned = {"kv_transfer_config": {"kv_connector": connector}}
-    plan = Plan("nemotron-h", 3600, 1, pinned, known=known_on(VERSION), more_models=("llama",))
-    result = Counted(engine_for(VERSION, "sim"), plan, 20).run()
-    assert [finding.signature for finding in result.findings if not finding.known_as] == []
-    assert result.reached["pair: copy ends"]
-
-
 def test_drafts_that_only_pad_a_prefill_do_not_move_its_state(engine_for):
     trace = read_trace(Path(__file__).with_name("cases") / "padded-prefill-is-handed-over.toml")
-    result = replay(engine_for("0.35.0", "sim"), trace).result
+    result = replay(engine_for(NEWEST, "sim"), trace).result
     assert (result.findings, result.reached["prefix cache hit"] > 0) == ([], True)
 
 
 def test_two_engines_that_idle_past_every_time_out_are_not_deadlocked(engine_for):
     trace = paired((*CALM, Wait(200)))
-    done = replay(engine_for(VERSION, "sim"), trace, every_row=True)
+    done = replay(engine_for(NEWEST, "sim"), trace, every_row=True)
     assert done.result.findings == []
     assert done.timeline[-1].in_drain

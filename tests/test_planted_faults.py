@@ -4,78 +4,79 @@ from pathlib import Path
 
 import pytest
 
-from conformance.engines import SettingsRefused
+from conformance.engines import EngineError, SettingsRefused
 from conformance.observation.profile import Setup
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import replay
-from conformance.search.search import Plan
 from conformance.trace.model import INVARIANTS, Trace
 from conformance.trace.ops import Abort, Add, Append, Prefix, Step
 from conformance.trace.read import read_trace
-from tests.faults.catalog import CONNECTOR_FAULTS, COSTLY_FAULTS, FAULTS
-from tests.harness import IN_PROCESS, Counted, hunt, known_on
+from tests.faults.catalog import NAMED_FAULTS
+from tests.faults.connectors import IN_NIXL
+from tests.faults.stored import ABSENT, FOLDER, backend_for, faults_of, invariants_of, path_of
+from tests.harness import BEFORE_NEWEST, NEWEST, nightly
 
-VERSION, MODEL = "0.34.0", "jamba"
+MODEL = "nemotron-h"
+RELEASES = (NEWEST, *BEFORE_NEWEST)
+PLANTED = [(version, name) for version in RELEASES for name in faults_of(version)]
+_ONLY_WARN = ("cache-reuse", "fair-scheduling")
 
 
-def test_every_invariant_has_a_fault():
-    faults = FAULTS | CONNECTOR_FAULTS | COSTLY_FAULTS
-    assert {fault.invariant for fault in faults.values()} == set(INVARIANTS)
+def _older_ones_nightly(cases):
+    return [case if case[0] == NEWEST else nightly(*case) for case in cases]
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_is_found_named_and_shrunk(engine_for, name):
-    fault = FAULTS[name]
-    backend = "cpu" if fault.needs_runner else "sim"
-    engine = engine_for(VERSION, backend, name)
-    quarry = {name: lambda finding: finding.signature.invariant == fault.invariant}
-    # Far more time than it takes: this is no measure of speed.
-    finding = hunt(engine, MODEL, 1, 900, quarry, known=known_on(VERSION), **IN_PROCESS)[name]
+def test_every_fault_has_a_trace_and_every_trace_has_a_fault():
+    assert {path_of(name, version) for version, name in PLANTED} == set(FOLDER.rglob("*.toml"))
 
-    assert len(finding.trace.ops) <= 8
-    assert finding.signature in [f.signature for f in replay(engine, finding.trace).result.findings]
-    unchanged = engine_for(VERSION, backend)
-    if fault.is_in_start_up:
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_every_invariant_has_a_fault(version):
+    traces = [read_trace(path_of(name, version)) for name in faults_of(version)]
+    assert {trace.expect.invariant for trace in traces} == set(INVARIANTS)
+
+
+def test_each_trace_expects_the_invariant_that_the_catalog_names():
+    for name in faults_of(NEWEST):
+        expect = read_trace(path_of(name, NEWEST)).expect
+        assert expect.invariant in (invariants_of(name) or INVARIANTS), name
+        assert name not in IN_NIXL or expect.cause == IN_NIXL[name][2], name
+
+
+@pytest.mark.parametrize(("version", "name"), _older_ones_nightly(PLANTED))
+def test_a_stored_trace_shows_its_fault_and_is_clean_without_it(engine_for, version, name):
+    trace = read_trace(path_of(name, version))
+    backend = backend_for(name, trace)
+    findings = replay(engine_for(version, backend, name), trace).result.findings
+    severities = {finding.signature: finding.violation.severity for finding in findings}
+    expected = (trace.expect.invariant, trace.expect.kind, trace.expect.cause)
+    assert expected in severities
+    if trace.expect.invariant in _ONLY_WARN:
+        assert {(*each[:2], severity) for each, severity in severities.items()} == {
+            (*expected[:2], "warning")
+        }
+
+    unchanged = engine_for(version, backend)
+    if name in NAMED_FAULTS and NAMED_FAULTS[name].is_in_start_up:
         with pytest.raises(SettingsRefused, match="KV cache"):
-            replay(unchanged, finding.trace)
+            replay(unchanged, trace)
     else:
-        assert replay(unchanged, finding.trace).result.findings == []
+        assert replay(unchanged, trace).result.findings == []
 
 
 @pytest.mark.parametrize(
-    ("version", "backend", "model", "examples"),
-    [
-        ("0.34.0", "cpu", "jamba", 40),
-        ("0.34.0", "cpu", "mamba", 20),
-        ("0.35.0", "cpu", "mamba2", 20),
-        ("0.35.0", "cpu", "nemotron-h", 20),
-        ("0.35.0", "sim", "nemotron-h", 400),
-        ("0.7.3", "cpu", "jamba", 100),
-    ],
+    ("version", "name"),
+    _older_ones_nightly((each, name) for name, versions in ABSENT.items() for each in versions),
 )
-def test_a_clean_search_finds_nothing_new(engine_for, version, backend, model, examples):
-    plan = Plan(model, 3600, seed=1, known=known_on(version))
-    # A rare setting may first be drawn beside one that vLLM refuses.
-    at_most = 4 * examples if examples >= 400 else 0
-    result = Counted(engine_for(version, backend), plan, examples, at_most).run()
-    assert [finding.signature for finding in result.findings if not finding.known_as] == []
-    assert result.reached["ended: length"] > examples
-    if at_most:
-        assert [situation for situation, times in result.reached.items() if not times] == []
+def test_a_fault_that_is_listed_as_absent_cannot_be_planted(engine_for, version, name):
+    with pytest.raises(EngineError, match=f"{name} cannot be planted"):
+        replay(engine_for(version, "sim", name), Trace((), {}, MODEL))
 
 
-@pytest.mark.parametrize(("version", "backend"), [("0.34.0", "sim"), ("0.7.3", "cpu")])
-def test_a_seed_decides_the_operations(engine_for, version, backend):
-    def operations(seed):
-        plan = Plan(MODEL, 3600, seed, known=known_on(version))
-        search = Counted(engine_for(version, backend), plan, 30)
-        search.run()
-        return search.operations
-
-    first = operations(5)
-    engine_for(version, backend).stop()
-    assert operations(5) == first
-    assert operations(6) != first
+def test_every_token_is_checked_on_sim(engine_for):
+    trace = Trace((Add("a", 5, 4),), {}, MODEL)
+    found = replay(engine_for(NEWEST, "sim", "token-repeated"), trace).result.findings
+    assert "wrong-token" in {finding.signature.kind for finding in found}
 
 
 def _first_in_a_pool_of(engine, blocks, steps_after):
@@ -91,13 +92,13 @@ def _first_in_a_pool_of(engine, blocks, steps_after):
     "name", ["", "abort-keeps-blocks", "hit-takes-no-reference", "old-state-freed-twice"]
 )
 def test_a_pool_too_large_to_read_whole_shows_a_fault_as_soon(engine_for, name):
-    engine = engine_for(VERSION, "sim", name)
+    engine = engine_for(NEWEST, "sim", name)
     small, large = (_first_in_a_pool_of(engine, blocks, 0) for blocks in (64, 5000))
     assert (large, bool(small)) == (small, bool(name))
 
 
 def test_a_block_that_nothing_touched_is_read_at_intervals_and_after_the_drain(engine_for):
-    engine = engine_for(VERSION, "sim", "idle-block-gains-a-reference")
+    engine = engine_for(NEWEST, "sim", "idle-block-gains-a-reference")
     at_once, in_drain, in_time = (
         _first_in_a_pool_of(engine, *case) for case in ((64, 0), (5000, 0), (5000, 400))
     )
@@ -109,20 +110,13 @@ def test_a_session_may_hold_its_last_answers_draft_blocks_for_a_while(engine_for
     ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
     settings = {"block_size": 4, "max_model_len": 79, "speculative_config": ngram}
     ops = (Add("d", 1, 4, resumable=True), Append("d", 13), Step(5))
-    found = replay(engine_for(VERSION, "sim"), Trace(ops, settings, MODEL)).result.findings
+    found = replay(engine_for(NEWEST, "sim"), Trace(ops, settings, MODEL)).result.findings
     assert "bounded-hold" not in [finding.signature.invariant for finding in found]
 
 
-@pytest.mark.parametrize("version", ["0.28.0", "0.35.0"])
+@pytest.mark.parametrize("version", [NEWEST, nightly("0.28.0")])
 def test_a_token_that_outlives_its_preemption_is_no_false_alarm(engine_for, version):
     """vLLM 0.26.0 gives that token twice."""
     trace = read_trace(Path(__file__).with_name("cases") / "token-given-twice.toml")
     result = replay(engine_for(version, "sim"), trace).result
     assert (result.findings, result.reached["preemption"]) == ([], 1)
-
-
-@pytest.mark.parametrize("change", ["token-repeated", ""])
-def test_every_token_is_checked_on_sim(engine_for, change):
-    trace = Trace((Add("a", 5, 4),), {}, MODEL)
-    found = replay(engine_for(VERSION, "sim", change), trace).result.findings
-    assert ("wrong-token" in {finding.signature.kind for finding in found}) == bool(change)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from conformance.findings.results import Finding
 from conformance.findings.violations import Signature, Violation
 from conformance.observation.tokens import GrowingHash, MadeUpTokens
+from conformance.process.supervisor.effort import Effort
 from conformance.run.record import Sighting
 from conformance.trace import ops, values
 from conformance.trace.errors import BadInput
@@ -169,7 +170,7 @@ VIOLATION = Violation(Signature("slot-count", "leaked", "scripted"), "it leaked"
 
 def shrunk(trace, shows, pinned=()):
     """The finding, where `shows(operations, settings)` stands for an engine's verdict."""
-    engine = SimpleNamespace()
+    engine = SimpleNamespace(effort=Effort())
 
     class Verdict:
         def __init__(self, *_, **__):

@@ -7,7 +7,7 @@ from conformance.cli.report import exit_status
 from conformance.findings.results import Finding, KnownEntry, Result
 from conformance.findings.timeline import Row
 from conformance.findings.violations import Signature, Violation
-from conformance.report import json_result, text, traces
+from conformance.report import html, json_result, junit, markdown, text, traces, wording
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add
 from conformance.trace.read import read_trace
@@ -78,3 +78,16 @@ def test_nobodys_text_starts_a_line_of_the_log():
     shown = text.describe_search(hostile_outcome("x\n::error::forged"))
     assert "::error::forged" in shown
     assert [line for line in shown.splitlines() if line.startswith("::")] == []
+
+
+def test_an_unjudged_sighting_is_listed_as_such_and_is_no_verdict():
+    outcome = outcome_of(leak(is_unjudged=True), problem="it was interrupted")
+    for render in (text.describe_search, html.page, junit.xml, markdown.summary):
+        assert wording.UNJUDGED in render(outcome)
+        assert "1 unjudged" in render(outcome)
+    assert "<failure" not in junit.xml(outcome)
+    assert '<skipped message="Unjudged' in junit.xml(outcome)
+    written = json.loads(json_result.search_json(outcome))
+    assert (written["findings"], [each["cause"] for each in written["unjudged"]]) == ([], ["kept"])
+    assert (outcome.new, outcome.pre_existing, outcome.known) == ([], [], [])
+    assert exit_status(outcome) == exit_status(replace(outcome, problem=None)) == 3

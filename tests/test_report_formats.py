@@ -116,6 +116,17 @@ def test_no_format_leaves_anything_out(read):
         assert words in shown
 
 
+def test_a_blind_probe_leaves_a_run_incomplete_unless_it_failed(read):
+    for findings, verdict in [
+        ((), "Incomplete: our probes could not be shown to see hand-overs"),
+        ((leak(),), "Failed: 1 new finding"),
+    ]:
+        outcome = outcome_of(*findings)
+        outcome.result.unproven = {"hand-overs": "nothing was copied"}
+        assert verdict in read(outcome)
+        assert "hand-overs: nothing was copied" in read(outcome)
+
+
 def test_what_nobody_has_seen_yet_comes_first(read):
     shown = read(
         outcome_of(

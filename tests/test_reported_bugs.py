@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -11,9 +12,9 @@ from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Finish
 from conformance.trace.write import dumps
-from tests.harness import command, command_json, hunt
-from tests.measure.impact import README
+from tests.harness import as_json, command, command_json, hunt, nightly
 
+README = Path(__file__).parents[1] / "README.md"
 IDLE_STEP = "idle-step-drops-finished-id"
 AFFECTED = {
     IDLE_STEP: {"0.7.3"},
@@ -23,7 +24,7 @@ AFFECTED = {
 }
 
 
-@pytest.mark.parametrize("version", ["0.5.2", "0.5.3", "0.7.3"])
+@pytest.mark.parametrize("version", ["0.5.2", nightly("0.5.3"), "0.7.3"])
 @pytest.mark.parametrize("name", AFFECTED)
 def test_each_reproduces_just_where_it_was(engine_for, name, version):
     done = replay(engine_for(version, "cpu"), shipped_fixtures()[name])
@@ -33,7 +34,7 @@ def test_each_reproduces_just_where_it_was(engine_for, name, version):
 def test_the_abort_bug_is_found_blind(engine_for):
     expect = shipped_fixtures()["abort-never-reported"].expect
     quarry = {"it": lambda finding: finding.signature.matches(expect)}
-    assert len(hunt(engine_for("0.5.2", "cpu"), "jamba", 1, 300, quarry)["it"].trace.ops) <= 3
+    assert len(hunt(engine_for("0.5.2", "cpu"), "jamba", 1, 3000, quarry)["it"].trace.ops) <= 3
 
 
 def test_a_replay_shows_the_slots_climbing_and_the_exception(engine_for):
@@ -76,24 +77,24 @@ def test_the_fronts_disagree_only_where_one_was_fixed(engine_for):
     assert "(idle step) the sync front has pending nothing, and the async front a" in difference
 
 
-@pytest.mark.vllm
-def test_the_double_free_is_one_warning_with_a_count(tmp_path):
+def test_the_double_free_is_one_warning_with_a_count(command_here, tmp_path):
     ops = (Add("r", 5, 4, count=40), *(Finish(f"r{i}") for i in range(40)))
     (path := tmp_path / "forty requests.toml").write_text(dumps(Trace(ops)))
-    status, result = command_json("replay", path, "--vllm=0.7.3", "--backend=cpu")
+    status, result = as_json(
+        command_here("replay", path, "--vllm=0.7.3", "--backend=cpu", "--json")
+    )
     (finding,) = result["findings"]
     assert (status, finding["kind"], finding["severity"]) == (0, "repeated-call", "warning")
     assert finding["count"] == 40 + 1  # the drain's request too
-    assert command("replay", path, "--vllm=0.7.3", "--backend=cpu", "--strict").returncode == 1
+    assert command_here("replay", path, "--vllm=0.7.3", "--backend=cpu", "--strict").returncode == 1
 
 
-@pytest.mark.vllm
-def test_the_printed_replay_command_works(tmp_path):
+def test_the_printed_replay_command_works(command_here, tmp_path):
     # Here every request that finishes is freed twice, so the first example has a finding.
     flags = [
         "--vllm=0.7.3",
         "--strict",
-        "--time=0.01s",
+        "--transitions=1",
         "--seed=1",
         "--shrink-time=1s",
         "--out",
@@ -103,18 +104,17 @@ def test_the_printed_replay_command_works(tmp_path):
     assert found.returncode == 1
     assert "Taking the" in found.stderr
     line = next(line for line in found.stdout.splitlines() if line.startswith("Replay: "))
-    status, result = command_json(*shlex.split(line)[2:], "--strict", cwd=tmp_path)
+    status, result = as_json(command_here(*shlex.split(line)[2:], "--strict", "--json"))
     assert status == 1
     assert result["replays"][0]["reproduces"]
 
-    status, result = command_json("fuzz", *flags, cwd=tmp_path)
+    status, result = command_json("fuzz", *flags, "--backend=cpu", cwd=tmp_path)
     assert (result["format"], result["vllm"], result["model"]) == (1, "0.7.3", "jamba")
     assert (status, result["verdict"]) == (3, "inconclusive")
     assert {finding["known"] for finding in result["findings"]} == {True}
 
 
-@pytest.mark.vllm
-def test_a_release_that_cannot_start_costs_the_others_nothing():
+def test_a_release_that_cannot_start_costs_the_others_nothing(command_here):
     names = ("free-called-twice", "session-resumes-from-wrong-draft")
-    status, result = command_json("replay", *names, "--backend=sim")
+    status, result = as_json(command_here("replay", *names, "--backend=sim", "--json"))
     assert (status, [each["reproduces"] for each in result["replays"]]) == (3, [True])

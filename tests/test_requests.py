@@ -23,11 +23,10 @@ from conformance.trace.ops import (
     Step,
 )
 from conformance.trace.read import read_op
-from tests.faults.catalog import ADAPTER_FAULTS, ADAPTER_SLOT_FAULTS, REQUEST_FAULTS, STREAM_FAULTS
 from tests.faults.reported import REPORTED
-from tests.harness import IN_PROCESS, hunt, known_on
+from tests.harness import NEWEST, nightly
 
-VERSION, MODEL = "0.35.0", "nemotron-h"
+MODEL = "nemotron-h"
 SETTINGS = {
     "block_size": 8,
     "max_model_len": 64,
@@ -55,7 +54,7 @@ def under_salts(*salts):
 
 @pytest.mark.parametrize("front", FRONTS)
 def test_only_requests_of_one_salt_share_a_prefix(engine_for, front):
-    result = result_of(engine_for(VERSION, "sim"), *under_salts(0, 1, 2, 1), front=front)
+    result = result_of(engine_for(NEWEST, "sim"), *under_salts(0, 1, 2, 1), front=front)
     assert result.findings == []
     assert result.reached["prefix cache hit"] == 1
 
@@ -65,28 +64,15 @@ def test_only_requests_of_one_salt_share_a_prefix(engine_for, front):
 def test_nothing_is_hit_after_a_reset(engine_for, model, change):
     first, finish, second, _ = under_salts(0, 0)
     ops = first, finish, ResetPrefixCache(), second
-    result = result_of(engine_for(VERSION, "sim", change), *ops, model=model)
+    result = result_of(engine_for(NEWEST, "sim", change), *ops, model=model)
     assert kinds(result) == ["stale"] * bool(change)
 
 
 def test_a_reset_that_is_turned_down_leaves_hits_lawful(engine_for):
     first, finish, second, _ = under_salts(0, 0)
     ops = first, finish, Add("busy", 2, 9), Step(), ResetPrefixCache(), second
-    result = result_of(engine_for(VERSION, "sim"), *ops)
+    result = result_of(engine_for(NEWEST, "sim"), *ops)
     assert (result.findings, result.reached["prefix cache hit"]) == ([], 1)
-
-
-@pytest.mark.parametrize("change", ["", "row-keeps-penalty-counts"])
-def test_penalties_count_a_requests_own_tokens(engine_for, change):
-    ops = [op for name in "abc" for op in (Add(name, 5, 6, penalties=True), Finish(name))]
-    result = result_of(engine_for(VERSION, "cpu", change), *ops, model="llama")
-    assert kinds(result) == ["differs"] * bool(change)
-    assert result.reached["add: penalties"] == 3
-
-
-def test_a_hit_across_salts_is_named_as_such(engine_for):
-    result = result_of(engine_for(VERSION, "sim", "salt-left-out-of-hash"), *under_salts(1, 2))
-    assert kinds(result)[0] == "foreign"
 
 
 @pytest.mark.parametrize("front", FRONTS)
@@ -94,7 +80,7 @@ def test_adapters_take_turns_and_share_no_prefix(engine_for, front):
     text = Prefix("text", 20)
     ops = [Add(f"r{i}", 20, 2, prefix=text, adapter=each) for i, each in enumerate((1, 2, 0))]
     ops += *(Finish(op.id) for op in ops), Add("again", 20, 2, prefix=text, adapter=2)
-    result = result_of(engine_for(VERSION, "sim"), *ops, front=front, settings=SETTINGS | LORA)
+    result = result_of(engine_for(NEWEST, "sim"), *ops, front=front, settings=SETTINGS | LORA)
     assert result.findings == []
     assert result.reached["add: more adapters than fit"] == 1
     assert result.reached["prefix cache hit"] == 1
@@ -109,25 +95,17 @@ _CHANGING_ADAPTERS = (
 
 @pytest.mark.parametrize(("backend", "front"), [("sim", "async"), ("cpu", "sync")])
 def test_adapters_come_and_go_while_requests_run(engine_for, backend, front):
-    engine, settings = engine_for(VERSION, backend), SETTINGS | LORA
+    engine, settings = engine_for(NEWEST, backend), SETTINGS | LORA
     result = result_of(engine, *_CHANGING_ADAPTERS, front=front, model="llama", settings=settings)
     assert (result.findings, result.reached["remove_adapter: in use"]) == ([], 1)
     assert result.reached.get("outputs compared") == (5 if backend == "cpu" else None)
 
 
-@pytest.mark.parametrize("name", ADAPTER_SLOT_FAULTS)
-def test_a_planted_fault_of_the_workers_adapters_is_named(engine_for, name):
-    engine, settings = engine_for(VERSION, "cpu", name), SETTINGS | LORA | {"max_loras": 2}
-    ops = LoadAdapter(3), RemoveAdapter(3), Add("a", 5, 3, adapter=1), Add("b", 5, 3, adapter=2)
-    result = result_of(engine, *ops, model="llama", settings=settings)
-    assert result.findings[0].signature.invariant == ADAPTER_SLOT_FAULTS[name].invariant
-
-
 @pytest.mark.parametrize(
     ("version", "model", "setting"),
     [
-        (VERSION, "qwen3-next", LORA),
-        (
+        (NEWEST, "qwen3-next", LORA),
+        nightly(
             "0.34.0",
             "mamba",
             {"speculative_config": {"method": "ngram", "num_speculative_tokens": 1}},
@@ -141,15 +119,7 @@ def test_what_the_cpu_kernels_lack_is_refused_by_name(engine_for, version, model
 
 def test_an_adapter_is_refused_by_name_without_lora(engine_for):
     with pytest.raises(Unsupported, match="enable_lora"):
-        result_of(engine_for(VERSION, "sim"), Add("a", 4, 1, adapter=1))
-
-
-@pytest.mark.parametrize("name", ADAPTER_FAULTS)
-def test_a_planted_fault_of_adapters_is_found(engine_for, name):
-    quarry = {name: lambda found: found.signature.invariant == ADAPTER_FAULTS[name].invariant}
-    pinned = {**IN_PROCESS["pinned"], "enable_lora": True}
-    plan = {**IN_PROCESS, "pinned": pinned, "known": known_on(VERSION), "shrinks": False}
-    assert name in hunt(engine_for(VERSION, "sim", name), MODEL, 1, 180, quarry, **plan)
+        result_of(engine_for(NEWEST, "sim"), Add("a", 4, 1, adapter=1))
 
 
 @pytest.mark.parametrize(("backend", "front"), [("sim", "sync"), ("sim", "async"), ("cpu", "sync")])
@@ -158,24 +128,17 @@ def test_every_kind_of_outputs_ends_rightly(engine_for, backend, front):
     for kind in OUTPUT_KINDS:
         ops += [Add(kind, 5, 4, outputs=kind), Add("many", 5, 3, n=3, outputs=kind), Finish("many")]
         ops += [Add("cut", 15, 2, n=2, outputs=kind), Step(2), Abort("cut")]
-    result = result_of(engine_for(VERSION, backend), *ops, front=front)
+    result = result_of(engine_for(NEWEST, backend), *ops, front=front)
     # Aborting a request with children leaves its parent, whatever its outputs are.
     assert [f.signature.cause for f in result.findings] == ["in OutputProcessor.parent_requests"]
     assert result.reached["add: delta outputs"] == result.reached["add: final outputs"] == 3
-
-
-@pytest.mark.parametrize("change", ["", "merged-deltas-lose-tokens"])
-def test_a_slow_readers_deltas_are_merged_whole(engine_for, change):
-    ops = Add("a", 5, 6, reads=False, outputs="delta"), Step(4), Read("a")
-    result = result_of(engine_for(VERSION, "sim", change), *ops, front="async")
-    assert bool(result.findings) == bool(change)
 
 
 @pytest.mark.parametrize("front", FRONTS)
 @pytest.mark.parametrize("steps", [0, 3, 6], ids=["input queued", "answering", "awaiting input"])
 def test_a_session_ends_with_its_input(engine_for, front, steps):
     ops = Add("a", 5, 2, resumable=True), Append("a", 3), *[Step()] * steps, EndInput("a")
-    result = result_of(engine_for(VERSION, "sim"), *ops, Append("a", 3), Finish("a"), front=front)
+    result = result_of(engine_for(NEWEST, "sim"), *ops, Append("a", 3), Finish("a"), front=front)
     assert result.findings == []
     assert (result.reached["append"], result.reached["end_input"]) == (1, 1)
     # The drain would have aborted a session that was left.
@@ -185,27 +148,20 @@ def test_a_session_ends_with_its_input(engine_for, front, steps):
 @pytest.mark.parametrize("front", FRONTS)
 def test_a_session_may_end_on_an_input_that_does_not_fit(engine_for, front):
     ops = Add("a", 40, 1, resumable=True), Finish("a"), Append("a", 40), EndInput("a")
-    assert result_of(engine_for(VERSION, "sim"), *ops, front=front).findings == []
+    assert result_of(engine_for(NEWEST, "sim"), *ops, front=front).findings == []
 
 
 def test_an_answer_and_the_empty_one_after_it_may_be_queued_in_one_step(engine_for):
     ops = Add("a", 15, 1, resumable=True, reads=False), Append("a", 20), Append("a", 29), Step(7)
-    assert result_of(engine_for(VERSION, "sim"), *ops, front="async").findings == []
+    assert result_of(engine_for(NEWEST, "sim"), *ops, front="async").findings == []
 
 
 def test_a_sessions_window_may_lag_by_the_steps_in_flight(engine_for):
     ops = Add("a", 31, 4, stop_after=3, resumable=True), Append("a", 1), Step(5)
     settings = {"block_size": 8, "max_model_len": 63}
     assert (
-        kinds(result_of(engine_for(VERSION, "sim"), *ops, model="gemma3", settings=settings)) == []
+        kinds(result_of(engine_for(NEWEST, "sim"), *ops, model="gemma3", settings=settings)) == []
     )
-
-
-@pytest.mark.parametrize("name", REQUEST_FAULTS)
-def test_a_planted_fault_is_found(engine_for, name):
-    quarry = {name: lambda found: found.signature.invariant == REQUEST_FAULTS[name].invariant}
-    engine, known = engine_for(VERSION, "sim", name), known_on(VERSION)
-    assert name in hunt(engine, MODEL, 1, 120, quarry, known=known, shrinks=False, **IN_PROCESS)
 
 
 @pytest.mark.parametrize("outputs", ["cumulative", "delta"])
@@ -214,7 +170,7 @@ def test_a_planted_fault_is_found(engine_for, name):
 def test_a_session_that_is_read_late_has_each_answer_apart(engine_for, change, ending, outputs):
     add = Add("a", 4, 3, resumable=True, reads=False, outputs=outputs)
     ops = add, Append("a", 2), Append("a", 2), Finish("a"), ending
-    result = result_of(engine_for(VERSION, "sim", change), *ops, front="async")
+    result = result_of(engine_for(NEWEST, "sim", change), *ops, front="async")
     assert kinds(result) == ["merged-answers"] * bool(change)
     assert result.reached["read: a session's answers, late"] == 1
 
@@ -223,39 +179,16 @@ def test_a_session_that_is_read_late_has_each_answer_apart(engine_for, change, e
 def test_a_pause_of_any_mode_leaves_no_client_waiting(engine_for, mode):
     sorts = Add("a", 5, 9), Add("b", 5, 9, n=2, outputs="final"), Add("c", 2, 1, resumable=True)
     ops = *sorts, Step(3), Add("d", 5, 2), Pause(mode), Add("e", 5, 2), Step(2), Resume()
-    result = result_of(engine_for(VERSION, "sim"), *ops, front="async")
+    result = result_of(engine_for(NEWEST, "sim"), *ops, front="async")
     assert result.findings == []
     assert result.reached["ended: length"] == {"wait": 6, "abort": 2}[mode]
     with pytest.raises(Unsupported, match="async front"):
-        result_of(engine_for(VERSION, "sim"), Pause(mode))
-
-
-@pytest.mark.parametrize("name", STREAM_FAULTS)
-def test_a_planted_fault_of_the_async_front_is_found(engine_for, name):
-    quarry = {name: lambda found: found.signature.invariant == STREAM_FAULTS[name].invariant}
-    plan = {**IN_PROCESS, "front": "async", "known": known_on(VERSION), "shrinks": False}
-    assert name in hunt(engine_for(VERSION, "sim", name), MODEL, 1, 600, quarry, **plan)
-
-
-@pytest.mark.parametrize("change", ["", "report 55800"])
-def test_a_window_is_not_counted_by_the_whole_prompt(engine_for, change):
-    settings = SETTINGS | {"block_size": 4, "num_gpu_blocks_override": 26}
-    engine = engine_for(VERSION, "sim", change)
-    result = result_of(engine, Add("a", 60, 1), model="gemma3", settings=settings)
-    assert kinds(result) == ["stalled"] * bool(change)
-
-
-@pytest.mark.parametrize("change", ["", "stale-outputs-add-up"])
-def test_a_request_outlasts_preemptions_that_overlap_in_flight(engine_for, change):
-    ops = Add("a", 3, 20), Step(3), *(ResetPrefixCache(force=True), Step()) * 3
-    settings = SETTINGS | {"async_scheduling": True, "async_scheduling_depth": 3}
-    result = result_of(engine_for(VERSION, "sim", change), *ops, settings=settings)
-    assert bool(result.findings) == bool(change)
+        result_of(engine_for(NEWEST, "sim"), Pause(mode))
 
 
 @pytest.mark.parametrize("number", REPORTED)
 def test_a_reported_bug_can_be_put_back_and_spares_a_plain_request(engine_for, number):
-    assert result_of(engine_for(VERSION, "sim", f"report {number}"), Add("a", 5, 2)).findings == []
+    assert result_of(engine_for(NEWEST, "sim", f"report {number}"), Add("a", 5, 2)).findings == []
 
 
 @pytest.mark.parametrize(
@@ -270,7 +203,7 @@ def test_a_reported_bug_can_be_put_back_and_spares_a_plain_request(engine_for, n
 )
 def test_v0_refuses_by_name(engine_for, field, named):
     with pytest.raises(Unsupported, match=named):
-        result_of(engine_for("0.5.3", "cpu"), Add("a", 4, 1, **field), model="jamba", settings={})
+        result_of(engine_for("0.7.3", "cpu"), Add("a", 4, 1, **field), model="jamba", settings={})
 
 
 @pytest.mark.parametrize(

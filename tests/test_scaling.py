@@ -7,9 +7,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from conformance.backends.scaling import lacks_weights, scaled
+from conformance.run.replay import replay
+from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Finish, Prefix
-from tests.harness import command_json
-from tests.test_requests import VERSION, kinds, result_of
+from tests.harness import NEWEST, command_json
 
 # About 70 billion parameters, though with narrow heads.
 LARGE = {
@@ -68,9 +69,9 @@ def test_only_a_folder_with_no_weights_is_scaled(tmp_path):
 def test_a_large_model_runs_by_its_config(engine_for, tmp_path, backend, change):
     (tmp_path / "config.json").write_text(json.dumps(LARGE))
     ops = Add("a", 70, 20), Finish("a"), Add("b", 70, 2, prefix=Prefix("a", 70))
-    engine = engine_for(VERSION, backend, change)
-    result = result_of(engine, *ops, model=str(tmp_path), settings=SIZES)
-    assert bool(kinds(result)) == bool(change)
+    engine = engine_for(NEWEST, backend, change)
+    result = replay(engine, Trace(ops, SIZES, str(tmp_path))).result
+    assert bool(result.findings) == bool(change)
     assert change or (result.reached["blocks left behind"] and result.reached["prefix cache hit"])
     assert change or ("outputs compared" in result.reached) == (backend == "cpu")
 
@@ -111,7 +112,7 @@ def test_a_hub_id_with_no_weights_runs_scaled_down(tmp_path):
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
         env |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "no_proxy": "127.0.0.1"}
-        flags = "--vllm", VERSION, "--backend", "cpu", "--model", "org/large"
+        flags = "--vllm", NEWEST, "--backend", "cpu", "--model", "org/large"
         status, result = command_json("replay", trace, *flags, env=env)
         hub.shutdown()
     assert (status, result["reached"]["outputs compared"]) == (0, 2)

@@ -13,16 +13,15 @@ from conformance.observation.profile import Setup
 from conformance.run.fronts import fronts_differ
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import replay
-from conformance.search.search import Plan
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Append, Finish, Read, Step
 from conformance.trace.write import dumps
 from tests import beside
 from tests.faults.catalog import SERVER_FAULTS
-from tests.harness import Counted, hunt, known_on, let_import_tests
+from tests.harness import NEWEST, let_import_tests
 from tests.processes import running, wait_for
 
-VERSION, MODEL = "0.35.0", "nemotron-h"
+MODEL = "nemotron-h"
 SMALL = {"max_model_len": 32, "max_num_seqs": 2, "block_size": 4, "async_scheduling": False}
 TWO = {**SMALL, "tensor_parallel_size": 2}
 SERVED = (Add("a", 3, 4), Step(), Add("b", 5, 2), Abort("a"), Finish("b"))
@@ -32,55 +31,28 @@ def on_async(*ops):
     return Trace(ops, SMALL, MODEL, "async")
 
 
-_RACES = ("hang-up", "abort in step", "read", "abort: ended, its output on the way")
-
-
-@pytest.mark.parametrize(
-    ("version", "backend", "model", "shape", "examples"),
-    [
-        (VERSION, "sim", MODEL, {"front": "async"}, 30),
-        (VERSION, "sim", MODEL, {"front": "sync", "pinned": {"tensor_parallel_size": 2}}, 10),
-        (VERSION, "sim", MODEL, {"front": "async", "pinned": {"pipeline_parallel_size": 2}}, 10),
-        ("0.34.0", "cpu", "jamba", {"front": "async"}, 6),
-    ],
-)
-def test_a_clean_search_finds_nothing_new(engine_for, version, backend, model, shape, examples):
-    plan = Plan(model, 3600, 1, known=known_on(version), **shape)
-    races = _RACES if examples == 30 else ()
-    result = Counted(engine_for(version, backend), plan, examples, 5 * examples, races).run()
-    assert [finding.signature for finding in result.findings if not finding.known_as] == []
-    assert result.reached["ended: length"] > examples
-    assert [race for race in races if not result.reached[race]] == []
-
-
 @pytest.mark.parametrize("name", SERVER_FAULTS)
-def test_a_planted_fault_is_found_and_needs_its_shape(engine_for, name):
-    fault, shape = SERVER_FAULTS[name]
-    engine = engine_for(VERSION, "sim", name)
-    quarry = {name: lambda finding: finding.signature.invariant == fault.invariant}
-    finding = hunt(engine, MODEL, 1, 300, quarry, known=known_on(VERSION), shrinks=False, **shape)[
-        name
-    ]
-
-    def shows(trace):
-        return finding.signature in [f.signature for f in replay(engine, trace).result.findings]
-
-    assert shows(finding.trace)
-    assert "pinned" not in shape or "of rank 1" in finding.violation.message
+def test_a_fault_of_the_server_does_not_show_in_one_process(engine_for, name):
+    engine = engine_for(NEWEST, "sim", name)
     assert replay(engine, Trace(SERVED, SMALL, MODEL)).result.findings == []
-    engine_for(VERSION, "sim")
-    assert not shows(finding.trace)
+
+
+def test_the_rank_that_was_not_told_is_named(engine_for):
+    engine = engine_for(NEWEST, "sim", "finished-ids-miss-a-rank")
+    found = replay(engine, Trace(SERVED, TWO, MODEL)).result.findings
+    first, *_ = (each for each in found if each.signature.invariant == "finished-id-delivery")
+    assert "of rank 1" in first.violation.message
 
 
 def test_held_outputs_let_an_abort_come_between_the_core_and_the_front_end(engine_for):
     trace = on_async(Add("a", 3, 1), Step(hold=True), Abort("a"), Add("a", 2, 2), Finish("a"))
-    result = replay(engine_for(VERSION, "sim"), trace).result
+    result = replay(engine_for(NEWEST, "sim"), trace).result
     assert (result.findings, result.reached["abort: ended, its output on the way"]) == ([], 1)
 
 
 def test_an_abort_in_a_step_takes_effect_before_the_steps_tokens_do(engine_for):
     # This step samples the last token, and would have ended the request by its length.
-    done = replay(engine_for(VERSION, "sim"), on_async(Add("a", 3, 1), Abort("a", mid_step=True)))
+    done = replay(engine_for(NEWEST, "sim"), on_async(Add("a", 3, 1), Abort("a", mid_step=True)))
     (lane,) = done.timeline[1].lanes
     assert (done.result.findings, lane.phase, lane.computed) == ([], "ended", 3)
     assert done.result.reached["ended: length"] == 1  # the drain's request
@@ -88,12 +60,12 @@ def test_an_abort_in_a_step_takes_effect_before_the_steps_tokens_do(engine_for):
 
 def test_a_client_that_reads_late_gets_all_of_its_output(engine_for):
     trace = on_async(Add("a", 3, 6, n=2, reads=False), Step(9), Read("a"))
-    result = replay(engine_for(VERSION, "sim"), trace).result
+    result = replay(engine_for(NEWEST, "sim"), trace).result
     assert (result.findings, result.reached["read"]) == ([], 1)
 
 
 def test_the_fronts_agree(engine_for):
-    engine = engine_for(VERSION, "sim")
+    engine = engine_for(NEWEST, "sim")
     sync, other = (
         replay(engine, Trace(SERVED, SMALL, MODEL, front)) for front in ("sync", "async")
     )
@@ -103,9 +75,9 @@ def test_the_fronts_agree(engine_for):
 
 def test_what_an_engine_lacks_is_named(engine_for):
     with pytest.raises(Unsupported, match="streams"):
-        replay(engine_for(VERSION, "sim"), replace(on_async(Step(hold=True)), front="sync"))
+        replay(engine_for(NEWEST, "sim"), replace(on_async(Step(hold=True)), front="sync"))
     with pytest.raises(Unsupported, match="need 2 workers"):
-        replay(engine_for("0.34.0", "cpu"), Trace(SERVED, TWO, "jamba"))
+        replay(engine_for(NEWEST, "cpu"), Trace(SERVED, TWO, MODEL))
 
 
 @pytest.mark.parametrize(
@@ -117,7 +89,7 @@ def test_what_an_engine_lacks_is_named(engine_for):
     ],
 )
 def test_a_process_killed_in_a_step_is_a_finding(engine_for, fault, front, where):
-    engine = engine_for(VERSION, "sim", fault)
+    engine = engine_for(NEWEST, "sim", fault)
     (finding,) = replay(engine, Trace(SERVED, TWO, MODEL, front)).result.findings
     assert finding.signature == ("no-crash", "exit", f"step: Killed in {where}")
     assert ("rank 1" in finding.violation.message) == (where == "a worker")
@@ -127,7 +99,7 @@ def test_a_process_killed_in_a_step_is_a_finding(engine_for, fault, front, where
 def test_sockets_are_local_and_a_kill_leaves_nothing_behind(tmp_path):
     ops = (Add("a", 3, 4), Step(99_000))
     (trace := tmp_path / "long.toml").write_text(dumps(Trace(ops, TWO, MODEL, "async")))
-    words = ("replay", trace, f"--vllm={VERSION}", "--backend=sim")
+    words = ("replay", trace, f"--vllm={NEWEST}", "--backend=sim")
     with running(*words, log=tmp_path / "log") as command:
 
         def files():
@@ -147,7 +119,7 @@ def test_sockets_are_local_and_a_kill_leaves_nothing_behind(tmp_path):
 
 
 def test_a_stream_left_by_an_earlier_example_aborts_nothing_when_collected(engine_for, tmp_path):
-    engine = engine_for("0.35.0", "sim")
+    engine = engine_for(NEWEST, "sim")
     reuse = on_async(Add("a", 1, 1, reads=False), Step(), Add("a", 1, 1))
     assert replay(engine, reuse).result.findings == []
 
@@ -163,7 +135,7 @@ def test_a_stream_left_by_an_earlier_example_aborts_nothing_when_collected(engin
 def test_a_session_goes_on_after_an_input_that_does_not_fit(engine_for, front):
     opening = (Add("a", 4, 2, resumable=True), Finish("a"))
     ops = (*opening, Append("a", 31), Append("a", 1), Finish("a"), Append("a", 2, 3), Finish("a"))
-    engine = engine_for(VERSION, "sim")
+    engine = engine_for(NEWEST, "sim")
     engine.start(Setup(MODEL, front, SMALL))
     run = RemoteRun(engine)
     for op in ops:

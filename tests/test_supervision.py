@@ -16,36 +16,34 @@ from conformance.search.search import Plan, Search
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Finish, Step
 from tests.beside import apply_directly, die_in_the_next_transition
-from tests.faults.catalog import patch_for
-from tests.harness import command, engine_on, let_import_tests, visit
+from tests.harness import NEWEST, command, let_import_tests, visit
 
 ABORT = Trace((Add("a", 3, 4), Step(), Abort("a")), {"max_model_len": 32, "max_num_seqs": 2})
 
 
 def test_moved_internals_are_named_and_never_pass(engine_for):
     with pytest.raises(EngineError, match=r"--rename \S+Scheduler.deferred_frees=.*renamed_frees"):
-        replay(engine_for("0.34.0", "sim", "moved-internals"), ABORT)
+        replay(engine_for(NEWEST, "sim", "moved-internals"), ABORT)
 
 
 @pytest.mark.vllm
 def test_the_gpu_backend_does_not_fall_back():
     hidden = {"CUDA_VISIBLE_DEVICES": ""}
-    done = command("replay", "free-called-twice", "--vllm=0.7.3", "--backend=gpu", env=hidden)
+    done = command("replay", "free-called-twice", "--vllm=0.5.2", "--backend=gpu", env=hidden)
     assert done.returncode == 3
     assert "the gpu backend needs an accelerator" in done.stderr
 
 
-@pytest.mark.vllm
-def test_an_engine_that_takes_the_machines_memory_is_ended_with_its_stack(monkeypatch):
-    with engine_on("0.34.0", "sim", hang_seconds=60, patch=patch_for("memory-hog")) as engine:
-        replay(engine, Trace((), ABORT.engine))
-        monkeypatch.setattr(watchdog, "_LEAST_FREE_SHARE", 1.0)
-        (finding,) = replay(engine, ABORT).result.findings
+def test_an_engine_that_takes_the_machines_memory_is_ended_with_its_stack(engine_for, monkeypatch):
+    engine = engine_for(NEWEST, "sim", "memory-hog")
+    monkeypatch.setattr(engine, "hang_seconds", 60)
+    replay(engine, Trace((), ABORT.engine))
+    monkeypatch.setattr(watchdog, "_LEAST_FREE_SHARE", 1.0)
+    (finding,) = replay(engine, ABORT).result.findings
     assert finding.signature[:2] == ("no-crash", "memory")
     assert "finish_requests" in finding.violation.detail
 
 
-@pytest.mark.vllm
 def test_waiting_for_a_core_is_no_hang(monkeypatch):
     starved = Mock(pid=1, status=lambda: psutil.STATUS_RUNNING, cpu_times=lambda: (5.0, 1.0))
     starved.oneshot, starved.memory_info = nullcontext, lambda: Mock(rss=1)
@@ -58,7 +56,7 @@ def test_waiting_for_a_core_is_no_hang(monkeypatch):
 
 @pytest.mark.parametrize("front", ["sync", "async"])
 def test_a_failed_step_left_in_flight_does_not_fail_the_next_example(engine_for, front):
-    engine = engine_for("0.35.0", "sim", "sampling-raises")
+    engine = engine_for(NEWEST, "sim", "sampling-raises")
     engine.start(Setup("nemotron-h", front, {"max_model_len": 32, "async_scheduling": True}))
     run = RemoteRun(engine)
     run.apply(Add("a", 3, 4))
@@ -67,7 +65,6 @@ def test_a_failed_step_left_in_flight_does_not_fail_the_next_example(engine_for,
     assert {held for _, held, _ in RemoteRun(engine).call(beside.held)} == {0}
 
 
-@pytest.mark.vllm
 def test_what_a_stand_in_lacks_is_no_crash_of_vllm():
     with pytest.raises(NotImplementedError) as raised:
         exec("raise NotImplementedError('no such kernel')", {"__name__": "conformance.backends.x"})
@@ -77,17 +74,18 @@ def test_what_a_stand_in_lacks_is_no_crash_of_vllm():
 
 def test_an_id_that_equals_one_of_vllms_constants_is_no_leak(engine_for):
     trace = Trace((Add("generate", 3, 1), Step(2)), ABORT.engine)
-    assert replay(engine_for("0.34.0", "sim"), trace).result.findings == []
+    assert replay(engine_for(NEWEST, "sim"), trace).result.findings == []
 
 
 @pytest.mark.parametrize(
     ("version", "backend", "front"),
-    [("0.7.3", "cpu", "sync"), ("0.34.0", "sim", "sync"), ("0.34.0", "sim", "async")],
+    [("0.5.2", "cpu", "sync"), (NEWEST, "sim", "sync"), (NEWEST, "sim", "async")],
 )
 def test_an_operation_that_an_adapter_does_not_handle_is_an_error(
     engine_for, version, backend, front
 ):
-    (engine := engine_for(version, backend)).start(Setup("jamba", front, {}))
+    model = "nemotron-h" if version == NEWEST else "jamba"
+    (engine := engine_for(version, backend)).start(Setup(model, front, {}))
     with pytest.raises(Unsupported, match="no finish operation"):
         visit(engine, apply_directly, Finish("a"))
 
@@ -130,6 +128,6 @@ def test_an_engine_lost_while_a_finding_is_shrunk_is_reported(engine_for, monkey
 
 
 def test_a_pool_that_is_too_small_is_named_with_its_model(engine_for):
-    settings = {"block_size": 4, "max_model_len": 16, "num_gpu_blocks_override": 4}
-    with pytest.raises(SettingsRefused, match="with jamba, num_gpu_blocks_override = 4 is too few"):
-        replay(engine_for("0.34.0", "sim"), Trace((), settings))
+    settings = {"block_size": 4, "max_model_len": 16, "num_gpu_blocks_override": 2}
+    with pytest.raises(SettingsRefused, match="with llama, num_gpu_blocks_override = 2 is too few"):
+        replay(engine_for(NEWEST, "sim"), Trace((), settings, "llama"))

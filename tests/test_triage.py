@@ -1,5 +1,6 @@
 """A finding is known by evidence, and a regression that resembles a known bug is new."""
 
+import time
 from dataclasses import replace
 from math import inf
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from conformance.engines.edits import Edit
-from conformance.findings.results import BY_NEEDS_ALONE, KnownEntry, Result
+from conformance.findings.results import KnownEntry, Result
 from conformance.findings.violations import Signature
 from conformance.process.supervisor.supervised import PATCH_VARIABLE
 from conformance.run.record import Sighting
@@ -15,7 +16,7 @@ from conformance.run.replay import replay
 from conformance.search.search import Plan, Search
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
-from conformance.trace.ops import Abort, Add, Finish, ResetPrefixCache, Step
+from conformance.trace.ops import Abort, Add, ResetPrefixCache, Step
 from conformance.trace.read import read_trace
 from conformance.triage import docket
 from conformance.triage.docket import Docket
@@ -24,15 +25,14 @@ from conformance.triage.known import Known, known_for
 from conformance.triage.needs import traits
 from conformance.triage.replays import judge, weigh_new
 from conformance.triage.shrink import NOT_AGAIN
+from tests.changed import PARENT, aborted, change, parent_fixed_for
 from tests.faults.catalog import patch_for
-from tests.faults.lookalikes import LOOKALIKES
-from tests.harness import command_json, known_on
+from tests.faults.lookalikes import LOOKALIKES, RELEASE
+from tests.harness import NEWEST, command_json, nightly
 from tests.test_suite import suite
 
-VERSION, CASES = "0.35.0", Path(__file__).with_name("cases")
+VERSION, CASES = NEWEST, Path(__file__).with_name("cases")
 KNOWN = known_for(VERSION)
-PARENT = "parallel-sampling-abort-keeps-parent"
-HIDDEN = {"hidden-parent-leak": PARENT, "hidden-full-pool": "sync-load-overdraws-pool"}
 
 
 def signature_of(fixture):
@@ -40,18 +40,20 @@ def signature_of(fixture):
     return Signature(expect.invariant, expect.kind, expect.cause)
 
 
-def judged(engine, trace, fixture, known=KNOWN):
+def judged(engine, trace, fixture, known=None):
     done = replay(engine, trace)
-    judge(engine, done, known, done.result.findings)
+    judge(engine, done, known or known_for(engine.build.version), done.result.findings)
     return next((f for f in done.result.findings if f.signature == signature_of(fixture)), None)
 
 
+@pytest.mark.nightly
 @pytest.mark.parametrize("fixture", LOOKALIKES)
 def test_a_regression_is_new_though_the_bug_that_it_resembles_fires_first(
     engine_for, monkeypatch, fixture
 ):
-    engine, real = engine_for(VERSION, "sim", f"like {fixture}"), shipped_fixtures()[fixture]
-    # Every sighting is judged, so that a slow machine tests as much as a fast one.
+    engine, real = engine_for(RELEASE, "sim", f"like {fixture}"), shipped_fixtures()[fixture]
+    known = known_for(RELEASE)
+    # Every sighting is judged.
     monkeypatch.setattr(docket, "_SHARE", 100.0)
     monkeypatch.setattr(docket, "_SECONDS_BETWEEN", 3.0)
 
@@ -64,7 +66,7 @@ def test_a_regression_is_new_though_the_bug_that_it_resembles_fires_first(
         search.is_over = bool(it(search) and it(search).is_new)
 
     pinned = {**LOOKALIKES[fixture].pinned, "tensor_parallel_size": 1}
-    plan = Plan("nemotron-h", inf, 1, pinned, "sync", KNOWN, 0, earlier=(real,), transitions=25_000)
+    plan = Plan("nemotron-h", inf, 1, pinned, "sync", known, 0, earlier=(real,), transitions=25_000)
     search = Search(engine, plan, stop_once_new)
     search.run()
     found = it(search)
@@ -73,11 +75,19 @@ def test_a_regression_is_new_though_the_bug_that_it_resembles_fires_first(
     assert judged(engine, found.trace, fixture).is_new
 
 
-@pytest.mark.parametrize("case", HIDDEN)
-def test_a_hidden_regression_is_new_in_a_replay_and_its_trace_is_clean_without(engine_for, case):
-    trace, fixture = read_trace(CASES / f"{case}.toml"), HIDDEN[case]
-    assert replay(engine_for(VERSION, "sim"), trace).result.findings == []
-    engine = engine_for(VERSION, "sim", f"like {fixture}")
+@pytest.mark.parametrize(
+    ("version", "case", "fixture"),
+    [
+        (VERSION, "hidden-parent-leak", PARENT),
+        nightly("0.35.0", "hidden-full-pool", "sync-load-overdraws-pool"),
+    ],
+)
+def test_a_hidden_regression_is_new_in_a_replay_and_its_trace_is_clean_without(
+    engine_for, version, case, fixture
+):
+    trace = read_trace(CASES / f"{case}.toml")
+    assert replay(engine_for(version, "sim"), trace).result.findings == []
+    engine = engine_for(version, "sim", f"like {fixture}")
     assert judged(engine, trace, fixture).is_new
     real = judged(engine, shipped_fixtures()[fixture], fixture)
     if fixture == PARENT:
@@ -87,6 +97,7 @@ def test_a_hidden_regression_is_new_in_a_replay_and_its_trace_is_clean_without(e
         assert real.known_as == fixture
 
 
+@pytest.mark.nightly
 def test_a_hidden_regression_fails_fuzz_and_shrinks_away_from_the_known_bug(engine_for, tmp_path):
     flags = (f"--vllm={VERSION}", "--backend=sim", "--front=sync", "--workers=1", "--seed=1")
     search = ("--transitions=3000", "--shrink-time=20s", "--engine=tensor_parallel_size=1")
@@ -98,9 +109,10 @@ def test_a_hidden_regression_fails_fuzz_and_shrinks_away_from_the_known_bug(engi
     assert replay(engine_for(VERSION, "sim"), trace).result.findings == []
 
 
+@pytest.mark.nightly
 @pytest.mark.vllm
 def test_a_hidden_regression_fails_the_suite(tmp_path):
-    arguments = f"--vllm-release={VERSION} --vllm-backend=sim --vllm-shards=1 -k test_search"
+    arguments = f"--vllm-release={RELEASE} --vllm-backend=sim --vllm-shards=1 -k test_search"
     patch = {PATCH_VARIABLE: patch_for("like sync-load-overdraws-pool")}
     done, outcomes = suite(tmp_path, f"{arguments} --vllm-time=1h --vllm-transitions=1500", **patch)
     assert outcomes == {"failure": 1}
@@ -108,21 +120,29 @@ def test_a_hidden_regression_fails_the_suite(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("case", "fixture"),
+    ("version", "case", "fixture"),
     [
-        ("outlives-fix-preemption", "resume-from-unwritten-state"),
-        ("victims-block-was-once-loaded", "resume-from-unwritten-state"),
-        ("outlives-fix-session", "session-resumes-past-stop-token"),
-        ("deadlock-returns-by-loading", "loaded-requests-deadlock"),
-        ("deadlock-hides-another-error", "sessions-deadlock-on-held-blocks"),
-        ("session-row-under-priority", "load-takes-sessions-row-sim"),
+        nightly("0.35.0", "outlives-fix-preemption", "resume-from-unwritten-state"),
+        (VERSION, "victims-block-was-once-loaded", "resume-from-unwritten-state"),
+        (VERSION, "outlives-fix-session", "session-resumes-past-stop-token"),
+        nightly("0.35.0", "deadlock-returns-by-loading", "loaded-requests-deadlock"),
+        (VERSION, "deadlock-hides-another-error", "sessions-deadlock-on-held-blocks"),
+        nightly("0.35.0", "session-row-under-priority", "load-takes-sessions-row-sim"),
     ],
 )
-def test_another_trace_of_a_known_bug_is_known(engine_for, case, fixture):
-    engine, trace = engine_for(VERSION, "sim"), read_trace(CASES / f"{case}.toml")
+def test_another_trace_of_a_known_bug_is_known(engine_for, version, case, fixture):
+    engine, trace = engine_for(version, "sim"), read_trace(CASES / f"{case}.toml")
     found = judged(engine, trace, fixture)
     assert (found.known_as, "passes with its fix" in found.evidence) == (fixture, True)
     assert judged(engine, trace, fixture, Known()), "the fix has outlived its engine"
+
+
+def test_a_known_bug_in_other_company_may_have_either_of_two_needs(engine_for):
+    engine = engine_for(VERSION, "sim")
+    done = replay(engine, read_trace(CASES / "image-outgrows-either-limit.toml"))
+    judge(engine, done, KNOWN, done.result.findings)
+    (found,) = done.result.findings
+    assert (found.signature.kind, found.known_as) == ("livelock", "unsplit-image-outgrows-chunk")
 
 
 def test_two_known_bugs_in_one_trace_are_known(engine_for):
@@ -133,27 +153,37 @@ def test_two_known_bugs_in_one_trace_are_known(engine_for):
     assert judged(engine_for(VERSION, "sim"), trace, fixture).known_as == fixture
 
 
-def test_where_a_fix_does_not_apply_the_needs_decide_and_it_says_so(engine_for, monkeypatch):
+def test_a_bug_whose_fix_does_not_apply_is_not_known_by_its_needs(engine_for, monkeypatch):
     moved = FIXES[PARENT]._replace(edits=(Edit(FIXES[PARENT].edits[0].function, "gone", ""),))
     monkeypatch.setitem(FIXES, PARENT, moved)
     found = judged(engine_for(VERSION, "sim"), shipped_fixtures()[PARENT], PARENT)
-    assert (found.known_as, found.evidence.startswith(BY_NEEDS_ALONE)) == (PARENT, True)
-
-    needless_abort = Trace((Abort("z"), Add("a", 3, 2, n=2), Finish("a")), {}, "nemotron-h")
-    found = judged(engine_for(VERSION, "sim", f"like {PARENT}"), needless_abort, PARENT)
-    assert (found.known_as, "shows without abort" in found.evidence) == (None, True)
+    assert (found.is_new, "fix does not apply to this build" in found.evidence) == (True, True)
 
 
-def test_a_fix_never_undoes_a_change_that_was_made_in_memory(engine_for, tmp_path):
+def test_a_bug_whose_fixture_passes_is_no_candidate(engine_for, tmp_path):
+    engine = engine_for(VERSION, "sim")
+    assert judged(engine, aborted(children=3), PARENT).known_as == PARENT
+    change(engine, tmp_path, parent_fixed_for(children=2))
+    found = judged(engine, aborted(children=3), PARENT)
+    assert found.is_new
+    assert found.evidence.endswith("but that fixture passes on this build.")
+
+
+def test_a_change_to_schedule_leaves_its_bugs_their_fixes(engine_for, tmp_path):
     engine = engine_for(VERSION, "sim")
     (patch := tmp_path / "theirs.py").write_text(
-        "from vllm.v1.engine.output_processor import OutputProcessor as P\n"
-        "code = P.abort_requests.__code__\n"
-        "P.abort_requests.__code__ = code.replace(co_consts=(*code.co_consts, 'changed'))\n"
+        "import inspect\n"
+        "from vllm.v1.core.sched import scheduler as module\n"
+        "text = inspect.getsource(module).replace('scheduled_timestamp', 'began')\n"
+        "exec(compile(text, module.__file__, 'exec'), made := dict(vars(module)))\n"
+        "schedule = inspect.unwrap(module.Scheduler.schedule)\n"
+        "schedule.__code__ = inspect.unwrap(made['Scheduler'].schedule).__code__\n"
     )
     engine.patch(str(patch))
+    names = {name for each in KNOWN.candidates.values() for name in each}
+    in_it = [n for n in names if any(e.function.endswith("r.schedule") for e in FIXES[n].edits)]
     with engine.throwaway():
-        assert "differs from its file" in engine.fix(FIXES[PARENT].edits)
+        assert {engine.fix(FIXES[name].edits) for name in in_it} == {None}
 
 
 def test_a_users_entry_goes_by_signature_alone(engine_for):
@@ -174,6 +204,44 @@ def test_a_sighting_that_replays_replaces_one_that_does_not(engine_for):
     assert found.confirmation == NOT_AGAIN
     noted.note(sighting, real)
     assert (found.confirmation, found.count, found.needs) == (None, 2, ("abort",))
+
+
+def test_a_sighting_is_unjudged_until_a_trace_of_it_has_been_replayed(engine_for):
+    engine, real = engine_for(VERSION, "sim"), aborted(children=2)
+    sighting = Sighting(replay(engine, real).result.findings[0].violation)
+    result = Result(VERSION, "sim", "llama")
+    noted = Docket(engine, result, KNOWN, {}, 0, None, lambda _: None)
+    # This has the bug's needs, and passes with its fix, as it does without.
+    noted.note(sighting, replace(real, ops=(real.ops[0], Abort("z"))))
+    (found,) = result.findings
+    assert (found.is_unjudged, found.is_new, found.known_as) == (True, False, None)
+    noted.sit(is_last=True)
+    assert (found.is_unjudged, found.confirmation) == (True, NOT_AGAIN)
+    noted.note(sighting, real)
+    noted.sit(is_last=True)
+    assert (found.is_unjudged, found.confirmation, found.known_as) == (False, None, PARENT)
+
+
+def test_a_search_finds_the_same_on_a_machine_that_seems_far_slower(engine_for, monkeypatch):
+    engine = engine_for(VERSION, "sim", f"like {PARENT}")
+    for name in ("_SITTING_SECONDS", "_SECONDS_BETWEEN"):
+        monkeypatch.setattr(docket, name, 1.5)
+    pinned = {"tensor_parallel_size": 1, "pipeline_parallel_size": 1}
+    earlier = tuple(
+        read_trace(CASES / f"{n}.toml") for n in ("hidden-parent-leak", "outlives-fix-session")
+    )
+    plan = Plan("llama", inf, 1, pinned, "sync", KNOWN, 2, earlier=earlier, transitions=1200)
+
+    def found():
+        engine.discard()
+        findings = Search(engine, plan).run().findings
+        return [(f.signature, f.trace, f.known_as, f.count, f.checked, f.impact) for f in findings]
+
+    usual, clock = found(), time.monotonic
+    assert any(checked for *_, checked, _ in usual)
+    assert any(impact and not known_as for _, _, known_as, *_, impact in usual)
+    monkeypatch.setattr(time, "monotonic", lambda: 1000 * clock())
+    assert found() == usual
 
 
 def test_needs_are_found_by_taking_each_trait_away(engine_for):
@@ -218,8 +286,8 @@ def test_a_trace_with_both_of_two_needs_that_each_suffice_is_known(engine_for):
     add, *steps = fixture.ops
     limits = fixture.engine | {"long_prefill_token_threshold": 16}
     trace = replace(fixture, ops=(replace(add, count=2), *steps), engine=limits, expect=None)
-    engine = engine_for("0.35.0", "sim")
+    engine = engine_for(VERSION, "sim")
     (finding,) = replay(engine, trace).result.findings
     with engine.throwaway():
-        ruling = Judge(engine, known_on("0.35.0")).rule(finding.signature, trace)
+        ruling = Judge(engine, KNOWN).rule(finding.signature, trace)
     assert ruling.known_as.startswith("unsplit-image-outgrows")

@@ -8,17 +8,21 @@ from conformance.export.patch import patch_for
 from tests.harness import python_of
 
 
+def package_of(version):
+    (package,) = python_of(version).parents[1].glob("lib/*/site-packages/vllm")
+    return package
+
+
 def copy_of(version, folder):
     """With none of what a build makes."""
-    (source,) = python_of(version).parents[1].glob("lib/*/site-packages/vllm")
     built = shutil.ignore_patterns("__pycache__", "*.so", "_version.py", "third_party", "vllm-rs")
-    shutil.copytree(source, folder / "vllm", ignore=built)
+    shutil.copytree(package_of(version), folder / "vllm", ignore=built)
     (folder / "PKG-INFO").write_text(f"Name: vllm\nVersion: {version}\n")
     return folder
 
 
 def change(tree, *edits):
-    for function, old, new in edits:
+    for function, old, new, _ in edits:
         module, _, name = function.partition(":")
         path = tree / "vllm" / f"{module.replace('.', '/')}.py"
         before, definition, after = path.read_text().partition(f"def {name.rpartition('.')[2]}(")
@@ -39,12 +43,6 @@ def changed(tree, *edits):
     finally:
         for path, text in before.items():
             path.write_text(text)
-
-
-def rename_everywhere(tree, old, new):
-    for path in tree.glob("vllm/v1/**/*.py"):
-        if old in (text := path.read_text()):
-            path.write_text(text.replace(old, new))
 
 
 def git(tree, *words):

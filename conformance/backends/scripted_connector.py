@@ -17,6 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
+from conformance.names import has
 from conformance.trace.ops import LATER, Add, Transfer
 
 
@@ -55,7 +56,8 @@ class ScriptedConnector(KVConnectorBase_V1, SupportsHMA):
         self._ranks = range(vllm_config.parallel_config.world_size)
         self._block = vllm_config.cache_config.block_size
         # Earlier releases keep a group's block size in its spec.
-        specs = (getattr(each, "kv_cache_spec", each) for each in kv_cache_config.kv_cache_groups)
+        groups, is_own = kv_cache_config.kv_cache_groups, has("KVCacheGroup.block_size")
+        specs = (each if is_own else each.kv_cache_spec for each in groups)
         self._block_sizes = [spec.block_size for spec in specs]
         self._is_one_table = len(kv_cache_config.kv_cache_groups) == 1
         self._has_state = kv_cache_config.has_mamba_layers

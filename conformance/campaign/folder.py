@@ -128,10 +128,15 @@ class Folder:
         replayed: Collection[Path],
     ) -> _Entry:
         assert finding.path
-        ops, known = len(finding.trace.ops), bool(finding.known_as) or finding.is_ours
+        ops, known = (
+            len(finding.trace.ops),
+            bool(finding.known_as or finding.is_ours or finding.is_unjudged),
+        )
         ours = _Entry(finding.path.name, ops, outcome.started[:10], known)
         if (other := index.get(finding.signature)) is None:
             return ours
+        if finding.is_unjudged:
+            return other if (self.path / other.file).exists() else ours
         # If it was replayed and yet is shorter than ours, it no longer shows the finding.
         path = self.path / other.file
         stands = other.length < ours.length and path not in replayed and path.exists()

@@ -32,14 +32,17 @@ class Campaign:
         folder: Path,
         strict: bool,
         extra_settings: Collection[str] = (),
-        reads_corpus: bool = True,
+        is_repeatable: bool = False,
     ) -> None:
+        """In a repeatable run, no shard hears what earlier runs or other shards have kept."""
+        self._is_repeatable = is_repeatable
         self.outcome: Outcome | None = None
         self._order, self._strict = order, strict
         self._folder = Folder(folder)
         self._started = now()
         self._shards: list[Shard] = []
         self._releases: set[str | None] = set()
+        self._said: set[str] = set()
         self._saved: object = None
         self._save_due = 0.0
         nothing = Result(order.vllm.version if order.vllm else "unknown", order.backend, "no model")
@@ -52,7 +55,7 @@ class Campaign:
                 self.notes.append(f"a trace is not replayed: {path}: its model is not this run's")
             elif trace.ops or trace.engine:
                 self._earlier.append((path, trace))
-        stored = corpus_folder.read(folder, extra_settings) if reads_corpus else []
+        stored = [] if is_repeatable else corpus_folder.read(folder, extra_settings)
         # Those of one engine stay together, and so go to one shard.
         self._stored = sorted(stored, key=lambda trace: repr((trace.engine, trace.model)))
         self._entries: list[Entry] = []
@@ -123,9 +126,13 @@ class Campaign:
             self._entries = nlargest(
                 corpus_folder.MOST_FROM_A_RUN, self._entries + entries, key=lambda each: each.worth
             )
-            self._cluster.tell_others(shard, entries)
+            if not self._is_repeatable:
+                self._cluster.tell_others(shard, entries)
         for line in shard.news.lines:
-            self._say(line)
+            # Several shards may have the same to say.
+            if line not in self._said:
+                self._said.add(line)
+                self._say(line)
         if shard.news.error and len(self._shards) > 1 and not all(p.is_done for p in self._shards):
             first_line = str(shard.news.error).partition("\n")[0]
             self._say(f"Shard {shard.number + 1} has stopped: {first_line}")

@@ -18,7 +18,7 @@ def merged(results: Sequence[Result]) -> Result:
     alike: dict[Signature, list[Finding]] = {}
     for finding in total.findings:
         alike.setdefault(finding.signature, []).append(finding)
-    total.findings = sorted(map(_best, alike.values()), key=lambda finding: finding.first_seen_s)
+    total.findings = list(map(_best, alike.values()))
     return total
 
 
@@ -26,9 +26,15 @@ def _best(findings: list[Finding]) -> Finding:
     """Machines may run different releases, and what is new on one of them is new."""
 
     def rank(f: Finding) -> tuple[float, ...]:
-        standing = not f.is_new, not f.is_ours, bool(f.known_as), f.confirmation == NOT_AGAIN
-        is_unjudged = not f.evidence, not f.status
-        return *standing, *is_unjudged, length(len(f.trace.ops)), not f.timeline, not f.confirmation
+        standing = (
+            not f.is_new,
+            not f.is_ours,
+            f.is_unjudged,
+            bool(f.known_as),
+            f.confirmation == NOT_AGAIN,
+        )
+        is_bare = not f.evidence, not f.status
+        return *standing, *is_bare, length(len(f.trace.ops)), not f.timeline, not f.confirmation
 
     return replace(
         min(findings, key=rank),

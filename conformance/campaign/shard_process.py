@@ -5,7 +5,7 @@ import os
 import pickle
 import time
 import traceback
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import execnet
 from hypothesis.configuration import set_hypothesis_home_dir
@@ -16,7 +16,7 @@ from conformance.campaign.journal import Journal
 from conformance.campaign.order import News, Order
 from conformance.engines import EngineError
 from conformance.process.supervisor.supervised import SupervisedEngine, Target
-from conformance.releases import choice
+from conformance.releases import catalog, choice
 from conformance.run.model_choice import choose_models
 from conformance.search.search import Plan, Search
 from conformance.trace.errors import BadInput
@@ -76,12 +76,10 @@ class _ShardProcess:
         like = Target(order.backend, None, order.hang_seconds, order.patch, renames=order.renames)
         target = choice.target_for(release, like, self._say)
         self._news.activity = "loading vLLM"
-        with ExitStack() as stack:
-            engine = stack.enter_context(SupervisedEngine(target, self._pulse, journal.log))
+        with SupervisedEngine(target, self._pulse, journal.log) as engine:
             baseline = None
             if order.baseline:
-                base = choice.baseline_for(order.baseline, engine, self._say)
-                baseline = stack.enter_context(Baseline(base, engine, self._pulse))
+                baseline = Baseline(choice.baseline_for(order.baseline, engine, self._say), engine)
             model, *more_models = choose_models(engine.build, order.models, order.seed)
             version = order.assumed_version or engine.build.version
             plan = Plan(
@@ -101,6 +99,8 @@ class _ShardProcess:
                 ALL_PRESETS in order.models,
             )
             search = self._searching = Search(engine, plan, self._progressed, baseline)
+            search.result.notes += (notes := catalog.notes_on_age(version))
+            self._news.lines += [f"Note: {note}" for note in notes]
             self._news.result = search.result
             self._tell()
             search.run()

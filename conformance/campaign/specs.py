@@ -12,10 +12,14 @@ from conformance.trace.errors import BadInput, shown
 _BYTES_FOR_EACH_WORKER = 2 << 30
 
 
-def local_specs(workers: int | None, devices: int, devices_each: int) -> list[str]:
+def local_specs(
+    workers: int | None, devices: int, devices_each: int, is_repeatable: bool = False
+) -> list[str]:
     """The spec of each shard on this machine. With no devices, they share the cores."""
     if not devices:
-        fitting = psutil.virtual_memory().available // _BYTES_FOR_EACH_WORKER
+        # The shards decide what a seed gives, so then their number must not go by the load.
+        memory = psutil.virtual_memory()
+        fitting = (memory.total if is_repeatable else memory.available) // _BYTES_FOR_EACH_WORKER
         cores = len(os.sched_getaffinity(0))
         return ["popen"] * (max(1, min(cores, fitting)) if workers is None else workers)
     workers = max(1, devices // devices_each) if workers is None else workers

@@ -82,6 +82,7 @@ class _Finding(_Signed):
     checked: int = 0
     status: Literal["introduced", "pre-existing"] | None = None
     is_ours: bool = False
+    is_unjudged: bool = False
     needs: tuple[str, ...] | None = None
     impact: _Plain | None = None
 
@@ -110,6 +111,8 @@ class _Run(msgspec.Struct):
     fixed: list[str] = []
     coverage: dict[str, Coverage] = {}
     growth: list[tuple[float, int]] = []
+    proven: list[str] = []
+    unproven: dict[str, str] = {}
 
 
 class _Index(msgspec.Struct):

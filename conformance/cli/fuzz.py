@@ -82,13 +82,12 @@ def run(options: Namespace) -> int:
         deployed_sizes=deployment.sizes if deployment else None,
         ends_at_first_failure=bool(flags.baseline and not (asked_seconds or transitions)),
     )
-    # A seed promises the same run again, which what earlier runs have kept would change.
-    reads_corpus = options.seed is None
-    campaign = Campaign(order, options.out, options.strict, flags.extra_settings, reads_corpus)
+    is_repeatable = options.seed is not None
+    campaign = Campaign(order, options.out, options.strict, flags.extra_settings, is_repeatable)
     for note in campaign.notes:
         say(f"warning: {one_line(note)}")
     if release and not flags.vllm and release.version != VERSIONS[-1]:
-        wanted = "every preset" if ALL_PRESETS in models else ", ".join(models) or "jamba"
+        wanted = "every preset" if ALL_PRESETS in models else ", ".join(models)
         say(
             f"Taking vLLM {release.version}, the newest with {wanted}. "
             f"The newest of all is --vllm {VERSIONS[-1]}"
@@ -97,7 +96,9 @@ def run(options: Namespace) -> int:
     backend = asked = flags.backend_for(release)
     if workers or not given:
         choice.python_for(flags.baseline, say)
-        local, backend = _on_this_machine(release, backend, workers, devices_for(pinned))
+        local, backend = _on_this_machine(
+            release, backend, workers, devices_for(pinned), is_repeatable
+        )
     specs = [(spec, backend) for spec in local] + [(spec, asked) for spec in given]
     budgets = [f"{seconds:g} s"] * (seconds < inf)
     budgets += [counted(transitions, "transition")] if transitions else []
@@ -109,18 +110,22 @@ def run(options: Namespace) -> int:
         # A new finding matters more than a shard that failed, as it does to `report`.
         if not (campaign.outcome and campaign.outcome.fails):
             raise
-        if flags.baseline and not any(finding.status for finding in campaign.outcome.new):
-            raise
         say(f"error: {error}")
         return FOUND
     finally:
-        if campaign.outcome and (campaign.outcome.result.transitions or campaign.outcome.new):
-            show_outcome(campaign.outcome, options.json)
+        if (so_far := campaign.outcome) and (
+            so_far.result.transitions or so_far.new or so_far.unjudged
+        ):
+            show_outcome(so_far, options.json)
     return exit_status(outcome)
 
 
 def _on_this_machine(
-    release: Release | None, backend: str, workers: int | None, devices_each: int
+    release: Release | None,
+    backend: str,
+    workers: int | None,
+    devices_each: int,
+    is_repeatable: bool,
 ) -> tuple[list[str], str]:
     python = choice.python_for(release, say)
     found = device_report(Target(backend, python)) if backend in ("auto", "gpu") else Devices(0)
@@ -132,6 +137,6 @@ def _on_this_machine(
         # One shard is enough to say what is missing.
         workers = 1
     try:
-        return local_specs(workers, devices, devices_each), backend
+        return local_specs(workers, devices, devices_each, is_repeatable), backend
     except BadInput as error:
         raise BadInput(f"--workers: {error}") from None

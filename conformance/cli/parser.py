@@ -20,6 +20,11 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     command: ArgumentParser = options.parser
     if flags := [word.partition("=")[0] for word in strangers if word.startswith("--")]:
         command.error(unknown("flag", flags[0], command._option_string_actions))
+    # The words of a serve line that was not quoted may be keys.
+    if strangers and getattr(options, "config", None):
+        command.error(
+            "there are words that it does not take; put the whole command after --config in quotes"
+        )
     if strangers:
         command.error(f"unrecognized arguments: {' '.join(strangers)}")
     return options
@@ -46,7 +51,12 @@ def build_parser() -> ArgumentParser:
         help="stop after about this many, over all shards, however long that takes; "
         "with --time too, at whichever comes first",
     )
-    fuzz.add_argument("--seed", metavar="N", help="gives the same operations (default: a new one)")
+    fuzz.add_argument(
+        "--seed",
+        metavar="N",
+        help="gives the same operations, and with --transitions the same verdict "
+        "(default: a new one)",
+    )
     fuzz.add_argument(
         "--out",
         type=Path,
@@ -84,7 +94,8 @@ def build_parser() -> ArgumentParser:
     fuzz.add_argument(
         "--shrink-time",
         metavar="TIME",
-        help="the most spent on shrinking each new finding (default: 60s; with --baseline, 15s)",
+        help="the most work on shrinking each new finding, as an idle core's time "
+        "(default: 60s; with --baseline, 15s)",
     )
     _engine_flags(fuzz)
 
@@ -116,6 +127,16 @@ def build_parser() -> ArgumentParser:
         "--pool",
         metavar="N",
         help="size the pool for this many requests of the model's length, from 1 (default: 8)",
+    )
+    for_logs.add_argument(
+        "--hash-tokens",
+        metavar="N",
+        help="how many tokens each hash ID stands for (default: what the lengths show)",
+    )
+    for_logs.add_argument(
+        "--time-unit",
+        metavar="s|ms|us|ns",
+        help="of the timestamps (default: what their form shows)",
     )
     for_logs.add_argument(
         "--out",

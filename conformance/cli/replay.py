@@ -11,7 +11,7 @@ from conformance.cli.flags import EngineFlags, parsed
 from conformance.cli.output import say, show
 from conformance.cli.workloads import Workloads, is_workload
 from conformance.deployment.resolve import FEATURES, Deployment
-from conformance.engines import EngineError
+from conformance.engines import EngineError, SettingsRefused
 from conformance.engines.observable import refuse_unobservable
 from conformance.findings.results import Replay, Status
 from conformance.process.supervisor.supervised import SupervisedEngine
@@ -28,6 +28,7 @@ from conformance.trace.read import read_trace
 from conformance.trace.settings import parse_assignments
 from conformance.triage import replays as triage
 from conformance.triage.baseline import Baseline
+from conformance.triage.proofs import Proofs
 
 
 def run(options: Namespace) -> int:
@@ -60,6 +61,7 @@ def run(options: Namespace) -> int:
                 if flags.baseline:
                     target = choice.baseline_for(flags.baseline, engine, say)
                     baseline = stack.enter_context(Baseline(target, engine))
+                proofs = Proofs(engine, flags.known(engine), baseline)
                 for path, trace in traces:
                     with _going_on(statuses, f"{path}: "):
                         for done in (
@@ -67,16 +69,19 @@ def run(options: Namespace) -> int:
                             if is_workload(path)
                             else _replays(engine, baseline, flags, path, trace, front)
                         ):
+                            proofs.prove_for(done)
                             if not options.json:
                                 show(("\n" if replays else "") + text.describe_replay(done))
                             replays.append(done)
         is_whole = not any(statuses)
     finally:
         fails = any(done.fails(options.strict) for done in replays)
-        verdict = Status.INCOMPLETE if not is_whole else Status.FAILED if fails else Status.PASSED
+        is_blind = not fails and any(done.result.unproven for done in replays)
+        verdict = Status.FAILED if fails else Status.PASSED
+        verdict = Status.INCOMPLETE if is_blind or not is_whole else verdict
         if options.json and replays:
             show(json_result.replays_json(replays, verdict))
-    return max(statuses) or (FOUND if fails else 0)
+    return max(statuses) or (FOUND if fails else NO_ENGINE if is_blind else 0)
 
 
 @contextmanager
@@ -126,18 +131,21 @@ def _replays(
 ) -> Iterator[Replay]:
     first = None
     for each in FRONTS if front == "both" else (front or trace.front,):
-        done = replay(
-            engine,
-            replace(trace, front=each),
-            model=flags.model,
-            show_aftermath=True,
-            every_row=front == "both",
-        )
-        triage.judge(engine, done, flags.known(engine), done.result.findings)
-        triage.weigh_new(engine, done)
-        if baseline:
-            triage.compare(baseline, done, path.stem)
-            triage.compare_costs(baseline, engine, done, flags.known(engine))
+        on_front = replace(trace, front=each)
+        try:
+            done = replay(
+                engine, on_front, model=flags.model, show_aftermath=True, every_row=front == "both"
+            )
+        except SettingsRefused as refusal:
+            if not baseline:
+                raise
+            done = triage.of_refusal(baseline, engine, on_front, refusal)
+        else:
+            triage.judge(engine, done, flags.known(engine), done.result.findings)
+            triage.weigh_new(engine, done)
+            if baseline:
+                triage.compare(baseline, done, path.stem)
+                triage.compare_costs(baseline, engine, done, flags.known(engine))
         done.path = path
         for finding in done.result.findings:
             finding.path = path

@@ -8,11 +8,13 @@ from conformance.cli.flags import parsed
 from conformance.cli.output import say
 from conformance.findings.results import Replay
 from conformance.process.supervisor.supervised import SupervisedEngine
-from conformance.report import traces
+from conformance.report import traces, wording
 from conformance.run.model_choice import choose_model
 from conformance.run.workload import Load, replay_workload, setup_for
 from conformance.trace import values, workload
+from conformance.trace.log_units import MILLISECONDS_IN
 from conformance.trace.model import Trace
+from conformance.trace.read import MAX_LENGTH
 from conformance.triage.shrink import shrink
 
 _POOL, _LARGEST_POOL = 8.0, 10_000
@@ -23,21 +25,37 @@ def is_workload(path: Path) -> bool:
     return path.suffix.lower() == workload.SUFFIX
 
 
+def _how_read(log: workload.Log) -> str:
+    return (
+        f"the log was read as {wording.counted(log.requests, 'request')} in {log.seconds:g} s, "
+        f"with --time-unit {log.time_unit} and --hash-tokens {log.hash_tokens}"
+    )
+
+
 class Workloads:
     def __init__(self, options: Namespace, paths: Iterable[Path]) -> None:
         """Every line is checked here, before any engine starts."""
         self._aborts = parsed("--aborts", options.aborts, lambda v: values.number(v, 0, 1)) or 0.0
         self._seed = parsed("--seed", options.seed, lambda v: values.whole(v, 0)) or 0
         pool = parsed("--pool", options.pool, lambda v: values.number(v, 1, _LARGEST_POOL))
-        self._loads = {path: Load(workload.longest_request(path), pool or _POOL) for path in paths}
+        size = parsed(
+            "--hash-tokens", options.hash_tokens, lambda v: values.whole(v, 1, MAX_LENGTH)
+        )
+        unit = parsed(
+            "--time-unit", options.time_unit, lambda v: values.choice(v, "unit", MILLISECONDS_IN)
+        )
+        self._loads = {p: Load(workload.survey(p, size, unit), pool or _POOL) for p in paths}
         self._out: Path = options.out
 
     def replay(self, engine: SupervisedEngine, path: Path, on: Trace, front: str) -> Replay:
         """`on` has the model and the settings that were asked for."""
         model, _ = choose_model(engine.build, on.model)
-        setup = setup_for(engine, model, front, on.engine, self._loads[path])
-        done = replay_workload(engine, setup, workload.operations(path, self._aborts, self._seed))
+        load = self._loads[path]
+        setup = setup_for(engine, model, front, on.engine, load)
+        ops = workload.operations(load.log, self._aborts, self._seed)
+        done = replay_workload(engine, setup, ops)
         done.path = path
+        done.result.notes.append(_how_read(load.log))
         for finding in done.result.findings:
             say(f"Shrinking a {finding.signature.invariant} finding")
             shrink(engine, finding, setup.settings, _SHRINK_SECONDS, halves=True)

@@ -1,32 +1,35 @@
 """Which of the bugs that are open in a release a deployment can meet.
 
 "No" goes by what a bug takes, which its fixture says. "Yes" is a replay that shows the bug with the
-deployment's features, on its kinds of cache. Anything else is "unknown".
+deployment's features, on its kinds of cache. Anything else is "unknown", and so is a "no" that
+rests on what could not be read.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import cache, partial
 from random import Random
 from typing import Literal, NamedTuple
 
-from conformance.deployment.resolve import AMOUNTS, FEATURES, Deployment
+from conformance.deployment.resolve import Deployment
 from conformance.findings.impact import Impact
 from conformance.findings.violations import Signature
 from conformance.model.caches import blocks_for_one
+from conformance.observation.served import AMOUNTS, FEATURES
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import CANNOT_RUN, start_for
 from conformance.search import fitting, moves
 from conformance.search.mutation import Mutator
 from conformance.trace.fixtures import shipped_fixtures
-from conformance.trace.model import SCRIPTED_CONNECTOR, Expect, Trace, connector_in
+from conformance.trace.model import SCRIPTED_CONNECTOR, Expect, Settings, Trace, connector_in
 from conformance.trace.ops import OPS
 from conformance.triage.evidence import Judge
 from conformance.triage.impact import impact_of_fixture
 from conformance.triage.known import known_for
-from conformance.triage.needs import CONNECTOR, PRESSURE, traits
+from conformance.triage.needs import CONNECTOR, PRESSURE
 from conformance.versions import in_range
 
 _POOL = "num_gpu_blocks_override"
@@ -53,14 +56,34 @@ def answer_for(
     candidates = [trace for trace, lack in zip(traces, lacks, strict=True) if not lack]
     answer = Answer(bug, "no", "", main.title or bug, (), impact_of_fixture(bug), main.source)
     if not candidates:
-        fewest: list[str] = min(lacks, key=len)
-        return answer._replace(reason=f"it takes {' and '.join(fewest)}")
+        return _without_replay(deployment, answer, traces, lacks)
     answer = answer._replace(avoid=tuple(_ways_round(candidates[0])))
     if any(shows(deployment, version, engine_for, bug, trace) for trace in candidates):
         reason = f"a replay on {deployment.preset} shows it with this configuration's features"
         return answer._replace(affected="yes", reason=reason)
     reason = "this configuration has all that it is known to take, but no replay showed it"
     return answer._replace(affected="unknown", reason=reason)
+
+
+def _without_replay(
+    deployment: Deployment, answer: Answer, traces: list[Trace], lacks: list[list[str]]
+) -> Answer:
+    """`lacks` has what each of the bug's fixtures takes in vain."""
+    sure = [[need for need in lack if not _doubt(deployment, need)] for lack in lacks]
+    if all(sure):
+        fewest: list[str] = min(sure, key=len)
+        return answer._replace(reason=f"it takes {' and '.join(fewest)}")
+    lack, avoid = lacks[sure.index([])], tuple(_ways_round(traces[sure.index([])]))
+    doubts = " and ".join(dict.fromkeys(_doubt(deployment, need) for need in lack))
+    reason = f"it takes {' and '.join(lack)}, which was not seen, but {doubts}"
+    return answer._replace(affected="unknown", reason=reason, avoid=avoid)
+
+
+def _doubt(deployment: Deployment, need: str) -> str:
+    for about, reason in deployment.doubts:
+        if any(fnmatchcase(each, pattern) for each in need.split(" or ") for pattern in about):
+            return reason
+    return ""
 
 
 def worst_first(answer: Answer) -> tuple[object, ...]:
@@ -92,17 +115,13 @@ def _settings_taken(trace: Trace) -> list[str]:
 
 def _lacking(deployment: Deployment, trace: Trace) -> list[str]:
     assert trace.expect
-    has = {*traits(Trace((), deployment.features)), *deployment.layers, *deployment.connector}
     lacking = [
         "a connector" if need == CONNECTOR else need
         for need in (*_settings_taken(trace), *trace.expect.takes)
-        if has.isdisjoint(need.split(" or "))
+        if deployment.traits.isdisjoint(need.split(" or "))
     ]
     if "add.images" in trace.expect.needs and not deployment.profile.encoder_cache:
         lacking.append("a model that sees images")
-    is_scripted = SCRIPTED_CONNECTOR in str(deployment.features.get("kv_transfer_config"))
-    if "add.remote" in trace.expect.needs and CONNECTOR in has and not is_scripted:
-        lacking.append("another connector than offloading")
     if "add.resumable" in trace.expect.needs and deployment.profile.pools:
         lacking.append("a model that generates")
     return lacking
@@ -155,7 +174,7 @@ def _sightings(
     """The fixture's own operations, and then a few that are like them."""
     expect = fixture.expect or Expect()
     random = Random(0)
-    for trace in _variants(engine, deployment, fixture):
+    for trace in _variants(engine, deployment.preset, _features_for(deployment, fixture), fixture):
         with suppress(*CANNOT_RUN):
             start_for(engine, trace)
             mutator = Mutator(random, engine.profile, lambda: fixture.ops)
@@ -170,9 +189,18 @@ def _sightings(
                         yield signature, replace(trace, ops=seen.ops)
 
 
-def _variants(engine: SupervisedEngine, deployment: Deployment, fixture: Trace) -> Iterator[Trace]:
+def _features_for(deployment: Deployment, fixture: Trace) -> Settings:
+    """Of several connectors, with the one that is most like the fixture's."""
+    offloads = "kv_offloading_size" in fixture.engine
+    choices = deployment.features_by_connector
+    return max(choices, key=lambda features: ("kv_offloading_size" in features) == offloads)
+
+
+def _variants(
+    engine: SupervisedEngine, preset: str, features: Settings, fixture: Trace
+) -> Iterator[Trace]:
     assert fixture.expect
-    own, features = fixture.engine, deployment.features
+    own = fixture.engine
     sizes = {name: value for name, value in own.items() if name not in FEATURES}
     # How large a feature is set is part of the fixture's arithmetic.
     settings = sizes | features | {n: own[n] for n in AMOUNTS.keys() & own.keys() & features.keys()}
@@ -181,7 +209,7 @@ def _variants(engine: SupervisedEngine, deployment: Deployment, fixture: Trace) 
         settings["kv_transfer_config"] = own["kv_transfer_config"]
     if not features["enable_chunked_prefill"]:
         settings.pop("max_num_batched_tokens", None)
-    trace = Trace(fixture.ops, settings, deployment.preset, fixture.front)
+    trace = Trace(fixture.ops, settings, preset, fixture.front)
     if not isinstance(blocks := own.get(_POOL), int):
         yield trace
         return

@@ -1,65 +1,32 @@
-"""What vLLM makes of a configuration, and the small engine that stands for it.
-
-Only the settings that are named here are ever passed on, so a key or a token cannot reach a report.
-"""
+"""The small engine that stands for a deployment, and what that leaves in doubt."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from conformance.deployment.words import Words
+from conformance.engines import EngineError
 from conformance.model.caches import caches_of
 from conformance.observation.profile import Profile, Setup
+from conformance.observation.served import (
+    AMOUNTS,
+    BLOCK,
+    CONNECTOR,
+    FEATURES,
+    SPECULATION,
+    Connector,
+    Served,
+    ServeLine,
+    without_text,
+)
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.trace import values
-from conformance.trace.errors import BadInput
-from conformance.trace.model import PRESETS_WITH_EAGLE, SCRIPTED_CONNECTOR, Settings, connector_in
+from conformance.trace.model import PRESETS_WITH_EAGLE, SCRIPTED_CONNECTOR, Settings, Trace
+from conformance.triage.needs import traits
 
-BLOCK = 16  # the least that CUDA takes
-_CONNECTOR, _SPECULATION = "kv_transfer_config", "speculative_config"
-_SWITCHES = (
-    "async_scheduling",
-    "async_scheduling_depth",
-    "cache_aware_admission_threshold",
-    "cache_aware_admission_window",
-    "disable_chunked_mm_input",
-    "disable_hybrid_kv_cache_manager",
-    "enable_chunked_prefill",
-    "enable_lora",
-    "enable_mamba_shared_prefix_checkpoint",
-    "enable_prefix_caching",
-    "enable_prompt_embeds",
-    "long_prefill_token_threshold_adaptive",
-    "mamba_cache_mode",
-    "prefill_schedule_interval",
-    "runner",
-    "scheduler_reserve_full_isl",
-    "scheduling_policy",
-    "stream_interval",
-    "watermark",
-)
-# Each switches a feature on by its size. This is the size that suits a small engine.
-AMOUNTS: Settings = {
-    "kv_offloading_size": 2**-10,
-    "long_prefill_token_threshold": BLOCK,
-    "max_async_kv_loads_per_step": 1,
-    "max_loras": 2,
-    "max_num_inflight_kv_loads": 1,
-    "max_num_scheduled_tokens": BLOCK,
-    "pipeline_parallel_size": 2,
-    "prefix_cache_retention_interval": BLOCK,
-    "prefix_match_unit": BLOCK // 2,
-}
-_EVENTS = "kv_events_config"
-FEATURES = frozenset((*_SWITCHES, *AMOUNTS, _CONNECTOR, _SPECULATION, _EVENTS))
-_SIZES = (
-    "block_size",
-    "max_model_len",
-    "max_num_batched_tokens",
-    "max_num_seqs",
-    "num_gpu_blocks_override",
-)
-_OF_THE_MODEL = ("hf_overrides", "language_model_only", "limit_mm_per_prompt", "revision")
-_OF_SPECULATION = ("num_speculative_tokens", "num_speculative_tokens_per_batch_size")
+__all__ = ["BLOCK", "FEATURES", "Deployment", "resolve"]
+
+OFFLOADING, STAGES = "kv_offloading_size", "pipeline_parallel_size"
+_OPTIONS, _OFFLOADER = "kv_connector_extra_config", "OffloadingConnector"
 _OF_OFFLOADING = (
     "blocks_per_chunk",
     "eviction_policy",
@@ -67,6 +34,14 @@ _OF_OFFLOADING = (
     "store_threshold",
     "sync_load_budget_bytes",
 )
+_MOST_OFFLOADED_GIB = 1.0  # for a log of requests, which runs on the deployment's own model
+
+
+class Doubt(NamedTuple):
+    """Why a deployment may have a trait that it does not show."""
+
+    about: tuple[str, ...]  # patterns of traits
+    reason: str
 
 
 class Deployment(NamedTuple):
@@ -76,8 +51,10 @@ class Deployment(NamedTuple):
     preset: str  # with the same kinds of cache
     features: Settings  # for that preset, at small sizes, with vLLM's defaults spelled out
     notes: tuple[str, ...]
-    # Its own connector's name and switches, where the features may have the scripted one.
-    connector: frozenset[str] = frozenset()
+    traits: frozenset[str]  # all that a fixture's `needs` and `takes` may ask of it
+    doubts: tuple[Doubt, ...]
+    # A small engine has one connector. These stand for each, and the first is in `features`.
+    connectors: tuple[Settings, ...]
 
     @property
     def sizes(self) -> Settings:
@@ -91,9 +68,9 @@ class Deployment(NamedTuple):
         }
 
     @property
-    def layers(self) -> set[str]:
-        """What a fixture's `takes` may ask of a model."""
-        return layers_of(self.profile)
+    def features_by_connector(self) -> list[Settings]:
+        rest = {k: v for k, v in self.features.items() if k not in (OFFLOADING, CONNECTOR)}
+        return [rest | each for each in self.connectors] or [rest]
 
 
 def layers_of(profile: Profile) -> set[str]:
@@ -103,79 +80,130 @@ def layers_of(profile: Profile) -> set[str]:
     return kinds | set(filter(shapes.get, shapes))
 
 
-def resolve(engine: SupervisedEngine, words: Words) -> Deployment:
+def resolve(engine: SupervisedEngine, line: ServeLine) -> Deployment:
     """The engine should be on `sim`, where a model's config is enough."""
     with values.at("--config"):
-        given = engine.serve_settings(words.words)
-        if not isinstance(name := given.pop("model", None), str):
-            raise BadInput("it names no model")
-        beside = words.folder / name
-        model = values.model(str(beside) if values.existing_folder(str(beside)) else name)
-    settings = {key: given[key] for key in (*FEATURES, *_SIZES, *_OF_THE_MODEL) if key in given}
-    notes = list(_stand_in_for_connector(settings))
-    _publish_nothing(settings)
-    speculation: Any = settings.pop(_SPECULATION, None)
-    stages = settings.pop("pipeline_parallel_size", 1)
-    # Neither a drafter nor a stage changes the kinds of cache, and both are slow to start.
-    engine.start(Setup(model, "sync", dict(sorted(settings.items()))))
-    profile = engine.profile
-    if stages != 1:
-        settings["pipeline_parallel_size"] = stages
+        served: Served = engine.serve_settings(line)
+    profile, unread = _own_profile(engine, served)
+    settings, preset = dict(served.settings), _preset_for(profile, bool(served.speculation))
     features = {
         name: AMOUNTS.get(name, value)
-        for name, value in sorted(settings.items())
+        for name, value in settings.items()
         if name in FEATURES and (value or name not in AMOUNTS)
     }
-    features |= {
-        "enable_prefix_caching": profile.caches_prefixes,
-        "enable_chunked_prefill": profile.chunks_prompts,
-    }
-    features |= {"runner": "pooling"} if profile.pools else {}
-    preset = _preset_for(profile, speculation)
-    if speculation:
-        features[_SPECULATION] = _drafter(speculation, preset)
-        settings[_SPECULATION] = _drafter(speculation, preset, is_own_model=True)
+    # A model's layers may still switch these off, as they are built.
+    features["enable_prefix_caching"] = profile.caches_prefixes
+    features["enable_chunked_prefill"] = profile.chunks_prompts
+    if served.speculation:
+        features[SPECULATION] = _drafter(served.speculation, preset)
+        settings[SPECULATION] = _drafter(served.speculation, preset, is_own_model=True)
+    stand_ins = [_stand_in(each, served.load_failure_policy) for each in served.connectors]
+    small = [
+        each | {OFFLOADING: AMOUNTS[OFFLOADING]} if OFFLOADING in each else each
+        for each in stand_ins
+    ]
+    if stand_ins:
+        settings, features = settings | stand_ins[0], features | small[0]
     # A drafter or a stage may change this default, so vLLM is asked with those in place.
     engine.start(Setup(preset, "sync", features | {"block_size": BLOCK, "max_model_len": 64}))
     features.setdefault("async_scheduling", engine.profile.schedules_ahead)
-    if unused := sorted(given.keys() - settings.keys() - {"pipeline_parallel_size"}):
-        notes.append(f"these settings of the configuration were left out: {', '.join(unused)}")
-    notes.append(f"the preset {preset} stands for its model, with the same kinds of cache")
+    has = {*served.traits, *layers_of(profile), *_connector_traits(served)}
+    has.update(trait for each in (*small, {}) for trait in traits(Trace((), features | each)))
     return Deployment(
-        model, settings, profile, preset, features, tuple(notes), _connector_of(given)
+        served.model,
+        settings,
+        profile,
+        preset,
+        features,
+        tuple(_notes(served, unread, preset)),
+        frozenset(has),
+        tuple(_doubts(line, served, unread, profile)),
+        tuple(small),
     )
 
 
-def _connector_of(given: Settings) -> frozenset[str]:
-    transfer: Any = given.get(_CONNECTOR) or {}
-    options = transfer.get("kv_connector_extra_config", {})
-    switches = (f"{name}=true" for name in options if options[name] is True)
-    return frozenset(filter(None, (connector_in(given), *switches)))
+def _own_profile(engine: SupervisedEngine, served: Served) -> tuple[Profile, tuple[str, ...]]:
+    """And the settings that it may not tell of. With no connector, no cache takes memory."""
+    # Stages change no kind of cache, and are slow to start.
+    settings = served.limits | {k: v for k, v in served.settings.items() if k != STAGES}
+    if others := {name: value for name, value in served.others.items() if value is not None}:
+        with suppress(EngineError):
+            engine.start(Setup(served.model, "sync", settings | others))
+            return engine.profile, served.unread
+    try:
+        engine.start(Setup(served.model, "sync", settings))
+    except EngineError as error:
+        raise EngineError(without_text(str(error), settings)) from None
+    return engine.profile, tuple(sorted((*served.unread, *others)))
 
 
-def _publish_nothing(settings: Settings) -> None:
-    """Cache events are made as in the deployment, and go to none of its addresses."""
-    events: Any = settings.pop(_EVENTS, None) or {}
-    if events.get("enable_kv_cache_events"):
-        settings[_EVENTS] = {"enable_kv_cache_events": True, "publisher": "null"}
+def _stand_in(connector: Connector, policy: str | None) -> Settings:
+    transfer: Settings = {"kv_load_failure_policy": policy} if policy == "recompute" else {}
+    if _OFFLOADER not in connector.names:
+        return {
+            CONNECTOR: {"kv_connector": SCRIPTED_CONNECTOR, "kv_role": connector.role, **transfer}
+        }
+    options: Any = connector.options
+    if kept := {key: options[key] for key in _OF_OFFLOADING if key in options}:
+        transfer[_OPTIONS] = kept
+    size: Settings = {OFFLOADING: min(_offloaded_gib(connector), _MOST_OFFLOADED_GIB)}
+    return size | {CONNECTOR: transfer} if transfer else size
 
 
-def _stand_in_for_connector(settings: Settings) -> Iterator[str]:
-    transfer: Any = settings.pop(_CONNECTOR, None)
-    if not transfer:
-        return
-    name, extra = transfer.get("kv_connector"), transfer.get("kv_connector_extra_config", {})
-    if name in (None, "OffloadingConnector"):
-        settings.setdefault("kv_offloading_size", AMOUNTS["kv_offloading_size"])
-        if options := {key: extra[key] for key in _OF_OFFLOADING if key in extra}:
-            settings[_CONNECTOR] = {"kv_connector_extra_config": options}
-        return
-    kept = {key: transfer[key] for key in ("kv_role", "kv_load_failure_policy") if key in transfer}
-    settings[_CONNECTOR] = {"kv_connector": SCRIPTED_CONNECTOR, **kept}
-    yield f"the scripted connector stands for {name}, and may do more than that does"
+def _offloaded_gib(connector: Connector) -> float:
+    asked = connector.options.get("cpu_bytes_to_use")
+    return asked / 2**30 if isinstance(asked, int | float) and asked > 0 else _MOST_OFFLOADED_GIB
 
 
-def _preset_for(profile: Profile, speculation: Any) -> str:
+def _connector_traits(served: Served) -> Iterator[str]:
+    for connector in served.connectors:
+        yield from connector.names
+        yield f"kv_load_failure_policy={served.load_failure_policy}"
+        for name, value in connector.options.items():
+            yield from (name, f"{name}=true") if value else (f"{name}=false",)
+            yield from (f"{name}={value}",) if isinstance(value, str) else ()
+
+
+def _notes(served: Served, unread: tuple[str, ...], preset: str) -> Iterator[str]:
+    yield from served.notes
+    for connector in served.connectors:
+        if _OFFLOADER not in connector.names:
+            yield f"the scripted connector stands for {connector.name}, and may do more than that"
+        elif _offloaded_gib(connector) > _MOST_OFFLOADED_GIB:
+            yield f"offloading gets 1 MiB here, or {_MOST_OFFLOADED_GIB:g} GiB to replay a log"
+    if len(served.connectors) > 1:
+        yield "its connectors are tried one at a time, and a search or a replay has only the first"
+    if served.speculation and "num_speculative_tokens" not in served.speculation:
+        yield "the drafter's own config was not fetched, so one draft a step is assumed"
+    if unread:
+        yield f"these settings could not be read here, and may bear on any bug: {', '.join(unread)}"
+    if left_out := [name for name in served.left_out if name not in unread]:
+        yield f"the small engine goes without these settings: {', '.join(left_out)}"
+    yield f"the preset {preset} stands for its model, with the same kinds of cache"
+
+
+def _doubts(
+    line: ServeLine, served: Served, unread: tuple[str, ...], profile: Profile
+) -> Iterator[Doubt]:
+    if unread:
+        yield Doubt(("*",), f"{', '.join(unread)} could not be read")
+    if not all(connector.names for connector in served.connectors):
+        about: tuple[str, ...] = ("*Connector", "*offload*", "sync_load_*", "one cache group")
+        yield Doubt(about, "its connector's class was not loaded")
+    method = served.speculation.get("method")
+    if method in ("head", "model"):
+        about = ("sliding window", "chunked local", *["Mamba"] * (method == "model"))
+        yield Doubt(about, "its drafter, which was not fetched, has layers of its own")
+    if method not in (None, "ngram") and "async_scheduling" not in served.settings:
+        yield Doubt(("async_scheduling=*",), "that default may depend on its drafter")
+    if profile.matches_inside_blocks and "Mamba" in layers_of(profile):
+        yield Doubt(("prefix_match_unit",), "its prefix hits may end inside a block all the same")
+    if line.environment.get("VLLM_BATCH_INVARIANT", "0") != "0":
+        about = ("enable_prefix_caching=false",)
+        yield Doubt(about, "batch invariance switches prefix caching off with some kernels")
+
+
+def _preset_for(profile: Profile, speculates: bool) -> str:
     layers = layers_of(profile)
     if "Mamba" not in layers:
         if "sliding window" in layers:
@@ -184,18 +212,16 @@ def _preset_for(profile: Profile, speculation: Any) -> str:
     if not any(cache.grows for cache in caches_of(profile)):
         return "mamba2"
     if profile.has_delta_net:
-        return "qwen3.5" if profile.encoder_cache and not speculation else "qwen3-next"
+        return "qwen3.5" if profile.encoder_cache and not speculates else "qwen3-next"
     return "nemotron-h"
 
 
-def _drafter(speculation: Any, preset: str, is_own_model: bool = False) -> dict[str, object]:
+def _drafter(speculation: Settings, preset: str, is_own_model: bool = False) -> Settings:
     """Any drafter with a cache of its own is like the preset's head."""
-    lengths = {key: speculation[key] for key in _OF_SPECULATION if key in speculation}
-    lengths.setdefault("num_speculative_tokens", 1)
-    method = str(speculation.get("method", speculation.get("model", "")))
+    drafter = {"num_speculative_tokens": 1} | speculation
     head = "eagle" if preset in PRESETS_WITH_EAGLE else "mtp" if preset == "qwen3-next" else None
     if is_own_model:
-        head = "mtp" if method.endswith("mtp") else None
-    if head and not method.startswith(("ngram", "suffix")):
-        return {"method": head, **lengths}
-    return {"method": "ngram", **lengths, "prompt_lookup_max": 2}
+        head = "mtp" if drafter["method"] == "mtp" else None
+    if head and drafter["method"] not in ("ngram", "lookup"):
+        return drafter | {"method": head}
+    return drafter | {"method": "ngram", "prompt_lookup_max": 2}

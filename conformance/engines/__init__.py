@@ -40,6 +40,14 @@ class StartCrashed(EngineError):
         return f"vLLM crashed as it started: {failure.error} in {failure.where}: {failure.message}"
 
 
+class LeftUnfit(EngineError):
+    """The last example has left something that only a new engine is rid of."""
+
+
+class ResetRaised(LeftUnfit):
+    """vLLM's code raised as the engine was emptied."""
+
+
 class StandInFault(EngineError):
     """One of our stand-ins failed, or vLLM needed something that the backend lacks."""
 

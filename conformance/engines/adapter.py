@@ -99,7 +99,9 @@ class Adapter(ABC):
 
 def _completed(given: Output, output: Any, tops: Iterable[Any]) -> Output:
     logprobs = ({token: p.logprob for token, p in top.items()} for top in tops)
-    echo, cached = tuple(output.prompt_token_ids), getattr(output, "num_cached_tokens", None)
+    echo = tuple(output.prompt_token_ids)
+    # The oldest of V0's releases lack it. A V1 build that did would have been refused.
+    cached = getattr(output, "num_cached_tokens", None)
     return given._replace(logprobs=tuple(logprobs), prompt=echo, cached=cached)
 
 

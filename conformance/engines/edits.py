@@ -1,21 +1,19 @@
 """Change a piece of a loaded vLLM function, in memory. No file is touched."""
 
 import inspect
-from collections.abc import Iterable, Iterator
-from functools import cache
+from collections.abc import Iterable
 from importlib import import_module
-from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-# The module's text, as it would have to be to give this code. By identity: equal code may differ.
-_sources: dict[int, tuple[CodeType, str]] = {}
+from conformance.engines import following, sources
 
 
 class Edit(NamedTuple):
     function: str  # module:Class.method, below vllm unless it is one of our stand-ins
     old: str
     new: str
+    otherwise: "Edit | None" = None  # for a release that lacks the function or the text
 
 
 class Fix(NamedTuple):
@@ -24,7 +22,7 @@ class Fix(NamedTuple):
 
 
 class DoesNotApply(Exception):
-    """This build lacks the function or the text, or the function is no longer as its text says."""
+    """This build lacks the function or the text, or the function's own text is not known."""
 
 
 class Changes:
@@ -38,8 +36,7 @@ class Changes:
         before = len(self._originals)
         try:
             for edit in edits:
-                function = resolve(edit.function)
-                self.swap_code(function, _edited(function, edit))
+                self.swap_code(*_first_that_applies(edit))
         except DoesNotApply:
             self.undo(keep=before)
             raise
@@ -47,11 +44,12 @@ class Changes:
     def swap_code(self, function: FunctionType, module_source: str) -> None:
         """Give a function the code that it has in this version of its module."""
         old = function.__code__
-        new = _code_like(old, module_source)
+        new = sources.code_in(module_source, old.co_qualname, old)
         if new is None or new.co_freevars != old.co_freevars:
             raise DoesNotApply(f"{function.__qualname__} cannot be compiled again")
         self._originals.append((function, old))
-        function.__code__, _sources[id(new)] = new, (new, module_source)
+        function.__code__ = new
+        sources.remember(new, module_source)
 
     def undo(self, keep: int = 0) -> None:
         while len(self._originals) > keep:
@@ -75,42 +73,56 @@ def resolve(name: str) -> FunctionType:
     return function
 
 
-def _edited(function: FunctionType, edit: Edit) -> str:
-    lines = _source_of(function).splitlines(keepends=True)
-    first = function.__code__.co_firstlineno - 1
-    block = inspect.getblock(lines[first:])
-    if edit.old not in (body := "".join(block)):
-        raise DoesNotApply(f"{edit.function} has no {edit.old!r}")
-    lines[first : first + len(block)] = [body.replace(edit.old, edit.new, 1)]
-    return "".join(lines)
-
-
-def _source_of(function: FunctionType) -> str:
-    code = function.__code__
-    if id(code) in _sources:
-        return _sources[id(code)][1]
-    path = Path(code.co_filename)
-    # Somebody else's change in memory would be lost, and its fault would pass for cured.
-    if not path.is_file() or _code_like(code, source := path.read_text("utf-8")) != code:
-        raise DoesNotApply(f"{function.__qualname__} differs from its file")
-    return source
-
-
-def _code_like(code: CodeType, module_source: str) -> CodeType | None:
-    return _functions(module_source, code.co_filename).get((code.co_qualname, code.co_firstlineno))
-
-
-@cache
-def _functions(module_source: str, filename: str) -> dict[tuple[str, int], CodeType]:
+def _first_that_applies(edit: Edit) -> tuple[FunctionType, str]:
     try:
-        module = compile(module_source, filename, "exec", dont_inherit=True)
-    except SyntaxError:
-        return {}
-    return {(code.co_qualname, code.co_firstlineno): code for code in _nested(module)}
+        return _edited(edit)
+    except DoesNotApply:
+        if not edit.otherwise:
+            raise
+        return _first_that_applies(edit.otherwise)
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from _nested(constant)
+def _edited(edit: Edit) -> tuple[FunctionType, str]:
+    """The function, and the text that it was compiled from with the edit made."""
+    module, _, qualname = edit.function.partition(":")
+    names = dict(following.renamed(*sources.changed_in_tree(), attributes=True))
+    outer = resolve(f"{module}:{following.with_names(qualname, names)}")
+    released = sources.released(f"vllm.{module}")
+    for function in (outer, *_wrapped_by(outer, qualname)):
+        code = function.__code__
+        # Somebody else's change in memory would be lost, and its fault would pass for cured.
+        if (text := sources.text_of(code)) is None:
+            raise DoesNotApply(f"{function.__qualname__} was changed, and its text is not known")
+        before, body, after = _around(text, code.co_qualname, code)
+        was = _around(released, qualname, code)[1] or body
+        old, new = edit.old, edit.new
+        if text != released:
+            names |= following.renamed(released, text, attributes=True)
+            own = names | dict(following.renamed(was, body, attributes=False))
+            old, new = (
+                following.with_names(piece, own).replace(f"\n{_indent(was)}", f"\n{_indent(body)}")
+                for piece in (old, new)
+            )
+        if place := following.place_of(old, body):
+            return function, f"{before}{body[: place.start]}{new}{body[place.stop :]}{after}"
+    raise DoesNotApply(f"{edit.function} has no {edit.old!r}")
+
+
+def _wrapped_by(outer: FunctionType, qualname: str) -> list[FunctionType]:
+    """A patch may have put a function of its own in its place, which calls it."""
+    used = [*inspect.getclosurevars(outer).nonlocals.values(), *(outer.__defaults__ or ())]
+    used += map(outer.__globals__.get, outer.__code__.co_names)
+    return [f for f in used if isinstance(f, FunctionType) and f.__qualname__ == qualname]
+
+
+def _around(text: str, qualname: str, like: CodeType) -> tuple[str, str, str]:
+    """What comes before a function, the function, and the rest."""
+    if (code := sources.code_in(text, qualname, like)) is None:
+        return text, "", ""
+    lines, first = text.splitlines(keepends=True), code.co_firstlineno - 1
+    end = first + len(inspect.getblock(lines[first:]))
+    return "".join(lines[:first]), "".join(lines[first:end]), "".join(lines[end:])
+
+
+def _indent(block: str) -> str:
+    return block[: len(block) - len(block.lstrip(" "))]

@@ -1,18 +1,22 @@
 """The one place that imports vLLM's adapters and backends, late, and in the right order."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from importlib import import_module
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
+from conformance import names
 from conformance.backends import accelerator, models, on_device, scaling
-from conformance.engines import EngineError
+from conformance.engines import EngineError, renames, sources
 from conformance.engines.adapter import Adapter
 from conformance.engines.edits import Changes, DoesNotApply, Edit
+from conformance.names.survey import Survey, refusal
 from conformance.observation.profile import Build, Devices, Setup
-from conformance.trace.model import Settings
+from conformance.observation.served import Served, ServeLine
 
 
 def devices() -> Devices:
@@ -27,15 +31,39 @@ class Loader:
         spec = find_spec("vllm")
         if spec is None or spec.origin is None:
             raise EngineError("vLLM is not installed")
-        generation = "v0" if (Path(spec.origin).parent / "core/scheduler.py").exists() else "v1"
+        generation = "v1" if _is_v1() else "v0"
         self._generation = generation
         if generation == "v0":
             os.environ["VLLM_USE_V1"] = "0"
-        self._backend_args = _install(backend, generation)
-        self._adapter = import_module(f"conformance.engines.{generation}.driver.start")
+        lack = _refusal()
+        try:
+            self._backend_args = _install(backend, generation)
+            follow_renames()
+            self._adapter = import_module(f"conformance.engines.{generation}.driver.start")
+        except (AttributeError, ImportError) as error:
+            if lack:
+                raise EngineError(f"{lack}\nIt did not load: {error}") from error
+            raise
         root = Path(spec.origin).parent
         build = self._adapter.describe(_version(root.parent), backend)
         self.build: Build = build._replace(root=str(root))
+        self._note_names()
+
+    @contextmanager
+    def patching(self) -> Iterator[None]:
+        """What is changed meanwhile is held against the base release, as a tree is."""
+        renames.uninstall()
+        if _is_v1():
+            names.before_a_patch(sources.text_of)
+        with sources.noting():
+            yield
+        if _is_v1():
+            names.after_a_patch()
+        follow_renames()
+        self._note_names()
+
+    def _note_names(self) -> None:
+        self.build = self.build._replace(notes=tuple(_survey().notes), refusal=_refusal())
 
     def prepare_for_many(self) -> None:
         if self._generation == "v1":
@@ -44,10 +72,10 @@ class Loader:
     def script_args(self, model: str | None) -> dict[str, object]:
         return {**(models.engine_args(model) if model else {}), **self._backend_args}
 
-    def serve_settings(self, words: tuple[str, ...]) -> Settings:
+    def serve_settings(self, line: ServeLine) -> Served:
         reader = import_module("conformance.engines.v1.driver.serve_args")
-        settings: Settings = reader.engine_settings(words)
-        return settings
+        served: Served = reader.engine_settings(line)
+        return served
 
     def start(self, setup: Setup, probe: str | None, copies_at_once: bool) -> Adapter:
         if self._generation == "v1" and self.build.backend != "gpu":
@@ -66,6 +94,25 @@ class Loader:
             )
         adapter: Adapter = self._adapter.start(setup, base, self.build.backend, probe)
         return adapter
+
+
+@cache
+def _is_v1() -> bool:
+    spec = find_spec("vllm")
+    assert spec and spec.origin
+    return not (Path(spec.origin).parent / "core/scheduler.py").exists()
+
+
+def _survey() -> Survey:
+    return names.current() if _is_v1() else Survey()
+
+
+def _refusal() -> str | None:
+    return refusal(names.subject(), lost) if (lost := _survey().lost) else None
+
+
+def follow_renames() -> None:
+    renames.install(names.given(), _survey())
 
 
 def _version(site: Path) -> str:

@@ -4,10 +4,11 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from conformance.engines import EngineError, renames
+from conformance.engines.arguments import fitted
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -18,23 +19,24 @@ def watch(
     before: Callable[..., object] | None = None,
     after: Callable[..., object] | None = None,
 ) -> None:
-    """Around one object's method, call `before(*args)` and `after(result, *args)`."""
+    """Around one object's method, call `before(*args)` and `after(result, *args)`.
+
+    Each is given only the arguments that it names: the first few in the base release's order, and
+    any others by keyword. So the method may gain parameters, and its callers may pass them as they
+    like. One that takes `*args` is given the call as it is.
+    """
     original = getattr(owner, method)
+    # The object's own may be another watcher, which says nothing of its parameters.
+    declared = getattr(type(owner), method, original)
+    tell_before = before and fitted(before, declared, method, leading=0)
+    tell_after = after and fitted(after, declared, method, leading=1)
 
     def watched(*args: Any, **kwargs: Any) -> Any:
-        if not kwargs:
-            # Passing no keywords on still copies them, and this runs several times in each step.
-            if before:
-                before(*args)
-            result = original(*args)
-            if after:
-                after(result, *args)
-            return result
-        if before:
-            before(*args, **kwargs)
+        if tell_before:
+            tell_before((), args, kwargs)
         result = original(*args, **kwargs)
-        if after:
-            after(result, *args, **kwargs)
+        if tell_after:
+            tell_after((result,), args, kwargs)
         return result
 
     setattr(owner, method, watched)
@@ -45,17 +47,12 @@ def caller(skipping: tuple[str, ...] = ()) -> str:
     frame = sys._getframe(2)
     while True:
         code = frame.f_code
-        if name := _name_unless_skipped(code.co_filename, code.co_name, skipping):
+        name = renames.as_we_know(code.co_name)
+        if not (code.co_filename.startswith(_OURS) or name.startswith(skipping)):
             return name
         if not frame.f_back:
             return code.co_name
         frame = frame.f_back
-
-
-@cache
-def _name_unless_skipped(file: str, function: str, skipping: tuple[str, ...]) -> str | None:
-    name = renames.as_we_know(function)
-    return None if file.startswith(_OURS) or name.startswith(skipping) else name
 
 
 @contextmanager
@@ -83,7 +80,7 @@ def recipes_of(*classes: type[Any]) -> Iterator[dict[type[Any], Callable[[], Any
 
 
 def first_of(owner: object, *attributes: str) -> str:
-    """Whichever of these names this release uses."""
+    """Whichever of these names a V0 release uses. For V1, `names` says."""
     for attribute in attributes:
         if hasattr(owner, attribute):
             return attribute

@@ -1,4 +1,4 @@
-"""Follow a private name of vLLM's that a build has changed, as the user gives it with `--rename`.
+"""Follow a private name of vLLM's that a build has changed: by `--rename`, or as the survey found.
 
 The old name becomes an alias that only our own code sees, so a rename that vLLM has left half done
 still fails. Where a build has the old name, nothing changes: one flag serves a whole bisect.
@@ -6,38 +6,37 @@ still fails. Where a build has the old name, nothing changes: one flag serves a 
 
 import inspect
 import sys
-from collections.abc import Iterable
 from difflib import get_close_matches
 from pkgutil import resolve_name
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from conformance.engines import EngineError
+from conformance.names.survey import REMOVED, Survey
+from conformance.names.survey import Rename as Rename
 from conformance.trace.errors import BadInput, shown
 
 _old_names: dict[str, str] = {}
-
-
-class Rename(NamedTuple):
-    owner: str  # a class or a module, by its full name
-    old: str
-    new: str
-
-    def __str__(self) -> str:
-        return f"{self.owner}.{self.old}={self.new}"
+_parameters: dict[tuple[str, tuple[str, ...]], dict[str, str | None]] = {}
+_aliases: list[tuple[type, str]] = []
 
 
 def parse(given: str) -> Rename:
     full, _, new = (part.strip() for part in given.partition("="))
     owner, _, old = full.rpartition(".")
-    if not (owner.startswith("vllm.") and all(map(str.isidentifier, (*full.split("."), new)))):
+    words = (*full.split("."), *([] if new == REMOVED else [new]))
+    if not (owner.startswith("vllm.") and all(map(str.isidentifier, words))):
         example = "vllm.v1.core.sched.scheduler.Scheduler.deferred_frees=pending_frees"
         raise BadInput(f"expected a full name and its new one, as in {example}, got {shown(given)}")
     return Rename(owner, old, new)
 
 
-def install(renames: Iterable[Rename]) -> None:
-    for rename in renames:
+def install(given: list[Rename], found: Survey) -> None:
+    """In place of those before."""
+    uninstall()
+    _old_names.update(found.old_names)
+    _parameters.update(found.parameters)
+    for rename in (each for each in (*given, *found.followed) if each.new != REMOVED):
         try:
             owner = resolve_name(rename.owner)
         except (AttributeError, ImportError) as error:
@@ -52,6 +51,19 @@ def install(renames: Iterable[Rename]) -> None:
             raise BadInput(f"--rename: {rename.owner} is neither a class nor a module")
         if not hasattr(holder, rename.old):
             setattr(holder, rename.old, _Alias(rename.old, rename.new))
+            _aliases.append((holder, rename.old))
+
+
+def uninstall() -> None:
+    _old_names.clear()
+    _parameters.clear()
+    while _aliases:
+        delattr(*_aliases.pop())
+
+
+def parameters_as_we_know(method: str, parameters: tuple[str, ...]) -> dict[str, str | None]:
+    """Those that the base release has, in its order, each with its name here if it has one."""
+    return _parameters.get((method, parameters)) or {name: name for name in parameters}
 
 
 def as_we_know(function: str) -> str:

@@ -6,6 +6,8 @@ from inspect import isfunction
 from itertools import chain
 from typing import Any
 
+from conformance.engines.renames import as_we_know
+
 _CONTAINERS = (dict, list, set, frozenset, deque, tuple)
 # Settings, models and pools hold no requests, or are counted by `slot-count`. An object cache
 # is scratch space, overwritten before it is read.
@@ -71,8 +73,8 @@ def _name(cls: type, attribute: str) -> str:
     """After the class that makes the table, so that its subclasses share a signature."""
     for base in reversed(cls.__mro__):
         if isfunction(init := vars(base).get("__init__")) and attribute in init.__code__.co_names:
-            return f"{base.__name__}.{attribute}"
-    return f"{cls.__name__}.{attribute}"
+            return f"{as_we_know(base.__name__)}.{as_we_know(attribute)}"
+    return f"{as_we_know(cls.__name__)}.{as_we_know(attribute)}"
 
 
 def _attributes(owner: object) -> list[tuple[str, Any]]:

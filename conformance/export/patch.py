@@ -19,15 +19,19 @@ def patch_for(edits: Iterable[Edit], root: str) -> Patch | None:
     before: dict[str, str] = {}
     after: dict[str, str] = {}
     places = []
-    for function, old, new in edits:
+    pending = list(edits)
+    while pending:
+        function, old, new, otherwise = pending.pop(0)
         module, _, name = function.partition(":")
         file = f"{module.replace('.', '/')}.py"
         if file not in before:
-            if not (path := Path(root, file)).is_file():
-                return None
-            before[file] = after[file] = path.read_text("utf-8")
+            path = Path(root, file)
+            before[file] = after[file] = path.read_text("utf-8") if path.is_file() else ""
         if (at := _offset(after[file], name, old)) is None:
-            return None
+            if not otherwise:
+                return None
+            pending.insert(0, otherwise)
+            continue
         line = 1 + before[file].count("\n", 0, _offset(before[file], name, old) or at)
         places.append(f"{name} (vllm/{file}, line {line})")
         after[file] = after[file][:at] + new + after[file][at + len(old) :]

@@ -36,10 +36,12 @@ class Finding:
     checked: int = 0  # of a known bug's sightings, those that were replayed
     status: Literal["introduced", "pre-existing"] | None = None  # beside a baseline
     is_ours: bool = False  # a fault of the harness or the machine, and not of vLLM
+    is_unjudged: bool = False  # no replay has told yet whether it is new
 
     @property
     def is_new(self) -> bool:
-        return not (self.known_as or self.is_ours or self.status == "pre-existing")
+        is_excused = self.known_as or self.is_ours or self.status == "pre-existing"
+        return not (is_excused or self.is_unjudged)
 
     @property
     def signature(self) -> Signature:
@@ -82,6 +84,8 @@ class Result:
     coverage: dict[str, Coverage] = field(default_factory=dict)  # by file:function
     # Seconds, and the branches and states that had been reached by then.
     growth: list[tuple[float, int]] = field(default_factory=list)
+    proven: list[str] = field(default_factory=list)  # features that their probes were shown to see
+    unproven: dict[str, str] = field(default_factory=dict)  # feature: why that could not be shown
 
     @property
     def changed_and_never_run(self) -> dict[str, list[int]]:
@@ -104,7 +108,6 @@ class Status(StrEnum):
     INCOMPLETE = "Incomplete"
 
 
-BY_NEEDS_ALONE = "Known by its needs alone"  # opens the evidence where no fix could be tried
 STARTED_WITH = "engines with "  # and then a feature, in `reached`
 # A search that has not met every one of these cannot pass. Each has what would help to reach it.
 _SEARCH_LONGER = "search for longer"
@@ -152,7 +155,11 @@ class Outcome:
 
     @property
     def pre_existing(self) -> list[Finding]:
-        return [f for f in self.result.theirs if not (f.is_new or f.known_as)]
+        return [f for f in self.result.theirs if f.status == "pre-existing" and not f.known_as]
+
+    @property
+    def unjudged(self) -> list[Finding]:
+        return [finding for finding in self.result.findings if finding.is_unjudged]
 
     @property
     def known(self) -> list[Finding]:
@@ -173,7 +180,8 @@ class Outcome:
             return Status.INCOMPLETE
         if self.fails:
             return Status.FAILED
-        if self.result.ours or not self.result.transitions:
+        result = self.result
+        if result.ours or result.unproven or self.unjudged or not result.transitions:
             return Status.INCOMPLETE
         return Status.INCONCLUSIVE if self.unreached else Status.PASSED
 
@@ -223,6 +231,7 @@ def summed(results: Sequence[Result]) -> Result:
         total.transitions += result.transitions
         total.seconds += result.seconds
         total.skipped |= result.skipped
+        total.unproven |= result.unproven
         total.notes += [note for note in result.notes if note not in total.notes]
         total.triage_seconds += result.triage_seconds
         total.baseline = total.baseline or result.baseline
@@ -234,6 +243,8 @@ def summed(results: Sequence[Result]) -> Result:
         for sums, counts in ((total.reached, result.reached), (total.refused, result.refused)):
             for what, times in counts.items():
                 sums[what] = sums.get(what, 0) + times
+    # One shard's proof says nothing of a machine or a model on which the same probe was blind.
+    total.proven = sorted({name for each in results for name in each.proven} - {*total.unproven})
     return total
 
 

@@ -11,6 +11,10 @@ class Signature(NamedTuple):
     kind: str
     cause: str
 
+    @property
+    def ends_the_run(self) -> bool:
+        return self.kind in ("exception", "hang", "exit", "memory", "stalled", "livelock")
+
     def matches(self, expect: Expect) -> bool:
         wanted = (expect.invariant, expect.kind, expect.cause)
         return all(want in (None, have) for want, have in zip(wanted, self, strict=True))

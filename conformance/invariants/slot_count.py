@@ -6,9 +6,9 @@ more encoder outputs than that pool has room for. A holder is a live request, an
 one whose release is still on its way to the worker, a pending copy, a deferred free, or a store or
 a load that is under way. Reference counts equal holders, a connector's own references included. No
 block is freed while a transfer uses it. Each running request has its slot, and no two write to the
-same one. Its adapter has one too. After the drain, only the drain's own request may hold anything,
-and a pending copy or a deferred free only what that request took, with its last steps still in
-flight.
+same one. Its adapter has one too. One that is left out of a step at the edge of an attention chunk
+needs no block of that group. After the drain, only the drain's own request may hold anything, and a
+pending copy or a deferred free only what that request took, with its last steps still in flight.
 
 Of a large pool, the units that a transition touched are checked after it, and all the others at
 intervals and after the drain.
@@ -127,11 +127,12 @@ def _holders(ledger: Ledger, seen: Snapshot, pool: Pool, running: set[str]) -> I
         needing = running.union([work.name for work in ledger.last.work])
     others: set[str] = set()
     lacking: set[str] = set()
-    for table in pool.holders:
+    for group, table in enumerate(pool.holders):
         if table.keys() != running:
             others |= table.keys() - running
         if pool.for_running and not all(map(table.get, needing)):
-            lacking.update(filterfalse(table.get, needing))
+            without = filterfalse(table.get, needing)
+            lacking.update(n for n in without if pool.on_worker or _needs_one(ledger, group, n))
     for name in sorted(others) if others else ():
         if not _may_hold(ledger, seen, pool, name):
             yield _leak(ledger, pool, name)
@@ -140,6 +141,14 @@ def _holders(ledger: Ledger, seen: Snapshot, pool: Pool, running: set[str]) -> I
         reused = any(name == delivered for delivered, _ in ledger.last.delivered)
         cause = f"{'reused ID' if reused else 'running'}: not in {pool.table}"
         yield _violation("missing", pool, cause, f'"{label}" is running with none', (label,))
+
+
+def _needs_one(ledger: Ledger, group: int, name: str) -> bool:
+    """A request that waits for room may have given back all that it will never read again."""
+    if any(work.name == name for work in ledger.last.work):
+        return True
+    request = ledger.latest_request[name]
+    return not any(c.index == group and c.may_hold_none(request) for c in ledger.local_caches)
 
 
 def _adapters_in_use(ledger: Ledger, pool: Pool) -> Iterator[Violation]:

@@ -145,6 +145,8 @@ def _of_connector(event: Event) -> str | None:
     match event:
         case LookedUp(tokens=None):
             return "lookup not yet known"
+        case LookedUp():
+            return "lookup"
         case Filling():
             return "later load" if event.is_async else "load at once"
         case HandedOver(keeps=True):

@@ -177,6 +177,8 @@ class Build(NamedTuple):
     has_core_process: bool = False  # behind its async front
     most_workers: int = 1
     root: str = ""  # the folder of its package
+    notes: tuple[str, ...] = ()  # on the names that it has changed
+    refusal: str | None = None  # if it has lost names that the probes need
 
 
 class Devices(NamedTuple):

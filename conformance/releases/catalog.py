@@ -8,7 +8,7 @@ from packaging.version import InvalidVersion, Version
 
 from conformance.trace.errors import BadInput, unknown
 from conformance.trace.model import PRESETS
-from conformance.versions import in_range
+from conformance.versions import in_range, may_be_in_range
 
 
 class Release(NamedTuple):
@@ -34,6 +34,7 @@ class Release(NamedTuple):
 
 _MAMBA_1 = ("jamba", "mamba")
 _BEFORE_GEMMA_4 = tuple(each for each in PRESETS if each != "gemma4")
+_AFTER_MAMBA_1 = tuple(each for each in PRESETS if each not in _MAMBA_1)
 SUPPORTED = (
     Release("0.5.1", "2024-07-25", ("jamba",), True, 3.0, 6.0),
     Release("0.5.2", "2024-07-25", ("jamba",), True, 3.0, 6.0),
@@ -54,9 +55,11 @@ SUPPORTED = (
         for minor in range(26, 34)
     ),
     Release("0.34.0", None, PRESETS, False),
-    Release("0.35.0", None, tuple(each for each in PRESETS if each not in _MAMBA_1), False),
+    Release("0.35.0", None, _AFTER_MAMBA_1, False),
+    Release("0.36.0", None, _AFTER_MAMBA_1, False),
 )
 VERSIONS = tuple(release.version for release in SUPPORTED)
+_MAINTAINED = VERSIONS[-3:]
 
 
 def release_for(given: str) -> Release:
@@ -80,8 +83,17 @@ def no_such_release(given: str) -> str:
 
 def newest_for(model: str | None, affected: Iterable[str], must_have: bool) -> Release:
     """The newest supported release that has the model, and if possible is among the affected."""
-    preset = model if model in PRESETS else "jamba"
-    with_model = [release for release in SUPPORTED if preset in release.presets]
+    with_model = [each for each in SUPPORTED if model not in PRESETS or model in each.presets]
     hit = [release for release in SUPPORTED if in_range(release.version, affected)]
     both = [release for release in hit if release in with_model]
     return (both or ([] if must_have else hit) or with_model)[-1]
+
+
+def notes_on_age(version: str) -> list[str]:
+    """For a search of a release that is not among those that we search ourselves."""
+    if may_be_in_range(version, [f">={_MAINTAINED[0]}"]):
+        return []
+    return [
+        f"only the newest three releases ({', '.join(_MAINTAINED)}) are kept free of unexplained "
+        f"findings, so one on vLLM {version} may be an old bug that has no fixture"
+    ]

@@ -98,5 +98,5 @@ def baseline_for(release: Release, tested: SupervisedEngine, say: Callable[[str]
 
 def assumed_version(given: str) -> str:
     if (version := understood(given)) is None:
-        raise BadInput(f"{shown(given)} is not a version such as 0.34.0")
+        raise BadInput(f"{shown(given)} is not a version such as {catalog.VERSIONS[-1]}")
     return str(version)

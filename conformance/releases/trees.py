@@ -6,8 +6,6 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from packaging.version import Version
-
 from conformance.releases import catalog
 from conformance.releases.catalog import Release
 from conformance.trace.errors import BadInput, shown
@@ -33,7 +31,7 @@ def release_under(given: str, assumed: str | None, fallback: Release | None) -> 
         raise BadInput(f"{shown(given)} is not a source tree that holds vllm/{advice}")
     own = _version_of(tree)
     if version := assumed or own:
-        release = _release_for(version, is_named=assumed is not None)
+        release = _release_for(version)
     elif fallback:
         release, version = fallback, fallback.tree_version or fallback.version
     else:
@@ -58,11 +56,7 @@ def _version_of(tree: Path) -> str | None:
     return next((str(version) for version in map(understood, found) if version), None)
 
 
-def _release_for(version: str, is_named: bool) -> Release:
+def _release_for(version: str) -> Release:
+    """Its own, or the last one before it. A candidate for a supported release takes that one."""
     before, *later = releases_near(version)
-    if is_named and not later:
-        return catalog.release_for(before)
-    # A candidate for a supported release is nearest to that one.
-    upto = Version(later[0] if later and later[0] in catalog.VERSIONS else before)
-    earlier = [release for release in catalog.SUPPORTED if Version(release.version) <= upto]
-    return (earlier or catalog.SUPPORTED[:1])[-1]
+    return catalog.release_for(later[0] if later and later[0] in catalog.VERSIONS else before)

@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 from conformance.findings.violations import Signature
 
-_ENDS_THE_RUN = ("exception", "hang", "exit", "memory", "stalled", "livelock")
-
 
 class Trial(NamedTuple):
     vllm: str
@@ -24,7 +22,7 @@ class Trial(NamedTuple):
 
     @property
     def cut_short_by(self) -> Signature | None:
-        return next((each for each in self.seen if each.kind in _ENDS_THE_RUN), None)
+        return next((each for each in self.seen if each.ends_the_run), None)
 
 
 def replay_on(version: str, trace: Path, flags: Sequence[str]) -> Trial:

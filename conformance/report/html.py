@@ -43,7 +43,8 @@ def _invariants(outcome: Outcome) -> list[tuple[str, str, str]]:
         new = [finding for finding in outcome.new if finding.signature.invariant == name]
         known = sum(finding.signature.invariant == name for finding in outcome.known)
         old = sum(finding.signature.invariant == name for finding in outcome.pre_existing)
-        sorts = {"new": len(new), "pre-existing": old, "known": known}
+        unjudged = sum(finding.signature.invariant == name for finding in outcome.unjudged)
+        sorts = {"new": len(new), "unjudged": unjudged, "pre-existing": old, "known": known}
         counts = [f"{n} {sort}" for sort, n in sorts.items() if n]
         unchecked = []
         if name in result.skipped or not (result.transitions or counts):

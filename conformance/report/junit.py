@@ -72,7 +72,8 @@ def _cases(outcome: Outcome) -> Iterator[Element]:
             wording.lists(outcome)[wording.ADVICE],
         )
         yield _case("run", "reaches every core situation", tag, str(verdict), "\n".join(advice))
-    for finding in [*wording.worst_first(outcome), *outcome.pre_existing, *outcome.known]:
+    not_new = [*outcome.unjudged, *outcome.pre_existing, *outcome.known]
+    for finding in [*wording.worst_first(outcome), *not_new]:
         yield _finding_case(finding, outcome)
     violated = {finding.signature.invariant for finding in result.theirs}
     for invariant in dict.fromkeys([*INVARIANTS, *result.skipped]):
@@ -94,6 +95,8 @@ def _finding_case(finding: Finding, outcome: Outcome) -> Element:
     names = _names(finding.signature)
     if finding.known_as:
         return _case(*names, "skipped", f"Known: {finding.known_as}", body)
+    if finding.is_unjudged:
+        return _case(*names, "skipped", "Unjudged: no replay has told whether it is new", body)
     if not finding.is_new:
         return _case(*names, "skipped", "Pre-existing: the baseline has it too", body)
     if finding.fails(outcome.strict):

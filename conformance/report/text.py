@@ -104,9 +104,12 @@ def describe_replay(replay: Replay) -> str:
         statuses = Counter(finding.status for finding in roots if finding.status)
         counts = [f"{times} {status}" for status, times in statuses.items()]
         verdict += "".join(f"; {each}" for each in counts + ["fixed"] * bool(result.fixed))
+    if result.unproven:
+        verdict += f"; incomplete, as {wording.blindness(result)}"
     name = replay.path.stem if replay.path else "trace"
     closing = [
         *wording.remarks(result),
+        *(f"Unproven: {line}" for line in wording.unproven_lines(result)),
         *([f"The fronts disagree: {replay.disagreement}"] if replay.disagreement else []),
         f"{name} ({replay.trace.front} front) on {engine_line(result)}: {verdict}",
     ]

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from conformance.findings.impact import Impact
 from conformance.findings.results import (
-    BY_NEEDS_ALONE,
     CORE_SITUATIONS,
     STARTED_WITH,
     Finding,
@@ -24,8 +23,10 @@ KNOWN = "Known findings, and how often each was seen"
 QUIET = "Entries of your known-findings file that did not fire"
 GONE = "Earlier runs' findings that did not show again"
 PRE_EXISTING = "Pre-existing findings, which the baseline has too"
+UNJUDGED = "Unjudged sightings, which no replay has told to be new or not"
 FIXED = "Fixed: these show on the baseline, and not here"
 OURS = "Faults of vllm-conformance or of this machine, and not of vLLM"
+UNPROVEN = "Features that our probes could not be shown to see"
 NEVER_RUN = "Changed lines that no example was seen to run"
 REFUSED = "Settings that vLLM refused, by its reason"
 ADVICE = "What would make this run conclusive"
@@ -56,11 +57,14 @@ def verdict(outcome: Outcome) -> Verdict:
     found = counted(len(new), f"{adjective} {'finding' if outcome.fails else 'warning'}")
     if earlier := sum(finding.since is not None for finding in new):
         found += f", {earlier:,} of them seen in an earlier run" if new[1:] else ", seen before"
+    unjudged = [f"{len(outcome.unjudged):,} unjudged"] * bool(outcome.unjudged)
     if status is Status.INCOMPLETE:
-        reason = NOTHING_RAN if outcome.problem is None else "the run did not go to its end"
+        reason = "a sighting did not show again" if outcome.unjudged else NOTHING_RAN
+        reason = blindness(result) if result.unproven else reason
+        reason = reason if outcome.problem is None else "the run did not go to its end"
         reason = "a fault that is not vLLM's got in the way" if result.ours else reason
-        return Verdict(status, f"{reason}; {found}" if new else reason)
-    reasons = [found if new else f"no {adjective} finding"]
+        return Verdict(status, "; ".join([reason, *[found] * bool(new), *unjudged]))
+    reasons = [found if new else f"no {adjective} finding", *unjudged]
     if status is Status.INCONCLUSIVE:
         reasons[0] += f", but the search never reached {', '.join(map(repr, outcome.unreached))}"
     if result.fixed:
@@ -70,6 +74,14 @@ def verdict(outcome: Outcome) -> Verdict:
     return Verdict(status, "; ".join(reasons))
 
 
+def blindness(result: Result) -> str:
+    return f"our probes could not be shown to see {', '.join(result.unproven)}"
+
+
+def unproven_lines(result: Result) -> list[str]:
+    return [f"{feature}: {why}" for feature, why in result.unproven.items()]
+
+
 def lists(outcome: Outcome) -> dict[str, list[str]]:
     """What every format lists alike, under each title. Only those that have lines."""
     result = outcome.result
@@ -77,7 +89,9 @@ def lists(outcome: Outcome) -> dict[str, list[str]]:
     is_inconclusive = outcome.status is Status.INCONCLUSIVE
     every = {
         ADVICE: [f"{s}: {CORE_SITUATIONS[s]}" for s in outcome.unreached if is_inconclusive],
+        UNPROVEN: unproven_lines(result),
         OURS: [_with_trace(f, f.violation.message.partition("\n")[0]) for f in result.ours],
+        UNJUDGED: [_with_trace(f, signature_line(f.signature)) for f in outcome.unjudged],
         FIXED: result.fixed,
         PRE_EXISTING: [_with_trace(f, signature_line(f.signature)) for f in outcome.pre_existing],
         NEVER_RUN: [
@@ -154,9 +168,7 @@ def history(finding: Finding) -> list[str]:
 def known_line(finding: Finding) -> str:
     """A fixture's name says what it is, and a user's reason need not."""
     if finding.known_as in fixture_paths():
-        is_by_needs = (finding.evidence or "").startswith(BY_NEEDS_ALONE)
-        how = "by its needs alone" if is_by_needs else "with its fix"
-        checked = f" ({finding.checked:,} checked, {how})" if finding.checked else ""
+        checked = f" ({finding.checked:,} checked)" if finding.checked else ""
         return f"{finding.known_as}{checked}"
     return f"{signature_line(finding.signature)} (yours: {finding.known_as})"
 

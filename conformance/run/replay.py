@@ -79,6 +79,13 @@ def shows(
 
     With `as_first`, not where one of its requests has met another error before.
     """
+    sighting = sightings_until(engine, trace, signature).get(signature)
+    return sighting is not None and not (as_first and sighting.is_after_error)
+
+
+def sightings_until(
+    engine: SupervisedEngine, trace: Trace, signature: Signature
+) -> dict[Signature, Sighting]:
     try:
         start_for(engine, trace)
         run = RemoteRun(engine, go_on=True)
@@ -86,9 +93,9 @@ def shows(
         if signature not in run.sightings:
             run.drain(compare_outputs=signature.invariant == "output-isolation")
     except CRASHES as crash:
-        return sighting_of(crash).violation.signature == signature
-    sighting = run.sightings.get(signature)
-    return sighting is not None and not (as_first and sighting.is_after_error)
+        sighting = sighting_of(crash)
+        return {sighting.violation.signature: sighting}
+    return run.sightings
 
 
 def replay(
@@ -136,9 +143,9 @@ def replay(
 def _aftermath(engine: SupervisedEngine, trace: Trace) -> Aftermath | None:
     """Repeat a trace that leaks, with new IDs each round, until the engine gives way."""
     run = RemoteRun(engine, go_on=True)
-    deadline = time.monotonic() + _AFTERMATH_SECONDS
+    deadline = engine.effort.seconds + _AFTERMATH_SECONDS
     held: list[tuple[int, ...]] = []
-    while not run.stopped and time.monotonic() < deadline:
+    while not run.stopped and engine.effort.seconds < deadline:
         run.play(renamed(op, lambda name: f"{len(held) + 1}:{name}") for op in trace.ops)
         run.settle()
         if not run.stopped:

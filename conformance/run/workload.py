@@ -1,5 +1,6 @@
 """Replay a log of real requests, a few at a time, and check every transition."""
 
+import math
 import time
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -10,12 +11,14 @@ from conformance import invariants
 from conformance.findings.results import Replay, Result
 from conformance.model.caches import blocks_for_one
 from conformance.observation.profile import Setup
+from conformance.observation.served import BLOCK
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run import beside
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import finding_from
 from conformance.trace.model import PRESETS, Settings, Trace
 from conformance.trace.ops import HASHED_TOKENS, Op
+from conformance.trace.workload import Log
 
 _POOL, _LENGTH = "num_gpu_blocks_override", "max_model_len"
 _OPERATIONS_AT_ONCE = 20
@@ -23,7 +26,7 @@ _AS_SERVED: Settings = {"max_num_seqs": 256, "max_num_batched_tokens": 8192}
 
 
 class Load(NamedTuple):
-    longest: int  # request, in tokens
+    log: Log
     pool: float  # in requests of the model's length
 
 
@@ -31,10 +34,12 @@ def setup_for(
     engine: SupervisedEngine, model: str, front: str, given: Settings, load: Load
 ) -> Setup:
     """Large enough for the log, but for what is given."""
-    settings = _AS_SERVED | {_LENGTH: load.longest}
+    settings = _AS_SERVED | {_LENGTH: load.log.longest}
     if model in PRESETS:
-        positions = {"max_position_embeddings": given.get(_LENGTH, load.longest)}
-        settings |= {"block_size": HASHED_TOKENS, "hf_overrides": positions}
+        positions = {"max_position_embeddings": given.get(_LENGTH, load.log.longest)}
+        # A block that is larger than an ID's would hide hits.
+        block = max(BLOCK, math.gcd(load.log.hash_tokens, HASHED_TOKENS))
+        settings |= {"block_size": block, "hf_overrides": positions}
         settings["enable_prefix_caching"] = True
     settings |= given
     if _POOL not in settings:

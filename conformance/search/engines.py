@@ -88,10 +88,14 @@ class EngineRota:
         random: Random,
         seed: int,
         on_crash: Callable[[StartCrashed], None],
+        on_refusal: Callable[[SettingsRefused], bool],
         draws_only_sizes: bool = False,
         skips_unfit: bool = False,
     ) -> None:
-        """Searches with consecutive seeds begin with different costly engines."""
+        """Searches with consecutive seeds begin with different costly engines.
+
+        `on_refusal` says whether the refusal is a finding.
+        """
         self._seed = seed
         self.started = self._drawn_so_far = 1
         self.refused: Counter[str] = Counter()  # by vLLM's reason
@@ -99,7 +103,7 @@ class EngineRota:
         self.started_with: Counter[str] = Counter()
         self.wants_tight = False
         self._mixes = Mixes()
-        self._on_crash = on_crash
+        self._on_crash, self._on_refusal = on_crash, on_refusal
         self.firsts: dict[str, Profile] = {}
         self.notes: list[str] = []
         self._unfit: set[tuple[str, _Shape]] = set()
@@ -129,7 +133,9 @@ class EngineRota:
                 on_crash(crash)
                 self.notes.append(f"{model} was not searched, as its first engine crashed")
             except (SettingsRefused, Unsupported) as refusal:
-                if not (skips_unfit and pinned) or (unfit := unfit + 1) == len(models):
+                is_finding = isinstance(refusal, SettingsRefused) and on_refusal(refusal)
+                unfit += not is_finding
+                if not is_finding and (not (skips_unfit and pinned) or unfit == len(models)):
                     raise
                 self.notes.append(f"{model} was not searched, as {refusal}")
         self.models = tuple(model for model in models if model in self._first_setups)
@@ -202,7 +208,8 @@ class EngineRota:
         engine, (front, *others), pinned = self._engine, self._usual_fronts, self._pinned
         try:
             engine.start(Setup(model, front, {**first_settings(engine.build), **pinned}))
-        except SettingsRefused:
+        except SettingsRefused as refusal:
+            self._on_refusal(refusal)
             engine.start(Setup(model, front, pinned))
         # A front that cannot start at all must be an error, and not pass for an unlucky draw.
         for other in others:
@@ -286,6 +293,7 @@ class EngineRota:
         except SettingsRefused as refusal:
             self.refused[refusal.reason] += 1
             self._note_refusal(setup, refusal.reason)
+            self._on_refusal(refusal)
             return str(refusal)
         except SettingUnsupported as lack:
             self._beyond_backend[setup.model].add(lack.setting)

@@ -1,7 +1,6 @@
 """Run the machine as Hypothesis users do: it raises, and Hypothesis shrinks and remembers that."""
 
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator
 from random import Random
 from typing import Any
@@ -24,9 +23,6 @@ from conformance.triage.evidence import Judge
 from conformance.triage.known import Known
 
 _DRAWS = 40
-# Judging takes replays and a new process. So many sightings must all prove to be known bugs, and
-# then their signature is taken for known.
-_JUDGED_SIGHTINGS = 3
 
 
 def setups(engine: SupervisedEngine, model: str, pinned: Settings, number: int) -> Iterator[Setup]:
@@ -57,25 +53,15 @@ class Excuses:
     def __init__(self, engine: SupervisedEngine, known: Known, baseline: Baseline | None) -> None:
         self._engine, self._known, self._baseline = engine, known, baseline
         self._judge = Judge(engine, known)
-        self._excused: Counter[Signature] = Counter()
-        self._proved_new: set[Signature] = set()
 
     def __call__(self, signature: Signature, trace: Trace) -> bool:
         if signature in self._known.accepted:
             return True
-        is_usual = self._excused[signature] >= _JUDGED_SIGHTINGS
-        may_be_known = self._baseline or self._judge.fitting(signature, trace)
-        if is_usual and may_be_known and signature not in self._proved_new:
-            return True
         with self._engine.throwaway():
             ruling = self._judge.rule(signature, trace, tries_needs=False)
-        if ruling.known_as or (
-            self._baseline and self._baseline.shows(ruling.trace, signature, ruling.outlived)
-        ):
-            self._excused[signature] += 1
-            return True
-        self._proved_new.add(signature)
-        return False
+        base = self._baseline
+        is_there = base.has(ruling.trace, signature, ruling.outlived) if base else None
+        return bool(ruling.known_as) if is_there is None else is_there
 
 
 def run_natively(

@@ -12,11 +12,12 @@ from random import Random
 from hypothesis.stateful import RuleBasedStateMachine
 
 from conformance import invariants
-from conformance.engines import EngineLost, StandInFault, StartCrashed
+from conformance.engines import EngineLost, SettingsRefused, StandInFault, StartCrashed
 from conformance.engines.topology import devices_for
 from conformance.extensions import ADDED
 from conformance.findings.results import CORE_SITUATIONS, OF_SAMPLING, STARTED_WITH, Finding, Result
 from conformance.findings.violations import Signature, Violation
+from conformance.observation.profile import Setup
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.beside import Exploring, avoid
 from conformance.run.hazards import Experience
@@ -37,12 +38,15 @@ from conformance.triage.costs import Costs
 from conformance.triage.docket import Docket
 from conformance.triage.fixtures import compare_fixtures
 from conformance.triage.known import Known
+from conformance.triage.proofs import Proofs
 
 # Running requests again alone takes as long as the example, so only some examples do it.
 _COMPARE_OUTPUTS_EVERY = 3
 _RELOAD_EVERY = 2
 # Starting engines comes on top of the search time, up to this. A night has to end.
 _FREE_START_SECONDS, _FREE_START_SHARE = 300.0, 0.1
+# The baseline may work as much on the examples as the search did, and this much more.
+_SPARE_FOR_COSTS = 300.0
 _MOST_LOSSES_IN_A_ROW = 3
 # After so many examples, what is still missing may be out of reach, and gets fewer of them.
 _EAGER_EXAMPLES, _STEER_EVERY = 40, 8
@@ -97,6 +101,7 @@ class Search:
             self._report,
             plan.deployed_sizes,
         )
+        self._proofs = Proofs(engine, plan.known, baseline, self._docket.note)
         self._costs = baseline and Costs(engine, baseline)
         self._random = Random(plan.seed)
         self._run: GeneratedRun | None = None
@@ -107,6 +112,7 @@ class Search:
         self._met: set[Signature] = set()
         self._experience = Experience()
         self._is_new_engine = False
+        self._proved_on: Setup | None = None
         self._losses = 0
         self._last_trace: Trace | None = None
 
@@ -125,6 +131,7 @@ class Search:
             for_settings,
             plan.seed,
             self._note_start_crash,
+            self._note_refusal,
             plan.deployed_sizes is not None,
             plan.skips_unfit_models,
         )
@@ -162,7 +169,7 @@ class Search:
         return self.result
 
     def _compare_costs(self, costs: Costs) -> None:
-        if finding := costs.compare(self._reached, self.result.seconds + _FREE_START_SECONDS):
+        if finding := costs.compare(self._reached, self._docket.searched + _SPARE_FOR_COSTS):
             finding.first_seen_s = self.result.seconds
             finding.known_as = self.plan.known.accepted.get(finding.signature)
             self.result.findings.append(finding)
@@ -183,9 +190,10 @@ class Search:
             except CRASHES as crash:
                 self._docket.note(sighting_of(crash), self._trace_of(trace.ops))
             except CANNOT_RUN as error:
-                why = str(error).partition("\n")[0]
-                self.result.notes.append(f"an earlier trace could not be replayed: {why}")
-                self.unplayable += (self.replayed,)
+                if not (isinstance(error, SettingsRefused) and self._note_refusal(error)):
+                    why = str(error).partition("\n")[0]
+                    self.result.notes.append(f"an earlier trace could not be replayed: {why}")
+                    self.unplayable += (self.replayed,)
             self.replayed += 1
 
     def _next_run(self) -> GeneratedRun | None:
@@ -204,6 +212,7 @@ class Search:
                     continue
                 self._is_new_engine = self._rota.is_due
                 self._rota.start_next()
+                self._prove()
                 self._run = self._new_example()
                 if self._is_new_engine and self.guide:
                     self._run.move(open_engine, self._for_steering.getrandbits(64))
@@ -226,9 +235,16 @@ class Search:
             guide.is_mutating = False
         if guide.is_mutating:
             self._rota.start_current()
+            self._prove()
             self._run = self._new_example()
             self._run.move(fitting.play, guide.next_operations(self._engine.profile))
         return guide.is_mutating
+
+    def _prove(self) -> None:
+        if self._engine.setup != self._proved_on:
+            self._proved_on = self._engine.setup
+            self._proofs.prove(self.result)
+            self._rota.start_current()
 
     def _new_example(self) -> GeneratedRun:
         run = self._new_run(explores=True)
@@ -290,7 +306,7 @@ class Search:
             reached["transitions on the async front"] += run.transitions
         if devices_for(setup.settings) > 1:
             reached["transitions with several workers"] += run.transitions
-        self._add_notes(rota.notes)
+        self._add_notes(rota.notes + self._engine.notes)
         self.result.transitions += run.transitions
 
     def _add_notes(self, notes: list[str]) -> None:
@@ -306,6 +322,12 @@ class Search:
         self._read_clock()
         self._docket.note(sighting_of(crash), self._trace_of(()))
         self._restart_clock()
+
+    def _note_refusal(self, refusal: SettingsRefused) -> bool:
+        self._read_clock()
+        is_finding = self._docket.note_refusal(self._trace_of(()), refusal)
+        self._restart_clock()
+        return is_finding
 
     def _note_loss(
         self, lost: EngineLost | StartCrashed | StandInFault, run: RemoteRun | None

@@ -14,14 +14,20 @@ from conformance.model.caches.attention import Attention
 from conformance.model.caches.base import Sizes
 from conformance.model.caches.local import ChunkedLocal, Local
 from conformance.observation.profile import Build, Profile
-from conformance.trace.model import NIXL, NIXL_PUSH, SCRIPTED_CONNECTOR, Settings, connector_in
+from conformance.trace.model import (
+    NIXL,
+    NIXL_PUSH,
+    SCRIPTED_CONNECTOR,
+    SIMPLE_OFFLOADER,
+    Settings,
+    connector_in,
+)
 
 Room = Literal["tight", "any", "ample"]
 _WIDE = 256  # vLLM's long-standing default batch
 _BUDGET = "max_num_batched_tokens"
 _OFFLOADING_GIB = (2**-14, 2**-12, 2**-10)  # from a few of a preset's blocks to all of them
 _AMPLE_GIB = 2**-8
-_SIMPLE = "SimpleCPUOffloadConnector"
 # A lesser feature is on once in so many times. With the same odds for all engines, two seldom meet.
 _SELDOM = (12, 12, 3)
 SIZES = {
@@ -232,7 +238,7 @@ def varied(
 
 
 def may_draw_connector(settings: Settings, backend: str) -> bool:
-    with_stand_ins = () if backend == "gpu" else (NIXL, NIXL_PUSH, _SIMPLE)
+    with_stand_ins = () if backend == "gpu" else (NIXL, NIXL_PUSH, SIMPLE_OFFLOADER)
     return connector_in(settings) in (None, SCRIPTED_CONNECTOR, *with_stand_ins)
 
 
@@ -254,7 +260,11 @@ def _nixl(random: Random) -> dict[str, object]:
 def _simple_offloader(random: Random) -> dict[str, object]:
     room = int(random.choice(_OFFLOADING_GIB[1:]) * 2**30)
     options = {"cpu_bytes_to_use": room, "lazy_offload": random.random() < 0.3}
-    return {"kv_connector": _SIMPLE, "kv_role": "kv_both", "kv_connector_extra_config": options}
+    return {
+        "kv_connector": SIMPLE_OFFLOADER,
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": options,
+    }
 
 
 def _offloading_options(random: Random) -> dict[str, object]:

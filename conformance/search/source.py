@@ -1,13 +1,13 @@
 """vLLM's source, as far as the search follows it: its functions' lines, and what has changed."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from difflib import SequenceMatcher
 from filecmp import cmp
 from functools import cache
 from inspect import CO_NEWLOCALS
 from pathlib import Path
-from types import CodeType
 
+from conformance.engines.sources import nested_code
 from conformance.findings.results import Coverage
 from conformance.run.novelty import WATCHED, Branch, Novelty
 
@@ -52,15 +52,8 @@ def _functions(path: Path) -> dict[str, set[int]]:
         module = compile(path.read_bytes(), path, "exec", dont_inherit=True)
     except (OSError, SyntaxError):
         return found
-    for code in _nested(module):
+    for code in nested_code(module):
         lines = {line for _, _, line in code.co_lines() if line} - {code.co_firstlineno}
         if code.co_flags & CO_NEWLOCALS and lines:
             found.setdefault(code.co_qualname.partition(".<locals>")[0], set()).update(lines)
     return found
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from _nested(constant)

@@ -17,6 +17,7 @@ from conformance.process.supervisor.supervised import (
     patch_from_environment,
 )
 from conformance.releases import choice, installed
+from conformance.releases.catalog import VERSIONS
 from conformance.run.model_choice import choose_model
 from conformance.suite.devices import device_turn
 from conformance.suite.options import Options, read_options
@@ -41,7 +42,8 @@ def options(pytestconfig: pytest.Config) -> Options:
 @pytest.fixture(scope="session")
 def loaded_engine(options: Options, request: pytest.FixtureRequest) -> Iterator[SupervisedEngine]:
     if not options.release and not installed.installed_folder():
-        _give_up(request, "vLLM is not installed. Install it, or name one: --vllm-release 0.34.0")
+        way_out = f"Install it, or name one: --vllm-release {VERSIONS[-1]}"
+        _give_up(request, f"vLLM is not installed. {way_out}")
     problem = None
     with ExitStack() as stack:
         try:

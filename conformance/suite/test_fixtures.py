@@ -44,7 +44,7 @@ def test_fixture(
     affected = may_be_in_range(version, trace.expect.vllm)
     if trace.front == "async" and not affected:
         engine = _sparing_device(engine)
-    done = _replay_or_skip(engine, trace, version)
+    done = _replay_or_skip(engine, trace, version, baseline)
     others = [
         f for f in done.result.findings if not (f.follows or f.signature).matches(trace.expect)
     ]
@@ -104,7 +104,9 @@ def _sparing_device(engine: SupervisedEngine) -> SupervisedEngine:
     return engine.rehearsal() or engine
 
 
-def _replay_or_skip(engine: SupervisedEngine, trace: Trace, version: str) -> Replay:
+def _replay_or_skip(
+    engine: SupervisedEngine, trace: Trace, version: str, baseline: Baseline | None = None
+) -> Replay:
     """A fixture runs on its own preset, for whose cache groups its block counts were made."""
     affected = trace.expect and may_be_in_range(version, trace.expect.vllm)
     if not affected and (lacking := sorted(set(trace.engine) - engine.build.settings)):
@@ -120,6 +122,8 @@ def _replay_or_skip(engine: SupervisedEngine, trace: Trace, version: str) -> Rep
         _require_start(engine, trace.model)
         pytest.skip(str(lack))
     except SettingsRefused as refusal:
+        if baseline and (found := baseline.finding_of(refusal, trace)):
+            pytest.fail(found.violation.message, pytrace=False)
         _require_start(engine, trace.model)
         pytest.skip(f"this engine refuses the fixture's settings: {refusal}")
 

@@ -8,6 +8,7 @@ import pytest
 from conformance.campaign.confirm import confirm
 from conformance.findings.results import Outcome, Status, now
 from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.releases.catalog import notes_on_age
 from conformance.report import text, traces, wording
 from conformance.run.model_choice import choose_model
 from conformance.search.search import Plan, Search
@@ -32,6 +33,7 @@ def test_search(
     saver = traces.Saver(options.out)
     search = Search(engine, plan, lambda _: saver.save(outcome.new), baseline=baseline)
     result, release = search.result, options.release
+    result.notes += notes_on_age(known.version)
     flags = wording.replay_flags(
         release and release.as_flag,
         result.backend,

@@ -43,6 +43,7 @@ INVARIANTS = (
     "fair-scheduling",
 )
 SCRIPTED_CONNECTOR = "ScriptedConnector"
+SIMPLE_OFFLOADER = "SimpleCPUOffloadConnector"
 NIXL_CONNECTORS = NIXL, NIXL_PUSH, _ = "NixlConnector", "NixlPushConnector", "NixlPullConnector"
 
 Settings = dict[str, object]

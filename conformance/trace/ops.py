@@ -14,7 +14,7 @@ _PROMPT_TOKENS = bytes(8 + byte % 248 for byte in range(256))
 # answer, and answers repeat themselves, so that n-gram drafts are accepted.
 PENALTY = -2.0
 _SHORT = 128
-HASHED_TOKENS = 512  # for each of a request's `hash_ids`
+HASHED_TOKENS = 512  # for each of a request's `hash_ids`, unless it says otherwise
 OUTPUT_KINDS = CUMULATIVE, DELTA, FINAL = "cumulative", "delta", "final"
 STOP_KINDS = TOKEN, STRING = "token", "string"
 LOADS = LATER, AT_ONCE = "later", "at once"
@@ -82,6 +82,7 @@ class Add:
     prefill: bool = False
     reports_hits: bool = False
     skips_cache: bool = False
+    hash_tokens: int | None = None
 
     @property
     def is_scripted(self) -> bool:
@@ -126,14 +127,14 @@ class Add:
             if each.at < length
         )
         fitted = replace(self, prompt=length, prefix=prefix, images=images, embeds=embeds)
-        ids = self.hash_ids[: -(-length // HASHED_TOKENS)]
+        ids = self.hash_ids[: -(-length // (self.hash_tokens or HASHED_TOKENS))]
         return replace(fitted, hash_ids=ids) if ids != self.hash_ids else fitted
 
     def own_tokens(self) -> tuple[int, ...]:
         """Its prompt, before a prefix, images or embeddings take their places."""
         if not self.hash_ids:
             return tokens_of(self.id, self.prompt)
-        parts = (tokens_of(f"#{each}", HASHED_TOKENS) for each in self.hash_ids)
+        parts = (tokens_of(f"#{each}", self.hash_tokens or HASHED_TOKENS) for each in self.hash_ids)
         hashed = tuple(chain.from_iterable(parts))[: self.prompt]
         return hashed + tokens_of(self.id, self.prompt - len(hashed))
 

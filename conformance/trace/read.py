@@ -170,6 +170,7 @@ _FIELDS: dict[str, Callable[[object], object]] = {
     **dict.fromkeys(("sends", "prefill", "lost", "loads"), values.flag),
     "seconds": _positive,
     "hash_ids": lambda given: tuple(map(values.whole, values.many(given))),
+    "hash_tokens": lambda value: values.whole(value, 1, MAX_LENGTH),
     "hang_up_after": _length,
     "stop_on": lambda value: values.choice(value, "kind of stop", STOP_KINDS),
     "grammar": values.flag,

@@ -1,39 +1,38 @@
 """Whether the build that a change started from has a finding too."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Self
 
 from conformance.engines import EngineError, SettingsRefused, Unsupported
 from conformance.findings.results import Finding, Replay
-from conformance.findings.violations import Signature
+from conformance.findings.violations import Signature, Violation
 from conformance.process.supervisor.supervised import SupervisedEngine, Target
 from conformance.run.fronts import fronts_differ
-from conformance.run.replay import replay, shows
+from conformance.run.replay import CANNOT_RUN, CRASHES, replay, sightings_until, start_for
 from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import FRONTS, Trace
 from conformance.triage.evidence import edits_of
+from conformance.triage.needs import PRESSURE, traits
 
 # What a baseline cannot run, it has no bug in.
 _LACKS = (BadInput, SettingsRefused, Unsupported)
 
 
 class Baseline:
-    def __init__(
-        self, target: Target, tested: SupervisedEngine, pulse: Callable[[], None] = lambda: None
-    ) -> None:
-        """It is loaded when it is first needed."""
-        self._tested, self._unloaded = tested, SupervisedEngine(target, pulse)
+    def __init__(self, target: Target, tested: SupervisedEngine) -> None:
+        """It is loaded when it is first needed, and ends with `tested`."""
+        self._target, self._tested = target, tested
         self._engine: SupervisedEngine | None = None
-        self._stack = ExitStack()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        if self._engine:
+            self._engine.discard()
 
     @property
     def version(self) -> str:
@@ -52,7 +51,7 @@ class Baseline:
         if is_on_device:
             self._tested.discard()
         try:
-            self._engine = self._engine or self._stack.enter_context(self._unloaded)
+            self._engine = self._tested.companion(self._target)
             yield self._engine
         except EngineError as error:
             raise EngineError(f"the baseline: {error}") from None
@@ -61,12 +60,19 @@ class Baseline:
 
     def shows(self, trace: Trace, signature: Signature, outlived: tuple[str, ...] = ()) -> bool:
         """With the fixes that it outlived, or a known bug would stand in for a regression."""
+        return bool(self.has(trace, signature, outlived))
+
+    def has(
+        self, trace: Trace, signature: Signature, outlived: tuple[str, ...] = ()
+    ) -> bool | None:
+        """None if another error ends its run first, as one that the change has fixed may."""
         with self.engine() as engine, engine.throwaway():
             engine.fix(edits_of(outlived))
             try:
-                return shows(engine, trace, signature)
+                seen = sightings_until(engine, trace, signature)
             except _LACKS:
                 return False
+        return signature in seen or (None if any(s.ends_the_run for s in seen) else False)
 
     def replay(self, trace: Trace) -> Replay | None:
         with self.engine() as engine:
@@ -80,13 +86,53 @@ class Baseline:
         return bool(sync and other and fronts_differ(sync, other))
 
     def place(self, finding: Finding) -> None:
-        """Give a finding its status. A known bug that the baseline lacks is known no longer."""
-        signature = finding.signature
-        is_there = self.shows(finding.trace, signature, finding.resembles)
-        # A harmless change may move a known bug from one trace to another.
-        fixture = shipped_fixtures().get(finding.known_as or "")
-        is_there = is_there or bool(fixture and self.shows(fixture, signature))
-        if fixture and not is_there:
-            finding.evidence = f"It is the bug of {finding.known_as}, which the baseline lacks."
-            finding.known_as = None
+        """Give a finding its status. A known bug is known no longer if its trace passes there."""
+        is_there = self.has(finding.trace, finding.signature, finding.resembles)
+        if not is_there and (name := finding.known_as) and name in shipped_fixtures():
+            if is_there is None:
+                return
+            finding.known_as, finding.evidence = None, cured_but_introduced(name)
         finding.status = "pre-existing" if is_there else "introduced"
+
+    def accepts(self, trace: Trace) -> bool:
+        """Whether it has all of these settings, and starts with them."""
+        with self.engine() as engine:
+            if not trace.engine.keys() <= engine.build.settings:
+                return False
+            try:
+                start_for(engine, trace)
+            except (*_LACKS, *CRASHES):
+                return False
+            return True
+
+    def finding_of(self, refusal: SettingsRefused, trace: Trace) -> Finding | None:
+        """That the tested build refuses a trace's settings is a finding if this one takes them."""
+        if not self.accepts(trace):
+            return None
+        trace = Trace((), trace.engine, trace.model, trace.front)
+        # A pool that is roomier is no plainer.
+        for trait in [each for each in traits(trace) if each != PRESSURE]:
+            plainer = traits(trace).get(trait)
+            again = plainer and _refusal_of(self._tested, plainer)
+            if plainer and again and again.reason == refusal.reason and self.accepts(plainer):
+                trace, refusal = plainer, again
+        message = f"settings that the baseline accepts are refused: {refusal}"
+        finding = Finding(Violation(signature_of(refusal), message), trace, status="introduced")
+        finding.confirmation = "has no operations, as the engine did not start"
+        return finding
+
+
+def signature_of(refusal: SettingsRefused) -> Signature:
+    return Signature("no-crash", "refused", refusal.reason)
+
+
+def cured_but_introduced(fixture: str) -> str:
+    return f"The fix for {fixture} cures it, but the baseline passes this trace."
+
+
+def _refusal_of(engine: SupervisedEngine, trace: Trace) -> SettingsRefused | None:
+    try:
+        start_for(engine, trace)
+    except CANNOT_RUN as error:
+        return error if isinstance(error, SettingsRefused) else None
+    return None

@@ -9,7 +9,6 @@ Not checked: memory, and the time that a step takes; any backend but `sim`; engi
 processes, and pairs; examples that have a finding on either build.
 """
 
-import time
 from collections import Counter, deque
 from contextlib import suppress
 from dataclasses import replace
@@ -28,6 +27,7 @@ from conformance.run.remote import RemoteRun
 from conformance.run.replay import CANNOT_RUN, start_for
 from conformance.trace.model import Settings, Trace
 from conformance.triage.baseline import Baseline
+from conformance.triage.budget import Budget
 from conformance.triage.shrink import Shrinker
 
 COMPARED, COSTLIER, CHEAPER = (
@@ -65,9 +65,9 @@ class Costs:
 
     def compare(self, reached: Counter[str], seconds: float) -> Finding | None:
         """`seconds` is for a baseline that hangs on what the change has mended."""
-        costlier, deadline = [], time.monotonic() + seconds
+        costlier, budget = [], Budget(self._engine, seconds)
         for trace, bill in self._examples:
-            if time.monotonic() >= deadline:
+            if budget.is_spent:
                 reached[LEFT_OUT] += 1
             elif there := _on_baseline(self._baseline, trace):
                 ours, theirs = totals(bill, there)

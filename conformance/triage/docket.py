@@ -1,17 +1,19 @@
 """What a search makes of its sightings: one finding for each signature, and whose it is.
 
 A regression may fire beside the known bug that it resembles, so a signature is never settled as
-known. Its sightings wait here, and as many are judged as fit in a share of the search time.
+known. Its sightings wait here, and as many are judged as fit in a share of the search's work.
+That work is counted, in an idle core's seconds, so the same ones are judged under any load.
 """
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 
+from conformance.engines import SettingsRefused
 from conformance.engines.topology import is_spread
 from conformance.findings.results import Finding, Result
 from conformance.findings.violations import Signature
@@ -20,23 +22,26 @@ from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.record import Sighting
 from conformance.run.replay import CANNOT_RUN, finding_from
 from conformance.trace.model import Settings, Trace
-from conformance.triage.baseline import Baseline
+from conformance.triage.baseline import Baseline, cured_but_introduced, signature_of
+from conformance.triage.budget import Budget
 from conformance.triage.evidence import Judge, Ruling, needs_of_fixture
 from conformance.triage.impact import impact_of_fixture
+from conformance.triage.inquiry import Inquiry
 from conformance.triage.known import Known
 from conformance.triage.needs import still_shows, without_setting
-from conformance.triage.reduce import reduce, to_deployment
 from conformance.triage.shrink import NOT_AGAIN
 from conformance.triage.waiting import Case, Waiting
 
-# A share of the search time. A short search gets a greater one, or it would judge too few.
+# A share of the search's work. A short search gets a greater one, or it would judge too few.
 _SHARE, _EARLY_SHARE, _EARLY_SECONDS = 0.08, 0.6, 30.0
-# Each sitting costs a new process, so time and sightings are saved up for it.
+# Each sitting costs a new process, so budget and sightings are saved up for it.
 _SITTING_SECONDS, _SECONDS_BETWEEN = 4.0, 8.0
 # Taking needs away costs a replay each, and catches only what a fix cures by chance.
 _TRY_NEEDS_EVERY = 4
 # How often a finding that is pre-existing, or did not replay, may give way to a later sighting.
 _MOST_PURSUITS = 8
+# On a device, trying a refusal on the baseline costs two processes. So many are, for each reason.
+_REFUSALS_ON_DEVICE = 2
 _TENSOR_SPLIT = "tensor_parallel_size"
 
 
@@ -53,15 +58,27 @@ class Docket:
         deployed_sizes: Settings | None = None,
     ) -> None:
         self._engine, self._result, self._known = engine, result, known
-        self._pinned, self._shrink_seconds = pinned, shrink_seconds
         self._baseline, self._report = baseline, report
-        self._deployed_sizes = deployed_sizes
+        self._inquiry = Inquiry(engine, pinned, shrink_seconds, baseline, report, deployed_sizes)
         self._judge_on = cache(partial(Judge, known=known))
         self._judge = self._judge_on(engine)
-        self._last_sitting = 0.0
+        self._last_sitting = self._spent_sitting = 0.0
+        self._not_searching = engine.effort.seconds
+        self._refusals: Counter[Signature] = Counter()
         self._findings: dict[Signature, Finding] = {}
         self._waiting: defaultdict[Signature, Waiting] = defaultdict(Waiting)
         self._pursuits: Counter[Signature] = Counter()
+
+    @property
+    def searched(self) -> float:
+        """All the engines' work so far, but for what was done here."""
+        return self._engine.effort.seconds - self._not_searching
+
+    @contextmanager
+    def _apart_from_search(self) -> Iterator[None]:
+        searched = self.searched
+        yield
+        self._not_searching = self._engine.effort.seconds - searched
 
     def note(self, sighting: Sighting, trace: Trace, is_urgent: bool = False) -> None:
         """This may start other engines."""
@@ -69,18 +86,38 @@ class Docket:
         fitting = self._judge.fitting(signature, trace)
         if is_first := signature not in self._findings:
             finding = self._add(finding_from(sighting, trace))
-            finding.known_as = self._known.accepted.get(signature) or next(iter(fitting), None)
+            finding.known_as = self._known.accepted.get(signature)
+            finding.is_unjudged = not finding.known_as
         else:
             finding = self._findings[signature]
             finding.count += sighting.count
         if signature in self._known.accepted:
             _keep_if_shorter(finding, sighting, trace)
-        elif not self._is_open(finding) and not is_first:
+        elif not self._is_open(finding):
             return
-        elif not fitting and (is_first or finding.status != "pre-existing"):
-            self._judge_at_once(finding, sighting, trace, is_first)
+        elif fitting or _is_only_pre_existing(finding):
+            is_urgent |= is_first or (finding.is_unjudged and finding.confirmation == NOT_AGAIN)
+            self._waiting[signature].add(sighting, trace, is_urgent)
         else:
-            self._waiting[signature].add(sighting, trace, is_urgent or is_first)
+            with self._apart_from_search():
+                self._judge_at_once(finding, sighting, trace)
+
+    def note_refusal(self, trace: Trace, refusal: SettingsRefused) -> bool:
+        """Whether it is a finding. This may start other engines."""
+        signature = signature_of(refusal)
+        self._refusals[signature] += 1
+        if not self._baseline:
+            return False
+        is_costly = self._result.backend == "gpu"
+        if is_costly and self._refusals[signature] > _REFUSALS_ON_DEVICE:
+            return signature in self._findings
+        with self._apart_from_search():
+            if earlier := self._findings.get(signature):
+                earlier.count += (is_finding := self._baseline.accepts(trace))
+                return is_finding
+            if finding := self._baseline.finding_of(refusal, trace):
+                self._add(finding).known_as = self._known.accepted.get(signature)
+        return bool(finding)
 
     def note_ours(self, finding: Finding) -> None:
         if earlier := self._findings.get(finding.signature):
@@ -89,43 +126,45 @@ class Docket:
             self._add(finding).is_ours = True
 
     def sit(self, is_last: bool = False) -> None:
-        """Judge what waits, if enough time has been saved up or the search is over."""
-        searched = self._result.seconds
+        """Judge what waits, if enough budget has been saved up or the search is over."""
+        searched = self.searched
         allowed = max(_SHARE * searched, min(_EARLY_SHARE * searched, _EARLY_SECONDS))
-        saved = allowed - self._result.triage_seconds
+        saved = allowed - self._spent_sitting
         is_due = saved >= _SITTING_SECONDS and searched >= self._last_sitting + _SECONDS_BETWEEN
-        if any(self._waiting.values()) and (is_last or is_due):
-            self._last_sitting = searched
-            self._report("telling known bugs from new ones")
-            sim = self._engine.rehearsal()
-            began, serving = time.monotonic(), self._engine.setup
-            with self._engine.throwaway(), sim.throwaway() if sim else nullcontext():
-                unexplained = self._judge_until(began + max(_SITTING_SECONDS, saved))
-            if not is_last:
-                # The search would have kept its process, so the new one is our cost.
-                with suppress(*CANNOT_RUN):
-                    self._engine.start(serving)
-            self._result.triage_seconds += time.monotonic() - began
-            for sighting, ruling in unexplained:
-                self._pursue(self._findings[sighting.violation.signature], sighting, ruling)
-        if is_last and self._baseline:
-            self._report("replaying on the baseline")
-            self._result.baseline = self._baseline.version
-            for finding in self._result.theirs:
-                if not finding.status:
-                    self._baseline.place(finding)
-                    if finding.is_new:
-                        self._shrink(finding)
+        with self._apart_from_search():
+            if any(self._waiting.values()) and (is_last or is_due):
+                self._last_sitting = searched
+                self._judge_waiting(max(_SITTING_SECONDS, saved), is_last)
+            while is_last and any(cases.urgent for cases in self._waiting.values()):
+                self._judge_waiting(0, is_last)
+            if is_last and self._baseline:
+                self._report("replaying on the baseline")
+                self._result.baseline = self._baseline.version
+                for finding in self._result.theirs:
+                    if finding.signature in self._known.accepted and not finding.status:
+                        self._baseline.place(finding)
 
-    def _judge_at_once(
-        self, finding: Finding, sighting: Sighting, trace: Trace, is_first: bool
-    ) -> None:
+    def _judge_waiting(self, seconds: float, is_last: bool) -> None:
+        self._report("telling known bugs from new ones")
+        engine, sim = self._engine, self._engine.rehearsal()
+        began, effort, serving = time.monotonic(), engine.effort.seconds, engine.setup
+        with engine.throwaway(), sim.throwaway() if sim else nullcontext():
+            unexplained = self._judge_within(Budget(engine, seconds))
+        if not is_last:
+            # The search would have kept its process, so the new one is our cost.
+            with suppress(*CANNOT_RUN):
+                engine.start(serving)
+        self._spent_sitting += engine.effort.seconds - effort
+        self._result.triage_seconds += time.monotonic() - began
+        for signature, (sighting, ruling) in unexplained.items():
+            self._pursue(self._findings[signature], sighting, ruling)
+
+    def _judge_at_once(self, finding: Finding, sighting: Sighting, trace: Trace) -> None:
         with self._engine.throwaway():
             ruling = self._judge.rule(finding.signature, trace)
-        if not ruling.known_as:
-            self._pursue(finding, sighting, ruling)
-        elif is_first or finding.known_as:
-            _explain(finding, sighting, trace, ruling)
+            unexplained = self._unexplained(finding, sighting, trace, ruling, self._engine)
+        if unexplained:
+            self._pursue(finding, sighting, unexplained)
 
     def _add(self, finding: Finding) -> Finding:
         finding.first_seen_s = self._result.seconds
@@ -138,29 +177,55 @@ class Docket:
         is_settled = finding.is_new and finding.confirmation != NOT_AGAIN
         return not is_settled and self._pursuits[finding.signature] < _MOST_PURSUITS
 
-    def _judge_until(self, deadline: float) -> list[tuple[Sighting, Ruling]]:
-        unexplained: list[tuple[Sighting, Ruling]] = []
-        while True:
-            is_late = time.monotonic() > deadline
-            due = [s for s, cases in self._waiting.items() if (cases.urgent if is_late else cases)]
-            if not due:
-                return unexplained
+    def _judge_within(self, budget: Budget) -> dict[Signature, tuple[Sighting, Ruling]]:
+        unexplained: dict[Signature, tuple[Sighting, Ruling]] = {}
+        while due := [
+            signature
+            for signature, cases in self._waiting.items()
+            if (cases.urgent if budget.is_spent else cases) and signature not in unexplained
+        ]:
             signature = min(due, key=lambda each: self._waiting[each].taken)
             case, finding = self._waiting[signature].take(), self._findings[signature]
-            if self._is_open(finding) and (ruling := self._unexplained(finding, case)):
-                unexplained.append((case.sighting, ruling))
+            if not self._is_open(finding):
                 del self._waiting[signature]
+            elif ruling := self._judge_case(finding, case):
+                unexplained[signature] = case.sighting, ruling
+        return unexplained
 
-    def _unexplained(self, finding: Finding, case: Case) -> Ruling | None:
+    def _judge_case(self, finding: Finding, case: Case) -> Ruling | None:
         signature = finding.signature
         tries_needs = self._waiting[signature].taken % _TRY_NEEDS_EVERY == 1
         engine, trace = self._cheapest(signature, case.trace)
         ruling = self._judge_on(engine).rule(signature, trace, tries_needs)
+        own = trace if engine is self._engine else case.trace
+        return self._unexplained(finding, case.sighting, own, ruling, engine)
+
+    def _unexplained(
+        self,
+        finding: Finding,
+        sighting: Sighting,
+        trace: Trace,
+        ruling: Ruling,
+        engine: SupervisedEngine,
+    ) -> Ruling | None:
+        """What there is to pursue. A sighting of a known bug is credited to its finding."""
+        signature, base = finding.signature, self._baseline
         if not ruling.known_as:
-            base = self._baseline if finding.status == "pre-existing" else None
+            base = base if _is_only_pre_existing(finding) else None
             return None if base and base.shows(ruling.trace, signature, ruling.outlived) else ruling
-        if finding.known_as:
-            _explain(finding, case.sighting, case.trace, ruling)
+        is_there = base and base.has(trace, signature)
+        is_introduced = is_there is False
+        if is_introduced or finding.is_unjudged or len(trace.ops) < len(finding.trace.ops):
+            # A trace that shows nothing would pass with any fix.
+            engine.fix(())
+            if not still_shows(engine, ruling.trace, signature):
+                finding.confirmation = NOT_AGAIN if finding.is_unjudged else finding.confirmation
+                return None
+        if is_introduced:
+            return Ruling(None, trace, cured_but_introduced(ruling.known_as))
+        if finding.known_as or finding.is_unjudged:
+            _explain(finding, sighting, trace, ruling)
+            finding.status = "pre-existing" if is_there else finding.status
         return None
 
     def _cheapest(self, signature: Signature, trace: Trace) -> tuple[SupervisedEngine, Trace]:
@@ -179,49 +244,27 @@ class Docket:
         return given
 
     def _pursue(self, finding: Finding, sighting: Sighting, ruling: Ruling) -> None:
-        """Make this sighting the finding's, and find out all that a report says of it."""
         self._pursuits[finding.signature] += 1
-        before = replace(finding)
-        fresh = finding_from(sighting, ruling.trace)
-        fresh.count, fresh.first_seen_s = finding.count, finding.first_seen_s
-        fresh.evidence, fresh.resembles = ruling.evidence, ruling.outlived
-        vars(finding).update(vars(fresh))
-        is_crash = finding.signature.invariant == "no-crash"
-        may_be_ours = is_crash and self._result.backend != "gpu"
-        if is_crash and self._shrink_seconds:
-            # A spoilt process might crash in the same way again.
-            self._engine.discard()
-        self._shrink(finding)
-        if finding.confirmation == NOT_AGAIN:
-            finding.is_ours = may_be_ours
-            if before.status == "pre-existing" and not may_be_ours:
-                vars(finding).update(vars(before))
-                return
-        if self._baseline and not finding.is_ours:
-            self._report("replaying on the baseline")
-            self._baseline.place(finding)
+        for loss in self._inquiry.pursue(finding, sighting, ruling):
+            self.note(*loss)
         self._report("searching")
 
-    def _shrink(self, finding: Finding) -> None:
-        if self._shrink_seconds:
-            self._report(f"shrinking a {finding.signature.invariant} finding")
-            for loss in reduce(self._engine, finding, self._pinned, self._shrink_seconds):
-                self.note(*loss)
-            if self._deployed_sizes and finding.confirmation != NOT_AGAIN:
-                self._report("lifting it to the deployment's sizes")
-                to_deployment(self._engine, finding, self._deployed_sizes, self._shrink_seconds)
+
+def _is_only_pre_existing(finding: Finding) -> bool:
+    return finding.status == "pre-existing" and not finding.known_as
 
 
 def _explain(finding: Finding, sighting: Sighting, trace: Trace, ruling: Ruling) -> None:
     assert ruling.known_as
-    if not finding.checked or _keep_if_shorter(finding, sighting, trace):
+    if finding.is_unjudged or len(trace.ops) < len(finding.trace.ops):
+        finding.trace, finding.violation = trace, sighting.violation
         finding.known_as, finding.evidence = ruling.known_as, ruling.evidence
         finding.needs = needs_of_fixture(ruling.known_as)
         finding.impact = impact_of_fixture(ruling.known_as)
+        finding.is_unjudged, finding.confirmation = False, None
     finding.checked += 1
 
 
-def _keep_if_shorter(finding: Finding, sighting: Sighting, trace: Trace) -> bool:
-    if is_shorter := len(trace.ops) < len(finding.trace.ops):
+def _keep_if_shorter(finding: Finding, sighting: Sighting, trace: Trace) -> None:
+    if len(trace.ops) < len(finding.trace.ops):
         finding.trace, finding.violation = trace, sighting.violation
-    return is_shorter

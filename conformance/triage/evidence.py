@@ -1,7 +1,7 @@
 """Whether a finding is the known bug that it resembles. A matching signature proves nothing.
 
-It is that bug if it needs all that the bug's fixture needs, and passes with the bug's fix. Where
-the fix does not apply to this build, the needs alone decide, and the finding says so.
+It is that bug if it needs all that the bug's fixture needs, and its own trace passes with the bug's
+fix. So it is not where the fix does not apply, nor where the fixture passes: that bug is gone.
 
 Two bugs may meet in one trace, so that it takes both fixes. Those are tried together for the bugs
 that are akin: of the same invariant and kind, and with needs that the trace has.
@@ -10,21 +10,22 @@ The signature of a stall tells who else was there, and so does part of a crash's
 may show under one that no fixture lists. That takes all the evidence: its fix and each need.
 """
 
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from conformance.engines.edits import Edit
-from conformance.findings.results import BY_NEEDS_ALONE
 from conformance.findings.violations import Signature
 from conformance.process.supervisor.supervised import SupervisedEngine
-from conformance.run.replay import CANNOT_RUN, replay
+from conformance.run.replay import CANNOT_RUN, replay, shows
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
-from conformance.triage import fixes_v0, fixes_v1
+from conformance.triage import fixes_v0, fixes_v1, fixes_v1_closed
 from conformance.triage.known import Known
 from conformance.triage.needs import lacking, still_shows, traits
-from conformance.versions import releases_near
 
-FIXES = fixes_v0.FIXES | fixes_v1.FIXES
+FIXES = fixes_v0.FIXES | fixes_v1.FIXES | fixes_v1_closed.FIXES
+_IS_GONE = "that fixture passes on this build"
 _IN_OTHER_COMPANY = (
     "Its signature is not that bug's, but it has what that bug needs, and passes with its fix."
 )
@@ -35,6 +36,7 @@ class Ruling(NamedTuple):
     trace: Trace  # the one given, less whatever it proved not to need
     evidence: str | None = None
     outlived: tuple[str, ...] = ()  # the fixtures whose fixes were in place when it last showed
+    untried: tuple[str, ...] = ()  # those that it may be, but whose fixes do not apply
 
 
 def needs_of_fixture(name: str) -> tuple[str, ...]:
@@ -82,17 +84,21 @@ class Judge:
     def _in_other_company(self, signature: Signature, trace: Trace) -> str | None:
         own, fault = self._known.candidates.get(signature, ()), _fault_in(signature)
         others = {
-            name: each
+            name: None
             for each in self._known.candidates
             for name in (self.fitting(each, trace) if _fault_in(each) == fault else ())
             if name not in own
         }
-        for name, each in others.items():
-            if self._obstacle(name, each) or not self._is_cured(name, fault, trace):
+        plainer = None
+        for name in others:
+            if self._obstacle(name, trace) or not self._is_cured(name, fault, trace):
                 continue
-            if not self._spare_need(name, signature, trace) and self._shows(trace, signature):
+            if spare := self._spare_need(name, signature, trace):
+                plainer = traits(trace)[spare]
+            elif self._shows(trace, signature):
                 return name
-        return None
+        # Here too, either of two needs may do.
+        return self._in_other_company(signature, plainer) if plainer else None
 
     def _is_cured(self, name: str, fault: tuple[str, ...], trace: Trace) -> bool:
         """A fix may only turn one stall into another."""
@@ -107,23 +113,23 @@ class Judge:
         if not (names := self._known.candidates.get(signature, ())):
             return Ruling(None, trace)
         outlived: tuple[str, ...] = ()
+        untried: tuple[str, ...] = ()
         reasons = {n: f"has no {', '.join(lacking(trace, needs_of_fixture(n)))}" for n in names}
         witness = trace
         for name in self.fitting(signature, trace):
-            obstacle = self._obstacle(name, signature)
-            if not obstacle and (fixes := self._outlived(name, signature, trace)):
+            if obstacle := self._obstacle(name, trace):
+                reasons[name] = obstacle
+                untried += (name,) * (obstacle != _IS_GONE)
+            elif fixes := self._outlived(name, signature, trace):
                 reasons[name], outlived = "still fails with that bug's fix", fixes
-                continue
-            if (tries_needs or obstacle) and (spare := self._spare_need(name, signature, trace)):
+            elif tries_needs and (spare := self._spare_need(name, signature, trace)):
                 reasons[name], witness = f"shows without {spare}", traits(trace)[spare]
-                continue
-            if obstacle:
-                return Ruling(name, trace, f"{BY_NEEDS_ALONE}, as {obstacle}.")
-            return Ruling(name, trace, "It has what that bug needs, and passes with its fix.")
+            else:
+                return Ruling(name, trace, "It has what that bug needs, and passes with its fix.")
         evidence = " ".join(
             f"It has the signature of {n}, but {why}." for n, why in reasons.items()
         )
-        return Ruling(None, trace if outlived else witness, evidence, outlived)
+        return Ruling(None, trace if outlived else witness, evidence, outlived, untried)
 
     def _shows(self, trace: Trace, signature: Signature) -> bool:
         """With a fix, or less a need, a trace may go on to another error and its aftermath."""
@@ -138,7 +144,7 @@ class Judge:
             other
             for each in self._known.candidates
             for other in (self.fitting(each, trace) if each[:2] == signature[:2] else ())
-            if other != name and not self._obstacle(other, each)
+            if other != name and not self._obstacle(other, trace)
         ]
         if not akin or self._engine.fix(edits_of((name, *akin))):
             return (name,)
@@ -151,20 +157,28 @@ class Judge:
                 return trait
         return None
 
-    def _obstacle(self, name: str, signature: Signature) -> str | None:
-        """Why a fixture's fix is no evidence on this build."""
+    def _obstacle(self, name: str, trace: Trace) -> str | None:
+        """Why nothing on this build can be shown to be a fixture's bug."""
         if name not in self._obstacles:
-            self._obstacles[name] = self._try_fix(name, signature)
+            fixture = shipped_fixtures()[name]
+            is_itself = trace == replace(fixture, model=fixture.model or trace.model)
+            is_gone = not is_itself and self._passes(fixture)
+            self._obstacles[name] = _IS_GONE if is_gone else self._why_no_fix(name)
         return self._obstacles[name]
 
-    def _try_fix(self, name: str, signature: Signature) -> str | None:
+    def _passes(self, fixture: Trace) -> bool:
+        """One that cannot run here, or need not show on this backend, does not."""
+        expect = fixture.expect
+        assert expect and expect.invariant and expect.kind and expect.cause
+        if not expect.lack_on(self._engine.build.backend):
+            self._engine.fix(())
+            with suppress(*CANNOT_RUN):
+                signature = Signature(expect.invariant, expect.kind, expect.cause)
+                return not shows(self._engine, fixture, signature)
+        return False
+
+    def _why_no_fix(self, name: str) -> str | None:
         if name not in FIXES:
-            return "that bug has no fix"
-        if reason := self._engine.fix(FIXES[name].edits):
-            return f"its fix does not apply to this build: {reason}"
-        # Where it is known to work, a fixture that outlives it has met a regression too.
-        if set(releases_near(self._known.version)).isdisjoint(FIXES[name].tested_on):
-            fixture = shipped_fixtures()[name]
-            if still_shows(self._engine, fixture, signature):
-                return "its fix does not cure its own fixture on this build"
-        return None
+            return "that bug has no fix to try"
+        reason = self._engine.fix(FIXES[name].edits)
+        return reason and f"that bug's fix does not apply to this build: {reason}"

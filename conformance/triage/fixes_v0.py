@@ -7,6 +7,7 @@ _ENGINE = "engine.llm_engine:LLMEngine"
 _STEPS = (f"{_ENGINE}.step", "engine.async_llm_engine:_AsyncLLMEngine.step_async")
 _JAMBA = "model_executor.models.jamba"
 _MAMBA_CACHE = "model_executor.models.mamba_cache:MambaCacheManager"
+_ITS_LATER_BASE = "model_executor.models.constant_size_cache:ConstantSizeCache"
 
 
 def _fix(vllm: str, function: str, old: str, new: str) -> Fix:
@@ -22,16 +23,28 @@ def _insert(vllm: str, function: str, anchor: str, depth: int, *lines: str) -> F
     return Fix((_before(function, anchor, depth, *lines),), (vllm,))
 
 
+def _in_mamba_cache(edit: Edit) -> Edit:
+    moved = edit._replace(function=edit.function.replace(_MAMBA_CACHE, _ITS_LATER_BASE))
+    return edit._replace(otherwise=moved)
+
+
 def _in_both_steps(vllm: str, old: str, new: str) -> Fix:
     return Fix(tuple(Edit(step, old, new) for step in _STEPS), (vllm,))
 
 
 def _ids_stay_queued(vllm: str, condition: str) -> Fix:
-    return _in_both_steps(
-        vllm,
-        "finished_requests_ids = self.scheduler[",
-        f"finished_requests_ids = [] if {condition} else self.scheduler[",
+    taken, unless = "finished_requests_ids = ", "finished_requests_ids = [] if "
+    edits = (
+        Edit(
+            step,
+            f"{taken}self.scheduler[",
+            f"{unless}{condition} else self.scheduler[",
+            # Several fixes change this line, and one may come on top of another.
+            otherwise=Edit(step, unless, f"{unless}{condition} or "),
+        )
+        for step in _STEPS
     )
+    return Fix(tuple(edits), (vllm,))
 
 
 def _swap_only_step_processes_output(vllm: str) -> Fix:
@@ -159,7 +172,7 @@ FIXES = {
         f"{_SCHEDULER}._can_append_slots",
         "return self.block_manager.can_append_slots(",
         2,
-        "if is_prefill and not num_lookahead_slots:",
+        "if seq_group.is_prefill() and not locals().get('num_lookahead_slots'):",
         "    return True",
     ),
     "dropped-prompt-answers-after-abort": _ABORT_TAKES_OUTPUT_BACK,
@@ -168,7 +181,7 @@ FIXES = {
     "idle-step-drops-finished-id": _IDLE_STEP_KEEPS_IDS,
     "idle-step-drops-finished-id-async": _IDLE_STEP_KEEPS_IDS,
     "idle-step-drops-finished-id-first": _IDLE_STEP_KEEPS_IDS,
-    "ignored-never-reported": _ignored_is_reported("0.5.3"),
+    "ignored-never-reported": _with_idle_fix(_ignored_is_reported("0.5.3")),
     "ignored-never-reported-multi-step": _with_idle_fix(_ignored_is_reported("0.7.3")),
     "long-prompt-runs-when-chunked": _fix(
         "0.7.3",
@@ -199,6 +212,12 @@ FIXES = {
         5,
         "seq_output.logprobs = {next_token_id: Logprob(0.0)}",
     ),
+    "multi-step-parallel-sampling-raises": _fix(
+        "0.6.2",
+        "model_executor.layers.sampler:_sample_with_torch",
+        "multinomial_samples[sampling_type].to(torch.long)",
+        "multinomial_samples[sampling_type][:, :1].to(torch.long)",
+    ),
     "multi-step-repeats-swap": _fix(
         "0.7.3",
         "worker.multi_step_worker:MultiStepWorker._get_driver_input_and_broadcast",
@@ -214,6 +233,8 @@ FIXES = {
         "request_id = {request_id} if isinstance(request_id, str) else set(request_id)",
         "request_id |= {child for child, parent in self.seq_id_to_seq_group.items()",
         "               if parent.group_id in request_id}",
+        "for child in request_id:",
+        "    self.seq_id_to_seq_group.pop(child, None)",
     ),
     # On earlier releases this fixture shows the next bug, which keeps every record.
     "parallel-sampling-abort-keeps-records": _fix(
@@ -246,12 +267,14 @@ FIXES = {
                 2,
                 "globals().setdefault('preempted_ids', []).append(seq_group.request_id)",
             ),
-            _before(
-                f"{_MAMBA_CACHE}.current_run_tensors",
-                "self._release_finished_requests(",
-                3,
-                "from vllm.core import scheduler",
-                "self._release_finished_requests(vars(scheduler).pop('preempted_ids', []))",
+            _in_mamba_cache(
+                _before(
+                    f"{_MAMBA_CACHE}.current_run_tensors",
+                    "self._release_finished_requests(",
+                    3,
+                    "from vllm.core import scheduler",
+                    "self._release_finished_requests(vars(scheduler).pop('preempted_ids', []))",
+                )
             ),
         ),
         ("0.7.3",),
@@ -268,11 +291,24 @@ FIXES = {
     "priority-victim-kills-multi-step": _VICTIM_OUTPUT_IS_PROCESSED,
     "priority-victim-kills-next-step": _VICTIM_OUTPUT_IS_PROCESSED,
     # Not enough under multi-step, which hands over the same IDs on each step of a decision.
-    "reused-id-gets-no-slot": _fix(
-        "0.7.3",
-        f"{_MAMBA_CACHE}.current_run_tensors",
-        "request_ids_to_seq_ids, finished_requests_ids)",
-        "request_ids_to_seq_ids, [])",
+    "reused-id-gets-no-slot": Fix(
+        (
+            _in_mamba_cache(
+                Edit(
+                    f"{_MAMBA_CACHE}.current_run_tensors",
+                    "request_ids_to_seq_ids, finished_requests_ids)",
+                    "request_ids_to_seq_ids, [])",
+                    otherwise=_before(
+                        f"{_JAMBA}:JambaForCausalLM.forward",
+                        "request_ids_to_seq_ids = kwargs[",
+                        3,
+                        "self._release_mamba_cache(kwargs['finished_requests_ids'])",
+                        "kwargs['finished_requests_ids'] = []",
+                    ),
+                )
+            ),
+        ),
+        ("0.7.3", "0.5.3", "0.5.2"),
     ),
     "swap-only-step-drops-finished-id": _SWAP_ONLY_STEP_KEEPS_IDS,
     "swap-only-step-drops-finished-id-async": _SWAP_ONLY_STEP_KEEPS_IDS,
@@ -280,11 +316,12 @@ FIXES = {
     "swap-only-step-overruns-max-tokens": _SWAP_ONLY_STEP_PROCESSES_OUTPUT,
     "swap-only-step-overruns-stop-token": _SWAP_ONLY_STEP_PROCESSES_OUTPUT,
     "swap-only-step-stale-output-raises": _SWAP_ONLY_STEP_PROCESSES_OUTPUT,
-    "swapped-prefill-never-returns": _fix(
+    "swapped-prefill-never-returns": _insert(
         "0.7.3",
-        f"{_SCHEDULER}._schedule_chunked_prefill",
-        "self._schedule_swapped(budget, curr_loras)",
-        "self._schedule_swapped(budget, curr_loras, enable_chunking=True)",
+        f"{_SCHEDULER}._schedule_swapped",
+        "infeasible_seq_groups: List",
+        2,
+        "enable_chunking = self.scheduler_config.chunked_prefill_enabled",
     ),
     "swapped-request-dropped-raises": _SWAP_ONLY_STEP_PROCESSES_OUTPUT,
     "swapped-request-dropped-raises-async": _SWAP_ONLY_STEP_PROCESSES_OUTPUT,

@@ -12,7 +12,8 @@ _RUNNER = "v1.worker.gpu.model_runner:GPUModelRunner"
 _NIXL = "distributed.kv_transfer.kv_connector.v1.nixl"
 _NIXL_WORKER = f"{_NIXL}.base_worker:NixlBaseConnectorWorker"
 _PUSH_WORKER = f"{_NIXL}.push_worker:NixlPushConnectorWorker"
-_NEWEST = ("0.34.0", "0.35.0")
+_NEWEST = ("0.34.0", "0.35.0", "0.36.0")
+_UP_TO_0_35, _SINCE_0_35 = _NEWEST[:2], _NEWEST[1:]
 
 
 def _fix(function: str, old: str, new: str, on: tuple[str, ...] = _NEWEST) -> Fix:
@@ -73,9 +74,9 @@ _CHAINED_HIT_WAITS = _fix(
 # Later releases turn the input down.
 _INPUT_IS_CUT_SHORT = _fix(
     f"{_SCHEDULER}._update_request_as_session",
-    "keep_end = session.num_tokens - 1",
-    "keep_end = session.num_tokens - 1; "
-    "del update.prompt_token_ids[max(0, self.max_model_len - session.num_tokens) :]",
+    "if update.mm_features:",
+    "del update.prompt_token_ids[max(0, self.max_model_len - session.num_tokens - 1) :]\n"
+    "        if update.mm_features:",
     on=("0.34.0",),
 )
 _FREED_STATE_IS_NOT_OFFERED = _fix(
@@ -86,11 +87,22 @@ _FREED_STATE_IS_NOT_OFFERED = _fix(
     '        if self.mamba_cache_mode == "align":',
     on=("0.34.0",),
 )
-_WAITS_FOR_OWN_STEP = _fix(
-    f"{_SCHEDULER}.schedule",
-    "if not self._request_blocks_can_be_freed(preempted_req):",
-    "if not self._request_blocks_can_be_freed(preempted_req) or "
-    "(preempted_req is request and request.num_in_flight_tokens):",
+_WAITS_FOR_OWN_STEP = Fix(
+    (
+        Edit(
+            f"{_SCHEDULER}.schedule",
+            "if not self._request_blocks_can_be_freed(preempted_req):",
+            "if not self._request_blocks_can_be_freed(preempted_req) or "
+            "(preempted_req is request and request.num_in_flight_tokens):",
+            otherwise=Edit(
+                f"{_SCHEDULER}.schedule",
+                "if self.policy == SchedulingPolicy.PRIORITY:",
+                "if self.running == [request] and request.num_in_flight_tokens: break\n"
+                "                    if self.policy == SchedulingPolicy.PRIORITY:",
+            ),
+        ),
+    ),
+    _NEWEST,
 )
 _WAITS_FOR_PIPELINE = _fix(
     f"{_SCHEDULER}._update_after_schedule",
@@ -120,6 +132,7 @@ _LOADED_STATE_IS_COUNTED = _fix(
     f"{_MANAGERS}:MambaManager.get_num_blocks_to_allocate",
     "physical_block_cap = 1 + ",
     "physical_block_cap = 1 + (num_local_computed_tokens < total_computed_tokens < num_tokens) + ",
+    on=_UP_TO_0_35,
 )
 _LOADS_A_TOKEN_LESS = _fix(
     f"{_SCHEDULER}.schedule",
@@ -145,6 +158,7 @@ _NO_ATTENTION_IS_NEEDED = _fix(
     f"{_NIXL_WORKER}._build_fa_remote",
     "i for i, t in enumerate(self._group_spec_types) if _is_attention_spec(t)",
     "(i for i, t in enumerate(self._group_spec_types) if _is_attention_spec(t)), 0",
+    on=_UP_TO_0_35,
 )
 # Both engines give up, each a little before the default time-out.
 _PUSH_IS_GIVEN_UP = Fix(
@@ -198,15 +212,19 @@ FIXES = {
         "num_new_blocks += 1",
         "num_new_blocks += 1 + self.block_pool.num_gpu_blocks * "
         "(new_computed_blocks[-1].block_id in self.new_block_ids)",
+        on=_UP_TO_0_35,
     ),
     "checkpoint-inside-conv-window-raises": _fix(
         "model_executor.layers.mamba.mamba_mixer2:MambaMixer2.get_cache_checkpoint_alignment",
         "return 1",
         "return self.conv_kernel_size",
-        on=("0.35.0",),
+        on=_SINCE_0_35,
     ),
     "checkpoint-overwrites-last-state": _fix(
-        f"{_MANAGERS}:MambaManager._needs_internal_checkpoint", "and query_end >= prefill_end", ""
+        f"{_MANAGERS}:MambaManager._needs_internal_checkpoint",
+        "and query_end >= prefill_end",
+        "",
+        on=_UP_TO_0_35,
     ),
     "forced-reset-fails-on-session": _fix(
         f"{_SCHEDULER}.reset_prefix_cache",
@@ -223,20 +241,27 @@ FIXES = {
         "self.parent_requests.pop(req_state.parent_req.request_id, None)",
     ),
     "partial-hit-never-fits": _HIT_IS_GIVEN_UP,
-    "partial-hit-never-fits-after-preemption": _HIT_IS_GIVEN_UP._replace(tested_on=("0.35.0",)),
+    "partial-hit-never-fits-after-preemption": _HIT_IS_GIVEN_UP._replace(tested_on=_SINCE_0_35),
     "partial-hit-never-fits-after-load": _when_nothing_can_run(
         "any(request_id in vars(each).get('_partial_hit_reqs', ()) "
         "for each in self.kv_cache_manager.coordinator.single_type_managers) and "
         "(self._free_request_blocks(request), "
         "vars(request).update(num_computed_tokens=0, prefix_cache_hit_limit=0))"
-    ),
+    )._replace(tested_on=_UP_TO_0_35),
     "partial-hit-never-fits-alone": _HIT_IS_GIVEN_UP._replace(tested_on=("0.34.0",)),
     "async-prefill-preempts-itself": _WAITS_FOR_OWN_STEP._replace(tested_on=("0.34.0",)),
     "async-prefill-preempts-itself-mamba2": _WAITS_FOR_OWN_STEP,
     "pipeline-runs-drafts-alone": _WAITS_FOR_PIPELINE,
     "pipeline-drafts-kill-session": _WAITS_FOR_PIPELINE,
     "sessions-deadlock-on-held-blocks": _TAKES_OTHERS_BLOCKS,
-    "loaded-requests-deadlock": _TAKES_OTHERS_BLOCKS,
+    "loaded-requests-deadlock": _TAKES_OTHERS_BLOCKS._replace(tested_on=_UP_TO_0_35),
+    "loaded-requests-deadlock-by-priority": _TAKES_OTHERS_BLOCKS,
+    "long-hit-reserves-no-window": _fix(
+        f"{_MANAGERS}:SingleTypeKVCacheManager.get_num_blocks_to_allocate",
+        "num_required_blocks = min(",
+        "skipped = self.get_num_skipped_tokens(total_computed_tokens) // self.block_size; "
+        "num_required_blocks -= skipped; num_required_blocks = skipped + min(",
+    ),
     "loaded-token-falls-behind": _fix(
         f"{_SCHEDULER}.schedule",
         "self._holds_kv_blocks(request_to_skip)",
@@ -255,6 +280,7 @@ FIXES = {
         "self.finish_requests(scheduler_output)",
         "self.kv_connector.kv_connector.handle_preemptions(scheduler_output.kv_connector_metadata)"
         "; self.finish_requests(scheduler_output)",
+        on=_UP_TO_0_35,
     ),
     "offload-stores-reused-state-block": _FREED_STATE_IS_NOT_OFFERED,
     "unchunked-image-never-scheduled": _fix(
@@ -262,7 +288,7 @@ FIXES = {
         "and num_new_tokens < request.num_tokens - num_computed_tokens",
         "and num_new_tokens < request.num_tokens - num_computed_tokens "
         "and not self.need_mamba_block_aligned_split",
-        on=("0.35.0",),
+        on=_SINCE_0_35,
     ),
     "unsplit-image-outgrows-chunk": _LARGE_IMAGE_IS_SPLIT,
     "unsplit-image-outgrows-scheduled-tokens": _LARGE_IMAGE_IS_SPLIT,
@@ -277,7 +303,7 @@ FIXES = {
         "model_executor.layers.pooler.tokwise.methods:AllPool.forward",
         "if not self.enable_chunked_prefill:",
         "if False:",
-        on=("0.35.0",),
+        on=_SINCE_0_35,
     ),
     "sync-load-misses-state-copy": _fix(
         f"{_RUNNER}.execute_model",
@@ -285,6 +311,7 @@ FIXES = {
         "self.kv_connector.pre_forward(scheduler_output); "
         "scheduler_output.kv_connector_metadata.load_jobs.clear(); "
         "self.model_state.preprocess_state(",
+        on=_UP_TO_0_35,
     ),
     "sync-load-overdraws-pool": _LOADED_STATE_IS_COUNTED,
     "sync-load-overdraws-pool-scripted": _LOADED_STATE_IS_COUNTED,
@@ -350,6 +377,7 @@ FIXES = {
         "spoilt.request_id)[0][spoilt.num_computed_tokens // self.block_size :]) - {0}); "
         "self.running.remove(spoilt); self._preempt_request(spoilt, 0.0, drop_stale_output=True)\n"
         "        error_req_ids = set(",
+        on=_UP_TO_0_35,
     ),
     "failed-load-stays-cached-after-abort": _fix(
         f"{_SCHEDULER}._handle_invalid_blocks",
@@ -376,7 +404,7 @@ FIXES = {
         "for i in range(num_cached_blocks := min(num_cached_blocks, len(block_hashes))):",
         on=("0.26.0", *_NEWEST),
     ),
-    "nixl-dies-at-chunk-end": _PREFILLS_A_TOKEN_LESS,
+    "nixl-dies-at-chunk-end": _PREFILLS_A_TOKEN_LESS._replace(tested_on=_UP_TO_0_35),
     "nixl-dies-at-chunk-end-push": _PREFILLS_A_TOKEN_LESS,
     "longest-pooled-prompt-stalls": _fix(
         f"{_SCHEDULER}.schedule",
@@ -389,6 +417,7 @@ FIXES = {
         "OffloadingConnectorScheduler._update_req_states",
         "for j in range(start, end):",
         "for j in range(end):",
+        on=_UP_TO_0_35,
     ),
     "nixl-fails-without-attention": _NO_ATTENTION_IS_NEEDED,
     "nixl-fails-without-attention-push": _NO_ATTENTION_IS_NEEDED,
@@ -414,7 +443,7 @@ FIXES = {
         f"{_NIXL_WORKER}._record_heartbeat_sent",
         "max(lease, now + extension)",
         "lease",
-        on=("0.35.0",),
+        on=_SINCE_0_35,
     ),
     "pull-ignores-the-lease": Fix(
         (

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from conformance.engines import SettingsRefused
 from conformance.findings.results import Result
 from conformance.findings.violations import Signature
 from conformance.process.supervisor.supervised import SupervisedEngine
@@ -31,6 +32,9 @@ def compare_fixtures(
         fixture, signature = shipped_fixtures()[name], signatures[name]
         try:
             done = replay(engine, fixture)
+        except SettingsRefused as refusal:
+            docket.note_refusal(fixture, refusal)
+            continue
         except CANNOT_RUN:
             continue
         roots = {f.signature: f for f in done.result.findings if not f.follows}

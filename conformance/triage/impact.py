@@ -1,12 +1,12 @@
 """Find out how much a finding matters: change one circumstance at a time, and replay."""
 
 import json
-import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from conformance.engines.topology import is_paired
 from conformance.findings.impact import Caller, Harm, Impact
 from conformance.findings.results import Finding
 from conformance.findings.violations import Signature
@@ -17,7 +17,8 @@ from conformance.run import beside
 from conformance.run.remote import RemoteRun, run_alone
 from conformance.run.replay import CANNOT_RUN, start_for
 from conformance.trace.model import Trace
-from conformance.trace.ops import Abort, Add, Finish, Op, ResetPrefixCache, Step
+from conformance.trace.ops import Abort, Add, Compile, Finish, Op, Read, ResetPrefixCache, Step
+from conformance.triage.budget import Budget
 from conformance.triage.lift import Lifter, NotTried
 from conformance.triage.needs import PRESSURE, SIZES, still_shows
 
@@ -42,10 +43,12 @@ _HARMS_BY_KIND: dict[str, Harm] = {
 }
 _RESET = "reset_prefix_cache"
 _MOST_CROWDING = 200
-_OF_THE_MODEL = {*SIZES, "hf_overrides", "runner", "enable_prompt_embeds"}
+OF_THE_MODEL = {*SIZES, "hf_overrides", "runner", "enable_prompt_embeds"}
 # vLLM's server has these only among its development routes.
 _OF_ADMINISTRATORS = {_RESET, "pause", "resume"}
 _OF_SESSIONS = {"add.resumable", "append"}
+# What a connector does, which no client decides.
+_OF_ANOTHER_PARTY = {"add.remote", "add.unsure", "add.sends", "transfer", "fail_copy"}
 
 
 @cache
@@ -63,7 +66,7 @@ def harm_of(signature: Signature) -> Harm:
 
 def weigh(engine: SupervisedEngine, finding: Finding, seconds: float) -> Trace | None:
     """Set its impact, given its needs. Returns it at sizes that CUDA accepts, if that can be."""
-    trace, signature, deadline = finding.trace, finding.signature, time.monotonic() + seconds
+    trace, signature, budget = finding.trace, finding.signature, Budget(engine, seconds)
     impact, on_cuda = Impact(harm_of(signature)), None
     if finding.needs is not None:
         caller = _caller(engine, trace, signature, set(finding.needs))
@@ -72,7 +75,7 @@ def weigh(engine: SupervisedEngine, finding: Finding, seconds: float) -> Trace |
         with engine.copying_at_once():
             impact = impact._replace(instant_copies=still_shows(engine, trace, signature))
     with suppress(NotTried):
-        lifter = Lifter(engine, trace, signature, deadline)
+        lifter = Lifter(engine, trace, signature, budget)
         on_cuda = lifter.to_cuda()
         impact = impact._replace(cuda_sizes=bool(on_cuda))
         full = lifter.to_full_size() if on_cuda else None
@@ -85,31 +88,46 @@ def weigh(engine: SupervisedEngine, finding: Finding, seconds: float) -> Trace |
 
 def _caller(
     engine: SupervisedEngine, trace: Trace, signature: Signature, needs: set[str]
-) -> Caller:
-    if _RESET in needs and _shows_by_traffic(engine, trace, signature):
-        needs = needs - {_RESET}
+) -> Caller | None:
+    """Each label takes a replay. None if no replay has shown who can cause it."""
+    if _RESET in needs and (crowded := _with_traffic_for_resets(engine, trace, signature)):
+        trace, needs = crowded, needs - {_RESET}
     if needs & _OF_ADMINISTRATORS:
         return "administrator"
     if needs & _OF_SESSIONS:
         return "Python code"
     if "delay_messages" in needs:
         return "network"
-    # V0's server aborts by ID when its client hangs up. V1's does something else.
-    # A proxy in front of two engines passes a hang-up on to both.
-    if "abort" not in needs or "add.prefill" in needs or not engine.build.has_core_process:
+    if needs & _OF_ANOTHER_PARTY or is_paired(trace.engine):
+        return None
+    if still_shows(engine, as_served(trace, engine.build.has_core_process), signature):
         return "HTTP client"
-    ops = tuple(
-        replace(op, hang_up=True, mid_step=False) if isinstance(op, Abort) else op
-        for op in trace.ops
-    )
-    hangs_up = replace(trace, front="async", ops=ops)
-    return "HTTP client" if still_shows(engine, hangs_up, signature) else "Python code"
+    # Then it takes an abort by ID, which V1's server never makes.
+    return "Python code" if "abort" in needs and engine.build.has_core_process else None
 
 
-def _shows_by_traffic(engine: SupervisedEngine, trace: Trace, signature: Signature) -> bool:
+def as_served(trace: Trace, hangs_up: bool) -> Trace:
+    """What is left of it on the engine class that vLLM's server drives, with only its clients.
+
+    V0's server aborts by ID when its client hangs up. V1's drops the stream.
+    """
+    ops: list[Op] = []
+    for op in trace.ops:
+        if isinstance(op, Add):
+            ops.append(replace(op, resumable=False, remote=0, unsure=0, sends=False))
+        elif isinstance(op, Abort):
+            ops.append(replace(op, hang_up=True, mid_step=False) if hangs_up else op)
+        elif isinstance(op, Step | Finish | Read | Compile):
+            ops.append(op)
+    return replace(trace, front="async", ops=tuple(ops))
+
+
+def _with_traffic_for_resets(
+    engine: SupervisedEngine, trace: Trace, signature: Signature
+) -> Trace | None:
     """A plain reset may only be a short way to do what other requests do: push prefixes out."""
     if ResetPrefixCache() not in trace.ops:
-        return False
+        return None
     with suppress(*CANNOT_RUN):
         start_for(engine, trace)
         profile, ops = engine.profile, list[Op]()
@@ -120,8 +138,9 @@ def _shows_by_traffic(engine: SupervisedEngine, trace: Trace, signature: Signatu
             for _ in range(min(profile.blocks, _MOST_CROWDING)):
                 name = f"crowd {len(ops)}"
                 ops += [Add(name, profile.block_size + 1, 1), Finish(name), Step(4)]
-        return still_shows(engine, replace(trace, ops=tuple(ops)), signature)
-    return False
+        if still_shows(engine, crowded := replace(trace, ops=tuple(ops)), signature):
+            return crowded
+    return None
 
 
 def logprob_shift(engine: SupervisedEngine, trace: Trace) -> float | None:
@@ -134,7 +153,7 @@ def logprob_shift(engine: SupervisedEngine, trace: Trace) -> float | None:
         run.play(trace.ops)
         run.settle()
         requests = run.call(beside.comparable) or ()
-        kept = {name: trace.engine[name] for name in trace.engine.keys() & _OF_THE_MODEL}
+        kept = {name: trace.engine[name] for name in trace.engine.keys() & OF_THE_MODEL}
         plain = {**kept, "enable_prefix_caching": False}
         start_for(engine, replace(trace, front="sync", engine=plain))
         shifts = [

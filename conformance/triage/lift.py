@@ -1,6 +1,5 @@
 """Take a finding from the small blocks that make a search fast to blocks that users have."""
 
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -14,18 +13,19 @@ from conformance.run.replay import CANNOT_RUN, start_for
 from conformance.trace.model import PRESETS, Settings, Trace
 from conformance.trace.ops import Add, Append, Step
 from conformance.trace.stretch import stretched
+from conformance.triage.budget import Budget
 from conformance.triage.needs import still_shows, without_setting
 
 # CUDA's attention kernels take multiples of this. A model without attention may have any size.
 CUDA_BLOCK = 16
 # What vLLM gives some hybrids, so that a block holds a Mamba state.
 FULL_BLOCK = 528
-# One replay of more would outlast the time for all of them.
+# One replay of more would outlast the budget for all of them.
 _MOST_TOKENS, _MOST_STEPS = 40_000, 1_000
 
 
 class NotTried(Exception):
-    """There was no time for every variant, or none could run."""
+    """The budget did not last for every variant, or none could run."""
 
 
 def suits_cuda(profile: Profile) -> bool:
@@ -34,10 +34,10 @@ def suits_cuda(profile: Profile) -> bool:
 
 class Lifter:
     def __init__(
-        self, engine: SupervisedEngine, trace: Trace, signature: Signature, deadline: float
+        self, engine: SupervisedEngine, trace: Trace, signature: Signature, budget: Budget
     ) -> None:
         self._engine, self._trace = engine, trace
-        self._signature, self._deadline = signature, deadline
+        self._signature, self._budget = signature, budget
         try:
             start_for(engine, trace)
         except CANNOT_RUN:
@@ -84,7 +84,7 @@ class Lifter:
         if not (quick := list(filter(_is_quick, variants))):
             raise NotTried
         for variant in quick:
-            if time.monotonic() > self._deadline:
+            if self._budget.is_spent:
                 raise NotTried
             if still_shows(self._engine, variant, self._signature):
                 return variant

@@ -4,7 +4,6 @@ A trace's traits are spelled `scheduling_policy=priority`, `kv_offloading_size`,
 `connector`, `async front` and `pool pressure`. Fixtures store them, so the spellings stay.
 """
 
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
 from math import inf
@@ -16,6 +15,7 @@ from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.replay import CANNOT_RUN, shows
 from conformance.trace.model import Settings, Trace
 from conformance.trace.ops import OP_NAMES, Add, Finish, Op, Pause, Step
+from conformance.triage.budget import Budget
 
 _POOL, PRESSURE = "num_gpu_blocks_override", "pool pressure"
 _ROOMY_TIMES = 16
@@ -98,10 +98,10 @@ def still_shows(
 def needs_of(
     engine: SupervisedEngine, trace: Trace, signature: Signature, seconds: float = inf
 ) -> tuple[str, ...] | None:
-    """None if the time runs out."""
-    deadline, needs = time.monotonic() + seconds, []
+    """None if the budget runs out."""
+    budget, needs = Budget(engine, seconds), []
     for trait, without in traits(trace).items():
-        if time.monotonic() > deadline:
+        if budget.is_spent:
             return None
         if not still_shows(engine, without, signature):
             needs.append(trait)

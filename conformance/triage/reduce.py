@@ -1,6 +1,5 @@
 """From a sighting to what a report shows: a short trace that CUDA accepts, its needs and impact."""
 
-import time
 from contextlib import suppress
 from dataclasses import replace
 
@@ -8,24 +7,31 @@ from conformance.findings.results import Finding
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.record import Sighting
 from conformance.trace.model import Settings, Trace
+from conformance.triage.budget import Budget
 from conformance.triage.evidence import edits_of
 from conformance.triage.impact import weigh
 from conformance.triage.lift import Lifter, NotTried
 from conformance.triage.needs import needs_of, still_shows
-from conformance.triage.shrink import NOT_AGAIN, shrink
+from conformance.triage.shrink import NOT_AGAIN, Condition, shrink
 
-_Losses = list[tuple[Sighting, Trace]]
+Losses = list[tuple[Sighting, Trace]]
 
 
-def reduce(engine: SupervisedEngine, finding: Finding, pinned: Settings, seconds: float) -> _Losses:
+def reduce(
+    engine: SupervisedEngine,
+    finding: Finding,
+    pinned: Settings,
+    seconds: float,
+    condition: Condition | None = None,
+) -> Losses:
     """In place. Returns each time that the engine's process was lost meanwhile."""
     if (sim := engine.rehearsal()) and _replays(sim, finding):
         draft = replace(finding)
-        _on(sim, draft, pinned, seconds)
+        _on(sim, draft, pinned, seconds, condition)
         if not draft.confirmation and _replays(engine, draft):
             vars(finding).update(vars(draft))
             return []
-    return _on(engine, finding, pinned, seconds)
+    return _on(engine, finding, pinned, seconds, condition)
 
 
 def to_deployment(
@@ -35,7 +41,7 @@ def to_deployment(
     lifted = finding.trace
     with suppress(NotTried), engine.throwaway():
         engine.fix(edits_of(finding.resembles))
-        lifter = Lifter(engine, finding.trace, finding.signature, time.monotonic() + seconds)
+        lifter = Lifter(engine, finding.trace, finding.signature, Budget(engine, seconds))
         lifted = lifter.to_sizes(sizes)
     if lifted != finding.trace:
         _adopt(engine, finding, lifted, lifted.engine, seconds / 4)
@@ -50,15 +56,21 @@ def _replays(engine: SupervisedEngine, finding: Finding) -> bool:
         return still_shows(engine, finding.trace, finding.signature)
 
 
-def _on(engine: SupervisedEngine, finding: Finding, pinned: Settings, seconds: float) -> _Losses:
+def _on(
+    engine: SupervisedEngine,
+    finding: Finding,
+    pinned: Settings,
+    seconds: float,
+    condition: Condition | None,
+) -> Losses:
     """Under the fixes that it outlived, or it might shrink into the known bug."""
     whole = replace(finding)
     with engine.throwaway():
         engine.fix(edits_of(finding.resembles))
-        losses = shrink(engine, finding, pinned, seconds)
+        losses = shrink(engine, finding, pinned, seconds, condition=condition)
         if finding.confirmation != NOT_AGAIN:
             finding.needs = needs_of(engine, finding.trace, finding.signature, seconds / 4)
-            _weigh(engine, finding, pinned, seconds / 4)
+            _weigh(engine, finding, pinned, seconds / 4, condition)
     if not finding.resembles:
         return losses
     if finding.confirmation or not still_shows(engine, finding.trace, finding.signature):
@@ -67,20 +79,31 @@ def _on(engine: SupervisedEngine, finding: Finding, pinned: Settings, seconds: f
     return []
 
 
-def _weigh(engine: SupervisedEngine, finding: Finding, pinned: Settings, seconds: float) -> None:
+def _weigh(
+    engine: SupervisedEngine,
+    finding: Finding,
+    pinned: Settings,
+    seconds: float,
+    condition: Condition | None,
+) -> None:
     lifted = weigh(engine, finding, seconds)
     if not lifted or lifted == finding.trace or lifted.engine != lifted.engine | pinned:
         return
-    if not _adopt(engine, finding, lifted, pinned, seconds) and finding.impact:
+    if not _adopt(engine, finding, lifted, pinned, seconds, condition) and finding.impact:
         finding.impact = finding.impact._replace(cuda_sizes=False)
 
 
 def _adopt(
-    engine: SupervisedEngine, finding: Finding, lifted: Trace, pinned: Settings, seconds: float
+    engine: SupervisedEngine,
+    finding: Finding,
+    lifted: Trace,
+    pinned: Settings,
+    seconds: float,
+    condition: Condition | None = None,
 ) -> bool:
     # At other sizes it may take a few more steps.
     draft = replace(finding, trace=lifted, needs_drain=True)
-    shrink(engine, draft, pinned, seconds)
+    shrink(engine, draft, pinned, seconds, condition=condition)
     if shows_again := draft.confirmation != NOT_AGAIN:
         vars(finding).update(vars(draft))
     return shows_again

@@ -1,8 +1,11 @@
 """Whose the findings of one replay are."""
 
-from conformance.engines import StandInFault
+from dataclasses import replace
+
+from conformance.engines import SettingsRefused, StandInFault
 from conformance.findings.results import Finding, Replay, Result
 from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.trace.model import Trace
 from conformance.triage.baseline import Baseline
 from conformance.triage.costs import can_compare, costlier_than
 from conformance.triage.evidence import Judge, needs_of_fixture
@@ -62,6 +65,18 @@ def compare(baseline: Baseline, done: Replay, name: str) -> None:
         there = baseline.replay(done.trace)
         if there and any(not (f.follows or f.signature in here) for f in there.result.findings):
             result.fixed.append(name)
+
+
+def of_refusal(
+    baseline: Baseline, engine: SupervisedEngine, trace: Trace, refusal: SettingsRefused
+) -> Replay:
+    """In place of a replay that this has ended. It is raised again unless it is a finding."""
+    trace = replace(trace, model=engine.setup.model)
+    if not (finding := baseline.finding_of(refusal, trace)):
+        raise refusal
+    result = Result(engine.build.version, engine.build.backend, engine.setup.model, [finding])
+    result.baseline, result.notes = baseline.version, engine.notes
+    return Replay(trace, result, (), {})
 
 
 def compare_costs(baseline: Baseline, engine: SupervisedEngine, done: Replay, known: Known) -> None:

@@ -1,7 +1,6 @@
-"""Shrink a finding's trace: operations first, then settings, within a time budget."""
+"""Shrink a finding's trace: operations first, then settings, within a budget of work."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -22,13 +21,16 @@ from conformance.run.replay import (
 )
 from conformance.trace.model import Settings, Trace
 from conformance.triage import simpler
+from conformance.triage.budget import Budget
 from conformance.triage.halving import halved
 from conformance.triage.needs import SIZES, without_setting
 
 NOT_AGAIN = "did not show again when its trace was replayed"
+# What a trace must be besides, such as one that the baseline passes.
+Condition = Callable[[Trace], bool]
 
 
-class _OutOfTime(Exception):
+class _OutOfBudget(Exception):
     pass
 
 
@@ -38,6 +40,7 @@ def shrink(
     pinned: Settings,
     seconds: float,
     halves: bool = False,
+    condition: Condition | None = None,
 ) -> list[tuple[Sighting, Trace]]:
     """Improve `finding` in place, so that an interrupt loses nothing that was gained.
 
@@ -46,7 +49,7 @@ def shrink(
     """
     if not seconds:
         return []
-    shrinker = Shrinker(engine, finding, seconds)
+    shrinker = Shrinker(engine, finding, seconds, condition)
     if not shrinker.adopts(replace(finding.trace, ops=simpler.merged(finding.trace.ops))):
         finding.confirmation = NOT_AGAIN
     else:
@@ -57,14 +60,21 @@ def shrink(
 
 
 class Shrinker:
-    def __init__(self, engine: SupervisedEngine, finding: Finding, seconds: float) -> None:
-        self._engine, self._finding, self._deadline = engine, finding, time.monotonic() + seconds
+    def __init__(
+        self,
+        engine: SupervisedEngine,
+        finding: Finding,
+        seconds: float,
+        condition: Condition | None = None,
+    ) -> None:
+        self._engine, self._finding, self._budget = engine, finding, Budget(engine, seconds)
+        self._meets_condition = condition or (lambda _: True)
         self._tried: set[str] = set()
         self.shows_at = -1  # the transition, in the finding's trace
         self.losses: list[tuple[Sighting, Trace]] = []
 
     def shrink(self, pinned: Settings, halves: bool = False) -> None:
-        with suppress(_OutOfTime):
+        with suppress(_OutOfBudget):
             if halves:
                 self._halve()
             self._shrink_ops()
@@ -115,8 +125,8 @@ class Shrinker:
     def _improves(self, trace: Trace, drains: bool = False) -> bool:
         if repr(trace) in self._tried:
             return False
-        if time.monotonic() > self._deadline:
-            raise _OutOfTime
+        if self._budget.is_spent:
+            raise _OutOfBudget
         return self.adopts(trace, drains)
 
     def adopts(self, trace: Trace, drains: bool = False) -> bool:
@@ -134,7 +144,9 @@ class Shrinker:
                 run.drain(compare_outputs=finding.signature.invariant == "output-isolation")
         except CRASHES as crash:
             seen = sighting_of(crash)
-            if is_it := seen.violation.signature == finding.signature:
+            if is_it := seen.violation.signature == finding.signature and self._meets_condition(
+                trace
+            ):
                 finding.trace, finding.violation = trace, seen.violation
             elif no_crash.is_loss(seen.violation.signature):
                 self.losses.append((seen, trace))
@@ -147,7 +159,9 @@ class Shrinker:
         sighting = run.sightings.get(finding.signature)
         if sighting is None or sighting.follows:
             return False
-        finding.trace = replace(trace, ops=simpler.merged(sighting.ops))
+        if not self._meets_condition(shown := replace(trace, ops=simpler.merged(sighting.ops))):
+            return False
+        finding.trace = shown
         finding.violation = sighting.violation
         finding.needs_drain = sighting.needs_drain
         finding.timeline = finding_from(sighting, trace, run.rows).timeline

@@ -18,7 +18,7 @@ class Case(NamedTuple):
 
 class Waiting:
     def __init__(self) -> None:
-        self.urgent: deque[Case] = deque()  # these are judged whatever the time
+        self.urgent: deque[Case] = deque()  # these are judged whatever the budget
         self.taken = 0
         self._others: deque[Case] = deque(maxlen=_MOST)
         self._judged: deque[frozenset[str]] = deque(maxlen=_MOST)

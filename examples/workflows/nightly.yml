@@ -93,3 +93,40 @@ jobs:
             ${{ env.OUT }}/result.json
             ${{ env.OUT }}/campaign.json
             ${{ env.OUT }}/*.toml
+
+  # For those who keep vllm-conformance itself in order: set CONFORMANCE_REPOSITORY to its
+  # OWNER/NAME. This needs no GPU.
+  harness:
+    if: vars.CONFORMANCE_REPOSITORY != ''
+    runs-on: [self-hosted, linux] # Yours: x86-64, with Python 3.11 and 60 GB of disk free.
+    timeout-minutes: 720
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          repository: ${{ vars.CONFORMANCE_REPOSITORY }}
+          persist-credentials: false
+
+      - name: Install tox
+        id: install
+        run: |
+          python3.11 -m venv --clear "$RUNNER_TEMP/venv"
+          "$RUNNER_TEMP/venv/bin/pip" install '.[dev]'
+          echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
+          # Caches of this job's own, which it can empty.
+          echo "VLLM_CONFORMANCE_CACHE=$RUNNER_TEMP/environments" >> "$GITHUB_ENV"
+          echo "UV_CACHE_DIR=$RUNNER_TEMP/downloads" >> "$GITHUB_ENV"
+
+      - name: Run the long searches, and the tests on releases before 0.36.0
+        run: tox -e nightly
+
+      - name: Run the suite on every supported release
+        if: ${{ !cancelled() && steps.install.outcome == 'success' }}
+        run: |
+          status=0
+          for release in $(tox list -m sweep --no-desc); do
+            # All the environments together would fill the disk.
+            vllm-conformance envs prune
+            uv cache clean
+            tox -e "$release" || status=1
+          done
+          exit "$status"

@@ -1,15 +1,19 @@
-"""Faults to plant in the V1 engine, each with the invariant that must name it."""
+"""Faults to plant in the V1 engine, each with the invariant that must name it.
+
+The edits are of the newest release. `stored.py` says where each fault's trace is.
+"""
 
 from pathlib import Path
 from typing import NamedTuple
 
-from conformance.engines.edits import Changes, Edit
-from conformance.triage import fixes_v0, fixes_v1
+from conformance.engines.edits import Changes, DoesNotApply, Edit
+from conformance.triage import fixes_v0, fixes_v1, fixes_v1_closed
 from tests.faults.connectors import IN_A_CONNECTOR, IN_NIXL, IN_THE_SCHEDULER
+from tests.faults.earlier import EARLIER_EDITS
 from tests.faults.lookalikes import LOOKALIKES
 from tests.faults.reported import REPORTED
 
-FIXES = fixes_v0.FIXES | fixes_v1.FIXES
+FIXES = fixes_v0.FIXES | fixes_v1.FIXES | fixes_v1_closed.FIXES
 PLANTED = Changes()  # in an engine's process
 
 _SCHEDULER = "v1.core.sched.scheduler:Scheduler"
@@ -27,7 +31,7 @@ class Fault(NamedTuple):
     @property
     def needs_runner(self):
         """It is in the part that `sim` replaces."""
-        return self.edit.function.startswith("v1.worker")
+        return self.edit.function.startswith("v1.worker.gpu")
 
     @property
     def is_in_start_up(self):
@@ -120,10 +124,7 @@ FAULTS = {
     ),
     # Undoes the fix of https://github.com/vllm-project/vllm/pull/29387
     "hit-on-state-being-written": _fault(
-        "state-provenance",
-        f"{_MAMBA}.get_num_blocks_to_allocate",
-        "in self.cached_blocks_this_step",
-        "in ()",
+        "state-provenance", f"{_MAMBA}.has_unmaterialized_hit", "bool(new_computed_blocks)", "False"
     ),
     "evicted-block-stays-cached": _fault(
         "state-provenance",
@@ -136,10 +137,7 @@ FAULTS = {
     ),
     # Undoes the fix of https://github.com/vllm-project/vllm/pull/47272
     "null-block-counted-as-usable": _fault(
-        "progress",
-        "v1.core.kv_cache_planning:get_kv_cache_configs",
-        "avail_mem - ",
-        "avail_mem - 0 * ",
+        "progress", "v1.core.kv_cache_planning:plan_kv_cache", "memory - block_bytes", "memory"
     ),
     # Undoes the fix of https://github.com/vllm-project/vllm/pull/55450
     "old-states-kept": _fault(
@@ -204,7 +202,7 @@ OFFLOADING_FAULTS = {
     "stores-never-awaited": _fault(
         "state-provenance",
         f"{_CONNECTOR}.worker:OffloadingConnectorWorker.handle_preemptions",
-        "self.worker.wait(kv_connector_metadata.jobs_to_flush)",
+        "self.worker.make_compute_wait(jobs_to_flush)",
         "pass",
     ),
     "load-never-reported": _fault(
@@ -247,7 +245,7 @@ LOCAL_FAULTS = {
         "0",
     ),
     "chunk-freed-a-token-early": _fault(
-        "state-provenance",
+        "slot-count",
         f"{_CHUNK}.get_num_skipped_tokens",
         "num_computed_tokens // self",
         "(num_computed_tokens + 1) // self",
@@ -312,8 +310,8 @@ ADAPTER_FAULTS = {
     "last-adapter-slot-never-used": _fault(
         "progress",
         f"{_SCHEDULER}.schedule",
-        "len(scheduled_loras) == self.lora_config.max_loras",
-        "len(scheduled_loras) + 1 == self.lora_config.max_loras",
+        "len(scheduled_loras) == max_loras",
+        "len(scheduled_loras) + 1 == max_loras",
     ),
 }
 
@@ -339,7 +337,7 @@ IMAGE_FAULTS = {
         "pass",
     ),
     "worker-keeps-evicted-image": _fault(
-        "slot-count", f"{_ENCODER}.can_allocate", "self.freed.append(mm_hash)", "pass"
+        "slot-count", f"{_ENCODER}._evict", "self.freed.append(mm_hash)", "pass"
     ),
     "image-hit-stays-freeable": _fault(
         "slot-count",
@@ -407,7 +405,6 @@ OTHER_EDITS = {
         "(-cached[i], i)",
         "i",
     ),
-    # These two are edits of 0.36.0.
     "checkpoint-is-ordered-a-token-early": Edit(
         f"{_MAMBA}.prepare_prefill_checkpoint",
         "offset = ckpt_pos - total_computed_tokens",
@@ -423,7 +420,7 @@ OTHER_EDITS = {
         "v1.request:Request.get_prefix_cache_hit_limit", "params.skip_reading_prefix_cache", "False"
     ),
     "failed-store-is-used": Edit(
-        "v1.kv_offload.cpu.manager:CPUOffloadingManager._complete_store", "if success:", "if True:"
+        "v1.kv_offload.cpu.manager:CPUOffloadingManager._complete_store", "if success and", "if"
     ),
     "failed-load-is-used": Edit(
         "distributed.kv_transfer.kv_connector.v1.offloading.worker:"
@@ -619,9 +616,9 @@ HEEDLESS_FAULTS = {
     ),
     "long_prefill_token_threshold": _fault(
         "fair-scheduling",
-        f"{_SCHEDULER}.schedule",
-        "num_eligible_reqs > 1",
-        "num_eligible_reqs > 2",
+        f"{_SCHEDULER}._effective_long_prefill_threshold",
+        "num_eligible_reqs <= 1",
+        "num_eligible_reqs <= 2",
     ),
     "max_num_active_seqs": _fault(
         "fair-scheduling",
@@ -707,6 +704,12 @@ FORGETFUL_FAULTS = {
         "segment_tokens // block_size",
         "segment_tokens // block_size + 1",
     ),
+    "window-is-kept-too-seldom": _fault(
+        "cache-reuse",
+        f"{_WINDOW}.reachable_block_mask",
+        "segment_tokens // block_size",
+        "segment_tokens // block_size + 1",
+    ),
     "host-has-no-state": _fault(
         "cache-reuse",
         "distributed.kv_transfer.kv_connector.v1.offloading.scheduler:"
@@ -751,6 +754,27 @@ ADAPTER_SLOT_FAULTS = {
 }
 
 
+NAMED_FAULTS = {
+    **FAULTS,
+    **{name: fault for name, (fault, _) in SERVER_FAULTS.items()},
+    **OFFLOADING_FAULTS,
+    **LOCAL_FAULTS,
+    **REQUEST_FAULTS,
+    **ADAPTER_FAULTS,
+    **ADAPTER_SLOT_FAULTS,
+    **IMAGE_FAULTS,
+    **TEXT_FAULTS,
+    **STREAM_FAULTS,
+    **CONNECTOR_FAULTS,
+    **{name: Fault(*fault[:2]) for name, fault in IN_NIXL.items()},
+    **COSTLY_FAULTS,
+    **WASTEFUL_FAULTS,
+    **HEEDLESS_FAULTS,
+    **QUIET_FAULTS,
+    **FORGETFUL_FAULTS,
+}
+
+
 def edits_for(name):
     if name.startswith("fix "):
         return FIXES[name.removeprefix("fix ")].edits
@@ -758,13 +782,18 @@ def edits_for(name):
         return [LOOKALIKES[name.removeprefix("like ")].edit]
     if name.startswith("report "):
         return REPORTED[name.removeprefix("report ")].edits
-    faults = FAULTS | OFFLOADING_FAULTS | LOCAL_FAULTS | REQUEST_FAULTS
-    faults |= ADAPTER_FAULTS | STREAM_FAULTS | IMAGE_FAULTS | TEXT_FAULTS
-    faults |= {name: fault for name, (fault, _) in SERVER_FAULTS.items()}
-    faults |= {name: Fault(*fault[:2]) for name, fault in IN_NIXL.items()}
-    faults |= CONNECTOR_FAULTS | COSTLY_FAULTS | WASTEFUL_FAULTS | ADAPTER_SLOT_FAULTS
-    faults |= FORGETFUL_FAULTS | HEEDLESS_FAULTS | QUIET_FAULTS
-    return [faults[name].edit if name in faults else OTHER_EDITS[name]]
+    return [NAMED_FAULTS[name].edit if name in NAMED_FAULTS else OTHER_EDITS[name]]
+
+
+def plant(name):
+    """In an engine's process, by the first of its spellings that fits this release."""
+    reasons = []
+    for edits in (edits_for(name), *EARLIER_EDITS.get(name, ())):
+        try:
+            return PLANTED.apply(edits)
+        except DoesNotApply as reason:
+            reasons.append(str(reason))
+    raise DoesNotApply(f"{name} cannot be planted: {'; '.join(reasons)}")
 
 
 def patch_for(name):

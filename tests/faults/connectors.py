@@ -85,7 +85,12 @@ IN_NIXL = {
     ),
     "failed-copy-counts-as-done": (
         "state-provenance",
-        Edit(f"{_WORKER}._pop_done_transfers", '== "DONE"', '!= "PROC"'),
+        Edit(
+            f"{_WORKER}._pop_done_transfers",
+            "except Exception as e:",
+            f"except Exception as e:\n{' ' * 20}self.nixl_wrapper.release_xfer_handle(handle); "
+            "continue",
+        ),
         "connector: a block's load has failed",
     ),
     "prompt-is-pulled-again": (

@@ -1,9 +1,10 @@
-"""One-line regressions in 0.35.0, each with the signature of one of the ten bugs that fire most."""
+"""One-line regressions, each with the signature of one of the ten bugs that fire most."""
 
 from typing import NamedTuple
 
 from conformance.engines.edits import Edit
 
+RELEASE = "0.35.0"  # on which each is known to fire
 _SCHEDULER = "v1.core.sched.scheduler:Scheduler"
 _OFFLOADS = {"enable_prefix_caching": True, "kv_offloading_size": 0.00025}
 _DRAFTS = {

@@ -14,4 +14,4 @@ if __name__ == "__patch__":
     if name.startswith("mutant "):
         mutants.apply(mutants.Mutant.named(name), catalog.PLANTED)
     elif name:
-        catalog.PLANTED.apply(catalog.edits_for(name))
+        catalog.plant(name)

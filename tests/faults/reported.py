@@ -1,4 +1,4 @@
-"""Bugs from vLLM's tracker, put back into 0.35.0 in memory, as each report tells it."""
+"""Bugs from vLLM's tracker, put back in memory, as each report tells it."""
 
 from typing import NamedTuple
 
@@ -25,16 +25,20 @@ SIMPLE_OFFLOADER = {
 }
 
 
-def _aligned_again(start, indent):
-    return (
-        "if self.need_mamba_block_aligned_split and request.has_encoder_inputs: "
-        "num_new_tokens = self._mamba_block_aligned_split("
-        f"request, num_new_tokens, {start} - request.num_computed_tokens)\n{' ' * indent}"
-    )
+def aligned_again_before(call):
+    """Edits that align a chunk once more, after the encoder's cache has capped it."""
 
+    def edit(start, indent):
+        old = f"num_new_tokens = self.{call}(\n{' ' * indent}    request, {start}"
+        aligning = (
+            "if self.need_mamba_block_aligned_split and request.has_encoder_inputs: "
+            "num_new_tokens = self._mamba_block_aligned_split("
+            f"request, num_new_tokens, {start} - request.num_computed_tokens)"
+        )
+        return Edit(f"{_SCHEDULER}.schedule", old, f"{aligning}\n{' ' * indent}{old}")
 
-_RUNNING = "num_new_tokens = self._reserve_prefill_lookahead(\n                request, request."
-_WAITING = "num_new_tokens = self._reserve_prefill_lookahead(\n                        request, num"
+    return edit("request.num_computed_tokens", 12), edit("num_computed_tokens", 20)
+
 
 REPORTED = {
     "51113": Reported(
@@ -72,9 +76,9 @@ REPORTED = {
         (
             Edit(
                 "v1.core.single_type_kv_cache_manager:MambaManager.allocate_new_blocks",
-                "if (\n                num_required_blocks <= len(req_blocks)",
-                "assert num_required_blocks >= len(req_blocks) or not self.num_speculative_blocks\n"
-                "            if (\n                num_required_blocks <= len(req_blocks)",
+                "partial_hit = self._partial_hit_reqs.get(request_id)",
+                "assert num_required_blocks >= len(req_blocks) or not self.num_speculative_blocks; "
+                "partial_hit = self._partial_hit_reqs.get(request_id)",
             ),
         ),
     ),
@@ -105,18 +109,7 @@ REPORTED = {
     "40707": Reported(
         "a chunk is capped for the encoder's cache, and then rounded down to nothing",
         ("progress",),
-        (
-            Edit(
-                f"{_SCHEDULER}.schedule",
-                _RUNNING,
-                _aligned_again("request.num_computed_tokens", 12) + _RUNNING,
-            ),
-            Edit(
-                f"{_SCHEDULER}.schedule",
-                _WAITING,
-                _aligned_again("num_computed_tokens", 20) + _WAITING,
-            ),
-        ),
+        aligned_again_before("_clip_prefill_chunk_end"),
     ),
     "45012": Reported(
         "a grammar that fails to compile leaves its request waiting for ever",

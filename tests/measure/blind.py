@@ -4,6 +4,7 @@ The fixtures serve only to recognise a signature afterwards. Times are search ti
 sighting, over seeds 1 to 10. Operations are those of the shrunk trace.
 """
 
+from math import inf
 from statistics import median
 
 from conformance.trace.fixtures import shipped_fixtures
@@ -50,10 +51,10 @@ def recogniser(names):
 def rows_for(version, seconds, bugs):
     quarry = {bug: recogniser(names) for bug, names in bugs.items()}
     with engine_on(version, "cpu") as engine:
-        hunts = [hunt(engine, "jamba", seed, seconds, quarry) for seed in SEEDS]
+        hunts = [hunt(engine, "jamba", seed, inf, quarry, seconds=seconds) for seed in SEEDS]
     for bug in bugs:
         found = [caught[bug] for caught in hunts if bug in caught]
-        times = [caught[bug].first_seen_s if bug in caught else float("inf") for caught in hunts]
+        times = [caught[bug].first_seen_s if bug in caught else inf for caught in hunts]
         most_ops = max((len(finding.trace.ops) for finding in found), default="-")
         spread = [f"{median(times):.1f}", f"{max(times):.1f}"]
         yield [bug, version, seconds, f"{len(found)} of {len(SEEDS)}", *spread, most_ops]

@@ -48,7 +48,7 @@ def planted(name):
     quarry = {name: lambda found: found.signature.invariant == invariant}
     with engine_on(VERSION, "sim") as engine:
         engine.patch(patch_for(name))
-        if not (found := hunt(engine, "gemma3", 1, 120, quarry, **plan).get(name)):
+        if not (found := hunt(engine, "gemma3", 1, inf, quarry, seconds=120, **plan).get(name)):
             return ["not found", "", ""]
         replays = (replay(engine, found.trace).result.findings for _ in range(REPLAYS))
         failures = sum(found.signature in [each.signature for each in seen] for seen in replays)

@@ -1,4 +1,4 @@
-"""`affects`, `fuzz --config` and logs of requests, on vLLM 0.35.0. Times are by the clock and
+"""`affects`, `fuzz --config` and logs of requests, on vLLM 0.36.0. Times are by the clock and
 include loading vLLM. The cores were shared with work of a lower priority.
 """
 
@@ -21,11 +21,11 @@ from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import connector_in
 from conformance.trace.read import read_trace
 from tests.faults.catalog import patch_for
-from tests.harness import command_json, engine_on, known_on
+from tests.harness import NEWEST, command_json, engine_on, known_on
 from tests.measure import tables
 from tests.processes import running
 
-VERSION, TRANSITIONS, FAULT = "0.35.0", 5000, "evicted-block-stays-cached"
+VERSION, TRANSITIONS, FAULT = NEWEST, 5000, "evicted-block-stays-cached"
 _ON_SIM = (f"--vllm={VERSION}", "--backend=sim")
 _TRANSFER = """--kv-transfer-config '{{"kv_connector": "{}", "kv_role": "kv_both"}}'""".format
 _DRAFTS = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
@@ -54,7 +54,7 @@ def _timed(*arguments, **options):
 
 def _as_deployed(fixture, deployment):
     """Without a connector of its own that the deployment lacks."""
-    if connector_in(fixture.engine) in deployment.connector:
+    if connector_in(fixture.engine) in deployment.traits:
         return fixture
     settings = {key: fixture.engine[key] for key in fixture.engine if key != "kv_transfer_config"}
     return replace(fixture, engine=settings)

@@ -1,4 +1,4 @@
-"""For each bug that is open in vLLM 0.35.0, what `export --pytest` and `export` write. Each file
+"""For each bug that is open in the newest vLLM, what `export --pytest` and `export` write. A file
 must fail on that release, and is then run with the bug's fix. A test or a short script is run as
 `exec` runs it, with the fix in memory. A whole script runs by itself, on a copy of vLLM's source
 that has the fix. A test is "no GPU" only if it also fails under pytest, with nothing of ours.
@@ -22,17 +22,16 @@ from conformance.trace.fixtures import shipped_fixtures
 from conformance.triage.evidence import FIXES
 from conformance.versions import in_range
 from tests import trees
-from tests.harness import engine_on, python_of
+from tests.harness import NEWEST, engine_on, python_of
 from tests.measure import tables
 
-VERSION = "0.35.0"
 _FORMS = {trial.OF_A_SCHEDULER: "no GPU", trial.OF_AN_ENGINE: "an engine", trial.WHOLE: "whole"}
 _ENDINGS = {0: "passes", 1: "**fails**"}
 
 
 def open_bugs():
     fixtures = shipped_fixtures().items()
-    return [n for n, t in fixtures if in_range(VERSION, t.expect.vllm) and not t.expect.same_bug_as]
+    return [n for n, t in fixtures if in_range(NEWEST, t.expect.vllm) and not t.expect.same_bug_as]
 
 
 def file_name(prefix, name):
@@ -71,7 +70,7 @@ def with_fix(engine, name, file, written, tree):
             return trial.run_source(engine, file, written.source).status
     (script := tree / file).write_text(written.source, "utf-8")
     with trees.changed(tree, *edits):
-        return alone(VERSION, script, tree=tree).returncode
+        return alone(NEWEST, script, tree=tree).returncode
 
 
 def _both(engine, name, tree):
@@ -96,18 +95,18 @@ def _cell(written):
 
 def main():
     with (
-        engine_on(VERSION, "sim") as sim,
-        engine_on(VERSION, "cpu") as cpu,
+        engine_on(NEWEST, "sim") as sim,
+        engine_on(NEWEST, "cpu") as cpu,
         tempfile.TemporaryDirectory() as scratch,
     ):
         folder, results = Path(scratch), {}
-        tree = trees.copy_of(VERSION, folder / "tree")
+        tree = trees.copy_of(NEWEST, folder / "tree")
         for name in open_bugs():
             engine = cpu if shipped_fixtures()[name].expect.lack_on("sim") else sim
             test, _ = results[name] = tables.part(f"export {name}", _both, engine, name, tree)
             if test and test[0] == trial.OF_A_SCHEDULER:
                 (folder / file_name("test", name)).write_text(test[1], "utf-8")
-        said = under_pytest(VERSION, folder)
+        said = under_pytest(NEWEST, folder)
         for file in folder.glob("test_*.py"):
             name = file.stem.removeprefix("test_").replace("_", "-")
             error = results[name][0][2].removeprefix("FAIL: ").partition(": ")
@@ -119,7 +118,8 @@ def main():
         "exports",
         "Exported tests and scripts",
         __doc__,
-        f"{cured} of {len(results)} have a file that fails without the fix and passes with it.",
+        f"On vLLM {NEWEST}, {cured} of {len(results)} have a file that fails without the fix and "
+        "passes with it.",
         tables.table(["fixture", "test", "with the fix", "script", "with the fix"], rows),
     )
 

@@ -10,20 +10,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests import paper_cuda
-from tests.harness import command
+from tests.harness import NEWEST, command
 from tests.measure import tables
 from tests.measure.campaigns import covering
 from tests.test_suite import suite
 
-_SEARCHES = {"jamba": "0.34.0", "mamba": "0.34.0", "mamba2": "0.35.0", "nemotron-h": "0.35.0"}
+_SEARCHES = {"jamba": "0.34.0", "mamba": "0.34.0", "mamba2": NEWEST, "nemotron-h": NEWEST}
 
 
 def _suite_row(version):
     with tempfile.TemporaryDirectory() as name:
         environment = paper_cuda.environment(version, folder := Path(name))
-        # These are the defaults, which the tests' helper would shorten.
-        flags = f"--vllm-release={version} --vllm-time=15s --vllm-shards=4"
-        done, outcomes = suite(folder, flags, **environment)
+        done, outcomes = suite(folder, f"--vllm-release={version}", budget="", **environment)
         print(done.stdout, file=sys.stderr)
         counts = [outcomes[each] for each in ("passed", "pytest.xfail", "pytest.skip")]
         engines = len(paper_cuda.starts(folder))
@@ -76,7 +74,7 @@ def main():
                 "engines",
                 "in processes",
             ],
-            map(suite_row, ("0.34.0", "0.35.0")),
+            map(suite_row, ("0.34.0", NEWEST)),
         ),
         "## Ten minutes of `fuzz`",
         tables.table(

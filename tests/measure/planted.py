@@ -5,6 +5,7 @@ with the fault, and once without.
 """
 
 import tempfile
+from math import inf
 from pathlib import Path
 
 from conformance.report import traces
@@ -29,7 +30,8 @@ def row_for(engine, name, folder):
     invariant = FAULTS[name].invariant
     engine.patch(patch_for(name))
     quarry = {name: lambda finding: finding.signature.invariant == invariant}
-    if not (finding := hunt(engine, "jamba", 1, 60, quarry, known=known_on(VERSION)).get(name)):
+    plan = {"known": known_on(VERSION), "seconds": 60}
+    if not (finding := hunt(engine, "jamba", 1, inf, quarry, **plan).get(name)):
         return [name, invariant, "not found in 60", "-", "-", "-"]
     traces.save(finding, folder)
 

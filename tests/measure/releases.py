@@ -1,11 +1,12 @@
-"""Every shipped fixture against every supported release, on the `cpu` backend.
+"""Every shipped fixture against the newest release, or the releases that are given as arguments.
 
-`sim` is used for the releases that only it supports, and for a fixture that names it alone. "yes"
-means that the fixture's signature appeared, and "no" that it did not. "-" means that the release
-lacks, refuses or changes something that the fixture needs. A "!" marks a cell that contradicts the
-fixture's stated range.
+V1 runs on `sim`, unless the fixture is not sure to show there, and V0 on `cpu`. "yes" means that
+the fixture's signature appeared, and "no" that it did not. "-" means that the release lacks,
+refuses or changes something that the fixture needs. A "!" marks a cell that contradicts the
+fixture's stated range. That range, in the last column, is from the fixture's file.
 """
 
+import argparse
 import hashlib
 import sys
 from contextlib import ExitStack
@@ -13,18 +14,18 @@ from dataclasses import replace
 from functools import cache
 
 from conformance.engines import SettingsRefused, Unsupported
-from conformance.releases.catalog import SUPPORTED
+from conformance.releases.catalog import release_for
 from conformance.run.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.write import dumps
 from conformance.versions import in_range
-from tests.harness import engine_on
+from tests.harness import NEWEST, engine_on
 from tests.measure import tables
 
 
 def backend_for(release, trace):
-    wants_sim = trace.expect.backends == ("sim",) and not release.has_v0
-    return "sim" if wants_sim or release.is_sim_only else "cpu"
+    needs_cpu = release.has_v0 or (trace.expect.lack_on("sim") and not release.is_sim_only)
+    return "cpu" if needs_cpu else "sim"
 
 
 def column(release, fixtures):
@@ -47,13 +48,18 @@ def column(release, fixtures):
 
 
 def main():
-    fixtures = shipped_fixtures()
+    parser = argparse.ArgumentParser()
+    parser.add_argument("versions", nargs="*", default=[NEWEST])
+    parser.add_argument("--resume", action="store_true")
+    releases, fixtures = list(map(release_for, parser.parse_args().versions)), shipped_fixtures()
     rows = {name: [f"[{name}](../fixtures/{name}.toml)"] for name in fixtures}
-    for release in SUPPORTED:
+    for release in releases:
         for name, cell in column(release, fixtures).items():
             agrees = (cell == "yes") == in_range(release.version, fixtures[name].expect.vllm)
             rows[name].append(f"{'**yes**' if cell == 'yes' else cell}{'' if agrees else ' !'}")
-    header = ["fixture", *(release.version for release in SUPPORTED)]
+    for name, row in rows.items():
+        row.append(" or ".join(f"`{each}`" for each in fixtures[name].expect.vllm))
+    header = ["fixture", *(release.version for release in releases), "stated range"]
     tables.write("releases", "Fixtures by release", __doc__, tables.table(header, rows.values()))
     return any(cell.endswith("!") for row in rows.values() for cell in row)
 

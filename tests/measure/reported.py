@@ -14,6 +14,7 @@ what can be expressed and reached, and not how the search does on unseen bugs.
 
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from math import inf
 
 from conformance.run.model_choice import choose_models
 from conformance.trace.fixtures import shipped_fixtures
@@ -44,8 +45,8 @@ def first_sighting(number, seed):
     with engine_on(VERSION, "cpu" if bug.on_cpu else "sim") as engine:
         engine.patch(patch_for(f"report {number}"))
         first, *more = choose_models(engine.build, [model], seed)
-        plan = {"known": known, "more_models": tuple(more), "pinned": pinned}
-        found = hunt(engine, first, seed, SECONDS, quarry, shrinks=False, **plan).get(number)
+        plan = {"known": known, "more_models": tuple(more), "pinned": pinned, "seconds": SECONDS}
+        found = hunt(engine, first, seed, inf, quarry, shrinks=False, **plan).get(number)
         if found and not bug.fixture:
             assert not shows_unchanged(engine, found), f"{found.signature} shows with no fault"
     return found and (found.first_seen_s, "{}: {}; {}".format(*found.signature))

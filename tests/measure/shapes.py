@@ -1,6 +1,7 @@
 """What a server's shapes of engine cost, and that they catch what only they can."""
 
 import time
+from math import inf
 
 from conformance.run.replay import replay
 from conformance.search.search import Plan, Search
@@ -38,7 +39,8 @@ def _catch(engine, name):
     engine.patch(patch_for(name))
     invariant = SERVER_FAULTS[name][0].invariant
     quarry = {name: lambda finding: finding.signature.invariant == invariant}
-    if not (finding := hunt(engine, MODEL, 1, 120, quarry, known=known_on(VERSION)).get(name)):
+    caught = hunt(engine, MODEL, 1, inf, quarry, seconds=120, known=known_on(VERSION))
+    if not (finding := caught.get(name)):
         return None
     failed = 0
     for _ in range(10):

@@ -1,6 +1,8 @@
 """vLLM's CUDA platform, told only what it cannot ask a driver. It chooses backends itself."""
 
 import os
+from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 from vllm.platforms.cuda import NonNvmlCudaPlatform
@@ -69,3 +71,6 @@ def install():
     rounded = LogitsProcessor.forward
     LogitsProcessor.forward = lambda *args, **kwargs: rounded(*args, **kwargs).float()
     torch._C._cuda_clearCublasWorkspaces = lambda: None
+    # CUDA's runtime for offloading needs a driver, and the stand-in's takes its place.
+    if find_spec(runtimes := "vllm.v1.kv_offload.cpu.platforms"):
+        del import_module(f"{runtimes}.factory").DeviceRuntimeFactory._registry[PaperCuda._enum]

@@ -25,7 +25,15 @@ class StandInPlatform(Platform):
             vllm_config.parallel_config.worker_cls = f"{__package__}.worker.StandInWorker"
 
     @classmethod
-    def get_attn_backend_cls(cls, *args: object, **kwargs: object) -> str:
+    def get_attn_backend_cls(
+        cls, selected_backend: object, attn_selector_config: Any, *_: object, **__: object
+    ) -> str:
+        """A layer would take the one that we have for the kind that it asked for, and crash."""
+        if attn_selector_config.use_mla or attn_selector_config.use_sparse:
+            raise NotImplementedError(
+                "the sim and cpu backends have no latent (MLA) or sparse attention, "
+                "which this model uses"
+            )
         return f"{__package__}.kernels.attention.SmallBlockBackend"
 
     @classmethod

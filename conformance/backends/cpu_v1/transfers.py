@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
-from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,6 +22,7 @@ import torch
 from conformance.backends import streams
 from conformance.backends.contract import breach
 from conformance.backends.patching import replace
+from conformance.names import has
 
 _LONGEST_STEPS = 3
 _now = SimpleNamespace(step=0, stream=None, is_instant=False)
@@ -85,7 +85,7 @@ def next_step() -> None:
 
 @cache
 def install() -> None:
-    if find_spec("vllm.v1.kv_offload.cpu.platforms"):
+    if has("v1.kv_offload.cpu.platforms"):
         import_module(f"{__package__}.copy_engine").install()
         return
     spec = import_module("vllm.v1.kv_offload.cpu.spec").CPUOffloadingSpec

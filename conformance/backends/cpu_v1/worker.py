@@ -17,6 +17,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from conformance.backends.contract import Lacks
 from conformance.backends.cpu_v1 import block_copies, simple_offload, transfers
+from conformance.names import has
 
 _DEFAULT_POOL_REQUESTS = 4
 
@@ -57,7 +58,7 @@ class StandInWorker(Worker):
             current_platform.dist_backend,
         )
         set_random_seed(self.model_config.seed)
-        if hasattr(self, "_init_workspace_and_model_runner"):
+        if has("Worker._init_workspace_and_model_runner"):
             self._init_workspace_and_model_runner()
         else:
             init_workspace_manager(self.device)
@@ -110,7 +111,7 @@ class StandInWorker(Worker):
         """Room for a few requests of the greatest length, unless the settings name a size."""
         if self.cache_config.kv_cache_memory_bytes:
             return int(self.cache_config.kv_cache_memory_bytes)
-        if hasattr(self, "get_kv_cache_layer_configs"):
+        if has("Worker.get_kv_cache_layer_configs"):
             layers = list(self.get_kv_cache_layer_configs().values())
             specs = [layer.spec for layer in layers]
         else:

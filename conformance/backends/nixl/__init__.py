@@ -16,6 +16,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from conformance.backends.nixl import network, threads
 from conformance.backends.nixl.agent import Agent
 from conformance.backends.patching import replace
+from conformance.names import has
 
 _PACKAGE = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
 
@@ -39,7 +40,7 @@ def install() -> None:
         ThreadPoolExecutor=network.Handshakes,
         zmq_ctx=network.side_channel,
     )
-    if hasattr(modules["base_worker"], "check_nixl_version"):
+    if has("distributed.kv_transfer.kv_connector.v1.nixl.base_worker.check_nixl_version"):
         # Our agent has none, and looking for it reads every installed package's list of files.
         replace(modules["base_worker"], check_nixl_version=lambda _: None)
 

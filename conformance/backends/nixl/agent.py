@@ -4,6 +4,7 @@ from bisect import bisect_right
 from itertools import accumulate
 from typing import Any
 
+from conformance.backends.contract import breach
 from conformance.backends.nixl.network import NETWORK, Copy, Piece
 
 _SELF = "NIXL_INIT_AGENT"
@@ -75,6 +76,9 @@ class Agent:
         return copy.state
 
     def check_xfer_state(self, copy: Copy) -> str:
+        """NIXL's bindings raise on an error's status, and never return it."""
+        if copy.state == "ERR":
+            raise breach(ConnectionError("NIXL_ERR_BACKEND"))
         return copy.state
 
     def release_xfer_handle(self, copy: Copy) -> None:

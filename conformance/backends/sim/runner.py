@@ -4,7 +4,6 @@ A token is a hash of those before it, so equal prefixes continue alike, as under
 """
 
 from collections.abc import Callable
-from dataclasses import fields
 from itertools import accumulate
 from typing import Any
 
@@ -18,9 +17,8 @@ from vllm.v1.outputs import (
 
 from conformance.backends.contract import breach
 from conformance.backends.cpu_v1 import block_copies
+from conformance.names import has
 from conformance.observation.tokens import GrowingHash, MadeUpTokens
-
-_INDEXES_ITS_OUTPUT = "req_id_to_index" in {field.name for field in fields(ModelRunnerOutput)}
 
 
 class _Sequence:
@@ -29,7 +27,8 @@ class _Sequence:
         self.prefill_length = len(tokens)
         # From 0.36.0 the embeddings that have been computed are not sent.
         prompt = len(new.prompt_token_ids or new.prompt_embeds)
-        prompt += 0 if new.prompt_token_ids else getattr(new, "prompt_embeds_offset", 0)
+        if not new.prompt_token_ids and has("NewRequestData.prompt_embeds_offset"):
+            prompt += new.prompt_embeds_offset
         self._generated = len(tokens) - prompt
         self._bias, self._min_tokens = params.logit_bias, params.min_tokens
         self._tokens = MadeUpTokens(params.seed or 0, tokens)
@@ -100,9 +99,8 @@ class SimRunner:
         self._blocks = vllm_config.cache_config.num_gpu_blocks
         self._draft_length = vllm_config.num_speculative_tokens
         self._next_drafts = self._draft_length
-        self._varies_drafts = bool(
-            getattr(vllm_config.speculative_config, "num_speculative_tokens_per_batch_size", None)
-        )
+        drafting = vllm_config.speculative_config
+        self._varies_drafts = bool(drafting and drafting.num_speculative_tokens_per_batch_size)
         self._pools = vllm_config.model_config.runner_type == "pooling"
         self._new: set[str] = set()
         self._sequences: dict[int, Any] = {}
@@ -117,7 +115,7 @@ class SimRunner:
     def execute_model(self, decision: Any) -> Any:
         connector = self.kv_connector
         # Before 0.36.0 `pre_forward` did this.
-        if hasattr(connector, "handle_preemptions"):
+        if connector and has("ActiveKVConnector.handle_preemptions"):
             connector.handle_preemptions(decision)
         for name in sorted({*decision.finished_req_ids, *(decision.preempted_req_ids or ())}):
             self._remove_request(name)
@@ -156,12 +154,12 @@ class SimRunner:
 
     def _output(self, **results: object) -> Any:
         names = list(self._batch)
-        if _INDEXES_ITS_OUTPUT:
+        if has("ModelRunnerOutput.req_id_to_index"):
             results["req_id_to_index"] = {name: i for i, name in enumerate(names)}
         output = ModelRunnerOutput(req_ids=names, **results)
         if not (connector := self.kv_connector):
             return output
-        is_polled = hasattr(connector, "transfer_results_taker")
+        is_polled = has("ActiveKVConnector.transfer_results_taker")
         take = connector.transfer_results_taker() if is_polled else None
         output.kv_connector_output = connector.post_forward(self._finished)
         return _AwaitingTransfers(output, take) if take else output

@@ -1,5 +1,6 @@
 """A worker that starts as the `cpu` backend's does, and then computes nothing."""
 
+import inspect
 from typing import Any
 
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
@@ -22,13 +23,16 @@ class SimWorker(StandInWorker):
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
-        connector, caches = None, {}
+        real, connector = self.model_runner, None
         if self.vllm_config.kv_transfer_config:
             # vLLM's own connector runs, and wants memory to copy.
             super().initialize_from_config(kv_cache_config)
-            connector, caches = self.model_runner.kv_connector, self.model_runner.kv_caches_by_layer
-        self.model_runner = SimRunner(self.vllm_config, self.model_runner.get_model(), connector)
-        self.model_runner.kv_caches_by_layer = caches
+            connector = real.kv_connector
+        self.model_runner = SimRunner(self.vllm_config, real.get_model(), connector)
+        if connector:
+            # What it takes to make the connector anew between examples.
+            wanted = {"kv_caches_by_layer", *inspect.signature(type(connector)).parameters}
+            vars(self.model_runner).update((n, v) for n, v in vars(real).items() if n in wanted)
 
     def next_kv_transfer_poll_time(self) -> None:
         """A poll between steps would go by the clock, and a trace would not replay."""

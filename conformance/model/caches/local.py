@@ -20,6 +20,11 @@ class Local(Attention):
             settled -= self.profile.in_flight - 1
         return super().most_blocks(request) - self.first_read(max(0, settled)) // self.block_size
 
+    def may_hold_none(self, request: Request) -> bool:
+        """Whether its next position reads no earlier one, however many drafts were rejected."""
+        earliest = max(1, request.reached - self.profile.lookahead * self.profile.in_flight)
+        return any(self.first_read(each) == each for each in range(earliest, request.reached + 1))
+
     def blocks_to_start(self, sizes: Sizes) -> int:
         recent = self.details + sizes.tokens_in_flight
         return 1 + super().blocks_to_start(sizes._replace(length=min(sizes.length, recent)))

@@ -12,17 +12,17 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from conformance.engines import EngineError, failures, loader
+from conformance.engines import EngineError, LeftUnfit, ResetRaised, failures, loader
 from conformance.engines.adapter import Adapter
 from conformance.observation.events import Observation
 from conformance.observation.profile import Build, Profile, Setup
 from conformance.observation.recipe import Recipe
+from conformance.observation.served import Served, ServeLine
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
 from conformance.process.engine_side import inherited, script_runner
 from conformance.process.wire import AHEAD, BACKEND_VARIABLE, Doing, HarnessFault, Question, Wire
 from conformance.trace.errors import BadInput
-from conformance.trace.model import Settings
 from conformance.trace.ops import Op
 
 # With Python's 700, the collector takes a twentieth of a search on `sim`.
@@ -51,15 +51,16 @@ class EngineServer:
     def prepare_for_many(self) -> None:
         self._loader.prepare_for_many()
 
-    rename = staticmethod(inherited.rename)
     fix = staticmethod(inherited.fix)
 
-    def patch(self, spelled: str) -> None:
+    def patch(self, spelled: str) -> Build:
         path, _, argument = spelled.partition("::")
-        runpy.run_path(path, {"ARGUMENT": argument}, run_name="__patch__")
+        with self._loader.patching():
+            runpy.run_path(path, {"ARGUMENT": argument}, run_name="__patch__")
+        return self._loader.build
 
-    def serve_settings(self, words: tuple[str, ...]) -> Settings:
-        return self._loader.serve_settings(words)
+    def serve_settings(self, line: ServeLine) -> Served:
+        return self._loader.serve_settings(line)
 
     def run_script(self, path: str, output: str, model: str | None) -> int:
         os.environ[BACKEND_VARIABLE] = self._loader.build.backend
@@ -98,9 +99,14 @@ class EngineServer:
 
     def reset(self) -> None:
         self.kept, self._outcome, self.is_spoilt = None, None, False
-        self.empty = self._engine.reset()
+        try:
+            self.empty = self._engine.reset()
+        except Exception as error:
+            failure = failures.failed(error)
+            what = f"{failure.error} in {failure.where}"
+            raise ResetRaised(f"emptying the engine between examples raised {what}") from error
         if not _is_empty(self.empty):
-            raise EngineError(f"a new engine does not start out empty: {self.empty}")
+            raise LeftUnfit(f"a new engine does not start out empty: {self.empty}")
 
     def visit(self, function: Callable[..., object], *arguments: object) -> tuple[object, bool]:
         """What the function returns or raises, and whether the engine is left unfit to go on."""

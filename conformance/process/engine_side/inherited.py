@@ -7,24 +7,20 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from conformance.engines import renames
+from conformance.engines import loader
 from conformance.engines.edits import Changes, DoesNotApply, Edit
 from conformance.process.engine_side import source_tree
 from conformance.process.wire import TREE_VARIABLE
 
-_RENAMES, _FIX = "VLLM_CONFORMANCE_RENAMES", "VLLM_CONFORMANCE_FIX"
+_FIX = "VLLM_CONFORMANCE_FIX"
 _fix = Changes()
 
 
 def use_tree() -> None:
     if tree := os.environ.get(TREE_VARIABLE):
         source_tree.install(Path(tree))
-
-
-def rename(given: Sequence[renames.Rename]) -> None:
-    renames.install(given)
-    os.environ[_RENAMES] = json.dumps(given)
 
 
 def fix(edits: Sequence[Edit]) -> str | None:
@@ -40,5 +36,10 @@ def fix(edits: Sequence[Edit]) -> str | None:
 
 
 def catch_up() -> None:
-    renames.install(renames.Rename(*each) for each in json.loads(os.environ.get(_RENAMES, "[]")))
-    _fix.apply(Edit(*each) for each in json.loads(os.environ.get(_FIX, "[]")))
+    loader.follow_renames()
+    _fix.apply(map(_edit_from, json.loads(os.environ.get(_FIX, "[]"))))
+
+
+def _edit_from(fields: list[Any]) -> Edit:
+    function, old, new, otherwise = fields
+    return Edit(function, old, new, otherwise and _edit_from(otherwise))

@@ -19,7 +19,7 @@ from conformance.observation.events import Failed
 from conformance.process.log import Reader
 from conformance.process.supervisor.environment import for_vllm
 from conformance.process.supervisor.watchdog import POLL_SECONDS, Watchdog, family
-from conformance.process.wire import AHEAD, SCRATCH_VARIABLE, TREE_VARIABLE, Question, Wire
+from conformance.process.wire import AHEAD, SCRATCH_VARIABLE, Question, Wire
 from conformance.trace.errors import BadInput
 
 _LAUNCH = Path(__file__).parents[1] / "engine_side" / "launch.py"
@@ -49,11 +49,11 @@ class Child:
         self,
         python: Path,
         isolated: bool,
-        tree: Path | None,
+        variables: dict[str, str],
         pulse: Callable[[], None],
         log: Path | None,
     ) -> None:
-        environment = {**for_vllm(os.environ), TREE_VARIABLE: str(tree or "")}
+        environment = for_vllm(os.environ) | variables
         if isolated:
             environment.pop("PYTHONPATH", None)
         self._pulse = pulse

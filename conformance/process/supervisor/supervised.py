@@ -1,5 +1,6 @@
 """An engine in a child process, so that its hang or crash is an observation like any other."""
 
+import json
 import os
 import sys
 import time
@@ -9,18 +10,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from conformance.engines import EngineError, EngineLost, SettingsRefused
+from conformance.engines import EngineError, EngineLost, LeftUnfit, ResetRaised, SettingsRefused
 from conformance.engines.edits import Edit
 from conformance.engines.observable import refuse_unfit
 from conformance.engines.renames import Rename
 from conformance.engines.settings import explained
 from conformance.engines.topology import needs_own_process
 from conformance.extensions import ADDED
+from conformance.names import RENAMES_VARIABLE, VERSION_VARIABLE
 from conformance.observation.profile import Build, Devices, Profile, Setup
 from conformance.observation.recipe import Recipe
+from conformance.observation.served import Served, ServeLine
 from conformance.process.supervisor.child import Child, ChildLost
+from conformance.process.supervisor.effort import Effort
 from conformance.process.supervisor.visit import BRIEF_CALL_HANGS, Visit
-from conformance.trace.model import PRESETS, Settings
+from conformance.process.wire import TREE_VARIABLE
+from conformance.trace.model import PRESETS
 
 PATCH_VARIABLE = "VLLM_CONFORMANCE_PATCH"
 # A GPU compiles kernels on first use, and may have a large model to download and load.
@@ -59,6 +64,8 @@ def device_report(target: Target, pulse: Callable[[], None] = lambda: None) -> D
 
 
 class SupervisedEngine:
+    build: Build
+
     def __init__(
         self, target: Target, pulse: Callable[[], None] = lambda: None, log: Path | None = None
     ) -> None:
@@ -69,6 +76,7 @@ class SupervisedEngine:
         self._log = log
         self.target = target
         self.startup_seconds = 0.0
+        self.effort = Effort()
         self.found_devices = Devices(0)
         self._pulse = pulse
         self._child: Child | None = None
@@ -82,6 +90,8 @@ class SupervisedEngine:
         self._copies_at_once = False
         self._sim: SupervisedEngine | None = None
         self._has_tried_sim = False
+        self._companions: dict[Target, SupervisedEngine] = {}
+        self._restarts: dict[str, None] = {}
 
     def __enter__(self) -> Self:
         try:
@@ -101,6 +111,8 @@ class SupervisedEngine:
         self.stop()
         if self._sim:
             self._sim.stop()
+        for companion in self._companions.values():
+            companion.stop()
 
     @property
     def setup(self) -> Setup:
@@ -116,6 +128,9 @@ class SupervisedEngine:
         """Make this the engine that runs, unless it already is."""
         if setup == self._setup and not self._needs_start:
             return
+        # With no server, the build is as it was before the latest patch.
+        if self._has_server and self.build.refusal:
+            raise EngineError(self.build.refusal)
         refuse_unfit(setup, self.build)
         began, is_recovery = time.monotonic(), setup == self._setup
         is_alone = needs_own_process(setup, self.build)
@@ -145,7 +160,10 @@ class SupervisedEngine:
         self._needs_start = False
 
     def _start_in_server(self, is_alone: bool) -> None:
+        if self.build.refusal:
+            raise EngineError(self.build.refusal)
         self._starts_since_preload += 1
+        self.effort.count_start(self.setup, self.build)
         self._server_starts += _ENGINES_PER_SERVER if is_alone else 1
         self._profile = self._call("start", self.setup, ADDED.worker_probe, self._copies_at_once)
 
@@ -155,14 +173,24 @@ class SupervisedEngine:
             self._has_tried_sim = True
             with suppress(EngineError):
                 sim = SupervisedEngine(replace(self.target, backend="sim"), self._pulse)
+                sim.effort = self.effort
                 self._sim = sim.__enter__()
         return self._sim
+
+    def companion(self, target: Target) -> "SupervisedEngine":
+        """Another build, which is loaded once and ends with this one."""
+        if target not in self._companions:
+            other = SupervisedEngine(target, self._pulse)
+            other.effort = self.effort
+            self._companions[target] = other.__enter__()
+        return self._companions[target]
 
     def patch(self, spelled: str) -> None:
         """Run another patch in this engine server, and in any that takes its place."""
         self.target, self._needs_start = replace(self.target, patch=spelled), True
+        self._restarts.clear()
         if self._has_server:
-            self._call("patch", spelled)
+            self._take_build("patch", spelled)
         if self._sim:
             self._sim.patch(spelled)
 
@@ -206,12 +234,12 @@ class SupervisedEngine:
             self._child.end_server()
         self._has_server, self._needs_start = False, True
 
-    def serve_settings(self, words: tuple[str, ...]) -> Settings:
+    def serve_settings(self, line: ServeLine) -> Served:
         """What vLLM's parser makes of the words after `vllm serve`."""
         if not self._has_server:
             self._new_server()
-        settings: Settings = self._call("serve_settings", words)
-        return settings
+        served: Served = self._call("serve_settings", line)
+        return served
 
     def recipe(self, setup: Setup) -> Recipe | None:
         self.start(setup)
@@ -230,17 +258,18 @@ class SupervisedEngine:
     def notes(self) -> list[str]:
         patch = self.target.patch
         notes = [f"vLLM is the source in {self.target.tree}"] if self.target.tree else []
-        return notes + ([f"vLLM was changed in memory by {patch}"] if patch else [])
+        notes += [f"vLLM was changed in memory by {patch}"] if patch else []
+        return [*notes, *self.build.notes, *self._restarts]
 
     def reset(self) -> None:
         """Rebuild the scheduler and the caches, and keep the model."""
         self.start(self.setup)
         try:
             self._call("reset")
-        except EngineLost:
-            raise
-        except EngineError:
+        except LeftUnfit as unfit:
             # An example that stopped at an error may have left state, or a failed step in flight.
+            if isinstance(unfit, ResetRaised):
+                self._restarts[f"{unfit}, so it was started anew"] = None
             self._needs_start = True
             self.start(self.setup)
             self._call("reset")
@@ -260,7 +289,13 @@ class SupervisedEngine:
         `EngineLost` if the process hangs or ends, once `take` has had all that was logged.
         """
         assert self._child
-        visit = Visit(self._child.log, take, answer, self.hang_seconds)
+        price = self.effort.of_transition(self.setup, self.build, self.profile)
+
+        def counted(entry: object) -> None:
+            self.effort.seconds += price
+            take(entry)
+
+        visit = Visit(self._child.log, counted, answer, self.hang_seconds)
         try:
             outcome, is_spoilt = self._child.call(
                 "visit", function, *arguments, patience=self.hang_seconds, listener=visit
@@ -268,6 +303,7 @@ class SupervisedEngine:
         except ChildLost as lost:
             self.discard()
             visit.catch_up()
+            self.effort.seconds += self.hang_seconds * (lost.failure.how == "hang")
             raise EngineLost(visit.during, lost.failure) from None
         except Exception:
             # It may still be at work, or waiting for an answer.
@@ -300,12 +336,16 @@ class SupervisedEngine:
         self.stop()
         python = self.target.python
         interpreter = python or Path(sys.executable)
-        self._child = Child(
-            interpreter, python is not None, self.target.tree, self._pulse, self._log
-        )
+        variables = {
+            TREE_VARIABLE: str(self.target.tree or ""),
+            VERSION_VARIABLE: self.target.tree_version or "",
+            RENAMES_VARIABLE: json.dumps(self.target.renames),
+        }
+        self._child = Child(interpreter, python is not None, variables, self._pulse, self._log)
         return self._child
 
     def _new_server(self) -> None:
+        self.effort.count_process(self._backend)
         with self._outside_a_transition("start-up"):
             child = self._child
             if child is None or not child.is_alive:
@@ -317,16 +357,16 @@ class SupervisedEngine:
                 self._starts_since_preload = 0
                 child.preload_more()
             child.new_server()
-        self.build: Build = self._call("load", self._backend)
-        target = self.target
-        self.build = self.build._replace(version=target.tree_version or self.build.version)
-        if target.renames:
-            self._call("rename", target.renames)
-        if target.patch:
-            self._call("patch", target.patch)
+        self._take_build("load", self._backend)
+        if self.target.patch:
+            self._take_build("patch", self.target.patch)
         if self._fix:
             self._call("fix", self._fix)
         self._has_server, self._server_starts = True, 0
+
+    def _take_build(self, method: str, argument: str) -> None:
+        build: Build = self._call(method, argument)
+        self.build = build._replace(version=self.target.tree_version or build.version)
 
     def _call(self, method: str, *arguments: object) -> Any:
         assert self._child

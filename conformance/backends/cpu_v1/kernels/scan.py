@@ -4,7 +4,6 @@ Arrays are (token, head, channel, state size), with a length of 1 where a value 
 Parameters keep vLLM's names, since it passes them by keyword.
 """
 
-import importlib.util
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -16,12 +15,13 @@ from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 from conformance.backends.contract import breach
 from conformance.backends.cpu_v1.kernels.arrays import Array, silu, softplus, view
 from conformance.backends.patching import replace
+from conformance.names import has
 
 
 def install() -> None:
     replace(mamba_ssm, selective_state_update=decode)
     replace(ssd_combined, _mamba_chunk_scan_combined_fwd=mamba2_prefill)
-    if importlib.util.find_spec("vllm.model_executor.layers.mamba.mamba_mixer"):
+    if has("model_executor.layers.mamba.mamba_mixer"):
         replace(mamba_ssm, selective_scan_fn=mamba1_prefill)
 
 

@@ -17,10 +17,11 @@ from vllm.v1.engine.output_processor import OutputProcessor
 
 from conformance.engines import failures, tables
 from conformance.engines.adapter import Adapter, unhandled
-from conformance.engines.probing import first_of, recipes_of, watch
+from conformance.engines.probing import recipes_of, watch
 from conformance.engines.v1.driver import front, last_words, step_control
 from conformance.engines.v1.driver.streams import LateSession, Stream
 from conformance.engines.v1.probes.worker import WorkerOptions
+from conformance.names import whichever
 from conformance.observation.events import Event, Failed, Output
 from conformance.observation.profile import Setup
 from conformance.observation.snapshot import Snapshot
@@ -104,7 +105,7 @@ class AsyncAdapter(Adapter):
                 self._dead.set_result(outputs)
 
         client.outputs_queue.put_nowait = arriving
-        watch(client, "_send_input", before=lambda *_, **__: setattr(self, "_has_sent", True))
+        watch(client, "_send_input", before=lambda: setattr(self, "_has_sent", True))
 
     async def _reset(self) -> None:
         for stream in self._streams.values():
@@ -206,7 +207,7 @@ class AsyncAdapter(Adapter):
         # The scheduler's own pause queues new requests in every mode, as a sleep does.
         pause = "pause_scheduler_async"
         if op.mode == KEEP:
-            pause = first_of(self._client, "pause_generation_async", pause)
+            pause = whichever("AsyncMPClient", "pause_generation_async", pause)
         return getattr(self._client, pause)(mode=op.mode, clear_cache=op.clear_cache)
 
     def _note_output(self, output: Any) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from conformance.engines import EngineError
+from conformance.engines import LeftUnfit
 from conformance.engines.v1.driver.grammars import HeldCompiler
 from conformance.engines.v1.probes.core import CoreProbe
 from conformance.trace.ops import FailCopy
@@ -28,7 +28,7 @@ class Emptier:
             self._unset = [name for name, value in vars(core).items() if value is None]
         elif left := [name for name in self._unset if getattr(core, name) is not None]:
             # Such as a step that waits for its grammar. The supervisor then starts the engine anew.
-            raise EngineError(f"the last example has left the core's {', '.join(left)}")
+            raise LeftUnfit(f"the last example has left the core's {', '.join(left)}")
         else:
             while core.batch_queue:
                 core.batch_queue.pop()[0].result()

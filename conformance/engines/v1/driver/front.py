@@ -17,7 +17,6 @@ from vllm.v1.engine import input_processor
 from conformance.backends import models
 from conformance.engines import settings
 from conformance.engines.adapter import sampling_arguments
-from conformance.engines.probing import first_of
 from conformance.engines.topology import has_worker_processes
 from conformance.engines.v1.driver import images
 from conformance.engines.v1.driver.embeds import embedded_prompt
@@ -132,4 +131,4 @@ def takes_logit_bias(engine: Any) -> bool:
 def restart_suffixes() -> None:
     """vLLM ends each ID at random. Ours count, so that a replay sorts them as the search did."""
     suffixes = (f"{number:08x}" for number in itertools.count())
-    setattr(input_processor, first_of(input_processor, "random_uuid"), suffixes.__next__)
+    input_processor.random_uuid = suffixes.__next__

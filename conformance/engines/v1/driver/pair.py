@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from contextlib import ExitStack
+from itertools import count
 from typing import Any, cast
 
 from vllm import envs
@@ -47,6 +48,7 @@ class PairedAdapter(SyncAdapter):
     ) -> None:
         self._prefills, self.lasting = prefills, ExitStack()
         self._for_decode: dict[str, Any] = {}  # each prefilled request's `kv_transfer_params`
+        self._dispatches = count()
         envs.VLLM_NIXL_SIDE_CHANNEL_PORT = _PORTS[prefills]
         transfer = dict(cast(dict[str, object], setup.settings["kv_transfer_config"]))
         transfer["kv_role"] = "kv_producer" if prefills else "kv_consumer"
@@ -72,6 +74,7 @@ class PairedAdapter(SyncAdapter):
             self.peer.reset()
         self._take_the_process()
         self._for_decode.clear()
+        self._dispatches = count()
         empty = super().reset()
         NETWORK.clear()
         return empty
@@ -106,10 +109,13 @@ class PairedAdapter(SyncAdapter):
     def _params_for(self, add: Add) -> Any:
         params = super()._params_for(add)
         if add.prefill and self._prefills:
-            roles = {"do_remote_decode": True, "do_remote_prefill": False}
-            params.extra_args = (params.extra_args or {}) | {"kv_transfer_params": roles}
+            roles: dict[str, object] = {"do_remote_decode": True, "do_remote_prefill": False}
             if self.profile.pairing and self.profile.pairing.pushes:
-                self._for_decode[add.id] = self._before_any_answer(add)
+                # vLLM pairs the two halves by this, which a proxy makes up for each dispatch.
+                pairing = {"transfer_id": f"transfer-{next(self._dispatches)}"}
+                roles |= pairing
+                self._for_decode[add.id] = self._before_any_answer(add) | pairing
+            params.extra_args = (params.extra_args or {}) | {"kv_transfer_params": roles}
         elif add.prefill and (handed := self.peer._for_decode.pop(add.id, None)):
             params.extra_args = (params.extra_args or {}) | {"kv_transfer_params": handed}
         return params

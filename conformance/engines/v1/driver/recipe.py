@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from vllm.v1 import core as core_package
-from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.structured_output import StructuredOutputManager
 
+from conformance.names import has
 from conformance.observation.recipe import Made, Recipe
 from conformance.trace.model import Settings
 
@@ -23,6 +23,7 @@ _LEFT_OUT = frozenset(
         *("gpu_memory_utilization", "enable_extensible_kv_cache", "block_stride_alignment"),
         *("mamba_page_size_padded", "head_size_v", "dcp_sharded", "user_specified_block_size"),
         *("mamba_block_size", "unprojected_specs", "disable_hybrid_kv_cache_manager"),
+        *("global_kv_cache_groups", "component_specs", "cache_hit_alignment_tokens"),
     )
 )
 # What a layer holds is of no account to a scheduler.
@@ -62,7 +63,7 @@ def recipe_of(core: Any, settings: Settings) -> Recipe:
         tuple(writer.steps),
         config.num_speculative_tokens,
         hash_block_size if config.cache_config.enable_prefix_caching else 0,
-        "req_id_to_index" in {field.name for field in fields(ModelRunnerOutput)},
+        has("ModelRunnerOutput.req_id_to_index"),
     )
 
 
@@ -81,10 +82,10 @@ class _Writer:
 
     def group(self, group: Any) -> Made:
         """With one layer, and with its spec and its manager's config by name."""
-        if not hasattr(group, "kv_cache_specs"):
+        if not has("KVCacheGroup.kv_cache_specs"):
             spec = self.once("spec", self.made(group.kv_cache_spec))
             return self.made(group, layer_names=["layer"], kv_cache_spec=spec)
-        spec = self.once("spec", self.made(group.distinct_specs[0]))
+        spec = self.once("spec", self.made(next(iter(group.kv_cache_specs.values()))))
         manager = self.once("manager", self.made(group.manager_config))
         return self.made(group, kv_cache_specs={"layer": spec}, manager_config=manager)
 

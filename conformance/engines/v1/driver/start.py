@@ -1,7 +1,6 @@
 """What a V1 release offers, and which adapter drives it."""
 
 from vllm import ModelRegistry
-from vllm.config.model_arch import ModelArchitectureConfig
 from vllm.v1.executor.multiproc_executor import WorkerProc
 
 from conformance.backends import accelerator, models
@@ -15,6 +14,7 @@ from conformance.engines.v1.driver.front import AVAILABLE
 from conformance.engines.v1.driver.sync_front import SyncAdapter
 from conformance.engines.v1.probes.connectors import any_connector, offloading
 from conformance.engines.v1.probes.worker import WorkerOptions
+from conformance.names import has
 from conformance.observation.events import Failed
 from conformance.observation.profile import Build, Setup
 from conformance.trace.model import FRONTS
@@ -26,7 +26,7 @@ _GEMMA_4 = "Gemma4ForCausalLM"
 def _architectures() -> set[str]:
     names = set(ModelRegistry.get_supported_archs())
     # Today's transformers gives Gemma 4 a config for each layer, which older releases cannot read.
-    return names if hasattr(ModelArchitectureConfig, "__getitem__") else names - {_GEMMA_4}
+    return names if has("ModelArchitectureConfig.__getitem__") else names - {_GEMMA_4}
 
 
 def describe(version: str, backend: str) -> Build:

@@ -16,13 +16,14 @@ from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine.core import EngineCoreProc
 
 from conformance.engines import EngineError, failures
-from conformance.engines.probing import first_of, recipes_of, watch
+from conformance.engines.probing import recipes_of, watch
 from conformance.engines.tables import Tables
 from conformance.engines.v1.driver import last_words
 from conformance.engines.v1.driver.emptying import Emptier
 from conformance.engines.v1.probes.core import CoreProbe
 from conformance.engines.v1.probes.profile import profile_of
 from conformance.engines.v1.probes.worker import WorkerOptions
+from conformance.names import whichever
 from conformance.observation.events import Event
 from conformance.observation.profile import Profile
 from conformance.observation.snapshot import Snapshot
@@ -54,10 +55,10 @@ class _StepControl:
         self._probe: CoreProbe | None = None
         self._permit: Future[bytes] | None = None
         self._halts_in_step = False
-        self._step = getattr(core, first_of(core, "_process_engine_step"))
+        self._step = core._process_engine_step
         core._process_engine_step = self._step_if_permitted
         # The earliest that a release looks at its inputs once the model has been set running.
-        in_step = first_of(core, "_wait_for_output", "_process_aborts_queue")
+        in_step = whichever("EngineCore", "_wait_for_output", "_process_aborts_queue")
         watch(core, in_step, before=self._halt_if_asked)
         self._deferred_inputs = core._deferred_inputs if in_step == "_wait_for_output" else ()
         setattr(core, CALL, self._call)
@@ -110,15 +111,15 @@ class _StepControl:
         reply = getattr(self, method)(*arguments)
         return reply if isinstance(reply, Future) else pickle.dumps(reply)
 
-    def _step_if_permitted(self) -> None:
+    def _step_if_permitted(self, *args: object, **kwargs: object) -> None:
         if self._permit is None:
             self._await_input(lambda inputs: bool(inputs or self._deferred_inputs))
             return
-        self._step()
+        self._step(*args, **kwargs)
         if self._permit:
             self._answer(None if self._halts_in_step else self.observe())
 
-    def _halt_if_asked(self, *_: object) -> None:
+    def _halt_if_asked(self) -> None:
         if self._permit and self._halts_in_step:
             self._answer(None)
             utility = EngineCoreRequestType.UTILITY

@@ -85,10 +85,10 @@ class LateSession(Stream):
     def received(self) -> Received | None:
         return self._received if self._reads.is_set() and not self.task.cancelled() else None
 
-    def _watch_queue(self, request: Any, *arguments: Any, queue: Any = None, **_: object) -> None:
+    def _watch_queue(self, request: Any, *, queue: Any) -> None:
         if not self._has_queue and request.external_req_id == self.add.id:
             self._has_queue = True
-            watch(queue or arguments[-1], "put", before=self._queued)
+            watch(queue, "put", before=self._queued)
 
     def _queued(self, output: Any) -> None:
         if not isinstance(output, Exception):

@@ -170,7 +170,6 @@ class BlockProbe:
             num_full_blocks: int,
             block_size: int,
             kv_cache_group_id: int,
-            **__: Any,
         ) -> None:
             new = blocks[num_cached_blocks:num_full_blocks]
             ends = [
@@ -184,16 +183,14 @@ class BlockProbe:
             _: object,
             request: Any,
             block: Any,
-            num_tokens: int = 0,
-            kv_cache_group_id: int = -1,
-            *__: Any,
-            **___: Any,
+            num_tokens: int,
+            kv_cache_group_id: int,
         ) -> None:
             self._emit(Evicted(_ids([block])))
             parts = ((block.block_id, num_tokens),)
             self._published(request, [block], kv_cache_group_id, (), parts)
 
-        def moving_hashes(source: Any, _: object) -> None:
+        def moving_hashes(source: Any) -> None:
             # A pending copy takes one more reference to the block that its request goes on using.
             self._acquired([source])
             self._emit(Evicted(_ids([source])))
@@ -215,10 +212,10 @@ class BlockProbe:
 
         pool.free_blocks = freeing
         acquired = self._acquired
-        watch(pool, "get_new_blocks", after=lambda blocks, *_, **__: acquired(blocks, True))
+        watch(pool, "get_new_blocks", after=lambda blocks: acquired(blocks, True))
         watch(pool, "evict_blocks", before=lambda units: self._emit(Evicted(tuple(units))))
         watch(pool, "_maybe_evict_cached_block", before=evicting)
-        watch(pool, "touch", before=acquired)
+        watch(pool, "touch", before=lambda blocks: acquired(blocks))
         watch(pool, "cache_full_blocks", after=cached_full)
         watch(pool, "cache_partial_block", after=cached_partial)
         watch(pool, "move_block_hashes", before=moving_hashes)

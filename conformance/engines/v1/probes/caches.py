@@ -1,61 +1,78 @@
-"""Which kind of cache each of V1's managers is. `conformance.model.caches` has a model of each."""
+"""Which kind of cache each of V1's managers is. `conformance.model.caches` has a model of each.
 
+A subclass keeps other blocks than its parent, so it is never taken for that.
+"""
+
+from collections.abc import Iterable
 from typing import Any
 
-from vllm.v1.core import single_type_kv_cache_manager as managers
-
 from conformance.engines import EngineError, SettingsRefused
+from conformance.engines.renames import as_we_know
+from conformance.names import has, is_exactly, is_released_cache_class
 from conformance.observation.profile import Checkpoints, Group
 
-# By exact class, since a subclass keeps other blocks: each one's kind, and where its length is.
-_LOCAL = {
-    managers.SlidingWindowManager: ("sliding window", "sliding_window"),
-    managers.ChunkedLocalAttentionManager: ("chunked local", "attention_chunk_size"),
-}
+
+def groups_of(managers: Iterable[Any], layout: Any) -> tuple[Group, ...]:
+    for group in layout.kv_cache_groups:
+        is_by_layer = has("KVCacheGroup.kv_cache_specs")
+        for spec in group.kv_cache_specs.values() if is_by_layer else (group.kv_cache_spec,):
+            # Of a spec that a release has, the manager says all that we model.
+            kind = type(spec)
+            is_vllms = kind.__module__.startswith("vllm.")
+            if not (is_vllms and is_released_cache_class(as_we_know(kind.__name__))):
+                raise _unmodelled(spec, "its base release has no such spec")
+    return tuple(map(_group_of, managers))
 
 
-def group_of(manager: Any) -> Group:
-    if isinstance(manager, managers.MambaManager):
+def _group_of(manager: Any) -> Group:
+    if is_exactly(manager, "MambaManager"):
         return _mamba(manager)
-    if isinstance(manager, managers.FullAttentionManager):
+    if is_exactly(manager, "FullAttentionManager"):
         return Group("attention", manager.block_size)
-    if type(manager) in _LOCAL:
-        kind, length = _LOCAL[type(manager)]
-        declared = manager if hasattr(manager, length) else manager.manager_config.params
-        return _local(Group(kind, manager.block_size, getattr(declared, length)))
-    raise EngineError(
-        f"cannot observe a model with a {type(manager).__name__}: only Mamba layers and full, "
-        "sliding-window and chunked-local attention are modelled"
-    )
+    if is_exactly(manager, "SlidingWindowManager"):
+        is_own = has("SlidingWindowManager.sliding_window")
+        declared = manager if is_own else manager.manager_config.params
+        return Group("sliding window", manager.block_size, declared.sliding_window)
+    if is_exactly(manager, "ChunkedLocalAttentionManager"):
+        return _chunked(Group("chunked local", manager.block_size, manager.attention_chunk_size))
+    modelled = "Mamba layers and full, sliding-window and chunked-local attention"
+    raise _unmodelled(manager, f"only {modelled} are modelled")
+
+
+def _unmodelled(thing: object, why: str) -> EngineError:
+    kind = type(thing)
+    parent = f"It derives from {kind.__mro__[1].__name__}, but may keep other blocks"
+    return EngineError(f"cannot observe a model with a {kind.__name__}: {why}. {parent}")
 
 
 def caches_answers(manager: Any) -> bool:
     """A window keeps only what a prompt needs, and so did Mamba before 0.35.0."""
-    if isinstance(manager, managers.MambaManager):
-        return hasattr(manager, "cache_blocks_on_free")
-    return type(manager) is not managers.SlidingWindowManager
+    if is_exactly(manager, "MambaManager"):
+        return has("MambaManager.cache_blocks_on_free")
+    return not is_exactly(manager, "SlidingWindowManager")
 
 
-def _local(group: Group) -> Group:
+def _chunked(group: Group) -> Group:
     """vLLM would start, and assert this at the first step. Only a preset has so small a chunk."""
-    if group.kind == "chunked local" and group.details % group.block_size:
+    if group.details % group.block_size:
         reason = "the model's attention chunk is no multiple of block_size"
         raise SettingsRefused(f"{reason}: they are {group.details} and {group.block_size}", reason)
     return group
 
 
 def _mamba(manager: Any) -> Group:
-    if hasattr(manager, "mamba_cache_mode"):
-        moves, declared = manager.mamba_cache_mode != "none", manager.kv_cache_spec
+    if has("MambaManager.prefix_caching"):
+        moves = manager.prefix_caching
     else:
-        moves, declared = manager.prefix_caching, manager
+        moves = manager.mamba_cache_mode != "none"
     checkpoints = None
-    if hasattr(declared, "prefill_checkpoint_alignment") and manager.has_prefill_checkpoint_blocks:
+    if has("MambaManager.has_prefill_checkpoint_blocks") and manager.has_prefill_checkpoint_blocks:
+        is_own = has("MambaManager.prefill_checkpoint_alignment")
         checkpoints = Checkpoints(
             manager.cache_hit_alignment_tokens,
             manager.block_pool.hash_block_size,
-            declared.prefill_checkpoint_alignment,
-            vars(manager).get("drop_eagle_checkpoint_block", False),
-            hasattr(manager, "take_pending_prefill_checkpoints"),
+            (manager if is_own else manager.kv_cache_spec).prefill_checkpoint_alignment,
+            has("MambaManager.drop_eagle_checkpoint_block") and manager.drop_eagle_checkpoint_block,
+            has("MambaManager.take_pending_prefill_checkpoints"),
         )
     return Group("moving state" if moves else "fixed state", manager.block_size, checkpoints)

@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
+from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
 from conformance.engines import tables
 from conformance.engines.probing import watch
 from conformance.engines.v1.probes.blocks import BlockProbe
@@ -25,7 +27,7 @@ class CoreProbe:
         self._core, self._events = core, events
         self._small_pool = _SMALL_POOL_BESIDE_A_MODEL if options.computes else _SMALL_POOL
         executor = core.model_executor
-        kind = WorkerProcesses if hasattr(executor, "workers") else OwnWorker
+        kind = WorkerProcesses if isinstance(executor, MultiprocExecutor) else OwnWorker
         self.workers = kind(executor, options, events)
         watch(executor, "reset_encoder_cache", before=lambda: events.append(EncoderCleared()))
         self.watch_scheduler()

@@ -2,19 +2,17 @@
 
 from typing import Any
 
-from vllm.v1.engine.output_processor import OutputProcessor
-
 from conformance.engines import settings
 from conformance.engines.precision import is_steady, tolerance_for
 from conformance.engines.v1.probes.blocks import managers_of
-from conformance.engines.v1.probes.caches import caches_answers, group_of
+from conformance.engines.v1.probes.caches import caches_answers, groups_of
 from conformance.engines.v1.probes.connectors import kind_of, offloading
+from conformance.names import has
 from conformance.observation.profile import OFFLOADING, SCRIPTED, Feature, Limits, Profile, Setup
 from conformance.trace.model import PRESETS, PRESETS_WITH_EAGLE
 
 # N-grams have no cache. An MTP or EAGLE head's holds the same positions as the model's attention.
 _MODELLED_DRAFTERS = ("ngram", "mtp", "eagle")
-_ADMISSION_LIMITS = ("watermark", "max_num_active_seqs")
 _OF_SAMPLING = {
     Feature.SAMPLING,
     Feature.LATE_STOP,
@@ -27,18 +25,22 @@ _OF_SAMPLING = {
 }
 
 
+def _value(owner: object, name: str) -> Any:
+    """0 where the release is too old to have it."""
+    return (has(name) and getattr(owner, name.partition(".")[2])) or 0
+
+
 def _limits_of(config: Any, blocks: int) -> Limits:
     def given(name: str) -> Any:
-        """Older releases lack some."""
-        return getattr(config, name, None) or 0
+        return _value(config, f"SchedulerConfig.{name}")
 
     is_fixed = config.enable_chunked_prefill and not given("long_prefill_token_threshold_adaptive")
     return Limits(
-        tokens=given("max_num_scheduled_tokens") or config.max_num_batched_tokens,
+        tokens=config.max_num_scheduled_tokens or config.max_num_batched_tokens,
         chunk=config.long_prefill_token_threshold if is_fixed else 0,
         running=given("max_num_active_seqs"),
-        watermark=int(given("watermark") * blocks),
-        admits_whole_prompts=bool(given("scheduler_reserve_full_isl")),
+        watermark=int(config.watermark * blocks),
+        admits_whole_prompts=config.scheduler_reserve_full_isl,
         loads_in_a_step=given("max_async_kv_loads_per_step"),
         loads_in_flight=given("max_num_inflight_kv_loads"),
     )
@@ -50,7 +52,7 @@ def profile_of(
     config, scheduler = core.vllm_config, core.scheduler
     cache, limits = scheduler.kv_cache_manager, config.scheduler_config
     model = config.model_config
-    groups = tuple(map(group_of, managers_of(scheduler)))
+    groups = groups_of(managers_of(scheduler), scheduler.kv_cache_config)
     features = set(Feature) - {Feature.PAIR}
     if setup.front != "async":
         features.remove(Feature.STREAMS)
@@ -84,6 +86,7 @@ def profile_of(
     speculation = config.speculative_config
     if speculation and not speculation.method.startswith(_MODELLED_DRAFTERS):
         features.remove(Feature.PROVENANCE)
+    bounds = _limits_of(limits, cache.block_pool.num_gpu_blocks)
     budget = limits.max_num_batched_tokens
     unit = cache.block_pool.hash_block_size
     matches_inside = unit < groups[0].block_size and config.cache_config.enable_prefix_caching
@@ -114,18 +117,18 @@ def profile_of(
         connector=connector,
         fails_bad_loads=bool(connector) and not scheduler.recompute_kv_load_failures,
         policy=str(scheduler.policy.value),
-        limits=_limits_of(limits, cache.block_pool.num_gpu_blocks),
-        zeroes_blocks=hasattr(scheduler, "needs_kv_cache_zeroing"),
+        limits=bounds,
+        zeroes_blocks=has("Scheduler.needs_kv_cache_zeroing"),
         reorders_queue=bool(setup.settings.get("cache_aware_admission_window")),
         lets_requests_rest=bool(connector)
         or config.parallel_config.pipeline_parallel_size > 1
         or setup.settings.get("prefill_schedule_interval", 1) != 1
         or "max_num_scheduled_tokens" in setup.settings,
-        holds_admissions_back=any(getattr(limits, name, None) for name in _ADMISSION_LIMITS),
+        holds_admissions_back=bool(limits.watermark or bounds.running),
         caches_prefixes=config.cache_config.enable_prefix_caching,
         caches_answers=all(map(caches_answers, managers_of(scheduler))),
-        key_lookahead=getattr(cache.block_pool, "num_hash_lookahead_tokens", 0),
-        retention=getattr(config.cache_config, "prefix_cache_retention_interval", 0) or 0,
+        key_lookahead=_value(cache.block_pool, "BlockPool.num_hash_lookahead_tokens"),
+        retention=_value(config.cache_config, "CacheConfig.prefix_cache_retention_interval"),
         host_blocks=offloading.room_for_blocks(scheduler) if connector == OFFLOADING else 0,
         offloads_tails=matches_inside
         and connector == OFFLOADING
@@ -138,12 +141,12 @@ def profile_of(
         speculates=bool(speculation),
         # A real drafter may find none, but a scheduler that runs ahead cannot know that.
         always_drafts=bool(speculation and (limits.async_scheduling or not computes))
-        and not getattr(speculation, "num_speculative_tokens_per_batch_size", None),
-        trims_at_stop_string=hasattr(OutputProcessor, "_trim_surplus_tokens"),
+        and not speculation.num_speculative_tokens_per_batch_size,
+        trims_at_stop_string=has("OutputProcessor._trim_surplus_tokens"),
         has_mtp_head=bool(getattr(model.hf_text_config, "num_nextn_predict_layers", 0)),
         fits_eagle_head=setup.model in PRESETS_WITH_EAGLE,
         model_has_tokenizer=setup.model in PRESETS,
-        model_takes_adapters=getattr(model, "is_lora_supported", False),
+        model_takes_adapters=bool(_value(model, "ModelConfig.is_lora_supported")),
         max_adapters=config.lora_config.max_loras if config.lora_config else 0,
         encoder_cache=encoder_cache,
         encoder_budget=scheduler.max_num_encoder_input_tokens,

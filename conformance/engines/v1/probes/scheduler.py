@@ -7,6 +7,7 @@ from vllm.v1.request import RequestStatus
 
 from conformance.engines.probing import caller, watch
 from conformance.engines.v1.probes.pace import Pace
+from conformance.names import has
 from conformance.observation.events import (
     Admitted,
     Checkpoint,
@@ -81,27 +82,27 @@ class SchedulerProbe:
             self._live.setdefault(name, []).append(request)
             self._emit(Admitted(name, tuple([each.identifier for each in request.mm_features])))
 
-    def _deciding(self, *_: object, **__: object) -> None:
+    def _deciding(self) -> None:
         if self._may_have_ended or self._was_asked_to_finish:
             self.note_endings()
         self._emit(_DECIDING)
 
-    def _finishing(self, request_ids: object, *_: object, **__: object) -> None:
+    def _finishing(self, request_ids: object) -> None:
         if request_ids != []:
             self._pace.hasten()
             self._was_asked_to_finish = True
 
-    def _preempted(self, _: object, request: Any, *__: object, **___: object) -> None:
+    def _preempted(self, _: object, request: Any) -> None:
         self._emit(Preempted(request.request_id))
 
-    def _resetting(self, *_: object, **__: object) -> None:
+    def _resetting(self) -> None:
         self._emit(Clearing())
 
-    def _was_reset(self, has_succeeded: bool, *_: object, **__: object) -> None:
+    def _was_reset(self, has_succeeded: bool) -> None:
         self._emit(Cleared(bool(has_succeeded)))
 
-    def _allocated(self, blocks: object, request: Any, *_: object, **options: object) -> None:
-        if blocks is not None and options.get("delay_cache_blocks"):
+    def _allocated(self, blocks: object, request: Any, *, delay_cache_blocks: bool) -> None:
+        if blocks is not None and delay_cache_blocks:
             self._emit(Loading(request.request_id))
 
     def _told(self, decision: Any, output: Any) -> None:
@@ -109,7 +110,7 @@ class SchedulerProbe:
         tokens = map(tuple, output.sampled_token_ids)
         self._emit(Sampled(dict(zip(output.req_ids, tokens, strict=False))))
 
-    def _freeing(self, request: Any, *_: object, **__: object) -> None:
+    def _freeing(self, request: Any) -> None:
         if request.status in _FINISHED:
             name = request.request_id
             self._may_have_ended[name] = None
@@ -145,13 +146,14 @@ def execution(decision: Any) -> Executed:
         tuple(decision.free_encoder_mm_hashes),
         tuple([(name, i) for name, some in encoded.items() for i in some]) if encoded else (),
         _checkpoints(decision),
-        getattr(decision, "skip_drafts", False),
+        has("SchedulerOutput.skip_drafts") and decision.skip_drafts,
     )
 
 
 def _checkpoints(decision: Any) -> tuple[Checkpoint, ...]:
     """Before 0.36.0 the worker was not told, and went by a rule."""
-    if not (by_group := getattr(decision, "mamba_prefill_checkpoints", None)):
+    if not has("SchedulerOutput.mamba_prefill_checkpoints"):
         return ()
+    by_group = decision.mamba_prefill_checkpoints or {}
     orders = ((group, *each) for group in by_group for each in by_group[group].items())
     return tuple(Checkpoint(name, group, *place) for group, name, place in orders)

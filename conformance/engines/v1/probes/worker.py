@@ -6,7 +6,6 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import torch
-from vllm import EngineArgs
 
 from conformance.backends.adapters import serve_seeded_adapters
 from conformance.backends.weights import redraw_weights
@@ -15,10 +14,9 @@ from conformance.engines.probing import watch
 from conformance.engines.v1.probes.adapters import AdapterProbe
 from conformance.engines.v1.probes.connectors import WorkerSide, probes_for
 from conformance.engines.v1.probes.scheduler import execution
+from conformance.names import has
 from conformance.observation.events import ConnectorRaised, Event, Executed, Failed
 from conformance.observation.snapshot import Pool
-
-_MAY_BE_EXTENSIBLE = hasattr(EngineArgs, "enable_extensible_kv_cache")
 
 
 class WorkerOptions(NamedTuple):
@@ -55,7 +53,8 @@ class _RunnerRows:
         # Rows and memory as a new engine has them, so that a replay meets what the search met.
         free.sort()
         # An extensible cache's tensors span addresses that have no memory behind them.
-        if not (_MAY_BE_EXTENSIBLE and self._config.cache_config.enable_extensible_kv_cache):
+        may_extend = has("CacheConfig.enable_extensible_kv_cache")
+        if not (may_extend and self._config.cache_config.enable_extensible_kv_cache):
             with torch.inference_mode():
                 for cache in self._runner.kv_caches:
                     cache.zero_()
@@ -109,9 +108,9 @@ class WorkerProbe:
             self._slots, self._table = _RunnerRows(worker), "req_states"
             self._receiver = worker.model_runner
 
-        def executing(*given: Any, dummy_run: bool = False, **named: Any) -> None:
+        def executing(decision: Any, *, dummy_run: bool = False) -> None:
             if not dummy_run:
-                emit(execution(given[0] if given else named["scheduler_output"]))
+                emit(execution(decision))
 
         watch(self._receiver, "execute_model", before=executing)
         self._last: Pool | None = None

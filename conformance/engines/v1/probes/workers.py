@@ -33,7 +33,7 @@ class WorkerProcesses:
         self._executor, self._events = executor, events
         self._processes = [worker.proc for worker in executor.workers]
         self._call("conformance_watch", options)
-        watch(executor, "execute_model", before=lambda *_, **__: events.append(_SENT))
+        watch(executor, "execute_model", before=lambda: events.append(_SENT))
 
     def reset(self) -> None:
         self._call("conformance_reset")

@@ -1,5 +1,6 @@
 """Watch any connector through vLLM's base class alone: what it is asked, and what it answers."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from conformance.engines import EngineError, failures, tables
 from conformance.engines.probing import watch
 from conformance.engines.v1.probes.pace import Pace
+from conformance.names import has
 from conformance.observation.events import (
     Announced,
     ConnectorRaised,
@@ -33,7 +35,6 @@ _ON_SCHEDULER = (
     "build_connector_meta",
     "update_connector_output",
     "request_finished",
-    "request_finished_all_groups",
     "register_finished_partial_tail",
     "reset_cache",
 )
@@ -48,11 +49,12 @@ _ON_WORKER = (
     "get_block_ids_with_load_errors",
     "build_connector_worker_meta",
 )
+_KEPT_AS = {"kv_caches_dict": "kv_caches_by_layer"}
 
 
 def is_observable() -> bool:
     """Earlier releases have no way to say that a request's load has failed."""
-    return hasattr(base, "KVConnectorTransferResults")
+    return has("distributed.kv_transfer.kv_connector.v1.base.KVConnectorTransferResults")
 
 
 def _note_exceptions(
@@ -64,8 +66,7 @@ def _note_exceptions(
 
     tables.enter_package_of(type(connector))
     for method in methods:
-        if hasattr(connector, method):
-            failures.note_those_of(connector, method, partial(note, method))
+        failures.note_those_of(connector, method, partial(note, method))
 
 
 class SchedulerSide:
@@ -76,15 +77,17 @@ class SchedulerSide:
         self._keeps_tail = False
         self._depth = self._prompt = 0
         self._borrowed: Counter[int] = Counter()
-        _note_exceptions(connector, _ON_SCHEDULER, emit)
+        is_for_groups = isinstance(connector, base.SupportsHMA)
+        finished = "request_finished_all_groups" if is_for_groups else "request_finished"
+        self._methods = (*_ON_SCHEDULER, finished) if is_for_groups else _ON_SCHEDULER
+        _note_exceptions(connector, self._methods, emit)
         watch(connector, "on_new_request", before=self._arriving, after=self._arrived)
         watch(connector, "get_num_new_matched_tokens", after=self._looked_up)
         watch(connector, "update_state_after_alloc", before=self._allocated)
-        is_for_groups = isinstance(connector, base.SupportsHMA)
-        finished = "request_finished_all_groups" if is_for_groups else "request_finished"
         watch(connector, finished, after=self._finished)
         watch(connector, "register_finished_partial_tail", after=self._offered_tail)
         watch(scheduler, "update_from_output", before=self._told)
+        watch(connector, "update_connector_output", after=self._told_of_sends)
         self._watch_borrowing(scheduler.kv_cache_manager.block_pool)
 
     @property
@@ -119,7 +122,7 @@ class SchedulerSide:
             table = tuple(map(tuple, blocks.get_block_ids()))
             self._emit(Filling(name, known, had, table, is_async))
 
-    def _offered_tail(self, keeps: bool, *_: object) -> None:
+    def _offered_tail(self, keeps: bool) -> None:
         self._keeps_tail = keeps
 
     def _finished(self, answer: tuple[bool, object], request: Any, blocks: Any) -> None:
@@ -137,9 +140,14 @@ class SchedulerSide:
             for name in (self._scheduler.requests if bad else ())
             if not all(map(bad.isdisjoint, cache.get_block_ids(name)))
         ]
-        parts = told.finished_recving, told.finished_sending, told.failed_recving, bad, holding
+        parts = told.finished_recving, (), told.failed_recving, bad, holding
         if any(parts):
             self._emit(Reported(*(tuple(sorted(part or ())) for part in parts)))
+
+    def _told_of_sends(self, _: object, told: Any) -> None:
+        """A worker may report a send early, if its scheduler's side holds that back until due."""
+        if told.finished_sending:
+            self._emit(Reported((), tuple(sorted(told.finished_sending)), (), (), ()))
 
     def _watch_borrowing(self, pool: Any) -> None:
         """The base class lets a connector take references of its own to blocks."""
@@ -150,7 +158,7 @@ class SchedulerSide:
         def units_of(blocks: Any) -> Counter[int]:
             return Counter(block.block_id for block in blocks if not block.is_null)
 
-        def taking(blocks: Any, *_: object, **__: object) -> None:
+        def taking(blocks: Any) -> None:
             if self._depth:
                 self._borrowed += units_of(blocks)
 
@@ -161,9 +169,8 @@ class SchedulerSide:
                 self._borrowed -= units_of(ordered_blocks := list(ordered_blocks))
             return free_blocks(ordered_blocks, *args, **kwargs)
 
-        for method in _ON_SCHEDULER:
-            if hasattr(self._connector, method):
-                watch(self._connector, method, before=within(1), after=within(-1))
+        for method in self._methods:
+            watch(self._connector, method, before=within(1), after=within(-1))
         watch(pool, "touch", before=taking)
         watch(pool, "get_new_blocks", after=taking)
         pool.free_blocks = freeing
@@ -180,19 +187,29 @@ class WorkerSide:
         if type(self._connector).__name__ == SCRIPTED_CONNECTOR:
             self._connector.forget()
         elif self._is_used:
-            runner, config = self._runner, self._runner.kv_connector.vllm_config
-            kv_transfer.ensure_kv_transfer_shutdown()
-            with set_current_vllm_config(config):
-                kv_transfer.ensure_kv_transfer_initialized(config, self._connector._kv_cache_config)
-                runner.kv_connector = type(runner.kv_connector)(config, runner.kv_caches_by_layer)
+            self._make_anew()
             self._watch()
         self._is_used = True
+
+    def _make_anew(self) -> None:
+        """By the calls that vLLM makes as it starts, in their order."""
+        runner, kind = self._runner, type(self._runner.kv_connector)
+        config = runner.kv_connector.vllm_config
+        # The runner keeps each argument under that argument's name, but for one.
+        names = inspect.signature(kind).parameters
+        arguments = {name: getattr(runner, _KEPT_AS.get(name, name)) for name in names}
+        kv_transfer.ensure_kv_transfer_shutdown()
+        with set_current_vllm_config(config):
+            kv_transfer.ensure_kv_transfer_initialized(config, self._connector._kv_cache_config)
+            runner.kv_connector = kind(**arguments)
+            if has("KVConnectorBase_V1.on_kv_cache_ready"):
+                runner.kv_connector.kv_connector.on_kv_cache_ready()
 
     def _watch(self) -> None:
         self._connector = self._runner.kv_connector.kv_connector
         _note_exceptions(self._connector, _ON_WORKER, self._emit)
         watch(self._connector, "get_transfer_results", after=self._announcing)
 
-    def _announcing(self, results: Any, *_: object) -> None:
+    def _announcing(self, results: Any) -> None:
         if names := results.finished_recving | results.finished_sending:
             self._emit(Announced(tuple(sorted(names))))

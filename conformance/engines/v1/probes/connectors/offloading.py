@@ -2,12 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
-from conformance.engines.probing import first_of, watch
+from conformance.engines.probing import watch
 from conformance.engines.v1.probes.pace import Pace
+from conformance.names import has, whichever
 from conformance.observation.events import Event, Loaded, Moment, Moved
 from conformance.observation.snapshot import Pool, Units
 
@@ -16,7 +15,7 @@ _PLAIN = {"cpu_bytes_to_use", "eviction_policy", "offload_prompt_only", "sync_lo
 
 def is_observable() -> bool:
     """Earlier releases hand a worker its transfers in other ways."""
-    return bool(find_spec("vllm.v1.kv_offload.pointer_utils"))
+    return has("v1.kv_offload.pointer_utils")
 
 
 def room_for_blocks(scheduler: Any) -> int:
@@ -35,15 +34,14 @@ class SchedulerSide:
         self._connector, self._pace = scheduler.connector.connector_scheduler, pace
         self._counted: dict[int, int] = {}
         self._last: Pool | None = None
-        self._table = first_of(self._connector, "_job_statuses", "_jobs")
+        self._table = whichever("OffloadingConnectorScheduler", "_job_statuses", "_jobs")
         self._chunks: dict[int, Any] = {}
 
-        def made(chunks: list[Any], _: object) -> None:
+        def made(chunks: list[Any]) -> None:
             self._chunks.update((chunk.chunk_id, chunk) for chunk in chunks)
 
-        def freeing(*arguments: Any) -> None:
-            """From 0.36.0 its key comes first."""
-            self._chunks.pop(arguments[-1].chunk_id, None)
+        def freeing(*, chunk: Any) -> None:
+            self._chunks.pop(chunk.chunk_id, None)
 
         def told(_: object, output: Any) -> None:
             if (transfers := output.kv_connector_output) and transfers.finished_recving:
@@ -54,7 +52,7 @@ class SchedulerSide:
         manager = self._connector.manager
         watch(manager, "_allocate_chunks", after=made)
         watch(manager, "_free_chunk", before=freeing)
-        watch(manager, "reset_cache", before=self._chunks.clear)
+        watch(manager, "reset_cache", before=lambda: self._chunks.clear())
 
     @property
     def is_transferring(self) -> bool:
@@ -65,7 +63,8 @@ class SchedulerSide:
 
     def lingering(self) -> set[str]:
         """From 0.36.0, one that the host had no room for is offered until its blocks are reused."""
-        return set(getattr(self._connector, "_draining_req_ids", ()))
+        drains = has("OffloadingConnectorScheduler._draining_req_ids")
+        return set(self._connector._draining_req_ids) if drains else set()
 
     def pools(self) -> tuple[Pool, ...]:
         """Only a transfer holds a chunk. One that is merely cached is free."""
@@ -115,7 +114,7 @@ class WorkerSide:
         self._queues: dict[str, list[int]] = {"store": [], "load": [], "expedited load": []}
         self._executions, self._moment = 0, Moment.FIRST
 
-        def loading(job: int, *_: object, expedited: bool = False) -> None:
+        def loading(job: int, *, expedited: bool = False) -> None:
             self._queues["expedited load" if expedited else "load"].append(job)
 
         def seen_over(results: list[Any]) -> None:
@@ -130,11 +129,12 @@ class WorkerSide:
         if computes:
             watch(runner, "update_requests", after=reaching(Moment.AFTER_ZEROING))
             watch(runner.model_state, "preprocess_state", after=reaching(Moment.AFTER_STATE_COPY))
-        watch(copier, "submit_store", before=lambda job, *_: self._queues["store"].append(job))
+        watch(copier, "submit_store", before=lambda job: self._queues["store"].append(job))
         watch(copier, "submit_load", before=loading)
         # From 0.36.0 the model may wait in place of the host.
-        for waiting in filter(partial(hasattr, copier), ("wait", "make_compute_wait")):
-            watch(copier, waiting, after=lambda _, jobs: self._move(jobs, waited=True))
+        for waiting in ("wait", "make_compute_wait"):
+            if has(f"OffloadingWorker.{waiting}"):
+                watch(copier, waiting, after=lambda _, jobs: self._move(jobs, waited=True))
         watch(copier, "get_finished", after=seen_over)
 
     def reset(self) -> None:
@@ -144,11 +144,11 @@ class WorkerSide:
         connector.get_finished(set())
         connector.take_failed_recving()
         connector.build_connector_worker_meta()
-        if hasattr(self._runner_side, "transfer_results_taker"):
+        if has("ActiveKVConnector._held_results"):
             self._runner_side._held_results.clear()
         self._ordered.clear()
 
-    def _executing(self, decision: Any, *_: object, dummy_run: bool = False, **__: object) -> None:
+    def _executing(self, decision: Any, *, dummy_run: bool = False) -> None:
         if not dummy_run:
             self._executions, self._moment = self._executions + 1, Moment.FIRST
             orders = decision.kv_connector_metadata

@@ -1,0 +1,106 @@
+"""The text that a loaded function was compiled from, which after a patch is not its file's.
+
+A text is believed only if compiling it gives the very code that the function has.
+"""
+
+import ast
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import import_module
+from importlib.machinery import PathFinder
+from importlib.util import decode_source
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+# By identity: equal code may come from different texts.
+_given: dict[int, tuple[CodeType, str]] = {}
+_compiled_by_patches: list[str | bytes | ast.AST] = []
+_is_patching = False
+
+
+@contextmanager
+def noting() -> Iterator[None]:
+    """Keep all that Python compiles meanwhile, however it is asked to."""
+    global _is_patching
+    _start_listening()
+    _is_patching = True
+    try:
+        yield
+    finally:
+        _is_patching = False
+
+
+@cache
+def _start_listening() -> None:
+    def hear(event: str, arguments: tuple[Any, ...]) -> None:
+        if _is_patching and event == "compile" and isinstance(arguments[0], str | bytes | ast.AST):
+            _compiled_by_patches.append(arguments[0])
+
+    sys.addaudithook(hear)
+
+
+def remember(code: CodeType, text: str) -> None:
+    _given[id(code)] = code, text
+
+
+def text_of(code: CodeType) -> str | None:
+    if id(code) not in _given:
+        path = Path(code.co_filename)
+        own = [path.read_text("utf-8")] if path.is_file() else []
+        for source in (*own, *reversed(_compiled_by_patches)):
+            source = decode_source(source) if isinstance(source, bytes) else source
+            if code in _functions(source, code.co_filename).get(code.co_qualname, ()):
+                remember(code, source if isinstance(source, str) else ast.unparse(source))
+                break
+    return _given[id(code)][1] if id(code) in _given else None
+
+
+def code_in(text: str, qualname: str, like: CodeType) -> CodeType | None:
+    """Of several with that name, such as a function's overloads, the nearest to `like`."""
+    named = _functions(text, like.co_filename).get(qualname, ())
+    return min(named, key=lambda c: abs(c.co_firstlineno - like.co_firstlineno), default=None)
+
+
+def released(module: str) -> str:
+    """The text of one of vLLM's modules in the installed release, over which a tree may run."""
+    path = _installed().joinpath(*module.split(".")[1:]).with_suffix(".py")
+    return path.read_text("utf-8") if module.startswith("vllm.") and path.is_file() else ""
+
+
+@cache
+def changed_in_tree() -> tuple[str, str]:
+    """All of the V1 engine's files that a tree has changed, as they were and as they are."""
+    before, after = "", ""
+    if (tree := Path(import_module("vllm").__path__[0])) != _installed():
+        for path in sorted(tree.glob("v1/**/*.py")):
+            twin = _installed() / path.relative_to(tree)
+            was = twin.read_text("utf-8") if twin.is_file() else ""
+            if was != (now := path.read_text("utf-8")):
+                before, after = before + was, after + now
+    return before, after
+
+
+@cache
+def _installed() -> Path:
+    spec = PathFinder.find_spec("vllm")
+    return Path(spec.origin if spec and spec.origin else str(import_module("vllm").__file__)).parent
+
+
+@cache
+def _functions(source: Any, filename: str) -> dict[str, list[CodeType]]:
+    functions: dict[str, list[CodeType]] = {}
+    # Not all that a patch compiles is a module.
+    with suppress(SyntaxError, TypeError, ValueError):
+        for code in nested_code(compile(source, filename, "exec", dont_inherit=True)):
+            functions.setdefault(code.co_qualname, []).append(code)
+    return functions
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from nested_code(constant)

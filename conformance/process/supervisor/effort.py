@@ -1,0 +1,47 @@
+"""A clock that counts work, so that what is budgeted by it is the same under any load.
+
+It reads in the seconds that the same work takes, roughly, on one idle core.
+"""
+
+from typing import NamedTuple
+
+from conformance.engines.topology import is_spread
+from conformance.observation.profile import Build, Profile, Setup
+
+
+class _Prices(NamedTuple):
+    process: float
+    start: float
+    transition: float
+    doubling_length: int  # a transition costs twice as much with this max_model_len
+
+
+_PRICES = {
+    "sim": _Prices(1.0, 0.05, 0.0005, 4096),
+    "cpu": _Prices(1.0, 0.2, 0.005, 512),
+    "gpu": _Prices(30.0, 5.0, 0.01, 4096),  # a guess: none has been measured
+}
+_TIMES_IF_SPREAD, _MOST_DOUBLINGS = 4, 16
+
+
+class Effort:
+    """Engines that work for one command share one."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def count_process(self, backend: str) -> None:
+        self.seconds += _PRICES[backend].process
+
+    def count_start(self, setup: Setup, build: Build) -> None:
+        self.seconds += _PRICES[build.backend].start * _slowness(setup, build)
+
+    @staticmethod
+    def of_transition(setup: Setup, build: Build, profile: Profile) -> float:
+        prices = _PRICES[build.backend]
+        size = 1 + min(profile.max_model_len / prices.doubling_length, _MOST_DOUBLINGS)
+        return prices.transition * size * _slowness(setup, build)
+
+
+def _slowness(setup: Setup, build: Build) -> int:
+    return _TIMES_IF_SPREAD if is_spread(setup, build) else 1

@@ -1,0 +1,116 @@
+"""Show that the probes see each feature at work, so that their silence means something.
+
+The first engine with a feature runs a few fixed operations, which must have its effect: a hit hits,
+a store stores, a hand-over copies. An engine that was drawn too small for that is tried again with
+room. If the effect still does not show, the run is incomplete. If it shows on the baseline, the
+change has broken the feature or blinded its probe, and that is a finding.
+
+A proof that meets an error says nothing either way, and a later engine tries again.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from conformance.findings.results import Finding, Replay, Result
+from conformance.findings.violations import Signature, Violation
+from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.effects import Effect, effects_of, with_room
+from conformance.run.record import Sighting
+from conformance.run.remote import RemoteRun
+from conformance.run.replay import CANNOT_RUN, CRASHES, sighting_of, start_for
+from conformance.trace.model import Trace
+from conformance.triage.baseline import Baseline
+from conformance.triage.known import Known
+
+# On so many engines, where a known bug cuts it short each time.
+_MOST_TRIES = 8
+
+
+class _Trial(NamedTuple):
+    trace: Trace
+    missing: tuple[str, ...] = ()
+    errors: tuple[Sighting, ...] = ()
+
+
+class Proofs:
+    def __init__(
+        self,
+        engine: SupervisedEngine,
+        known: Known,
+        baseline: Baseline | None,
+        note_error: Callable[[Sighting, Trace], None] = lambda *_: None,
+    ) -> None:
+        self._engine, self._known = engine, known
+        self._baseline, self._note_error = baseline, note_error
+        self._tries: Counter[str] = Counter()
+
+    def prove(self, result: Result) -> None:
+        """What is new in the engine that ran last, unless the result has its effect already.
+
+        This may start other engines.
+        """
+        engine = self._engine
+        if not engine.build.has_core_process:
+            return
+        model, front, settings = engine.setup
+        given, profile = Trace((), settings, model, front), engine.profile
+        for effect in effects_of(profile, settings):
+            if self._tries[effect.name] >= _MOST_TRIES:
+                continue
+            self._tries[effect.name] += 1
+            if not effect.missing_from(result.reached):
+                self._settle(result, effect, _Trial(given))
+                continue
+            trial = _tried(engine, effect, given)
+            for error in trial.errors:
+                self._note_error(error, replace(trial.trace, ops=error.ops))
+            if trial.missing and not trial.errors:
+                trial = _tried(engine, effect, replace(given, engine=with_room(settings, profile)))
+            if not trial.errors:
+                self._settle(result, effect, trial)
+
+    def prove_for(self, done: Replay) -> None:
+        """Only a clean replay rests on the probes' silence."""
+        if not done.result.findings:
+            start_for(self._engine, done.trace)
+            self.prove(done.result)
+
+    def _settle(self, result: Result, effect: Effect, trial: _Trial) -> None:
+        self._tries[effect.name] = _MOST_TRIES
+        if not trial.missing:
+            result.proven.append(effect.name)
+            return
+        why = f"on {trial.trace.model}, {effect.expected}, but there was no {trial.missing[0]!r}"
+        if not self._shows_on_baseline(effect, trial.trace):
+            result.unproven[effect.name] = why
+            return
+        signature = Signature("progress", "no-effect", effect.name)
+        finding = Finding(Violation(signature, why), trial.trace, status="introduced")
+        finding.evidence = "The same operations have that effect on the baseline."
+        finding.confirmation = "shows only beside its baseline"
+        finding.known_as = self._known.accepted.get(signature)
+        finding.first_seen_s = result.seconds
+        result.findings.append(finding)
+
+    def _shows_on_baseline(self, effect: Effect, trace: Trace) -> bool:
+        there = self._baseline and self._baseline.replay(trace)
+        return bool(there and not effect.missing_from(there.result.reached))
+
+
+def _tried(engine: SupervisedEngine, effect: Effect, trace: Trace) -> _Trial:
+    try:
+        start_for(engine, trace)
+        trace = replace(trace, ops=effect.operations(engine.profile))
+        run = RemoteRun(engine)
+        run.play(trace.ops)
+        run.drain(effect.compares_outputs)
+    except CRASHES as crash:
+        return _Trial(trace, errors=(sighting_of(crash),))
+    except CANNOT_RUN as error:
+        reason = str(error).partition("\n")[0]
+        return _Trial(trace, (f"engine to try it on: {reason}",))
+    errors = (s for s in run.sightings.values() if s.violation.severity == "error")
+    roots = tuple(each for each in errors if not each.follows)
+    return _Trial(trace, effect.missing_from(run.reached), roots)
