@@ -12,7 +12,7 @@ from conformance.deployment.words import read_words
 from conformance.findings.results import CORE_SITUATIONS
 from conformance.trace.read import read_trace
 from tests.faults.catalog import patch_for
-from tests.harness import BEFORE_NEWEST, NEWEST, command, command_json
+from tests.harness import BEFORE_NEWEST, NEWEST, command, command_json, nightly
 
 SECRET = "hunter2"
 CONFIG = f"""HF_TOKEN={SECRET} vllm serve nemotron-h --max-model-len 256 --api-key {SECRET}
@@ -20,8 +20,7 @@ CONFIG = f"""HF_TOKEN={SECRET} vllm serve nemotron-h --max-model-len 256 --api-k
 _NIXL = """--kv-transfer-config '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'"""
 _PUSH = _NIXL.replace("Nixl", "NixlPush")
 _EVENTS = """--kv-events-config '{"enable_kv_cache_events": true, "publisher": "zmq"}'"""
-_nightly = partial(pytest.param, marks=pytest.mark.nightly)
-_RELEASES = NEWEST, *map(_nightly, BEFORE_NEWEST)
+_RELEASES = NEWEST, *map(nightly, BEFORE_NEWEST)
 
 
 @pytest.mark.parametrize(
@@ -29,14 +28,14 @@ _RELEASES = NEWEST, *map(_nightly, BEFORE_NEWEST)
     [
         ("llama", "forced-reset-fails-on-session", "session-resumes-past-stop-token"),
         (f"llama {_NIXL}", "pull-reads-blocks-after-lost-lease", "push-load-is-never-given-up"),
-        _nightly("nemotron-h", "session-resumes-past-stop-token", "resume-from-unwritten-state"),
+        nightly("nemotron-h", "session-resumes-past-stop-token", "resume-from-unwritten-state"),
         (f"gemma3 {_NIXL}", "whole-load-loses-window-edge", "failed-load-stays-cached-after-abort"),
-        _nightly(
+        nightly(
             f"llama4 --block-size 16 {_PUSH}",
             "nixl-dies-at-chunk-end",
             "session-resumes-past-stop-token",
         ),
-        _nightly(f"gemma4 {_NIXL}", "whole-load-loses-window-edge", "nixl-dies-at-chunk-end"),
+        nightly(f"gemma4 {_NIXL}", "whole-load-loses-window-edge", "nixl-dies-at-chunk-end"),
         (
             f"nemotron-h --enable-prefix-caching --prefix-match-unit 8 --block-size 16 {_EVENTS}",
             "reported-partial-hit-raises",

@@ -10,7 +10,7 @@ from conformance.triage.evidence import FIXES
 from conformance.triage.needs import needs_of
 from conformance.triage.replays import judge
 from conformance.versions import in_range
-from tests.harness import BEFORE_NEWEST, NEWEST, known_on
+from tests.harness import BEFORE_NEWEST, NEWEST, known_on, nightly
 from tests.measure.findings import OPEN
 from tests.measure.releases import backend_for
 from tests.test_export import rendered
@@ -20,7 +20,7 @@ _INSTALLED = (NEWEST, *BEFORE_NEWEST, "0.28.0", "0.7.3", "0.5.3", "0.5.2")
 
 
 def _case(name, version, is_nightly):
-    return pytest.param(name, version, marks=[pytest.mark.nightly] * is_nightly)
+    return nightly(name, version) if is_nightly else (name, version)
 
 
 def _versions_with(name):

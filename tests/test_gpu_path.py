@@ -19,14 +19,13 @@ from conformance.releases.environments import CACHE_VARIABLE
 from conformance.run.replay import replay, start_for
 from conformance.search.search import Plan, Search
 from conformance.suite.devices import device_turn
-from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Finish, Prefix
 from conformance.triage.impact import impact_of_fixture
-from conformance.versions import in_range
 from tests import paper_cuda
 from tests.faults.catalog import patch_for
 from tests.harness import NEWEST, Counted, command, known_on, nightly, python_of
+from tests.measure.findings import OPEN
 from tests.test_suite import suite
 
 PRESET_FOLDER = Path(on_device.__file__).with_name("presets")
@@ -41,9 +40,6 @@ defaults = on_device.defaults
 on_device.defaults = lambda *given: {{**cpu_v0.ENGINE_ARGS, **defaults(*given)}}
 serve(*map(int, sys.argv[-3:]))
 """
-
-
-OPEN = {n: t for n, t in shipped_fixtures().items() if in_range(NEWEST, t.expect.vllm)}
 
 
 def _one_for_each(part_of):

@@ -19,7 +19,7 @@ from conformance.triage.evidence import FIXES
 from conformance.triage.impact import as_served, impact_of_fixture
 from conformance.triage.reduce import reduce
 from conformance.triage.replays import weigh_new
-from tests.harness import NEWEST
+from tests.harness import NEWEST, nightly
 from tests.measure import findings, over_http
 from tests.test_export import case_with
 
@@ -86,7 +86,7 @@ def test_only_requests_and_hang_ups_are_left_to_an_http_client():
     ("name", "version", "instant_copies"),
     [
         ("forced-reset-fails-on-deferred-frees", NEWEST, True),
-        pytest.param("loaded-requests-deadlock", "0.35.0", False, marks=pytest.mark.nightly),
+        nightly("loaded-requests-deadlock", "0.35.0", False),
     ],
 )
 def test_a_bug_is_tried_with_instant_copies(engine_for, name, version, instant_copies):
@@ -97,10 +97,8 @@ def test_a_bug_is_tried_with_instant_copies(engine_for, name, version, instant_c
     ("name", "backend", "harm"),
     [
         ("reported-partial-hit-raises", "sim", "crash"),
-        pytest.param("unchunked-image-never-scheduled", "sim", "stall", marks=pytest.mark.nightly),
-        pytest.param(
-            "padded-prompt-keeps-its-drafts", "cpu", "wrong output", marks=pytest.mark.nightly
-        ),
+        nightly("unchunked-image-never-scheduled", "sim", "stall"),
+        nightly("padded-prompt-keeps-its-drafts", "cpu", "wrong output"),
     ],
 )
 def test_a_client_of_a_real_server_suffers_until_the_fix(engine_for, name, backend, harm):

@@ -13,7 +13,7 @@ from conformance.trace.ops import Abort, Add, Step
 from conformance.trace.read import read_trace
 from conformance.trace.write import dumps
 from tests.faults.catalog import patch_for
-from tests.harness import BEFORE_NEWEST, NEWEST, command, command_json
+from tests.harness import BEFORE_NEWEST, NEWEST, command, command_json, nightly
 
 SECRET = "hunter2"
 NOW = 1_760_000_000  # a date, in seconds
@@ -160,9 +160,7 @@ def replayed(engine, path, *flags):
     return done.result
 
 
-@pytest.mark.parametrize(
-    "version", [NEWEST, *(pytest.param(v, marks=pytest.mark.nightly) for v in BEFORE_NEWEST)]
-)
+@pytest.mark.parametrize("version", [NEWEST, *map(nightly, BEFORE_NEWEST)])
 def test_small_blocks_get_their_hits_and_a_note_says_how_they_were_read(
     engine_for, tmp_path, version
 ):

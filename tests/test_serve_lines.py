@@ -11,7 +11,7 @@ from conformance.deployment.resolve import resolve
 from conformance.deployment.words import read_words
 from conformance.engines import EngineError
 from conformance.trace.errors import BadInput
-from tests.harness import BEFORE_NEWEST, NEWEST
+from tests.harness import BEFORE_NEWEST, NEWEST, nightly
 
 SECRET = "hunter2"
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
@@ -41,9 +41,7 @@ WORDS = ["gemma3", *shlex.split(FLAGS)]
 SHORT = "--max-model-l 0.256k --no-enable-prefix-c --scheduling-pol priority"
 
 
-@pytest.fixture(
-    params=[NEWEST, *(pytest.param(each, marks=pytest.mark.nightly) for each in BEFORE_NEWEST)]
-)
+@pytest.fixture(params=[NEWEST, *map(nightly, BEFORE_NEWEST)])
 def engine(request, engine_for):
     return engine_for(request.param, "sim")
 

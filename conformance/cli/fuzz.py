@@ -12,11 +12,11 @@ from conformance.cli.flags import EngineFlags, parsed, say_backend_taken
 from conformance.cli.output import say
 from conformance.cli.progress import progress_display
 from conformance.cli.report import exit_status, show_outcome
-from conformance.deployment.resolve import BLOCK
 from conformance.engines import EngineError
 from conformance.engines.observable import refuse_unobservable
 from conformance.engines.topology import devices_for
 from conformance.observation.profile import Devices
+from conformance.observation.served import BLOCK
 from conformance.printable import one_line
 from conformance.process.supervisor.supervised import Target, device_report, patch_from_environment
 from conformance.releases import choice

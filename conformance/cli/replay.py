@@ -10,10 +10,11 @@ from conformance.cli import BAD_INPUT, FOUND, NO_ENGINE
 from conformance.cli.flags import EngineFlags, parsed
 from conformance.cli.output import say, show
 from conformance.cli.workloads import Workloads, is_workload
-from conformance.deployment.resolve import FEATURES, Deployment
+from conformance.deployment.resolve import Deployment
 from conformance.engines import EngineError, SettingsRefused
 from conformance.engines.observable import refuse_unobservable
 from conformance.findings.results import Replay, Status
+from conformance.observation.served import FEATURES
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.releases import choice
 from conformance.releases.catalog import Release

@@ -73,7 +73,8 @@ def _without_replay(
     if all(sure):
         fewest: list[str] = min(sure, key=len)
         return answer._replace(reason=f"it takes {' and '.join(fewest)}")
-    lack, avoid = lacks[sure.index([])], tuple(_ways_round(traces[sure.index([])]))
+    doubtful = sure.index([])
+    lack, avoid = lacks[doubtful], tuple(_ways_round(traces[doubtful]))
     doubts = " and ".join(dict.fromkeys(_doubt(deployment, need) for need in lack))
     reason = f"it takes {' and '.join(lack)}, which was not seen, but {doubts}"
     return answer._replace(affected="unknown", reason=reason, avoid=avoid)

@@ -23,8 +23,6 @@ from conformance.trace import values
 from conformance.trace.model import PRESETS_WITH_EAGLE, SCRIPTED_CONNECTOR, Settings, Trace
 from conformance.triage.needs import traits
 
-__all__ = ["BLOCK", "FEATURES", "Deployment", "resolve"]
-
 OFFLOADING, STAGES = "kv_offloading_size", "pipeline_parallel_size"
 _OPTIONS, _OFFLOADER = "kv_connector_extra_config", "OffloadingConnector"
 _OF_OFFLOADING = (

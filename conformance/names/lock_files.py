@@ -117,6 +117,5 @@ def around(release: str, own: str) -> tuple[Lock | None, Lock | None]:
         return None, None
     at, base = len(earlier) - 1, _order(earlier[-1])
     there = at + (_order(own) > base) - (() < _order(own) < base)
-    return load(known[at]), load(known[there]) if there != at and there in range(
-        len(known)
-    ) else None
+    has_next = there != at and there in range(len(known))
+    return load(known[at]), load(known[there]) if has_next else None

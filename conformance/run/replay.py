@@ -16,6 +16,7 @@ from conformance.model import reach, timeline
 from conformance.observation.profile import Setup
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run import beside
+from conformance.run.budget import Budget
 from conformance.run.model_choice import choose_model
 from conformance.run.record import Sighting
 from conformance.run.remote import RemoteRun
@@ -143,9 +144,9 @@ def replay(
 def _aftermath(engine: SupervisedEngine, trace: Trace) -> Aftermath | None:
     """Repeat a trace that leaks, with new IDs each round, until the engine gives way."""
     run = RemoteRun(engine, go_on=True)
-    deadline = engine.effort.seconds + _AFTERMATH_SECONDS
+    budget = Budget(engine, _AFTERMATH_SECONDS)
     held: list[tuple[int, ...]] = []
-    while not run.stopped and engine.effort.seconds < deadline:
+    while not run.stopped and not budget.is_spent:
         run.play(renamed(op, lambda name: f"{len(held) + 1}:{name}") for op in trace.ops)
         run.settle()
         if not run.stopped:

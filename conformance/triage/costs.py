@@ -23,11 +23,11 @@ from conformance.model.bills import Bill, Cost, exceeds, totals
 from conformance.observation.profile import Build, Setup
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run import beside
+from conformance.run.budget import Budget
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import CANNOT_RUN, start_for
 from conformance.trace.model import Settings, Trace
 from conformance.triage.baseline import Baseline
-from conformance.triage.budget import Budget
 from conformance.triage.shrink import Shrinker
 
 COMPARED, COSTLIER, CHEAPER = (

@@ -19,11 +19,11 @@ from conformance.findings.results import Finding, Result
 from conformance.findings.violations import Signature
 from conformance.observation.profile import Setup
 from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.budget import Budget
 from conformance.run.record import Sighting
 from conformance.run.replay import CANNOT_RUN, finding_from
 from conformance.trace.model import Settings, Trace
 from conformance.triage.baseline import Baseline, cured_but_introduced, signature_of
-from conformance.triage.budget import Budget
 from conformance.triage.evidence import Judge, Ruling, needs_of_fixture
 from conformance.triage.impact import impact_of_fixture
 from conformance.triage.inquiry import Inquiry

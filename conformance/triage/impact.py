@@ -14,11 +14,11 @@ from conformance.invariants import output_isolation
 from conformance.observation.profile import Feature
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run import beside
+from conformance.run.budget import Budget
 from conformance.run.remote import RemoteRun, run_alone
 from conformance.run.replay import CANNOT_RUN, start_for
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Compile, Finish, Op, Read, ResetPrefixCache, Step
-from conformance.triage.budget import Budget
 from conformance.triage.lift import Lifter, NotTried
 from conformance.triage.needs import PRESSURE, SIZES, still_shows
 

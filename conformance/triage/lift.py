@@ -9,11 +9,11 @@ from conformance.findings.violations import Signature
 from conformance.model.caches import caches_of
 from conformance.observation.profile import Profile
 from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.budget import Budget
 from conformance.run.replay import CANNOT_RUN, start_for
 from conformance.trace.model import PRESETS, Settings, Trace
 from conformance.trace.ops import Add, Append, Step
 from conformance.trace.stretch import stretched
-from conformance.triage.budget import Budget
 from conformance.triage.needs import still_shows, without_setting
 
 # CUDA's attention kernels take multiples of this. A model without attention may have any size.

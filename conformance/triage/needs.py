@@ -12,10 +12,10 @@ from typing import Any
 from conformance.engines.observable import CONNECTOR_SETTINGS
 from conformance.findings.violations import Signature
 from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.budget import Budget
 from conformance.run.replay import CANNOT_RUN, shows
 from conformance.trace.model import Settings, Trace
 from conformance.trace.ops import OP_NAMES, Add, Finish, Op, Pause, Step
-from conformance.triage.budget import Budget
 
 _POOL, PRESSURE = "num_gpu_blocks_override", "pool pressure"
 _ROOMY_TIMES = 16

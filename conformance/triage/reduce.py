@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from conformance.findings.results import Finding
 from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.budget import Budget
 from conformance.run.record import Sighting
 from conformance.trace.model import Settings, Trace
-from conformance.triage.budget import Budget
 from conformance.triage.evidence import edits_of
 from conformance.triage.impact import weigh
 from conformance.triage.lift import Lifter, NotTried

@@ -9,6 +9,7 @@ from conformance.findings.results import Finding
 from conformance.invariants import no_crash
 from conformance.model import timeline
 from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run.budget import Budget
 from conformance.run.record import Sighting
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import (
@@ -21,7 +22,6 @@ from conformance.run.replay import (
 )
 from conformance.trace.model import Settings, Trace
 from conformance.triage import simpler
-from conformance.triage.budget import Budget
 from conformance.triage.halving import halved
 from conformance.triage.needs import SIZES, without_setting
 
@@ -144,9 +144,8 @@ class Shrinker:
                 run.drain(compare_outputs=finding.signature.invariant == "output-isolation")
         except CRASHES as crash:
             seen = sighting_of(crash)
-            if is_it := seen.violation.signature == finding.signature and self._meets_condition(
-                trace
-            ):
+            is_it = seen.violation.signature == finding.signature and self._meets_condition(trace)
+            if is_it:
                 finding.trace, finding.violation = trace, seen.violation
             elif no_crash.is_loss(seen.violation.signature):
                 self.losses.append((seen, trace))

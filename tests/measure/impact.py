@@ -9,9 +9,9 @@ import sys
 from contextlib import ExitStack
 from functools import cache
 
+from conformance.run.budget import Budget
 from conformance.run.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
-from conformance.triage.budget import Budget
 from conformance.triage.evidence import FIXES
 from conformance.triage.impact import OF_FIXTURES, harm_of, weigh
 from conformance.triage.lift import Lifter
@@ -19,9 +19,8 @@ from conformance.triage.needs import needs_of
 from conformance.versions import in_range
 from tests.harness import BEFORE_NEWEST, NEWEST, engine_on
 from tests.measure import findings, over_http, tables
-from tests.measure.findings import BUGS, OPEN, README, signature_of
+from tests.measure.findings import BUGS, OPEN, signature_of
 
-__all__ = ["OPEN", "README"]
 _SECONDS = 300
 
 

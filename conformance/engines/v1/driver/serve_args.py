@@ -172,13 +172,11 @@ def _may_matter(name: str, value: object) -> bool:
     with suppress(ValueError, RecursionError):
         if isinstance(value, str) and isinstance(table := json.loads(value), dict):
             names = [f"{name}.{key}" for key in table]
-    return not all(
-        any(
-            fnmatchcase(each, pattern) or fnmatchcase(name, pattern)
-            for pattern in _OF_NO_ACCOUNT.split()
-        )
-        for each in names
-    )
+    return not (_is_of_no_account(name) or all(map(_is_of_no_account, names)))
+
+
+def _is_of_no_account(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in _OF_NO_ACCOUNT.split())
 
 
 def _is_read(name: str, value: object, parsed: serve_parser.Parsed) -> bool:

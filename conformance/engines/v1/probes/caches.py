@@ -13,8 +13,8 @@ from conformance.observation.profile import Checkpoints, Group
 
 
 def groups_of(managers: Iterable[Any], layout: Any) -> tuple[Group, ...]:
+    is_by_layer = has("KVCacheGroup.kv_cache_specs")
     for group in layout.kv_cache_groups:
-        is_by_layer = has("KVCacheGroup.kv_cache_specs")
         for spec in group.kv_cache_specs.values() if is_by_layer else (group.kv_cache_spec,):
             # Of a spec that a release has, the manager says all that we model.
             kind = type(spec)
