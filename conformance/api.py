@@ -9,9 +9,8 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import hypothesis
 
-from conformance.engines import EngineError
+from conformance.errors import BadInput, EngineError
 from conformance.extensions import ADDED
-from conformance.invariants.added import Transition
 from conformance.process.supervisor.supervised import (
     SupervisedEngine,
     Target,
@@ -21,12 +20,12 @@ from conformance.releases import choice
 from conformance.releases.catalog import Release
 from conformance.run import replay as _replay
 from conformance.run.model_choice import choose_model
+from conformance.run.plugin_invariants import Transition
 from conformance.search import moves, native, own_invariants
 from conformance.search.client import Client
 from conformance.search.examples import RULES_IN_AN_EXAMPLE, GeneratedRun
 from conformance.search.machine import Lifecycle
 from conformance.trace import values
-from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import find_trace
 from conformance.trace.model import BACKENDS, Settings
 from conformance.trace.read import read_op, read_trace

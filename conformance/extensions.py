@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from conformance.trace.errors import BadInput
+from conformance.errors import BadInput
 
 
 @dataclass

@@ -6,8 +6,8 @@ import sys
 import time
 from pathlib import Path
 
-from conformance.engines import probing
 from conformance.observation.events import Executed
+from conformance.probes import hooks
 from conformance.run.run import Run
 
 
@@ -19,7 +19,7 @@ def _nothing(*_, **__):
 if __name__ == "__patch__":
     sys.path.append(str(Path(__file__).parents[1]))
     if globals()["ARGUMENT"] == "bare":
-        probing.watch.__code__ = _nothing.__code__
+        hooks.watch.__code__ = _nothing.__code__
 
 
 class Recording:
@@ -73,7 +73,7 @@ def time_calls(server, calls):
 
     adapter = server._engine
     apply = adapter.apply
-    if probing.watch.__code__.co_name == _nothing.__name__:
+    if hooks.watch.__code__.co_name == _nothing.__name__:
         apply = adapter._call
         del adapter._core.scheduler.kv_cache_manager.block_pool.free_blocks
         adapter._probe.scheduler.note_endings = adapter._note_outputs = _nothing

@@ -2,9 +2,9 @@
 
 from importlib import import_module
 
-from conformance import names
-from conformance.engines.edits import Changes, Edit
-from conformance.names.loaded import Loaded
+from conformance.patching.edits import Changes, Edit
+from conformance.probes import names
+from conformance.probes.names.loaded import Loaded
 
 _SCHEDULER = "v1.core.sched.scheduler:Scheduler"
 _ZEROING = ("__init__", "_get_new_block_ids_to_zero", "_update_waiting_for_remote_kv")

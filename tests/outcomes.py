@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from conformance.check.violations import Signature, Violation
 from conformance.findings.results import Finding, KnownEntry, Outcome, Result
 from conformance.findings.timeline import Lane, Row
-from conformance.findings.violations import Signature, Violation
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Step
 

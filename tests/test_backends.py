@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import uv
 
-from conformance.observation.profile import Setup
+from conformance.drive.setup import Setup
 from conformance.run.replay import replay
 from conformance.search.search import Plan
 from conformance.trace.model import PRESETS, Trace

@@ -5,8 +5,8 @@ from math import inf
 
 import pytest
 
-from conformance.engines import SettingsRefused
-from conformance.engines.edits import Edit
+from conformance.errors import SettingsRefused
+from conformance.patching.edits import Edit
 from conformance.run.replay import replay
 from conformance.search.search import Plan, Search
 from conformance.trace.fixtures import shipped_fixtures

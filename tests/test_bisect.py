@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import pytest
 
-from conformance.engines import EngineError
-from conformance.findings.violations import Signature
+from conformance.check.violations import Signature
+from conformance.errors import EngineError
 from conformance.releases import catalog, disk, environments, ranges
 from conformance.releases.trials import Trial
 from conformance.trace.fixtures import shipped_fixtures

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from conformance.engines import EngineError, SettingsRefused, StandInFault, Unsupported, failures
+from conformance.errors import EngineError, SettingsRefused, StandInFault, Unsupported
+from conformance.probes import failures
 from conformance.run.replay import replay
 from conformance.search.search import Plan, Search
 from conformance.trace.model import Trace
@@ -130,7 +131,7 @@ def test_a_fault_in_a_stand_in_is_ours(engine_for, tmp_path, change, front):
 
 def test_an_error_in_our_reset_is_shown_and_not_hidden_by_a_restart(engine_for, tmp_path):
     (patch := tmp_path / "ours.py").write_text(
-        "from conformance.engines.v1.driver import emptying\n"
+        "from conformance.drive.v1 import emptying\n"
         "emptying.getattr = None  # which only the second reset calls\n"
     )
     engine = engine_for(VERSION, "sim")

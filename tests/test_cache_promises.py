@@ -7,7 +7,7 @@ import pytest
 
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import replay, start_for
-from conformance.search import fitting, moves, witnesses
+from conformance.search import cache_readers, fitting, moves
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, FailCopy, Finish, Prefix, ResetPrefixCache, Step
@@ -74,7 +74,7 @@ def _searched(engine, trace):
     run = RemoteRun(engine)
     for op in trace.ops:
         run.queue(partial(moves.play, fitting.play, ([op],)))
-    run.queue(partial(moves.play, witnesses.close, (True,)))
+    run.queue(partial(moves.play, cache_readers.close, (True,)))
     run.drain()
     return run
 

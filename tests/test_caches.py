@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from conformance.model.caches import caches_of
-from conformance.model.caches.base import Cache, Need, Sizes
-from conformance.model.requests import Call, Request
+from conformance.check.caches import caches_of
+from conformance.check.caches.base import Cache, Need, Sizes
+from conformance.check.requests import Call, Request
 from conformance.observation.profile import Checkpoints, Group, Profile
 from conformance.trace.ops import Add
 

@@ -15,7 +15,7 @@ import pytest
 
 from conformance.campaign import cluster
 from conformance.campaign.fuzz import Campaign
-from conformance.campaign.order import Order
+from conformance.campaign.messages import Order
 from conformance.cli.report import exit_status
 from conformance.process.supervisor.supervised import PATCH_VARIABLE
 from conformance.releases.catalog import release_for

@@ -6,7 +6,7 @@ from textwrap import dedent
 
 import pytest
 
-from conformance.engines import EngineError, Unsupported
+from conformance.errors import EngineError, Unsupported
 from conformance.run.replay import replay
 from conformance.trace.model import Trace
 from conformance.trace.ops import (

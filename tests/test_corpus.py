@@ -9,21 +9,22 @@ from random import Random
 import pytest
 
 from conformance.campaign import corpus_folder
+from conformance.drive.setup import Setup
 from conformance.findings.results import Coverage, Result, summed
-from conformance.observation.profile import Feature, Group, Profile, Setup
+from conformance.observation.profile import Feature, Group, Profile
 from conformance.report import html
-from conformance.run import beside
-from conformance.run.hazards import Experience, Hazards
+from conformance.run import in_engine_server
+from conformance.run.fatal_calls import Experience, Hazards
 from conformance.run.novelty import Branch
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import start_for
 from conformance.search import fitting, guide, moves, source
+from conformance.search.common_traits import Theme
 from conformance.search.corpus import Corpus
-from conformance.search.mixes import Mixes
+from conformance.search.feature_pairs import Mixes
 from conformance.search.mutation import Mutator
 from conformance.search.search import Plan
 from conformance.search.shapes import PICKS, Children, Shape
-from conformance.search.themes import Theme
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import STEP, Add
@@ -171,7 +172,7 @@ def test_an_example_goes_on_past_a_call_that_has_ended_others(engine_for):
     for _ in range(3):
         start_for(engine, fixture)
         runs.append(run := RemoteRun(engine))
-        run.queue(partial(beside.avoid, situations=experience.to_avoid))
+        run.queue(partial(in_engine_server.avoid, situations=experience.to_avoid))
         run.queue(partial(moves.play, fitting.play, ((*fixture.ops, Add("later", 1, 1)),)))
         run.drain()
         experience.note(run.hazards)

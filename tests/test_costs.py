@@ -6,9 +6,9 @@ from math import inf
 
 import pytest
 
-from conformance.model.bills import Cost, exceeds, totals
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import replay, start_for
+from conformance.run.request_costs import Cost, exceeds, totals
 from conformance.search.search import Plan, Search
 from conformance.trace.model import Expect, Trace
 from conformance.trace.ops import Add, Finish, Prefix, Step

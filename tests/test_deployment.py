@@ -8,7 +8,7 @@ import pytest
 
 from conformance.deployment.affects import answer_for
 from conformance.deployment.resolve import resolve
-from conformance.deployment.words import read_words
+from conformance.deployment.serve_line import read_words
 from conformance.findings.results import CORE_SITUATIONS
 from conformance.trace.read import read_trace
 from tests.faults.catalog import patch_for

@@ -17,7 +17,7 @@ class Pool:
         return len(self.held)
 """
 _FIX = """
-from conformance.engines.edits import Changes, DoesNotApply, Edit
+from conformance.patching.edits import Changes, DoesNotApply, Edit
 old = "self.held.append(max(block, 0))"
 try:
     new = f"if block in self.held:\\n                continue\\n            {old}"
@@ -37,7 +37,7 @@ def _after(tmp_path, patch="", tree=_RELEASED, method="take"):
     (tmp_path / "patch.py").write_text(patch)
     script = """
         import ast, inspect, runpy, sys, textwrap
-        from conformance.engines import sources
+        from conformance.patching import sources
         sys.path.insert(0, "tree")
         from vllm.v1 import pool
         sys.path[0] = "site"

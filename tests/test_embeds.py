@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from conformance.engines import Unsupported
+from conformance.errors import BadInput, Unsupported
 from conformance.run.replay import replay
-from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Embeds, Finish, Prefix

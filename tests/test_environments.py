@@ -7,9 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from conformance.engines import EngineError
+from conformance.errors import BadInput, EngineError
 from conformance.releases import catalog, environments
-from conformance.trace.errors import BadInput
 from tests.harness import NEWEST, command
 
 RELEASE = catalog.release_for("0.35.0")._replace(disk_gb=0.01)

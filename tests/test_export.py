@@ -9,7 +9,11 @@ from itertools import product
 
 import pytest
 
+from conformance.check.violations import Signature, Violation
 from conformance.cli.export import finding_meant
+from conformance.drive.recipe import Made, Recipe
+from conformance.drive.setup import Build
+from conformance.errors import BadInput
 from conformance.export import bug_report, drafts, trial, unit_test
 from conformance.export.assemble import PARTS
 from conformance.export.case import Case
@@ -22,14 +26,11 @@ from conformance.export.script import short_scripts
 from conformance.export.unit_test import engine_tests, scheduler_tests
 from conformance.export.whole import whole_script
 from conformance.findings.results import Finding, Result
-from conformance.findings.violations import Signature, Violation
-from conformance.observation.profile import Build, Feature, Group, Profile
-from conformance.observation.recipe import Made, Recipe
+from conformance.observation.profile import Feature, Group, Profile
 from conformance.process.supervisor.script import run_script
 from conformance.releases.environments import CACHE_VARIABLE
 from conformance.run.replay import replay
 from conformance.trace import ops
-from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import fixture_paths, shipped_fixtures
 from conformance.trace.model import Expect, Trace
 from conformance.trace.write import dumps

@@ -15,13 +15,13 @@ from filelock import FileLock
 from conformance.campaign.folder import Folder
 from conformance.campaign.fuzz import Campaign
 from conformance.campaign.merge import merged
-from conformance.campaign.order import News, Order
+from conformance.campaign.messages import News, Order
 from conformance.campaign.specs import given_specs, local_specs
+from conformance.check.violations import Signature, Violation
+from conformance.errors import BadInput
 from conformance.findings.results import Finding, Outcome, Result
 from conformance.findings.timeline import Lane, Row
-from conformance.findings.violations import Signature, Violation
 from conformance.report import formats, traces
-from conformance.trace.errors import BadInput
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Prefix, Step
 from conformance.trace.read import read_trace

@@ -10,10 +10,11 @@ import psutil
 import pytest
 
 from conformance.backends import on_device
-from conformance.engines import SettingsRefused, Unsupported
-from conformance.engines.precision import TOLERANCES
-from conformance.engines.topology import is_paired
-from conformance.observation.profile import Feature, Setup
+from conformance.drive.setup import Setup
+from conformance.drive.topology import is_paired
+from conformance.errors import SettingsRefused, Unsupported
+from conformance.observation.profile import Feature
+from conformance.probes.precision import TOLERANCES
 from conformance.process.supervisor.supervised import SupervisedEngine, Target, device_report
 from conformance.releases.environments import CACHE_VARIABLE
 from conformance.run.replay import replay, start_for

@@ -2,10 +2,9 @@
 
 import pytest
 
-from conformance.engines import Unsupported
-from conformance.model.encoder import EncoderCache, Missing
+from conformance.check.encoder import EncoderCache, Missing
+from conformance.errors import BadInput, Unsupported
 from conformance.observation.events import Executed, Work
-from conformance.trace.errors import BadInput
 from conformance.trace.ops import Abort, Add, Finish, Image, Prefix, Step
 from conformance.trace.read import read_op
 from tests.harness import NEWEST

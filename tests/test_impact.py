@@ -4,11 +4,11 @@ import ast
 
 import pytest
 
+from conformance.check.violations import Signature, Violation
 from conformance.export.script import short_scripts
 from conformance.export.whole import whole_script
 from conformance.findings.impact import Impact
 from conformance.findings.results import Finding, Outcome, Result
-from conformance.findings.violations import Signature, Violation
 from conformance.report import wording
 from conformance.run.replay import replay
 from conformance.trace.fixtures import shipped_fixtures

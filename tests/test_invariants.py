@@ -2,6 +2,7 @@
 
 import pytest
 
+from conformance.errors import BadInput
 from conformance.observation.events import (
     Admitted,
     Called,
@@ -20,7 +21,6 @@ from conformance.observation.profile import Feature, Profile
 from conformance.observation.snapshot import Pool, Snapshot
 from conformance.run.record import Record
 from conformance.run.run import Run
-from conformance.trace.errors import BadInput
 from conformance.trace.ops import Abort, Add, Step
 from conformance.triage.known import known_for
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from conformance.backends.models import engine_args
-from conformance.engines import SettingsRefused
-from conformance.model.caches import blocks_for_one
-from conformance.observation.profile import Setup
+from conformance.check.caches import blocks_for_one
+from conformance.drive.setup import Setup
+from conformance.errors import SettingsRefused
 from conformance.run.replay import replay
 from conformance.trace.model import PRESETS, Trace
 from conformance.trace.ops import Add, Finish, Prefix

@@ -3,13 +3,12 @@ from math import inf
 
 import pytest
 
-from conformance.engines import SettingsRefused
-from conformance.observation.profile import Build
+from conformance.drive.setup import Build
+from conformance.errors import BadInput, SettingsRefused
 from conformance.releases import catalog, choice
 from conformance.run.model_choice import choose_model, choose_models
 from conformance.search.search import Plan, Search
 from conformance.trace import values
-from conformance.trace.errors import BadInput
 from tests.harness import BEFORE_NEWEST, IN_PROCESS, NEWEST, known_on
 
 BUILD = Build("1.0", "sim", ("sync",), ("mamba2", "llama"), frozenset(), frozenset(), False)

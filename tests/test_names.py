@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from conformance.engines import EngineError, renames
-from conformance.engines.probing import watch
-from conformance.names import lock_files
-from conformance.names.outlines import Sources
-from conformance.names.survey import Rename, Subject, Survey, refusal, survey
-from conformance.names.table import OWNERS
+from conformance.errors import EngineError
+from conformance.probes import renames
+from conformance.probes.hooks import watch
+from conformance.probes.names import lock_files
+from conformance.probes.names.outlines import Sources
+from conformance.probes.names.survey import Rename, Subject, Survey, refusal, survey
+from conformance.probes.names.table import OWNERS
 from conformance.releases import catalog
 from conformance.run.replay import replay
 from conformance.trace.model import Trace

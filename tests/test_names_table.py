@@ -10,11 +10,12 @@ from mypy.options import Options
 from mypy.server.subexpr import get_subexpressions
 
 import conformance
-from conformance.names.table import OWNERS
+from conformance.probes.names.table import OWNERS
 
 OURS = Path(conformance.__file__).parent
 # A serve line goes to vLLM's parser before any engine starts, and a name that it lacks is an error.
-OBSERVING = [p for p in (OURS / "engines/v1").rglob("*.py") if not p.name.startswith("serve_")]
+ROOMS = [OURS / "drive", OURS / "probes"]
+OBSERVING = [p for room in ROOMS for p in (room / "v1").rglob("*.py") if "serve_" not in p.name]
 STAND_INS = [p for p in (OURS / "backends").rglob("*.py") if "cpu_v0" not in p.parts]
 LISTED = {name for owner in OWNERS.values() for name in owner.uses}
 CLASSES = {owner.place.cls for owner in OWNERS.values()}
@@ -71,7 +72,10 @@ def test_every_name_that_the_probes_and_the_driver_use_is_in_the_table():
 
 
 def test_every_name_in_the_table_is_used():
-    paths = (*(OURS / "engines").rglob("*.py"), *STAND_INS)
+    paths = (
+        *(p for room in ROOMS for p in room.rglob("*.py") if "names" not in p.parts),
+        *STAND_INS,
+    )
     assert LISTED - {w for path in paths for w in re.findall(r"\w+", path.read_text())} == set()
 
 

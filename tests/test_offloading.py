@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from conformance.engines import SettingsRefused, Unsupported
-from conformance.model.transfers.base import Transfers
+from conformance.check.transfers.base import Transfers
+from conformance.errors import SettingsRefused, Unsupported
 from conformance.run.replay import replay
 from conformance.trace.model import Trace
 from conformance.trace.ops import (

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from conformance.engines import Unsupported
+from conformance.errors import BadInput, Unsupported
 from conformance.report.rows import burst_label, bursts
 from conformance.run.replay import replay
-from conformance.trace.errors import BadInput
 from conformance.trace.model import NIXL, NIXL_PUSH, Trace
 from conformance.trace.ops import (
     Abort,

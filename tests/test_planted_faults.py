@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from conformance.engines import EngineError, SettingsRefused
-from conformance.observation.profile import Setup
+from conformance.drive.setup import Setup
+from conformance.errors import EngineError, SettingsRefused
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import replay
 from conformance.trace.model import INVARIANTS, Trace

@@ -2,7 +2,7 @@
 
 import pytest
 
-from conformance.engines import Unsupported
+from conformance.errors import Unsupported
 from conformance.findings.results import OF_SAMPLING
 from conformance.trace.ops import Abort, Add, Finish, Prefix
 from tests.harness import NEWEST, command_json

@@ -43,7 +43,7 @@ FEATURES = {
 # As when a release wants something new from the proxy: no error, and no copy.
 _WANTS_ANOTHER_KEY = """
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import utils
-from conformance.engines.edits import Changes, Edit
+from conformance.patching.edits import Changes, Edit
 
 Changes().apply([Edit(f"{utils.__name__[5:]}:get_transfer_id", '"transfer_id"', '"dispatch"')])
 """

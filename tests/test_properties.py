@@ -8,13 +8,13 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from conformance.check.violations import Signature, Violation
+from conformance.errors import BadInput
 from conformance.findings.results import Finding
-from conformance.findings.violations import Signature, Violation
 from conformance.observation.tokens import GrowingHash, MadeUpTokens
 from conformance.process.supervisor.effort import Effort
 from conformance.run.record import Sighting
 from conformance.trace import ops, values
-from conformance.trace.errors import BadInput
 from conformance.trace.model import BACKENDS, FRONTS, INVARIANTS, PRESETS, Expect, Trace
 from conformance.trace.read import read_trace
 from conformance.trace.write import dumps

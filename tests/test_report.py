@@ -3,10 +3,10 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+from conformance.check.violations import Signature, Violation
 from conformance.cli.report import exit_status
 from conformance.findings.results import Finding, KnownEntry, Result
 from conformance.findings.timeline import Row
-from conformance.findings.violations import Signature, Violation
 from conformance.report import html, json_result, junit, markdown, text, traces, wording
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add

@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
+from conformance.check.violations import Signature
 from conformance.findings.results import KnownEntry
-from conformance.findings.violations import Signature
 from conformance.report import html, junit, markdown, text
 from conformance.trace.model import INVARIANTS
 from tests.outcomes import MARKUP, hostile_outcome, leak, long_finding, outcome_of

@@ -6,8 +6,8 @@ import pytest
 
 from conformance.cli.parser import parse
 from conformance.cli.workloads import Workloads
+from conformance.errors import BadInput
 from conformance.trace import workload
-from conformance.trace.errors import BadInput
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Step
 from conformance.trace.read import read_trace

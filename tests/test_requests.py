@@ -2,9 +2,8 @@
 
 import pytest
 
-from conformance.engines import Unsupported
+from conformance.errors import BadInput, Unsupported
 from conformance.run.replay import replay
-from conformance.trace.errors import BadInput
 from conformance.trace.model import FRONTS, Trace
 from conformance.trace.ops import (
     OUTPUT_KINDS,

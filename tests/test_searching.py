@@ -4,7 +4,7 @@ from math import inf
 
 import pytest
 
-from conformance.engines import SettingsRefused
+from conformance.errors import SettingsRefused
 from conformance.run.replay import replay
 from conformance.search.search import Plan
 from conformance.trace.model import SCRIPTED_CONNECTOR

@@ -8,9 +8,8 @@ import pytest
 from conformance.backends.models import engine_args
 from conformance.deployment.affects import answer_for
 from conformance.deployment.resolve import resolve
-from conformance.deployment.words import read_words
-from conformance.engines import EngineError
-from conformance.trace.errors import BadInput
+from conformance.deployment.serve_line import read_words
+from conformance.errors import BadInput, EngineError
 from tests.harness import BEFORE_NEWEST, NEWEST, nightly
 
 SECRET = "hunter2"

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from conformance.engines import Unsupported
-from conformance.observation.profile import Setup
+from conformance.drive.setup import Setup
+from conformance.errors import Unsupported
 from conformance.run.fronts import fronts_differ
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import replay

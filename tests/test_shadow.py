@@ -2,9 +2,9 @@
 
 import pytest
 
-from conformance.model.memory import Clash
-from conformance.model.shadow import Shadow
-from conformance.model.transfers import transfers_of
+from conformance.check.block_contents import Clash
+from conformance.check.shadow_memory import Shadow
+from conformance.check.transfers import transfers_of
 from conformance.observation.events import (
     Deciding,
     Executed,

@@ -95,7 +95,7 @@ def test_a_fixture_is_strict_in_both_directions(tmp_path):
 
 
 REFUSES_PRIORITY = """
-from conformance.engines.edits import Changes, Edit
+from conformance.patching.edits import Changes, Edit
 
 first = "def _verify_args(self) -> None:"
 refusal = "if self.policy == 'priority': raise ValueError('priority is no longer supported')"

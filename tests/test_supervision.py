@@ -6,10 +6,11 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from conformance.engines import EngineError, SettingsRefused, Unsupported, failures
-from conformance.observation.profile import Setup
+from conformance.drive.setup import Setup
+from conformance.errors import EngineError, SettingsRefused, Unsupported
+from conformance.probes import failures
 from conformance.process.supervisor import watchdog
-from conformance.run import beside
+from conformance.run import in_engine_server
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import replay
 from conformance.search.search import Plan, Search
@@ -62,7 +63,7 @@ def test_a_failed_step_left_in_flight_does_not_fail_the_next_example(engine_for,
     run.apply(Add("a", 3, 4))
     run.apply(Step())
     assert not run.stopped
-    assert {held for _, held, _ in RemoteRun(engine).call(beside.held)} == {0}
+    assert {held for _, held, _ in RemoteRun(engine).call(in_engine_server.held)} == {0}
 
 
 def test_what_a_stand_in_lacks_is_no_crash_of_vllm():

@@ -2,10 +2,9 @@
 
 import pytest
 
-from conformance.engines import Unsupported
-from conformance.observation.profile import Setup
+from conformance.drive.setup import Setup
+from conformance.errors import BadInput, Unsupported
 from conformance.run.remote import RemoteRun
-from conformance.trace.errors import BadInput
 from conformance.trace.ops import OUTPUT_KINDS, Abort, Add, Compile, Finish, Step
 from conformance.trace.read import read_op
 from tests.harness import NEWEST

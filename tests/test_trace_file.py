@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from conformance.errors import BadInput
 from conformance.trace import document, values
-from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import find_traces, shipped_fixtures
 from conformance.trace.model import Expect, Trace
 from conformance.trace.ops import Abort, Add, Prefix, ResetPrefixCache, Step, tokens_of

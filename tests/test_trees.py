@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from conformance.engines import renames
-from conformance.engines.edits import Edit
-from conformance.names import lock_files
-from conformance.names.outlines import Sources
-from conformance.names.survey import Subject, refusal, survey
+from conformance.errors import BadInput
+from conformance.patching.edits import Edit
+from conformance.probes import renames
+from conformance.probes.names import lock_files
+from conformance.probes.names.outlines import Sources
+from conformance.probes.names.survey import Subject, refusal, survey
 from conformance.releases import choice
 from conformance.run.replay import replay
-from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, ResetPrefixCache, Step

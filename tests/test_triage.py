@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from conformance.engines.edits import Edit
+from conformance.check.violations import Signature
 from conformance.findings.results import KnownEntry, Result
-from conformance.findings.violations import Signature
+from conformance.patching.edits import Edit
 from conformance.process.supervisor.supervised import PATCH_VARIABLE
 from conformance.run.record import Sighting
 from conformance.run.replay import replay
@@ -18,13 +18,13 @@ from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, ResetPrefixCache, Step
 from conformance.trace.read import read_trace
-from conformance.triage import docket
-from conformance.triage.docket import Docket
+from conformance.triage import sightings
 from conformance.triage.evidence import FIXES, Judge
 from conformance.triage.known import Known, known_for
 from conformance.triage.needs import traits
 from conformance.triage.replays import judge, weigh_new
 from conformance.triage.shrink import NOT_AGAIN
+from conformance.triage.sightings import SightingTriage
 from tests.changed import PARENT, aborted, change, parent_fixed_for
 from tests.faults.catalog import patch_for
 from tests.faults.lookalikes import LOOKALIKES, RELEASE
@@ -54,8 +54,8 @@ def test_a_regression_is_new_though_the_bug_that_it_resembles_fires_first(
     engine, real = engine_for(RELEASE, "sim", f"like {fixture}"), shipped_fixtures()[fixture]
     known = known_for(RELEASE)
     # Every sighting is judged.
-    monkeypatch.setattr(docket, "_SHARE", 100.0)
-    monkeypatch.setattr(docket, "_SECONDS_BETWEEN", 3.0)
+    monkeypatch.setattr(sightings, "_SHARE", 100.0)
+    monkeypatch.setattr(sightings, "_SECONDS_BETWEEN", 3.0)
 
     def it(search):
         return next(
@@ -198,7 +198,7 @@ def test_a_sighting_that_replays_replaces_one_that_does_not(engine_for):
     real = Trace((Add("a", 3, 4), Step(), Abort("a")), {"max_model_len": 32}, "nemotron-h")
     sighting = Sighting(replay(engine, real).result.findings[0].violation)
     result = Result(VERSION, "sim", "nemotron-h")
-    noted = Docket(engine, result, Known(), {}, 30, None, lambda _: None)
+    noted = SightingTriage(engine, result, Known(), {}, 30, None, lambda _: None)
     noted.note(sighting, replace(real, ops=real.ops[:2]))
     (found,) = result.findings
     assert found.confirmation == NOT_AGAIN
@@ -210,7 +210,7 @@ def test_a_sighting_is_unjudged_until_a_trace_of_it_has_been_replayed(engine_for
     engine, real = engine_for(VERSION, "sim"), aborted(children=2)
     sighting = Sighting(replay(engine, real).result.findings[0].violation)
     result = Result(VERSION, "sim", "llama")
-    noted = Docket(engine, result, KNOWN, {}, 0, None, lambda _: None)
+    noted = SightingTriage(engine, result, KNOWN, {}, 0, None, lambda _: None)
     # This has the bug's needs, and passes with its fix, as it does without.
     noted.note(sighting, replace(real, ops=(real.ops[0], Abort("z"))))
     (found,) = result.findings
@@ -225,7 +225,7 @@ def test_a_sighting_is_unjudged_until_a_trace_of_it_has_been_replayed(engine_for
 def test_a_search_finds_the_same_on_a_machine_that_seems_far_slower(engine_for, monkeypatch):
     engine = engine_for(VERSION, "sim", f"like {PARENT}")
     for name in ("_SITTING_SECONDS", "_SECONDS_BETWEEN"):
-        monkeypatch.setattr(docket, name, 1.5)
+        monkeypatch.setattr(sightings, name, 1.5)
     pinned = {"tensor_parallel_size": 1, "pipeline_parallel_size": 1}
     earlier = tuple(
         read_trace(CASES / f"{n}.toml") for n in ("hidden-parent-leak", "outlives-fix-session")

@@ -17,7 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-from conformance.names import has
+from conformance.probes.names import has
 from conformance.trace.ops import LATER, Add, Transfer
 
 

@@ -12,9 +12,9 @@ from queue import Empty, SimpleQueue
 
 import execnet
 
-from conformance.campaign.order import News, Order
+from conformance.campaign.messages import News, Order
 from conformance.campaign.shards import Shard
-from conformance.engines import EngineError
+from conformance.errors import EngineError
 
 # A shard reports every second, also while it waits for its engine. One that installs does not.
 SILENT_SECONDS = 180

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from conformance.engines import EngineError
+from conformance.errors import BadInput, EngineError
 from conformance.findings.results import Finding, Result
 from conformance.process.supervisor.supervised import SupervisedEngine, Target
 from conformance.run.replay import replay
-from conformance.trace.errors import BadInput
 
 
 def confirm(result: Result, target: Target, pulse: Callable[[], None] = lambda: None) -> None:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 
+from conformance.errors import BadInput
 from conformance.report import files
-from conformance.trace.errors import BadInput
 from conformance.trace.model import Trace
 from conformance.trace.read import read_trace
 from conformance.trace.write import dumps

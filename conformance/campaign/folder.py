@@ -17,10 +17,10 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from conformance.campaign import merge, stored
+from conformance.check.violations import Signature, Violation
+from conformance.errors import BadInput
 from conformance.findings.results import Finding, Outcome, Result
-from conformance.findings.violations import Signature, Violation
 from conformance.report import files, formats, traces
-from conformance.trace.errors import BadInput
 from conformance.trace.model import Expect, Trace
 from conformance.trace.read import read_trace
 from conformance.triage.known import read_known

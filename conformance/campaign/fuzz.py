@@ -10,14 +10,13 @@ from conformance.campaign import corpus_folder
 from conformance.campaign.cluster import Cluster
 from conformance.campaign.folder import Folder
 from conformance.campaign.merge import merged
-from conformance.campaign.order import Order
+from conformance.campaign.messages import Order
 from conformance.campaign.shards import Shard
-from conformance.engines import EngineError
+from conformance.errors import BadInput, EngineError
 from conformance.findings.results import Outcome, Result, now
 from conformance.report import formats
 from conformance.report.wording import replay_flags
 from conformance.search.corpus import Entry
-from conformance.trace.errors import BadInput
 from conformance.trace.model import PRESETS, Trace
 from conformance.triage.known import quiet_entries
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from conformance.check.violations import Signature
 from conformance.findings.results import Finding, Result, summed
-from conformance.findings.violations import Signature
 from conformance.triage.shrink import NOT_AGAIN
 
 

@@ -13,13 +13,12 @@ from hypothesis.configuration import set_hypothesis_home_dir
 from conformance import extensions
 from conformance.campaign.confirm import confirm
 from conformance.campaign.journal import Journal
-from conformance.campaign.order import News, Order
-from conformance.engines import EngineError
+from conformance.campaign.messages import News, Order
+from conformance.errors import BadInput, EngineError
 from conformance.process.supervisor.supervised import SupervisedEngine, Target
 from conformance.releases import catalog, choice
 from conformance.run.model_choice import choose_models
 from conformance.search.search import Plan, Search
-from conformance.trace.errors import BadInput
 from conformance.trace.model import ALL_PRESETS
 from conformance.trace.write import dumps
 from conformance.triage.baseline import Baseline

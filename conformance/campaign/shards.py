@@ -6,10 +6,10 @@ from pathlib import Path
 from random import Random
 
 from conformance.campaign.journal import Journal
-from conformance.campaign.order import News, Order
-from conformance.engines import EngineError
+from conformance.campaign.messages import News, Order
+from conformance.check.violations import Signature, Violation
+from conformance.errors import EngineError
 from conformance.findings.results import Finding, Result
-from conformance.findings.violations import Signature, Violation
 from conformance.trace.model import Trace
 
 _MOST_FAILED_STARTS = 3

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import execnet
 import psutil
 
-from conformance.trace.errors import BadInput, shown
+from conformance.errors import BadInput, shown
 
 _BYTES_FOR_EACH_WORKER = 2 << 30
 

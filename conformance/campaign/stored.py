@@ -13,10 +13,10 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
+from conformance.check.violations import Signature, Violation
 from conformance.findings.impact import Impact
 from conformance.findings.results import Coverage, Finding, KnownEntry, Outcome, Result
 from conformance.findings.timeline import Lane, Row
-from conformance.findings.violations import Signature, Violation
 from conformance.trace.model import Settings, Trace
 from conformance.trace.ops import OP_NAMES, OPS, Op
 

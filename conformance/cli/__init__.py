@@ -42,8 +42,7 @@ def _run(words: Sequence[str], has_output: bool) -> int:
         options, status = None, int(leaving.code or 0)
 
     from conformance.cli.output import OutputLost, say, show
-    from conformance.engines import EngineError
-    from conformance.trace.errors import BadInput
+    from conformance.errors import BadInput, EngineError
 
     # A runner's polite stop is treated as Ctrl-C, which reports what was found so far.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

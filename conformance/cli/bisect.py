@@ -7,14 +7,13 @@ from pathlib import Path
 from conformance.cli import FOUND
 from conformance.cli.flags import EngineFlags, parsed
 from conformance.cli.output import say, show
-from conformance.engines import EngineError
-from conformance.engines.observable import refuse_unobservable
+from conformance.drive.observable import refuse_unobservable
+from conformance.errors import BadInput, EngineError
 from conformance.printable import printable
 from conformance.releases import catalog, choice, disk, ranges, summary
 from conformance.releases.catalog import Release
 from conformance.releases.trials import Trial, replay_on
 from conformance.report import json_result
-from conformance.trace.errors import BadInput
 
 
 def run(options: Namespace) -> int:

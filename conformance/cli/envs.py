@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from conformance.cli.output import say, show
+from conformance.errors import BadInput, unknown
 from conformance.releases import catalog, environments
-from conformance.trace.errors import BadInput, unknown
 
 
 def run(options: Namespace) -> int:

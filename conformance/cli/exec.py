@@ -8,13 +8,13 @@ from pathlib import Path
 from conformance.cli import FOUND, NO_ENGINE
 from conformance.cli.flags import EngineFlags
 from conformance.cli.output import say, show
+from conformance.errors import BadInput
 from conformance.export.header import read_header
 from conformance.printable import printable
 from conformance.process.supervisor.script import run_script
 from conformance.releases import choice, installed
 from conformance.report import json_result
 from conformance.run.model_choice import choose_model
-from conformance.trace.errors import BadInput
 from conformance.versions import releases_near
 
 

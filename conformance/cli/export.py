@@ -6,7 +6,8 @@ from argparse import Namespace
 
 from conformance.cli.flags import EngineFlags
 from conformance.cli.output import say, show
-from conformance.engines.observable import refuse_unobservable
+from conformance.drive.observable import refuse_unobservable
+from conformance.errors import BadInput
 from conformance.export import bug_report, drafts
 from conformance.export.case import Case
 from conformance.export.patch import patch_for
@@ -16,7 +17,6 @@ from conformance.printable import printable
 from conformance.releases import choice
 from conformance.report import text, traces, wording
 from conformance.run.replay import replay
-from conformance.trace.errors import BadInput
 from conformance.trace.model import Expect
 from conformance.triage.evidence import FIXES
 from conformance.triage.replays import judge

@@ -10,10 +10,11 @@ from typing import TypeVar
 from conformance import extensions
 from conformance.cli.output import say
 from conformance.deployment.resolve import Deployment, resolve
-from conformance.deployment.words import read_words
-from conformance.engines import EngineError, renames
-from conformance.observation.profile import Devices
+from conformance.deployment.serve_line import read_words
+from conformance.drive.setup import Devices
+from conformance.errors import EngineError
 from conformance.printable import one_line
+from conformance.probes import renames
 from conformance.process.supervisor.supervised import (
     SupervisedEngine,
     Target,

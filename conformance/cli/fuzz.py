@@ -5,25 +5,24 @@ from argparse import Namespace
 from math import inf
 
 from conformance.campaign.fuzz import Campaign
-from conformance.campaign.order import Order
+from conformance.campaign.messages import Order
 from conformance.campaign.specs import given_specs, local_specs
 from conformance.cli import FOUND
 from conformance.cli.flags import EngineFlags, parsed, say_backend_taken
 from conformance.cli.output import say
 from conformance.cli.progress import progress_display
 from conformance.cli.report import exit_status, show_outcome
-from conformance.engines import EngineError
-from conformance.engines.observable import refuse_unobservable
-from conformance.engines.topology import devices_for
-from conformance.observation.profile import Devices
-from conformance.observation.served import BLOCK
+from conformance.drive.observable import refuse_unobservable
+from conformance.drive.served import BLOCK
+from conformance.drive.setup import Devices
+from conformance.drive.topology import devices_for
+from conformance.errors import BadInput, EngineError
 from conformance.printable import one_line
 from conformance.process.supervisor.supervised import Target, device_report, patch_from_environment
 from conformance.releases import choice
 from conformance.releases.catalog import VERSIONS, Release
 from conformance.report.wording import counted
 from conformance.trace import values
-from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import fixture_paths
 from conformance.trace.model import ALL_PRESETS, FRONTS
 from conformance.trace.settings import parse_assignments

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from conformance.trace.errors import unknown
+from conformance.errors import unknown
 from conformance.trace.model import PRESETS
 
 _EXIT_CODES = (

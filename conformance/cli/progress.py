@@ -8,9 +8,9 @@ from math import inf
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from conformance.check.violations import Signature
 from conformance.cli.output import say
 from conformance.findings.results import Outcome
-from conformance.findings.violations import Signature
 from conformance.report.wording import signature_line
 
 _LOG_EVERY_SECONDS = 30

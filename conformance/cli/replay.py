@@ -11,10 +11,10 @@ from conformance.cli.flags import EngineFlags, parsed
 from conformance.cli.output import say, show
 from conformance.cli.workloads import Workloads, is_workload
 from conformance.deployment.resolve import Deployment
-from conformance.engines import EngineError, SettingsRefused
-from conformance.engines.observable import refuse_unobservable
+from conformance.drive.observable import refuse_unobservable
+from conformance.drive.served import FEATURES
+from conformance.errors import BadInput, EngineError, SettingsRefused
 from conformance.findings.results import Replay, Status
-from conformance.observation.served import FEATURES
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.releases import choice
 from conformance.releases.catalog import Release
@@ -22,7 +22,6 @@ from conformance.report import json_result, text
 from conformance.run.fronts import fronts_differ
 from conformance.run.replay import replay
 from conformance.trace import values
-from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import find_traces
 from conformance.trace.model import FRONTS, Trace
 from conformance.trace.read import read_trace

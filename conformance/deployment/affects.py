@@ -13,11 +13,11 @@ from functools import cache, partial
 from random import Random
 from typing import Literal, NamedTuple
 
+from conformance.check.caches import blocks_for_one
+from conformance.check.violations import Signature
 from conformance.deployment.resolve import Deployment
+from conformance.drive.served import AMOUNTS, FEATURES
 from conformance.findings.impact import Impact
-from conformance.findings.violations import Signature
-from conformance.model.caches import blocks_for_one
-from conformance.observation.served import AMOUNTS, FEATURES
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import CANNOT_RUN, start_for

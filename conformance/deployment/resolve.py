@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from conformance.engines import EngineError
-from conformance.model.caches import caches_of
-from conformance.observation.profile import Profile, Setup
-from conformance.observation.served import (
+from conformance.check.caches import caches_of
+from conformance.drive.served import (
     AMOUNTS,
     BLOCK,
     CONNECTOR,
@@ -18,6 +16,9 @@ from conformance.observation.served import (
     ServeLine,
     without_text,
 )
+from conformance.drive.setup import Setup
+from conformance.errors import EngineError
+from conformance.observation.profile import Profile
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.trace import values
 from conformance.trace.model import PRESETS_WITH_EAGLE, SCRIPTED_CONNECTOR, Settings, Trace

@@ -5,14 +5,15 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from conformance.engines.topology import is_paired
+from conformance.check.transfers.base import Transfers
+from conformance.drive.setup import Build
+from conformance.drive.topology import is_paired
 from conformance.export import scenario
 from conformance.export.assemble import Piece, names_in, part
 from conformance.export.checks import Check
 from conformance.export.header import Header
 from conformance.findings.results import Finding, Replay
-from conformance.model.transfers.base import Transfers
-from conformance.observation.profile import Build, Feature, Profile
+from conformance.observation.profile import Feature, Profile
 from conformance.process.supervisor.environment import FORCED
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.trace.model import (

@@ -3,9 +3,9 @@
 import re
 from typing import NamedTuple
 
-from conformance.engines.precision import TOLERANCES
-from conformance.findings.violations import Signature
+from conformance.check.violations import Signature
 from conformance.observation.profile import Feature, Profile
+from conformance.probes.precision import TOLERANCES
 
 _SLOTS = ("Mamba slots", "worker rows")
 _SEEN_IN_OUTPUTS = ("late-output", "never-ended", "rewritten", "stray-output", "wrong-ending")

@@ -3,8 +3,8 @@
 from hashlib import sha256
 from pathlib import Path
 
+from conformance.errors import BadInput
 from conformance.report import files
-from conformance.trace.errors import BadInput
 
 _LAST_LINES = {
     ".py": "# Written by vllm-conformance export ({})\n",

@@ -4,7 +4,7 @@ import ast
 from contextlib import suppress
 from typing import NamedTuple
 
-from conformance.findings.violations import Signature
+from conformance.check.violations import Signature
 
 VARIABLE = "FINDING"
 

@@ -6,7 +6,7 @@ from difflib import unified_diff
 from pathlib import Path
 from typing import NamedTuple
 
-from conformance.engines.edits import Edit
+from conformance.patching.edits import Edit
 
 
 class Patch(NamedTuple):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from conformance.trace.errors import BadInput, shown
+from conformance.errors import BadInput, shown
 
 WIDTH = 88  # vLLM's
 

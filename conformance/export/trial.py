@@ -6,16 +6,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from conformance.engines.edits import Edit
+from conformance.drive.setup import Setup
+from conformance.errors import BadInput
 from conformance.export.case import Case
 from conformance.export.script import short_scripts
 from conformance.export.unit_test import MOST_LINES, engine_tests, scheduler_tests
 from conformance.export.whole import whole_script
-from conformance.observation.profile import Setup
+from conformance.patching.edits import Edit
 from conformance.process.supervisor.script import ScriptRun, run_script
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.process.wire import FAILED
-from conformance.trace.errors import BadInput
 
 OF_A_SCHEDULER = "drives a scheduler alone, and needs no GPU"
 OF_AN_ENGINE = "starts an engine, and needs a GPU or `exec`"

@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator
 from textwrap import indent
 
+from conformance.drive.recipe import Made, Recipe
 from conformance.export import scenario
 from conformance.export.assemble import Piece, assemble, part
 from conformance.export.case import Case, title_of
 from conformance.export.checks import checks_for
 from conformance.export.script import client_pieces
 from conformance.export.source import Code, keywords, literal, packed
-from conformance.observation.recipe import Made, Recipe
 
 MOST_LINES = 100
 _SEAL = 2  # lines that `drafts.write` adds

@@ -13,8 +13,8 @@ from conformance.export.source import Code, literal
 _PACKAGE = Path(__file__).parents[1]
 # All that `run.replay` needs on either side of the process boundary.
 _CARRIED = (
-    *("backends", "engines", "findings", "invariants", "model", "observation", "process", "run"),
-    *("names", "trace", "triage/__init__.py", "triage/causes.py", "__init__.py", "extensions.py"),
+    *("backends", "check", "drive", "findings", "observation", "patching", "probes", "process"),
+    *("run", "trace", "__init__.py", "errors.py", "extensions.py"),
 )
 _HOW = """After the code, as comments, comes the source of vllm-conformance's harness, which the
 script unpacks into a temporary folder and runs. That takes Python 3.11 or later."""

@@ -7,9 +7,9 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from conformance.check.violations import Signature, Violation
 from conformance.findings.impact import Impact
 from conformance.findings.timeline import Row
-from conformance.findings.violations import Signature, Violation
 from conformance.trace.model import Trace
 
 

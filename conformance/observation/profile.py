@@ -1,13 +1,12 @@
-"""What a vLLM offers, what an engine is started with, and what it makes of that."""
+"""What an engine has resolved its settings to, as far as the checks and the search need it."""
 
 from collections.abc import Iterable
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from conformance.trace.model import Settings
 from conformance.trace.ops import Image, tokens_of_distinct
 
-# The kinds of connector. Each names a model in `conformance.model.transfers`.
+# The kinds of connector. Each names a model in `conformance.check.transfers`.
 OFFLOADING, SCRIPTED, ANY_CONNECTOR = "offloading", "scripted", "connector"
 PAIRED = "paired"
 
@@ -25,7 +24,7 @@ class Checkpoints(NamedTuple):
 class Group(NamedTuple):
     """A cache group: layers that share a block table."""
 
-    kind: str  # it names a model in `conformance.model.caches`
+    kind: str  # it names a model in `conformance.check.caches`
     block_size: int
     details: Any = None  # what only that model reads
 
@@ -162,36 +161,3 @@ class Profile(NamedTuple):
 
     def admits(self, prompt: int) -> bool:
         return 0 < prompt <= self.longest_prompt
-
-
-class Build(NamedTuple):
-    """The vLLM under test."""
-
-    version: str
-    backend: str
-    fronts: tuple[str, ...]
-    presets: tuple[str, ...]
-    settings: frozenset[str]
-    tunable: frozenset[str]  # those worth drawing on this engine
-    slow_batches: bool  # a step's cost grows steeply with the batch
-    has_core_process: bool = False  # behind its async front
-    most_workers: int = 1
-    root: str = ""  # the folder of its package
-    notes: tuple[str, ...] = ()  # on the names that it has changed
-    refusal: str | None = None  # if it has lost names that the probes need
-
-
-class Devices(NamedTuple):
-    """The accelerators that a vLLM could use."""
-
-    number: int
-    what: str = ""
-    problem: str | None = None  # why there is none
-
-
-class Setup(NamedTuple):
-    """What one engine is started with."""
-
-    model: str
-    front: str
-    settings: Settings

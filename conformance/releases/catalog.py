@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
-from conformance.trace.errors import BadInput, unknown
+from conformance.errors import BadInput, unknown
 from conformance.trace.model import PRESETS
 from conformance.versions import in_range, may_be_in_range
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from conformance.engines import EngineError
+from conformance.errors import EngineError
 from conformance.process.supervisor.supervised import SupervisedEngine, Target, device_report
 from conformance.releases import choice, environments
 from conformance.releases.catalog import Release

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from conformance.errors import BadInput, shown
 from conformance.process.supervisor.supervised import SupervisedEngine, Target
 from conformance.releases import catalog, environments, installed, trees
 from conformance.releases.catalog import Release
 from conformance.trace import values
-from conformance.trace.errors import BadInput, shown
 from conformance.trace.model import PRESETS, Trace
 from conformance.versions import understood
 

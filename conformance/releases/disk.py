@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from conformance.engines import EngineError
-from conformance.releases import environments, locks
+from conformance.errors import BadInput, EngineError, shown
+from conformance.releases import environments, file_locks
 from conformance.releases.catalog import Release
-from conformance.trace.errors import BadInput, shown
 
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?)([mgt])(i?)b?")
 
@@ -38,7 +37,9 @@ def installer(
     lock = environments.cache_folder() / ".bisect.lock"
     with ExitStack() as held:
         try:
-            held.enter_context(locks.acquired(lock, "another bisect that has a disk limit", say))
+            held.enter_context(
+                file_locks.acquired(lock, "another bisect that has a disk limit", say)
+            )
         except OSError as error:
             raise EngineError(f"cannot write to {environments.cache_folder()}: {error}") from None
         limited = _Limited(limit_gb, say)

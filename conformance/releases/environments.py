@@ -15,10 +15,9 @@ import uv
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from conformance.engines import EngineError
-from conformance.releases import locks, use
+from conformance.errors import BadInput, EngineError
+from conformance.releases import file_locks, in_use
 from conformance.releases.catalog import VERSIONS, Release, no_such_release
-from conformance.trace.errors import BadInput
 
 CACHE_VARIABLE = "VLLM_CONFORMANCE_CACHE"
 # Written last, so an environment without it is an install that was cut short.
@@ -79,7 +78,7 @@ def is_cached(version: str) -> bool:
 
 def ensure(release: Release, say: Callable[[str], None]) -> Environment:
     """For this process's use: no bisect removes it while we live."""
-    use.claim(_environment(release.version).folder)
+    in_use.claim(_environment(release.version).folder)
     install(release, say)
     return _environment(release.version)
 
@@ -100,7 +99,7 @@ def install(release: Release, say: Callable[[str], None], downloads: Path | None
 
 def remove_if_unused(version: str, say: Callable[[str], None]) -> bool:
     environment = _environment(version)
-    with use.barred(environment.folder) as is_unused:
+    with in_use.barred(environment.folder) as is_unused:
         if is_unused:
             remove(environment, say)
         return is_unused
@@ -115,7 +114,7 @@ def remove(environment: Environment, say: Callable[[str], None]) -> None:
 def _locked(environment: Environment, say: Callable[[str], None]) -> AbstractContextManager[object]:
     path = environment.folder.with_name(f".{environment.version}.lock")
     other = f"another process that is installing vLLM {environment.version}"
-    return locks.acquired(path, other, say)
+    return file_locks.acquired(path, other, say)
 
 
 def _build(

@@ -10,11 +10,11 @@ from typing import Literal, NamedTuple
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
-from conformance.findings.violations import Signature
+from conformance.check.violations import Signature
+from conformance.errors import BadInput, shown
 from conformance.releases import catalog
 from conformance.releases.catalog import Release
 from conformance.releases.trials import Trial
-from conformance.trace.errors import BadInput, shown
 from conformance.trace.model import Expect
 
 

@@ -6,9 +6,9 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+from conformance.errors import BadInput, shown
 from conformance.releases import catalog
 from conformance.releases.catalog import Release
-from conformance.trace.errors import BadInput, shown
 from conformance.trace.model import PRESETS
 from conformance.trace.values import existing_folder
 from conformance.versions import releases_near, understood

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from conformance.findings.violations import Signature
+from conformance.check.violations import Signature
 
 
 class Trial(NamedTuple):

@@ -12,12 +12,11 @@ from pathlib import Path
 
 import uv
 
-from conformance.engines import EngineError
-from conformance.names import lock_files
-from conformance.names.lock_files import Lock
-from conformance.names.outlines import Sources
+from conformance.errors import BadInput, EngineError, shown
+from conformance.probes.names import lock_files
+from conformance.probes.names.lock_files import Lock
+from conformance.probes.names.outlines import Sources
 from conformance.releases import catalog, environments, trees
-from conformance.trace.errors import BadInput, shown
 
 
 @contextmanager

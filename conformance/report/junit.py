@@ -6,8 +6,8 @@ A case is named by its signature, so that a CI server follows it from one night 
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from conformance.check.violations import Signature
 from conformance.findings.results import Finding, Outcome, Status
-from conformance.findings.violations import Signature
 from conformance.printable import printable
 from conformance.report import text, wording
 from conformance.report.excerpts import excerpt, shorten

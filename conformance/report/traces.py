@@ -6,10 +6,10 @@ from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 
+from conformance.check.violations import Signature
+from conformance.errors import BadInput
 from conformance.findings.results import Finding
-from conformance.findings.violations import Signature
 from conformance.report import files
-from conformance.trace.errors import BadInput
 from conformance.trace.model import Expect, Trace
 from conformance.trace.write import dumps
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from conformance.check.violations import Signature
 from conformance.findings.impact import Impact
 from conformance.findings.results import (
     CORE_SITUATIONS,
@@ -15,7 +16,6 @@ from conformance.findings.results import (
     Result,
     Status,
 )
-from conformance.findings.violations import Signature
 from conformance.trace.fixtures import fixture_paths, shipped_fixtures
 
 NEW = "New findings"

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from conformance.observation.profile import Build
-from conformance.trace.errors import BadInput
+from conformance.drive.setup import Build
+from conformance.errors import BadInput
 from conformance.trace.model import ALL_PRESETS, PRESETS
 
 # Which presets may stand in for which, from the nearest on. Jamba's order also picks the default.

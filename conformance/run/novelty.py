@@ -10,8 +10,8 @@ from itertools import islice
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from conformance.model.ledger import Ledger
-from conformance.model.requests import Request
+from conformance.check.ledger import Ledger
+from conformance.check.requests import Request
 from conformance.observation.events import Filling, HandedOver, Observation
 from conformance.observation.tokens import Tokens
 from conformance.trace.ops import Append, Op

@@ -8,16 +8,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from conformance.check.invariants import progress
+from conformance.check.ledger import Ledger
+from conformance.check.pair import Pair
+from conformance.check.violations import Violation
 from conformance.findings.timeline import Row
-from conformance.findings.violations import Violation
-from conformance.invariants import progress
-from conformance.model import reach
-from conformance.model.ledger import Ledger
-from conformance.model.pair import Pair
-from conformance.model.timeline import side_by_side
 from conformance.observation.events import Observation
 from conformance.observation.tokens import Tokens
+from conformance.run import situations
 from conformance.run.run import Run
+from conformance.run.timeline import side_by_side
 from conformance.trace.ops import (
     CUMULATIVE,
     STEP,
@@ -154,7 +154,7 @@ class PairRun(Run):
 
     def _record(self, seen: Observation) -> None:
         super()._record(seen)
-        reach.count_on_pair(self.pair, self.ledger, self.reached)
+        situations.count_on_pair(self.pair, self.ledger, self.reached)
         self.pair.follow(self.ledger)
 
     def _row(self) -> Row | None:

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from conformance.check.violations import Signature, Violation
 from conformance.findings.timeline import Row
-from conformance.findings.violations import Signature, Violation
 from conformance.trace.ops import OP_NAMES, OPS, STEP, Op, Step
 
 

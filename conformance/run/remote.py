@@ -10,23 +10,23 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from conformance.engines import EngineLost
+from conformance.check.invariants import no_crash, output_isolation
+from conformance.check.invariants.output_isolation import Comparable
+from conformance.check.transition import sort_of
+from conformance.check.violations import Signature, Violation
+from conformance.errors import EngineLost
 from conformance.extensions import ADDED
 from conformance.findings.timeline import Row
-from conformance.findings.violations import Signature, Violation
-from conformance.invariants import added, no_crash, output_isolation
-from conformance.invariants.output_isolation import Comparable
-from conformance.model.timeline import Rows
-from conformance.model.transition import sort_of
 from conformance.observation.events import Failed, Output
+from conformance.process.supervisor.remote_call import IN_THE_RUN
 from conformance.process.supervisor.supervised import SupervisedEngine
-from conformance.process.supervisor.visit import IN_THE_RUN
-from conformance.run import beside
-from conformance.run.beside import Action, Exploring, Opening
-from conformance.run.hazards import Hazards
+from conformance.run import in_engine_server, plugin_invariants
+from conformance.run.fatal_calls import Hazards
+from conformance.run.in_engine_server import Action, Exploring, Opening
 from conformance.run.novelty import Novelty
 from conformance.run.record import Attempt, Record
 from conformance.run.run import Run
+from conformance.run.timeline import Rows
 from conformance.trace.ops import Op
 
 
@@ -63,7 +63,7 @@ class RemoteRun(Record):
         Only a run's first message goes ahead: the engine is then reading, so sending cannot block.
         """
         if self._opening and not ADDED.invariants:
-            self._engine.visit_ahead(beside.act, self._opening, self._queued)
+            self._engine.visit_ahead(in_engine_server.act, self._opening, self._queued)
             self._opening, self._queued, self._is_ahead = None, [], True
 
     def call(self, action: Action | None = None) -> Any:
@@ -75,7 +75,7 @@ class RemoteRun(Record):
         opening, self._opening, self.attempt = self._opening, None, None
         try:
             answer, self.stopped, self.reached, self.found, self.hazards = self._engine.visit(
-                self.take, _own_checks, beside.act, opening, actions
+                self.take, _own_checks, in_engine_server.act, opening, actions
             )
         except EngineLost as lost:
             self._is_gone = self.stopped = True
@@ -121,7 +121,7 @@ class RemoteRun(Record):
 
 
 def _own_checks(row: Row) -> list[Violation]:
-    return list(added.check(row))
+    return list(plugin_invariants.check(row))
 
 
 def _unfinished(op: Op, before: Row | None) -> Row:

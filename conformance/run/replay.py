@@ -6,21 +6,19 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from conformance import invariants
-from conformance.engines import EngineError, EngineLost, StartCrashed
+from conformance.check import invariants
+from conformance.check.invariants import no_crash
+from conformance.check.violations import Signature
+from conformance.drive.setup import Setup
+from conformance.errors import BadInput, EngineError, EngineLost, StartCrashed
 from conformance.findings.results import Aftermath, Finding, Replay, Result
 from conformance.findings.timeline import Row
-from conformance.findings.violations import Signature
-from conformance.invariants import no_crash
-from conformance.model import reach, timeline
-from conformance.observation.profile import Setup
 from conformance.process.supervisor.supervised import SupervisedEngine
-from conformance.run import beside
+from conformance.run import in_engine_server, situations, timeline
 from conformance.run.budget import Budget
 from conformance.run.model_choice import choose_model
 from conformance.run.record import Sighting
 from conformance.run.remote import RemoteRun
-from conformance.trace.errors import BadInput
 from conformance.trace.model import Trace
 from conformance.trace.ops import renamed
 
@@ -128,7 +126,7 @@ def replay(
     result.transitions, result.seconds = run.transitions, time.monotonic() - began
     result.reached, result.skipped = dict(run.reached), invariants.skipped(profile)
     result.notes += [note for _, note in profile.altered]
-    if run.reached[reach.ILLEGAL]:
+    if run.reached[situations.ILLEGAL]:
         limit = profile.max_model_len
         result.notes.append(f"an input was empty or left no room in max_model_len ({limit})")
     if trace.expect and (lack := trace.expect.lack_on(engine.build.backend)):
@@ -150,7 +148,7 @@ def _aftermath(engine: SupervisedEngine, trace: Trace) -> Aftermath | None:
         run.play(renamed(op, lambda name: f"{len(held) + 1}:{name}") for op in trace.ops)
         run.settle()
         if not run.stopped:
-            pools = run.call(beside.held)
+            pools = run.call(in_engine_server.held)
             held.append(tuple(count for _, count, _ in pools))
         if len(held) > 2 and held[-1] == held[-3]:
             return None

@@ -9,25 +9,24 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from operator import attrgetter
 
-from conformance import invariants
-from conformance.engines import Engine, Unsupported
+from conformance.check import causes, invariants
+from conformance.check.invariants import output_isolation, progress
+from conformance.check.ledger import Ledger
+from conformance.check.requests import Call, Phase
+from conformance.check.transition import Drained
+from conformance.check.violations import Signature, Violation
+from conformance.drive.engine import Engine
+from conformance.errors import BadInput, Unsupported
 from conformance.findings.timeline import Row
-from conformance.findings.violations import Signature, Violation
-from conformance.invariants import output_isolation, progress
-from conformance.model import reach
-from conformance.model.ledger import Ledger
-from conformance.model.requests import Call, Phase
-from conformance.model.timeline import Rows, row_of
-from conformance.model.transition import Drained
 from conformance.observation.events import Observation, Output
 from conformance.observation.profile import Feature
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
-from conformance.run import record
-from conformance.run.hazards import Hazards
+from conformance.run import record, situations
+from conformance.run.fatal_calls import Hazards
 from conformance.run.novelty import Explorer
 from conformance.run.record import AS_APPLIED, ONE_MORE_STEP, ONE_STEP, Attempt, Entry, Found
-from conformance.trace.errors import BadInput
+from conformance.run.timeline import Rows, row_of
 from conformance.trace.ops import (
     CUMULATIVE,
     EMBEDDED_TOKEN,
@@ -53,7 +52,6 @@ from conformance.trace.ops import (
     Transfer,
     tokens_of,
 )
-from conformance.triage import causes
 
 _FOR_AN_ADD: tuple[tuple[Feature, Callable[[Add], object]], ...] = (
     (Feature.SAMPLING, lambda add: add.n > 1 or add.stop_after),
@@ -356,14 +354,14 @@ class Run:
         else:
             self._log(record.attempted(op))
         if op is not STEP:
-            reach.count_before(self.ledger, op, self.reached)
+            situations.count_before(self.ledger, op, self.reached)
         self._observe(op, tokens)
 
     def _observe(self, op: Op, tokens: Tokens) -> None:
         ledger = self.ledger
         seen = (self._apply or self._engine.apply)(op, tokens)
         self._record(seen)
-        reach.count_after(ledger, self.reached)
+        situations.count_after(ledger, self.reached)
         if self.explorer:
             self.explorer.note(ledger, self.operations)
         if self._rows:

@@ -7,13 +7,13 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from conformance import invariants
+from conformance.check import invariants
+from conformance.check.caches import blocks_for_one
+from conformance.drive.served import BLOCK
+from conformance.drive.setup import Setup
 from conformance.findings.results import Replay, Result
-from conformance.model.caches import blocks_for_one
-from conformance.observation.profile import Setup
-from conformance.observation.served import BLOCK
 from conformance.process.supervisor.supervised import SupervisedEngine
-from conformance.run import beside
+from conformance.run import in_engine_server
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import finding_from
 from conformance.trace.model import PRESETS, Settings, Trace
@@ -54,7 +54,7 @@ def replay_workload(engine: SupervisedEngine, setup: Setup, ops: Iterable[Op]) -
     run, began, rest = RemoteRun(engine), time.monotonic(), iter(ops)
     some: Sequence[Op]
     while not run.stopped and (some := tuple(islice(rest, _OPERATIONS_AT_ONCE))):
-        run.call(partial(beside.serve, ops=some))
+        run.call(partial(in_engine_server.serve, ops=some))
     run.drain(compare_outputs=False)
     result = Result(engine.build.version, engine.build.backend, setup.model, notes=engine.notes)
     result.transitions, result.seconds = run.transitions, time.monotonic() - began

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from conformance.model.requests import Call, Phase
+from conformance.check.requests import Call, Phase
 from conformance.observation.profile import Feature
-from conformance.run.hazards import situations_of
+from conformance.run.fatal_calls import situations_of
 from conformance.run.pair import PairRun
 from conformance.run.run import Run, needs
 from conformance.search import routes

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from random import Random
 
-from conformance.engines.topology import has_worker_processes
+from conformance.drive.topology import has_worker_processes
 from conformance.run.novelty import Branch, Novelty
 from conformance.trace.model import Trace
 

@@ -9,14 +9,15 @@ from itertools import chain
 from random import Random
 from typing import NamedTuple
 
-from conformance.engines import SettingsRefused, SettingUnsupported, StartCrashed, Unsupported
-from conformance.engines.observable import NEED_OWN_WORKER
-from conformance.engines.topology import EXTENSIBLE_CACHE, is_paired, is_small, needs_own_process
-from conformance.model.caches import caches_of
-from conformance.observation.profile import Build, Profile, Setup
+from conformance.check.caches import caches_of
+from conformance.drive.observable import NEED_OWN_WORKER
+from conformance.drive.setup import Build, Setup
+from conformance.drive.topology import EXTENSIBLE_CACHE, is_paired, is_small, needs_own_process
+from conformance.errors import SettingsRefused, SettingUnsupported, StartCrashed, Unsupported
+from conformance.observation.profile import Profile
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.remote import RemoteRun
-from conformance.search.mixes import Mixes
+from conformance.search.feature_pairs import Mixes
 from conformance.search.settings import (
     SIZES,
     Room,

@@ -8,9 +8,9 @@ from typing import Any, Concatenate, ParamSpec
 import hypothesis
 from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
 
-from conformance.engines import EngineLost, StandInFault
+from conformance.errors import EngineLost, StandInFault
 from conformance.process.supervisor.supervised import SupervisedEngine
-from conformance.run.beside import Action, Exploring
+from conformance.run.in_engine_server import Action, Exploring
 from conformance.run.remote import RemoteRun
 from conformance.search import moves, seeded
 from conformance.search.client import Client

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from random import Random
 
-from conformance.observation.profile import Profile, Setup
+from conformance.drive.setup import Setup
+from conformance.observation.profile import Profile
 from conformance.run.novelty import Branch, Novelty
 from conformance.search.corpus import Corpus, Entry, is_costly
 from conformance.search.engines import EngineRota

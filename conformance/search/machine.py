@@ -13,9 +13,10 @@ from typing import Any
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, initialize, multiple, rule
 
-from conformance.model.requests import Phase
+from conformance.check.requests import Phase
 from conformance.search import moves
 from conformance.search.client import Client
+from conformance.search.common_traits import Theme
 from conformance.search.examples import Mover
 from conformance.search.moves import Disruption, Victim
 from conformance.search.shapes import Manner, Shape
@@ -31,7 +32,6 @@ from conformance.search.strategies import (
     shapes_that_share,
     themes,
 )
-from conformance.search.themes import Theme
 from conformance.trace.ops import STEP, Finish, LoadAdapter, Pause, RemoveAdapter, Step
 
 PHASES = (Phase.WAITING, Phase.PREFILL, Phase.DECODE, Phase.ENDED)

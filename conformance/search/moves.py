@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from conformance.model.requests import Phase
+from conformance.check.requests import Phase
 from conformance.observation.profile import Feature
 from conformance.run.run import Run
+from conformance.search.cache_readers import read_what_is_doubted
 from conformance.search.client import Client
 from conformance.search.shapes import Manner, Shape, chosen, length_for, longest_prompt
-from conformance.search.witnesses import read_what_is_doubted
 from conformance.trace.ops import (
     CUMULATIVE,
     FINAL,

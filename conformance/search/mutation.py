@@ -5,9 +5,9 @@ from dataclasses import fields, replace
 from random import Random
 from typing import Any
 
+from conformance.errors import BadInput
 from conformance.observation.profile import Feature, Profile
 from conformance.search.shapes import PICKS, length_for, longest_prompt, max_tokens_for
-from conformance.trace.errors import BadInput
 from conformance.trace.ops import (
     STEP,
     Abort,

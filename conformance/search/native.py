@@ -8,9 +8,9 @@ from typing import Any
 import hypothesis
 from hypothesis.stateful import run_state_machine_as_test
 
-from conformance.engines import SettingsRefused, SettingUnsupported
-from conformance.findings.violations import Signature
-from conformance.observation.profile import Setup
+from conformance.check.violations import Signature
+from conformance.drive.setup import Setup
+from conformance.errors import SettingsRefused, SettingUnsupported
 from conformance.printable import printable
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.search import seeded

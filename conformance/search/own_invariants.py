@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 from hypothesis.stateful import INVARIANT_MARKER
 
-from conformance.findings.violations import Signature, Violation
+from conformance.check.violations import Signature, Violation
 
 # Any other exception is a fault in the plugin.
 FAILURES = (AssertionError, pytest.fail.Exception)

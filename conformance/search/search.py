@@ -11,34 +11,34 @@ from random import Random
 
 from hypothesis.stateful import RuleBasedStateMachine
 
-from conformance import invariants
-from conformance.engines import EngineLost, SettingsRefused, StandInFault, StartCrashed
-from conformance.engines.topology import devices_for
+from conformance.check import invariants
+from conformance.check.violations import Signature, Violation
+from conformance.drive.setup import Setup
+from conformance.drive.topology import devices_for
+from conformance.errors import EngineLost, SettingsRefused, StandInFault, StartCrashed
 from conformance.extensions import ADDED
 from conformance.findings.results import CORE_SITUATIONS, OF_SAMPLING, STARTED_WITH, Finding, Result
-from conformance.findings.violations import Signature, Violation
-from conformance.observation.profile import Setup
 from conformance.process.supervisor.supervised import SupervisedEngine
-from conformance.run.beside import Exploring, avoid
-from conformance.run.hazards import Experience
+from conformance.run.fatal_calls import Experience
+from conformance.run.in_engine_server import Exploring, avoid
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import CANNOT_RUN, CRASHES, sighting_of, start_for
-from conformance.search import fitting, source, witnesses
+from conformance.search import cache_readers, fitting, source
 from conformance.search.corpus import Entry
+from conformance.search.empty_pool import open_engine
 from conformance.search.engines import EngineRota
 from conformance.search.examples import GeneratedRun, Mover, generate, generate_ahead
 from conformance.search.guide import Guide
 from conformance.search.machine import Lifecycle
-from conformance.search.openings import open_engine
 from conformance.search.steering import NEED_TIGHT_ENGINE, steer
 from conformance.trace.model import Settings, Trace
 from conformance.trace.ops import Op
 from conformance.triage.baseline import Baseline
 from conformance.triage.costs import Costs
-from conformance.triage.docket import Docket
 from conformance.triage.fixtures import compare_fixtures
 from conformance.triage.known import Known
 from conformance.triage.proofs import Proofs
+from conformance.triage.sightings import SightingTriage
 
 # Running requests again alone takes as long as the example, so only some examples do it.
 _COMPARE_OUTPUTS_EVERY = 3
@@ -91,7 +91,7 @@ class Search:
         self.is_over = False
         self._engine, self._baseline = engine, baseline
         self._on_progress = on_progress
-        self._docket = Docket(
+        self._docket = SightingTriage(
             engine,
             self.result,
             plan.known,
@@ -277,7 +277,7 @@ class Search:
         if run.fault:
             raise run.fault
         if self.guide:
-            run.move(witnesses.close, self.examples % _RELOAD_EVERY == 1)
+            run.move(cache_readers.close, self.examples % _RELOAD_EVERY == 1)
         if self._costs:
             self._costs.note(run)
         run.drain(self._is_new_engine or self.examples % _COMPARE_OUTPUTS_EVERY == 0)

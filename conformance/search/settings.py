@@ -7,13 +7,14 @@ engine resolved, since vLLM may raise the block size to fit a Mamba state.
 from random import Random
 from typing import Literal
 
-from conformance.engines.observable import CONNECTOR_SETTINGS
-from conformance.engines.topology import EXTENSIBLE_CACHE, has_worker_processes, is_paired
-from conformance.model.caches import blocks_for_one, caches_of
-from conformance.model.caches.attention import Attention
-from conformance.model.caches.base import Sizes
-from conformance.model.caches.local import ChunkedLocal, Local
-from conformance.observation.profile import Build, Profile
+from conformance.check.caches import blocks_for_one, caches_of
+from conformance.check.caches.attention import Attention
+from conformance.check.caches.base import Sizes
+from conformance.check.caches.local import ChunkedLocal, Local
+from conformance.drive.observable import CONNECTOR_SETTINGS
+from conformance.drive.setup import Build
+from conformance.drive.topology import EXTENSIBLE_CACHE, has_worker_processes, is_paired
+from conformance.observation.profile import Profile
 from conformance.trace.model import (
     NIXL,
     NIXL_PUSH,

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeVar
 
-from conformance.model.caches import caches_of
-from conformance.model.caches.local import Local
+from conformance.check.caches import caches_of
+from conformance.check.caches.local import Local
 from conformance.observation.profile import Profile
 from conformance.search.routes import Route
 from conformance.trace.ops import CUMULATIVE, LATER, TOKEN, Embeds, Image

@@ -7,8 +7,8 @@ from functools import cache
 from inspect import CO_NEWLOCALS
 from pathlib import Path
 
-from conformance.engines.sources import nested_code
 from conformance.findings.results import Coverage
+from conformance.patching.sources import nested_code
 from conformance.run.novelty import WATCHED, Branch, Novelty
 
 

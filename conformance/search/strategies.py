@@ -5,6 +5,7 @@ from typing import TypeVar, get_args
 
 from hypothesis import strategies as st
 
+from conformance.search.common_traits import Theme
 from conformance.search.routes import ROUTES
 from conformance.search.shapes import (
     PICKS,
@@ -24,7 +25,6 @@ from conformance.search.shapes import (
     Stops,
     Trait,
 )
-from conformance.search.themes import Theme
 from conformance.trace.ops import (
     AT_ONCE,
     CUMULATIVE,

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 import pytest
 
 from conformance import extensions
-from conformance.engines import EngineError
-from conformance.engines.topology import is_small
+from conformance.drive.topology import is_small
+from conformance.errors import BadInput, EngineError
 from conformance.plugin import TESTED
 from conformance.process.supervisor.supervised import (
     SupervisedEngine,
@@ -21,7 +21,6 @@ from conformance.releases.catalog import VERSIONS
 from conformance.run.model_choice import choose_model
 from conformance.suite.devices import device_turn
 from conformance.suite.options import Options, read_options
-from conformance.trace.errors import BadInput
 from conformance.triage.baseline import Baseline
 from conformance.triage.known import Known, known_for
 

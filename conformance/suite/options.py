@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from conformance.engines import renames
 from conformance.findings.results import KnownEntry
+from conformance.probes import renames
 from conformance.releases import choice
 from conformance.releases.catalog import Release
 from conformance.trace import values

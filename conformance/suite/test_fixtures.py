@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 from packaging.version import Version
 
-from conformance.engines import SettingsRefused, Unsupported
+from conformance.errors import BadInput, SettingsRefused, Unsupported
 from conformance.findings.results import Replay
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.releases.catalog import VERSIONS
@@ -17,7 +17,6 @@ from conformance.run.model_choice import choose_model
 from conformance.run.replay import replay
 from conformance.search.settings import first_settings
 from conformance.suite.options import Options
-from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import FRONTS, Trace
 from conformance.triage.baseline import Baseline

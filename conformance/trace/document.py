@@ -8,8 +8,8 @@ from typing import Any
 
 import tomli
 
+from conformance.errors import BadInput
 from conformance.trace import values
-from conformance.trace.errors import BadInput
 
 MAX_BYTES = 512 * 1024
 MAX_NESTING = 16

@@ -3,7 +3,7 @@
 from functools import cache
 from pathlib import Path
 
-from conformance.trace.errors import BadInput, unknown
+from conformance.errors import BadInput, unknown
 from conformance.trace.model import Trace
 from conformance.trace.read import read_trace
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-from conformance.trace.errors import BadInput
+from conformance.errors import BadInput
 from conformance.trace.ops import HASHED_TOKENS
 
 STEP_MILLISECONDS = 30

@@ -6,8 +6,8 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
+from conformance.errors import BadInput, shown
 from conformance.trace import document, values
-from conformance.trace.errors import BadInput, shown
 from conformance.trace.model import BACKENDS, FORMAT, FRONTS, Expect, Trace
 from conformance.trace.ops import (
     FINAL,

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 
+from conformance.errors import BadInput, shown, unknown
 from conformance.trace import values
-from conformance.trace.errors import BadInput, shown, unknown
 from conformance.trace.model import Settings
 
 _CHOICES = {

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from conformance.trace.errors import BadInput, shown, unknown
+from conformance.errors import BadInput, shown, unknown
 from conformance.trace.model import ALL_PRESETS, INVARIANTS, PRESETS
 
 _WHOLE = re.compile(r"[+-]?[0-9]{1,18}(?:\.0*)?")

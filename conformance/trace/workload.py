@@ -10,8 +10,8 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
+from conformance.errors import BadInput
 from conformance.trace import document, log_units, values
-from conformance.trace.errors import BadInput
 from conformance.trace.log_units import MILLISECONDS_IN, STEP_MILLISECONDS, Shape
 from conformance.trace.ops import HASHED_TOKENS, Abort, Add, Op, Step
 from conformance.trace.read import MAX_LENGTH

@@ -5,13 +5,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Self
 
-from conformance.engines import EngineError, SettingsRefused, Unsupported
+from conformance.check.violations import Signature, Violation
+from conformance.errors import BadInput, EngineError, SettingsRefused, Unsupported
 from conformance.findings.results import Finding, Replay
-from conformance.findings.violations import Signature, Violation
 from conformance.process.supervisor.supervised import SupervisedEngine, Target
 from conformance.run.fronts import fronts_differ
 from conformance.run.replay import CANNOT_RUN, CRASHES, replay, sightings_until, start_for
-from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import FRONTS, Trace
 from conformance.triage.evidence import edits_of

@@ -14,18 +14,17 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from conformance.engines.topology import is_paired, is_spread
+from conformance.check.violations import Signature, Violation
+from conformance.drive.setup import Build, Setup
+from conformance.drive.topology import is_paired, is_spread
 from conformance.findings.results import Finding
 from conformance.findings.timeline import Row
-from conformance.findings.violations import Signature, Violation
-from conformance.model import timeline
-from conformance.model.bills import Bill, Cost, exceeds, totals
-from conformance.observation.profile import Build, Setup
 from conformance.process.supervisor.supervised import SupervisedEngine
-from conformance.run import beside
+from conformance.run import in_engine_server, timeline
 from conformance.run.budget import Budget
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import CANNOT_RUN, start_for
+from conformance.run.request_costs import Bill, Cost, exceeds, totals
 from conformance.trace.model import Settings, Trace
 from conformance.triage.baseline import Baseline
 from conformance.triage.shrink import Shrinker
@@ -60,7 +59,7 @@ class Costs:
         """Before its drain."""
         model, front, settings = self._engine.setup
         trace = Trace((), settings, model, front)
-        if can_compare(self._engine.build, trace) and (bill := run.call(beside.bill)):
+        if can_compare(self._engine.build, trace) and (bill := run.call(in_engine_server.bill)):
             self._examples.append((replace(trace, ops=tuple(run.ops)), bill))
 
     def compare(self, reached: Counter[str], seconds: float) -> Finding | None:
@@ -125,7 +124,7 @@ def _on_baseline(baseline: Baseline, trace: Trace) -> Bill | None:
 def _bill(engine: SupervisedEngine, trace: Trace) -> Bill | None:
     with suppress(*CANNOT_RUN):
         start_for(engine, trace)
-        bill: Bill | None = RemoteRun(engine).call(partial(beside.bill, ops=trace.ops))
+        bill: Bill | None = RemoteRun(engine).call(partial(in_engine_server.bill, ops=trace.ops))
         return bill
     return None
 
@@ -134,7 +133,7 @@ def _timeline(engine: SupervisedEngine, trace: Trace) -> tuple[Row, ...]:
     """Up to the end of its last request."""
     start_for(engine, trace)
     run = RemoteRun(engine, rows=timeline.while_small)
-    run.call(partial(beside.bill, ops=trace.ops))
+    run.call(partial(in_engine_server.bill, ops=trace.ops))
     return tuple(run.rows)
 
 

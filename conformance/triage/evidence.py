@@ -14,8 +14,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from conformance.engines.edits import Edit
-from conformance.findings.violations import Signature
+from conformance.check.violations import Signature
+from conformance.patching.edits import Edit
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.replay import CANNOT_RUN, replay, shows
 from conformance.trace.fixtures import shipped_fixtures

@@ -1,6 +1,6 @@
 """Small changes under which a V0 fixture passes. They tell bugs apart, and are not fit to merge."""
 
-from conformance.engines.edits import Edit, Fix
+from conformance.patching.edits import Edit, Fix
 
 _SCHEDULER = "core.scheduler:Scheduler"
 _ENGINE = "engine.llm_engine:LLMEngine"

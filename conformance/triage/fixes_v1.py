@@ -4,7 +4,7 @@ Several may be applied together, so each leaves the text that another looks for.
 more than its own bug would hide a regression.
 """
 
-from conformance.engines.edits import Edit, Fix
+from conformance.patching.edits import Edit, Fix
 
 _SCHEDULER = "v1.core.sched.scheduler:Scheduler"
 _MANAGERS = "v1.core.single_type_kv_cache_manager"

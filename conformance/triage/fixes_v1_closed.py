@@ -1,6 +1,6 @@
 """Changes like those of fixes_v1, for the bugs that only releases before the newest three have."""
 
-from conformance.engines.edits import Edit, Fix
+from conformance.patching.edits import Edit, Fix
 
 _SCHEDULER = "v1.core.sched.scheduler:Scheduler"
 _OUTPUTS = "v1.engine.output_processor"

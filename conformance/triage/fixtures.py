@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable
 
-from conformance.engines import SettingsRefused
+from conformance.check.violations import Signature
+from conformance.errors import SettingsRefused
 from conformance.findings.results import Result
-from conformance.findings.violations import Signature
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.record import Sighting
 from conformance.run.replay import CANNOT_RUN, replay
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.triage.baseline import Baseline
-from conformance.triage.docket import Docket
 from conformance.triage.evidence import Judge
 from conformance.triage.known import known_for
+from conformance.triage.sightings import SightingTriage
 
 
 def compare_fixtures(
@@ -20,7 +20,7 @@ def compare_fixtures(
     baseline: Baseline,
     names: Iterable[str],
     result: Result,
-    docket: Docket,
+    docket: SightingTriage,
 ) -> None:
     """Of those named, the ones that either build's release is known to have."""
     signatures: dict[str, Signature] = {}

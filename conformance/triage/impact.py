@@ -6,14 +6,14 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from conformance.engines.topology import is_paired
+from conformance.check.invariants import output_isolation
+from conformance.check.violations import Signature
+from conformance.drive.topology import is_paired
 from conformance.findings.impact import Caller, Harm, Impact
 from conformance.findings.results import Finding
-from conformance.findings.violations import Signature
-from conformance.invariants import output_isolation
 from conformance.observation.profile import Feature
 from conformance.process.supervisor.supervised import SupervisedEngine
-from conformance.run import beside
+from conformance.run import in_engine_server
 from conformance.run.budget import Budget
 from conformance.run.remote import RemoteRun, run_alone
 from conformance.run.replay import CANNOT_RUN, start_for
@@ -152,7 +152,7 @@ def logprob_shift(engine: SupervisedEngine, trace: Trace) -> float | None:
         run = RemoteRun(engine, go_on=True)
         run.play(trace.ops)
         run.settle()
-        requests = run.call(beside.comparable) or ()
+        requests = run.call(in_engine_server.comparable) or ()
         kept = {name: trace.engine[name] for name in trace.engine.keys() & OF_THE_MODEL}
         plain = {**kept, "enable_prefix_caching": False}
         start_for(engine, replace(trace, front="sync", engine=plain))

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from conformance.check.violations import Signature
+from conformance.errors import BadInput, shown
 from conformance.findings.results import KnownEntry, Result
-from conformance.findings.violations import Signature
 from conformance.trace import document, values
-from conformance.trace.errors import BadInput, shown
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Expect
 from conformance.versions import in_range, may_be_in_range

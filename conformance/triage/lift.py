@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from conformance.findings.violations import Signature
-from conformance.model.caches import caches_of
+from conformance.check.caches import caches_of
+from conformance.check.violations import Signature
 from conformance.observation.profile import Profile
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.budget import Budget

@@ -9,8 +9,8 @@ from dataclasses import fields, replace
 from math import inf
 from typing import Any
 
-from conformance.engines.observable import CONNECTOR_SETTINGS
-from conformance.findings.violations import Signature
+from conformance.check.violations import Signature
+from conformance.drive.observable import CONNECTOR_SETTINGS
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.budget import Budget
 from conformance.run.replay import CANNOT_RUN, shows

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from conformance.check.violations import Signature, Violation
 from conformance.findings.results import Finding, Replay, Result
-from conformance.findings.violations import Signature, Violation
 from conformance.process.supervisor.supervised import SupervisedEngine
-from conformance.run.effects import Effect, effects_of, with_room
+from conformance.run.feature_traces import Effect, effects_of, with_room
 from conformance.run.record import Sighting
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import CANNOT_RUN, CRASHES, sighting_of, start_for

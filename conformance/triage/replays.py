@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from conformance.engines import SettingsRefused, StandInFault
+from conformance.errors import SettingsRefused, StandInFault
 from conformance.findings.results import Finding, Replay, Result
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.trace.model import Trace

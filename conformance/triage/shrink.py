@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
+from conformance.check.invariants import no_crash
 from conformance.findings.results import Finding
-from conformance.invariants import no_crash
-from conformance.model import timeline
 from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.run import timeline
 from conformance.run.budget import Budget
 from conformance.run.record import Sighting
 from conformance.run.remote import RemoteRun

@@ -6,7 +6,7 @@ The edits are of the newest release. `stored.py` says where each fault's trace i
 from pathlib import Path
 from typing import NamedTuple
 
-from conformance.engines.edits import Changes, DoesNotApply, Edit
+from conformance.patching.edits import Changes, DoesNotApply, Edit
 from conformance.triage import fixes_v0, fixes_v1, fixes_v1_closed
 from tests.faults.connectors import IN_A_CONNECTOR, IN_NIXL, IN_THE_SCHEDULER
 from tests.faults.earlier import EARLIER_EDITS

@@ -1,6 +1,6 @@
 """Faults to plant where a connector is in play, each with the invariant that must name it."""
 
-from conformance.engines.edits import Edit
+from conformance.patching.edits import Edit
 
 _SCHEDULER = "v1.core.sched.scheduler:Scheduler"
 _OURS = "conformance.backends.scripted_connector:ScriptedConnector"

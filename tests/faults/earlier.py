@@ -1,6 +1,6 @@
 """How faults are spelled in releases before the newest, where the catalog's edit does not fit."""
 
-from conformance.engines.edits import Edit
+from conformance.patching.edits import Edit
 from tests.faults.reported import aligned_again_before
 
 _SCHEDULE = "v1.core.sched.scheduler:Scheduler.schedule"

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from conformance.engines.edits import Edit
+from conformance.patching.edits import Edit
 
 RELEASE = "0.35.0"  # on which each is known to fire
 _SCHEDULER = "v1.core.sched.scheduler:Scheduler"

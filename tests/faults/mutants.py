@@ -6,7 +6,7 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
-from conformance.engines import edits
+from conformance.patching import edits
 
 _FLIPS = {
     ast.Lt: ast.GtE,

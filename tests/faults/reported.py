@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from conformance.engines.edits import Edit
+from conformance.patching.edits import Edit
 
 _SCHEDULER = "v1.core.sched.scheduler:Scheduler"
 _SCRIPTED = "conformance.backends.scripted_connector:ScriptedConnector"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import uv
 
-from conformance.engines import SettingsRefused
+from conformance.errors import SettingsRefused
 from conformance.process.supervisor import supervised
 from conformance.run.model_choice import choose_models
 from conformance.run.replay import replay

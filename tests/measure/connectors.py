@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from math import inf
 
-from conformance.engines.observable import CONNECTOR_SETTINGS
+from conformance.drive.observable import CONNECTOR_SETTINGS
 from conformance.run.model_choice import choose_models
 from conformance.run.replay import replay
 from conformance.search.search import Plan, Search

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from conformance.observation.profile import Setup
+from conformance.drive.setup import Setup
 from conformance.run.remote import RemoteRun
 from conformance.run.run import Run
 from conformance.search.search import Plan, Search

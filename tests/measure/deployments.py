@@ -14,9 +14,9 @@ import psutil
 
 from conformance.deployment import affects
 from conformance.deployment.resolve import resolve
-from conformance.deployment.words import read_words
+from conformance.deployment.serve_line import read_words
+from conformance.drive.served import BLOCK
 from conformance.findings.results import CORE_SITUATIONS
-from conformance.observation.served import BLOCK
 from conformance.search.search import Plan, Search
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import connector_in

@@ -12,12 +12,12 @@ from pathlib import Path
 import uv
 
 from conformance.cli.export import finding_meant
+from conformance.errors import BadInput
 from conformance.export import trial
 from conformance.export.case import Case
 from conformance.process.supervisor.environment import for_vllm
 from conformance.process.wire import TREE_VARIABLE
 from conformance.run.replay import replay
-from conformance.trace.errors import BadInput
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.triage.evidence import FIXES
 from conformance.versions import in_range

@@ -6,7 +6,7 @@ import tomllib
 from functools import cache
 from pathlib import Path
 
-from conformance.findings.violations import Signature
+from conformance.check.violations import Signature
 from conformance.releases.catalog import SUPPORTED
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.triage.impact import impact_of_fixture

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import uv
 
-from conformance.engines import EngineLost, SettingsRefused
+from conformance.errors import EngineLost, SettingsRefused
 from conformance.process.supervisor.environment import for_vllm
 from conformance.process.wire import TREE_VARIABLE
 from conformance.run.model_choice import choose_models

@@ -19,7 +19,7 @@ from vllm.entrypoints.cli import serve  # noqa: F401 - once, and not in each ser
 from vllm.v1.engine.core import EngineCoreProc
 
 from conformance.backends.weights import redraw_weights
-from conformance.engines.edits import Changes
+from conformance.patching.edits import Changes
 
 HOST = "127.0.0.1"
 _FORK = multiprocessing.get_context("fork")

@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from conformance.engines.topology import is_paired
+from conformance.drive.topology import is_paired
 from conformance.process.supervisor.script import run_script
 from conformance.trace.model import SCRIPTED_CONNECTOR, connector_in
 from conformance.trace.ops import OP_NAMES, Abort, Add, Finish, Step

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 
-from conformance.engines import SettingsRefused, Unsupported
+from conformance.errors import SettingsRefused, Unsupported
 from conformance.releases.catalog import release_for
 from conformance.run.replay import replay
 from conformance.trace.fixtures import shipped_fixtures

@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from random import Random
 
-from conformance.engines.precision import tolerance_for
-from conformance.invariants import output_isolation
-from conformance.observation.profile import Setup
-from conformance.run import beside
+from conformance.check.invariants import output_isolation
+from conformance.drive.setup import Setup
+from conformance.probes.precision import tolerance_for
+from conformance.run import in_engine_server
 from conformance.run.remote import RemoteRun, run_alone
 from conformance.trace.model import PRESETS
 from conformance.trace.ops import Add, Prefix, Step
@@ -56,7 +56,7 @@ def _batch(engine, model, dtype, seed):
         run.apply(Step(random.randint(1, 3)))
     run.settle()
     assert not run.stopped, list(run.sightings)
-    return run.call(beside.comparable)
+    return run.call(in_engine_server.comparable)
 
 
 def _comparable(one, other):

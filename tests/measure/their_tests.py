@@ -54,7 +54,7 @@ class Runner:
         self._names = names
 
     def pytest_runtestloop(self, session):
-        from conformance.engines import edits
+        from conformance.patching import edits
 
         mutants = runpy.run_path(_OURS / "tests/faults/mutants.py")
         faults = {name: mutants["Mutant"].named(name) for name in self._names}

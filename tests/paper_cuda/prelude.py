@@ -11,7 +11,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 from conformance.backends import accelerator, cpu_v1
 from conformance.backends.cpu_v1 import plugin
 from conformance.backends.patching import hide_module, provide_module
-from conformance.engines import loader
+from conformance.drive import loader
 from conformance.process.engine_side import fork_server
 
 install, fork = loader._install, fork_server._ForkServer.fork

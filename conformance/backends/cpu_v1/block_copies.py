@@ -12,7 +12,7 @@ from vllm.v1.worker import utils
 
 from conformance.backends.cpu_v1 import transfers
 from conformance.backends.patching import replace
-from conformance.names import has
+from conformance.probes.names import has
 
 HAS_CUDA_BRANCH = has("v1.worker.utils._copy_runs_kernel")
 

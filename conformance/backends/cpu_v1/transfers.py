@@ -20,9 +20,9 @@ from typing import Any
 import torch
 
 from conformance.backends import streams
-from conformance.backends.contract import breach
 from conformance.backends.patching import replace
-from conformance.names import has
+from conformance.probes.names import has
+from conformance.probes.stand_in_errors import breach
 
 _LONGEST_STEPS = 3
 _now = SimpleNamespace(step=0, stream=None, is_instant=False)

@@ -15,9 +15,9 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from conformance.backends.contract import Lacks
 from conformance.backends.cpu_v1 import block_copies, simple_offload, transfers
-from conformance.names import has
+from conformance.probes.names import has
+from conformance.probes.stand_in_errors import Lacks
 
 _DEFAULT_POOL_REQUESTS = 4
 

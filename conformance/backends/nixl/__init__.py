@@ -16,7 +16,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from conformance.backends.nixl import network, threads
 from conformance.backends.nixl.agent import Agent
 from conformance.backends.patching import replace
-from conformance.names import has
+from conformance.probes.names import has
 
 _PACKAGE = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
 

@@ -4,8 +4,8 @@ from bisect import bisect_right
 from itertools import accumulate
 from typing import Any
 
-from conformance.backends.contract import breach
 from conformance.backends.nixl.network import NETWORK, Copy, Piece
+from conformance.probes.stand_in_errors import breach
 
 _SELF = "NIXL_INIT_AGENT"
 _registered: dict[str, list[tuple[int, int]]] = {}  # each agent's memory: address and bytes

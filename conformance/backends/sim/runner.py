@@ -15,10 +15,10 @@ from vllm.v1.outputs import (
     ModelRunnerOutput,
 )
 
-from conformance.backends.contract import breach
 from conformance.backends.cpu_v1 import block_copies
-from conformance.names import has
 from conformance.observation.tokens import GrowingHash, MadeUpTokens
+from conformance.probes.names import has
+from conformance.probes.stand_in_errors import breach
 
 
 class _Sequence:

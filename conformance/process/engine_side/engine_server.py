@@ -12,17 +12,19 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from conformance.engines import EngineError, LeftUnfit, ResetRaised, failures, loader
-from conformance.engines.adapter import Adapter
+from conformance.drive import loader
+from conformance.drive.adapter import Adapter
+from conformance.drive.recipe import Recipe
+from conformance.drive.served import Served, ServeLine
+from conformance.drive.setup import Build, Setup
+from conformance.errors import BadInput, EngineError, LeftUnfit, ResetRaised
 from conformance.observation.events import Observation
-from conformance.observation.profile import Build, Profile, Setup
-from conformance.observation.recipe import Recipe
-from conformance.observation.served import Served, ServeLine
+from conformance.observation.profile import Profile
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
+from conformance.probes import failures
 from conformance.process.engine_side import inherited, script_runner
 from conformance.process.wire import AHEAD, BACKEND_VARIABLE, Doing, HarnessFault, Question, Wire
-from conformance.trace.errors import BadInput
 from conformance.trace.ops import Op
 
 # With Python's 700, the collector takes a twentieth of a search on `sim`.

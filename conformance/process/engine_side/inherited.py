@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from conformance.engines import loader
-from conformance.engines.edits import Changes, DoesNotApply, Edit
+from conformance.drive import loader
+from conformance.patching.edits import Changes, DoesNotApply, Edit
 from conformance.process.engine_side import source_tree
 from conformance.process.wire import TREE_VARIABLE
 

@@ -14,13 +14,13 @@ from typing import IO, Any, Protocol
 
 import psutil
 
-from conformance.engines import EngineError, failures
+from conformance.errors import BadInput, EngineError
 from conformance.observation.events import Failed
+from conformance.probes import failures
 from conformance.process.log import Reader
 from conformance.process.supervisor.environment import for_vllm
 from conformance.process.supervisor.watchdog import POLL_SECONDS, Watchdog, family
 from conformance.process.wire import AHEAD, SCRATCH_VARIABLE, Question, Wire
-from conformance.trace.errors import BadInput
 
 _LAUNCH = Path(__file__).parents[1] / "engine_side" / "launch.py"
 _OUTPUT_LIMIT = 8 << 20

@@ -5,8 +5,9 @@ It reads in the seconds that the same work takes, roughly, on one idle core.
 
 from typing import NamedTuple
 
-from conformance.engines.topology import is_spread
-from conformance.observation.profile import Build, Profile, Setup
+from conformance.drive.setup import Build, Setup
+from conformance.drive.topology import is_spread
+from conformance.observation.profile import Profile
 
 
 class _Prices(NamedTuple):

@@ -4,7 +4,7 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import NamedTuple
 
-from conformance.engines import EngineLost
+from conformance.errors import EngineLost
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.process.wire import CANNOT_TELL
 

@@ -10,20 +10,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from conformance.engines import EngineError, EngineLost, LeftUnfit, ResetRaised, SettingsRefused
-from conformance.engines.edits import Edit
-from conformance.engines.observable import refuse_unfit
-from conformance.engines.renames import Rename
-from conformance.engines.settings import explained
-from conformance.engines.topology import needs_own_process
+from conformance.drive.observable import refuse_unfit
+from conformance.drive.recipe import Recipe
+from conformance.drive.served import Served, ServeLine
+from conformance.drive.setup import Build, Devices, Setup
+from conformance.drive.topology import needs_own_process
+from conformance.errors import EngineError, EngineLost, LeftUnfit, ResetRaised, SettingsRefused
 from conformance.extensions import ADDED
-from conformance.names import RENAMES_VARIABLE, VERSION_VARIABLE
-from conformance.observation.profile import Build, Devices, Profile, Setup
-from conformance.observation.recipe import Recipe
-from conformance.observation.served import Served, ServeLine
+from conformance.observation.profile import Profile
+from conformance.patching.edits import Edit
+from conformance.probes.names import RENAMES_VARIABLE, VERSION_VARIABLE
+from conformance.probes.renames import Rename
+from conformance.probes.settings import explained
 from conformance.process.supervisor.child import Child, ChildLost
 from conformance.process.supervisor.effort import Effort
-from conformance.process.supervisor.visit import BRIEF_CALL_HANGS, Visit
+from conformance.process.supervisor.remote_call import BRIEF_CALL_HANGS, Visit
 from conformance.process.wire import TREE_VARIABLE
 from conformance.trace.model import PRESETS
 

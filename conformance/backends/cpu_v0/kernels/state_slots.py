@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from conformance.backends.contract import breach
+from conformance.probes.stand_in_errors import breach
 
 # vLLM gives this index to a sequence that the kernels must skip.
 _PADDING = -1

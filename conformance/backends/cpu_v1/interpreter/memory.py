@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from conformance.backends.contract import breach
+from conformance.probes.stand_in_errors import breach
 
 ELEMENT_TYPES: dict[torch.dtype, type[np.generic]] = {
     torch.bool: np.bool_,

@@ -12,10 +12,10 @@ import torch
 from vllm.model_executor.layers.mamba.ops import mamba_ssm, ssd_combined
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
-from conformance.backends.contract import breach
 from conformance.backends.cpu_v1.kernels.arrays import Array, silu, softplus, view
 from conformance.backends.patching import replace
-from conformance.names import has
+from conformance.probes.names import has
+from conformance.probes.stand_in_errors import breach
 
 
 def install() -> None:

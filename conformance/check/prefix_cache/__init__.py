@@ -1,0 +1,1 @@
+"""What the prefix cache holds, which hits and loads it owes, and what it may evict."""

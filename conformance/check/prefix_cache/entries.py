@@ -1,0 +1,56 @@
+"""What the prefix cache says of its blocks, beside what the shadow memory finds in them.
+
+A doubt is no violation: vLLM may have dropped the entry unseen. It tells the search which prompt
+to send, and only a request that then reads the block makes a finding.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from conformance.check.block_contents import Content, Memory, Sequence
+from conformance.check.caches.base import Cache
+from conformance.observation.events import Published
+
+
+class CacheEntry(NamedTuple):
+    """A block has the end of this request's first so many tokens."""
+
+    name: str
+    group: int
+    length: int
+
+
+class CacheEntries:
+    def __init__(self, caches: tuple[Cache, ...], memory: Memory) -> None:
+        self._caches, self._memory = caches, memory
+        self._claims: dict[int, CacheEntry] = {}
+        self._found_right: dict[int, Content] = {}
+
+    def publish(self, event: Published) -> None:
+        for block, length in event.ends or event.parts:
+            self._claims[block] = CacheEntry(event.name, event.group, length)
+            self._found_right.pop(block, None)
+
+    def reuse(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._claims.pop(block, None)
+
+    def clear(self) -> None:
+        self._claims.clear()
+
+    def doubted(self, tokens_of: Callable[[str], list[int]]) -> Iterator[CacheEntry]:
+        """Each once. One that goes beyond the tokens that are known waits for them."""
+        for block, claim in list(self._claims.items()):
+            content = self._memory.content(block)
+            if content is self._found_right.get(block):
+                continue
+            if not 0 < claim.length <= len(tokens := tokens_of(claim.name)):
+                continue
+            # A hit that ends with an attention chunk reads nothing of it.
+            own = list(self._caches[claim.group].hit_needs(claim.length))[-1:]
+            reader = Sequence(claim.name, tokens, 0, 0)
+            if all(self._memory.has(block, claim.group, reader, n.start, n.end) for n in own):
+                self._found_right[block] = content
+            else:
+                del self._claims[block]
+                yield claim

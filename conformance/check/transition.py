@@ -1,0 +1,121 @@
+"""The ledger's account of one transition, and of the end of the drain."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from conformance.check.block_contents import Clash
+from conformance.check.encoder import Encoding
+from conformance.check.limits import Excess
+from conformance.check.prefix_cache.eviction import EarlyEviction, LostHit
+from conformance.check.requests import Call, Request
+from conformance.check.scheduling_order import OutOfTurn
+from conformance.check.shadow_memory import BadRead
+from conformance.check.transfers.base import Completion
+from conformance.observation.events import (
+    Event,
+    Failed,
+    FreeCalled,
+    Moved,
+    Output,
+    Received,
+    Released,
+    Work,
+)
+from conformance.observation.snapshot import Snapshot
+from conformance.observation.tokens import Tokens
+from conformance.trace.ops import OP_NAMES, Abort, Add, Op, ResetPrefixCache, Step
+
+
+def sort_of(op: Op) -> str:
+    return "abort in step" if isinstance(op, Abort) and op.mid_step else OP_NAMES[type(op)]
+
+
+class Answer(NamedTuple):
+    """An output, and where its call stood when it came."""
+
+    call: Call
+    output: Output
+    was_open: bool
+    earlier: Tokens  # what the same child had been given before
+    asked: Add
+    context: int
+    answered_tokens: int
+    was_sampled: bool  # its new tokens are among those that the worker sampled for the child
+    made_up: Sequence[int]  # on `sim`, what its new tokens should be, but for a stop token
+    is_to_last_input: bool  # of those given so far
+    answered: int  # inputs, before it
+
+
+class Transition:
+    """What the latest operation did. What is rare has its default on the class, which is cheap."""
+
+    call: Call | None = None
+    legal = True
+    is_silent = False  # no probe fired, though the call may have failed
+    failure: Failed | None = None
+    is_resetting = False  # the prefix cache, and that has not returned
+    decided = False
+    is_answered = False  # the scheduler has had an output since it last decided
+    executed = False  # the worker received a batch, which may be empty
+    ran = False  # the model
+    advanced = False
+    accepted_drafts = 0
+    acquired = 0  # units of any pool
+    freed = 0  # blocks that were given back, less those that were taken for new content
+    loads_begun = 0  # by its latest decision
+    changed_rights = False  # what some request may hold, or must, is not as before
+    ids_taken_by: str | None = None
+    # Ended requests that may have been delivered or lost. The others are as they were.
+    in_question: Sequence[Request] = ()
+    dismissed: Sequence[Request] = ()  # live when a pause aborted everything
+    encoding: Encoding | None = None
+    bad_reads: tuple[BadRead, ...] = ()
+    clashes: tuple[Clash, ...] = ()
+    lost_hits: tuple[LostHit, ...] = ()
+    short_repeats: tuple[LostHit, ...] = ()
+    short_reloads: tuple[LostHit, ...] = ()
+    early_evictions: tuple[EarlyEviction, ...] = ()
+    out_of_turn: tuple[OutOfTurn, ...] = ()
+    excesses: tuple[Excess, ...] = ()
+    unzeroed: tuple[tuple[str, int], ...] = ()  # a request, and a block
+    preempted: tuple[Request, ...] = ()
+    moved: tuple[Moved, ...] = ()
+    was_transferring = False
+    looked_up: frozenset[Request] = frozenset()
+    from_connector: tuple[Event, ...] = ()
+    between_engines: tuple[Event, ...] = ()
+    ran_on_bad_load: tuple[Request, ...] = ()
+    completions: tuple[Completion, ...] = ()
+    untold_ranks: tuple[tuple[str, int], ...] = ()  # of a name that others got
+    received: tuple[Received, ...] = ()
+    strays: tuple[Output, ...] = ()
+    over_released: tuple[tuple[Released, int], ...] = ()
+    repeated_frees: tuple[FreeCalled, ...] = ()
+
+    def __init__(self, op: Op, before: Snapshot, tokens: Tokens = ()) -> None:
+        self.op, self.before, self.tokens = op, before, tokens
+        self.work: list[Work] = []
+        self.answers: list[Answer] = []
+        self.ended: list[Request] = []
+        self.delivered: list[tuple[str, Request | None]] = []
+
+    @property
+    def at_fault(self) -> Op:
+        """For a failure. The reset that a pause makes is one like any other, whenever it comes."""
+        return ResetPrefixCache(force=True) if self.is_resetting else self.op
+
+    @property
+    def sort(self) -> str:
+        if type(self.op) is not Step:
+            return sort_of(self.op)
+        if not self.ran:
+            return "idle step"
+        return "step" if self.decided else "multi-step"
+
+
+class Drained(NamedTuple):
+    """What is left once everything has ended and one fresh request has passed through."""
+
+    snapshot: Snapshot
+    fresh: Call
+    tables: Mapping[str, tuple[str, ...]]

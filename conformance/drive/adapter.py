@@ -1,0 +1,139 @@
+"""What the V0 and V1 adapters share: turning one call into one observation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from conformance.drive.recipe import Recipe
+from conformance.errors import Unsupported
+from conformance.observation.events import Admitted, Called, Event, Failed, Observation, Output
+from conformance.observation.profile import Feature, Profile
+from conformance.observation.snapshot import Snapshot
+from conformance.observation.tokens import Tokens
+from conformance.probes import failures, request_tables
+from conformance.trace.ops import DELTA, OP_NAMES, STOP_TOKEN, Add, Append, Op
+
+# Two are enough to tell a near tie from a wrong token.
+LOGPROBS = 2
+# Of a pooled vector. A wrong state moves all of them.
+_COMPONENTS = 8
+
+
+class Adapter(ABC):
+    profile: Profile
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        # For each request with delta outputs, each child's tokens and logprobs so far.
+        self._deltas: dict[str, dict[int, tuple[Tokens, list[Any]]]] = {}
+        self._compiling: dict[str, list[str]] = {}  # the engine's names for each such request
+
+    def apply(self, op: Op, tokens: Tokens) -> Observation:
+        self.events[:] = [Called(op, tokens)]
+        if type(op) is Add:
+            self._deltas.pop(op.id, None)
+            if op.outputs == DELTA:
+                self._deltas[op.id] = {}
+        try:
+            self._call(op, tokens)
+            snapshot = self._snapshot()
+        except Exception as error:  # noqa: BLE001 - whatever vLLM raises is the observation
+            failure = self._failure(error)
+            # An input that was turned down before any probe fired leaves an engine fit to go on.
+            is_silent = len(self.events) == 1
+            refused = isinstance(op, Add | Append) and is_silent and failure.how != "exit"
+            self.events.append(failure)
+            return Observation(tuple(self.events), self._snapshot() if refused else None)
+        if type(op) is Add and op.grammar:
+            self._compiling[op.id] = [each.name for each in self.events if type(each) is Admitted]
+        # A worker's exception is reported when the worker is read, and not raised.
+        is_sound = Failed not in map(type, self.events)
+        return Observation(tuple(self.events), snapshot if is_sound else None)
+
+    def turn_to(self, prefill: bool) -> "Adapter":
+        """Of a pair, that engine."""
+        return self
+
+    def recipe(self) -> Recipe | None:
+        """Where the scheduler is V1's, and in this process."""
+        return None
+
+    def _failure(self, error: Exception) -> Failed:
+        return failures.failed(error)
+
+    def _note_outputs(self, request_outputs: Iterable[Any]) -> None:
+        if self.profile.pools:
+            self.events += map(_pooled, request_outputs)
+            return
+        for output in request_outputs:
+            so_far = self._deltas.get(output.request_id)
+            for child in output.outputs:
+                tokens, logprobs = tuple(child.token_ids), child.logprobs or ()
+                if so_far is not None:
+                    # Joined as a client joins them, so that every kind gets the same checks.
+                    earlier, earlier_logprobs = so_far.get(child.index, ((), []))
+                    tokens, logprobs = earlier + tokens, [*earlier_logprobs, *logprobs]
+                    so_far[child.index] = tokens, logprobs
+                reason = child.finish_reason
+                finished = output.finished and child is output.outputs[-1]
+                given = Output(output.request_id, child.index, tokens, reason, finished)
+                self.events.append(_completed(given, output, logprobs) if reason else given)
+
+    @abstractmethod
+    def reset(self) -> Snapshot: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _call(self, op: Op, tokens: Tokens) -> None: ...
+
+    @abstractmethod
+    def _snapshot(self) -> Snapshot: ...
+
+    @abstractmethod
+    def whole_snapshot(self) -> Snapshot: ...
+
+    @abstractmethod
+    def tables_holding(self, names: Collection[str]) -> request_tables.Tables: ...
+
+
+def _completed(given: Output, output: Any, tops: Iterable[Any]) -> Output:
+    logprobs = ({token: p.logprob for token, p in top.items()} for top in tops)
+    echo = tuple(output.prompt_token_ids)
+    # The oldest of V0's releases lack it. A V1 build that did would have been refused.
+    cached = getattr(output, "num_cached_tokens", None)
+    return given._replace(logprobs=tuple(logprobs), prompt=echo, cached=cached)
+
+
+def _pooled(output: Any) -> Output:
+    """It has no reason. One that was aborted is empty."""
+    data = output.outputs.data
+    rows = data.reshape(-1, data.shape[-1])[:, :_COMPONENTS].tolist() if data.numel() else ()
+    reason, echo = "stop" if rows else "abort", tuple(output.prompt_token_ids)
+    vectors = tuple(map(tuple, rows))
+    return Output(output.request_id, 0, (), reason, output.finished, (), echo, vectors)
+
+
+def unhandled(op: Op) -> Unsupported:
+    return Unsupported(f"this engine's adapter has no {OP_NAMES.get(type(op), op)} operation")
+
+
+def sampling_arguments(
+    add: Add, profile: Profile, vocabulary: int, late_stop: Callable[[int], dict[str, Any]]
+) -> dict[str, Any]:
+    """Greedy and deaf to the end-of-text token, so that the trace decides how a request ends."""
+    arguments: dict[str, Any] = {
+        "max_tokens": add.max_tokens,
+        "ignore_eos": True,
+        "detokenize": False,
+    }
+    if add.stops_at:
+        if Feature.LATE_STOP in profile.features:
+            arguments |= {"stop_token_ids": [STOP_TOKEN], **late_stop(add.stops_at)}
+        else:
+            arguments["stop_token_ids"] = list(range(vocabulary))
+    logprobs = Feature.LOGPROBS in profile.features
+    if add.n > 1:
+        return {**arguments, "n": add.n, "temperature": 1.0, "seed": 0}
+    return {**arguments, "temperature": 0.0, "logprobs": LOGPROBS if logprobs else None}

@@ -1,0 +1,27 @@
+"""The engine under test, as a `Run` sees it."""
+
+from collections.abc import Collection
+from typing import Protocol
+
+from conformance.observation.events import Observation
+from conformance.observation.profile import Profile
+from conformance.observation.snapshot import Snapshot
+from conformance.observation.tokens import Tokens
+from conformance.trace.ops import Op
+
+
+class Engine(Protocol):
+    @property
+    def profile(self) -> Profile: ...
+
+    def whole_snapshot(self) -> Snapshot:
+        """With every unit of every pool read."""
+
+    def turn_to(self, prefill: bool) -> None:
+        """Of a pair, make that engine the one that is called."""
+
+    def apply(self, op: Op, tokens: Tokens) -> Observation:
+        """Make one transition: add one request, take one step, and so on."""
+
+    def tables_holding(self, names: Collection[str]) -> dict[str, tuple[str, ...]]:
+        """Each of the engine's tables that holds any of these requests, and which."""

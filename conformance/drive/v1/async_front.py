@@ -1,0 +1,274 @@
+"""Drive V1's `AsyncLLM` and its core process, as `vllm serve` runs them.
+
+The event loop runs only inside a transition, and until nothing in it is ready. The core's outputs
+reach the front end's queue when the trace lets them.
+"""
+
+import asyncio
+import pickle
+from collections.abc import Awaitable, Collection
+from typing import Any
+
+from vllm import AsyncEngineArgs
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.core import EngineCoreProc
+from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
+from vllm.v1.engine.output_processor import OutputProcessor
+
+from conformance.drive.adapter import Adapter, unhandled
+from conformance.drive.setup import Setup
+from conformance.drive.v1 import crash_file, front, step_control
+from conformance.drive.v1.streams import LateSession, Stream
+from conformance.observation.events import Event, Failed, Output
+from conformance.observation.snapshot import Snapshot
+from conformance.observation.tokens import Tokens
+from conformance.probes import failures, request_tables
+from conformance.probes.hooks import recipes_of, watch
+from conformance.probes.names import whichever
+from conformance.probes.v1.worker import WorkerOptions
+from conformance.trace.ops import (
+    ABORT_ALL,
+    KEEP,
+    Abort,
+    Add,
+    Append,
+    Compile,
+    EndInput,
+    FailCopy,
+    LoadAdapter,
+    Op,
+    Pause,
+    Read,
+    RemoveAdapter,
+    ResetPrefixCache,
+    Resume,
+    Step,
+    Transfer,
+)
+
+
+def _lets_outputs_arrive(op: Op) -> bool:
+    if isinstance(op, Step):
+        return not op.hold
+    if isinstance(op, Pause):
+        return op.mode == ABORT_ALL
+    return isinstance(op, Abort) and op.mid_step
+
+
+class AsyncAdapter(Adapter):
+    _seen: Snapshot
+
+    def __init__(self, setup: Setup, base: dict[str, object], options: WorkerOptions) -> None:
+        super().__init__()
+        EngineCoreProc.run_engine_core = staticmethod(step_control.run_core)
+        self._loop = asyncio.new_event_loop()
+        self._streams: dict[str, Stream] = {}
+        self._background: list[asyncio.Future[Any]] = []
+        self._in_transit: list[Any] = []
+        self._pausing: asyncio.Future[Any] | None = None
+        self._has_sent = self._is_asleep = False
+        with recipes_of(OutputProcessor) as self._recipes:
+            arguments = AsyncEngineArgs(**front.engine_arguments(setup, base))
+            self._engine = AsyncLLM.from_engine_args(arguments)
+        self._watch_link(self._engine.engine_core)
+        takes_bias = front.takes_logit_bias(self._engine)
+        for_profile = (setup, front.AVAILABLE, options.computes, takes_bias)
+        self.profile = self._run(self._ask("attach", options, *for_profile))
+        # It asks the core the first time, which must not fall inside a transition.
+        self._run(self._engine.get_supported_tasks())
+
+    def reset(self) -> Snapshot:
+        try:
+            self._run(self._reset())
+        except Exception:
+            # The core knows whether it was a probe that failed.
+            crash_file.take()
+            raise
+        return self._seen
+
+    def close(self) -> None:
+        self._engine.shutdown()
+
+    def tables_holding(self, names: Collection[str]) -> request_tables.Tables:
+        in_core = self._run(self._ask("tables_holding", names))
+        return request_tables.joined(
+            (request_tables.tables_holding((self._engine,), names), in_core)
+        )
+
+    def _watch_link(self, client: Any) -> None:
+        self._client, self._dead = client, self._loop.create_future()
+        (self._core_process,) = client.resources.engine_manager.processes
+        self._hand_over = client.outputs_queue.put_nowait
+
+        def arriving(outputs: object) -> None:
+            if not isinstance(outputs, Exception):
+                self._in_transit.append(outputs)
+            elif not self._dead.done():
+                self._dead.set_result(outputs)
+
+        client.outputs_queue.put_nowait = arriving
+        watch(client, "_send_input", before=lambda: setattr(self, "_has_sent", True))
+
+    async def _reset(self) -> None:
+        for stream in self._streams.values():
+            stream.hang_up()
+        for task in filter(None, (*self._background, self._engine.output_handler)):
+            task.cancel()
+        await self._quiesce()
+        _, self._seen = await self._ask("reset")
+        self._streams, self._background = {}, []
+        self._pausing, self._is_asleep = None, False
+        self._in_transit.clear()
+        self._engine.output_handler = None
+        self._engine.output_processor = self._recipes[OutputProcessor]()
+        front.restart_suffixes()
+
+    def _call(self, op: Op, tokens: Tokens) -> None:
+        self._run(self._transition(op, tokens))
+
+    async def _transition(self, op: Op, tokens: Tokens) -> None:
+        observed = None
+        if isinstance(op, Step):
+            observed = await self._ask("step", False)
+        else:
+            if isinstance(op, Abort) and op.mid_step:
+                await self._ask("step", True)
+            await self._act(op, tokens)
+            await self._quiesce()
+        self._take(observed or await self._ask("observe"))
+        if self._pausing and not self._pausing.done():
+            # The core ends a pause between two steps.
+            self._take(await self._ask("observe"))
+        if _lets_outputs_arrive(op):
+            while self._in_transit:
+                self._hand_over(self._in_transit.pop(0))
+        self._has_sent = False
+        await self._quiesce()
+        # The front end may answer an output with an abort.
+        if self._has_sent:
+            self._take(await self._ask("observe"))
+        late = [each for each in self._streams.values() if isinstance(each, LateSession)]
+        self.events += filter(None, (each.received for each in late))
+        self._raise_what_clients_got()
+
+    async def _act(self, op: Op, tokens: Tokens) -> None:
+        match op:
+            case Add():
+                params = front.params_for(op, self.profile, self._engine)
+                if earlier := self._streams.get(op.id):
+                    # Left to the garbage collector, it would abort its ID in some later example.
+                    self._background.append(earlier.task)
+                kind = LateSession if op.resumable and not op.reads else Stream
+                self._streams[op.id] = kind(self._engine, op, tokens, params, self._note_output)
+                if op.hang_up_after is not None:
+                    for _ in range(op.hang_up_after):
+                        await asyncio.sleep(0)
+                    self._streams[op.id].hang_up()
+            case Append():
+                stream = self._streams[op.id]
+                asked = op.continuing(stream.add)
+                stream.append(tokens, front.params_for(asked, self.profile, self._engine))
+            case EndInput():
+                self._streams[op.id].end_input()
+            case Compile():
+                await self._ask("compile", self._compiling.pop(op.id), op.fails)
+            case Transfer():
+                await self._ask("end_transfer", op)
+            case FailCopy():
+                await self._ask("fail_copy", op)
+            case LoadAdapter():
+                await self._while_alive(self._engine.add_lora(front.adapter_request(op.adapter)))
+            case RemoveAdapter():
+                await self._while_alive(self._engine.remove_lora(op.adapter))
+            case Read():
+                if op.id in self._streams:
+                    self._streams[op.id].read()
+            case Abort(hang_up=True):
+                if op.id in self._streams:
+                    self._streams[op.id].hang_up()
+            case Abort():
+                await self._engine.abort(op.id)
+            case ResetPrefixCache():
+                await self._while_alive(self._engine.reset_prefix_cache(op.force, op.offloaded))
+            case Pause():
+                # It is answered once the steps in flight are done, which later operations take.
+                self._background.append(pausing := asyncio.ensure_future(self._pause(op)))
+                self._pausing = pausing if op.clears else None
+                self._is_asleep |= op.sleep
+            case Resume() if self._is_asleep:
+                self._is_asleep = False
+                await self._while_alive(self._engine.wake_up())
+            case Resume():
+                await self._while_alive(self._engine.resume_generation())
+            case _:
+                raise unhandled(op)
+
+    def _pause(self, op: Pause) -> Any:
+        if op.sleep:
+            return self._client.sleep_async(level=1, mode=op.mode)
+        # The scheduler's own pause queues new requests in every mode, as a sleep does.
+        pause = "pause_scheduler_async"
+        if op.mode == KEEP:
+            pause = whichever("AsyncMPClient", "pause_generation_async", pause)
+        return getattr(self._client, pause)(mode=op.mode, clear_cache=op.clear_cache)
+
+    def _note_output(self, output: Any) -> None:
+        self._note_outputs((output,))
+
+    def _take(self, observed: tuple[list[Event], Snapshot]) -> None:
+        events, self._seen = observed
+        self.events += events
+
+    def _raise_what_clients_got(self) -> None:
+        ended = [name for name, stream in self._streams.items() if stream.task.done()]
+        failed = (name for name in ended if self._streams[name].has_failed)
+        self.events += (Output(name, 0, (), "error", True) for name in failed)
+        tasks = [self._streams.pop(name).task for name in ended]
+        errors = [
+            t.exception() for t in (*tasks, *self._background) if t.done() and not t.cancelled()
+        ]
+        for error in filter(None, errors):
+            raise (error.__cause__ or error) if isinstance(error, EngineGenerateError) else error
+
+    def _snapshot(self) -> Snapshot:
+        return self._seen
+
+    def whole_snapshot(self) -> Snapshot:
+        self._take(self._run(self._ask("observe", True)))
+        return self._seen
+
+    def _failure(self, error: Exception) -> Failed:
+        if failure := self._cores_failure():
+            return failure
+        if self._dead.done() or isinstance(error, EngineDeadError):
+            self._core_process.join(10)
+            if status := self._core_process.exitcode:
+                return failures.exited(status, "the core")
+        return super()._failure(error)
+
+    def _cores_failure(self) -> Failed | None:
+        if not (word := crash_file.take()):
+            return None
+        *events, failure = word
+        self.events += events
+        assert isinstance(failure, Failed)
+        return failure
+
+    def _run(self, work: Awaitable[Any]) -> Any:
+        return self._loop.run_until_complete(work)
+
+    async def _ask(self, method: str, *arguments: object) -> Any:
+        call = self._client.call_utility_async(step_control.CALL, pickle.dumps((method, arguments)))
+        return pickle.loads(await self._while_alive(call))
+
+    async def _while_alive(self, call: Awaitable[Any]) -> Any:
+        answer = asyncio.ensure_future(call)
+        await asyncio.wait((answer, self._dead), return_when=asyncio.FIRST_COMPLETED)
+        if not answer.done():
+            raise self._dead.result()
+        return answer.result()
+
+    async def _quiesce(self) -> None:
+        """Yield to the loop, without waiting, until no other task can run."""
+        while self._loop._ready:  # type: ignore[attr-defined]
+            await asyncio.sleep(0)

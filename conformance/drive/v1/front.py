@@ -1,0 +1,135 @@
+"""What V1's two fronts share."""
+
+import itertools
+import sys
+from copy import deepcopy
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from vllm import EngineArgs, PoolingParams, SamplingParams
+from vllm.config import KVEventsConfig, KVTransferConfig
+from vllm.exceptions import VLLMValidationError
+from vllm.lora.request import LoRARequest
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from vllm.v1.engine import input_processor
+
+from conformance.backends import models
+from conformance.drive.adapter import sampling_arguments
+from conformance.drive.setup import Setup
+from conformance.drive.topology import has_worker_processes
+from conformance.drive.v1 import images
+from conformance.drive.v1.embeds import embedded_prompt
+from conformance.observation.profile import Profile
+from conformance.observation.tokens import Tokens
+from conformance.probes import settings
+from conformance.probes.v1 import worker
+from conformance.trace.model import SCRIPTED_CONNECTOR
+from conformance.trace.ops import CUMULATIVE, DELTA, FINAL, PENALTY, STOP_TOKEN, Add
+
+AVAILABLE = settings.names_of(EngineArgs)
+_MODULE = "kv_connector_module_path"
+_SCRIPTED = "conformance.backends.scripted_connector"  # older releases lack what it imports
+# In the presets' tokenizer: an even token and then an odd one, for as long as it is asked.
+_EVEN, _ODD = ("".join(map(chr, range(0x4E00 + first, 0x4F00, 2))) for first in (8, 9))
+# No token can complete it. Once complete, it would allow the end of text, and then anything.
+_GRAMMAR = f"([{_EVEN}][{_ODD}])*#"
+_OUTPUT_KINDS = {
+    CUMULATIVE: RequestOutputKind.CUMULATIVE,
+    DELTA: RequestOutputKind.DELTA,
+    FINAL: RequestOutputKind.FINAL_ONLY,
+}
+
+
+def engine_arguments(setup: Setup, base: dict[str, object]) -> dict[str, object]:
+    given = {name: value for name, value in setup.settings.items() if name in AVAILABLE}
+    if given.get("enable_prefix_caching") and "mamba_cache_mode" in AVAILABLE:
+        # Some releases default to a mode that later ones dropped, and that is not modelled.
+        given.setdefault("mamba_cache_mode", "align")
+    if isinstance(transfer := given.get("kv_transfer_config"), dict):
+        # vLLM writes into it.
+        ours = {_MODULE: _SCRIPTED, "kv_role": "kv_both"}
+        implied = ours if transfer.get("kv_connector") == SCRIPTED_CONNECTOR else {}
+        given["kv_transfer_config"] = KVTransferConfig(**implied | _importable(deepcopy(transfer)))
+    if isinstance(events := given.get("kv_events_config"), dict):
+        given["kv_events_config"] = KVEventsConfig(**events)
+    if isinstance(speculation := given.get("speculative_config"), dict):
+        given["speculative_config"] = models.with_drafter(setup.model, speculation)
+    if has_worker_processes(setup.settings):
+        given["worker_extension_cls"] = f"{worker.__name__}.{worker.Extension.__name__}"
+        given["distributed_executor_backend"] = "mp"
+    return {**base, **given}
+
+
+def _importable(transfer: dict[str, Any]) -> dict[str, Any]:
+    """A cached release cannot import a user's connector, so its file may be named instead."""
+    if str(module := transfer.get(_MODULE, "")).endswith(".py"):
+        path = Path(module).absolute()
+        sys.path += {str(path.parent)}.difference(sys.path)
+        transfer[_MODULE] = path.stem
+    return transfer
+
+
+def prompt_of(tokens: Tokens, add: Add, engine: Any) -> dict[str, object]:
+    prompt: dict[str, object] = {"type": "token", "prompt_token_ids": list(tokens)}
+    if add.embeds:
+        prompt = embedded_prompt(tokens, add, engine.model_config)
+    if add.salt:
+        prompt["cache_salt"] = str(add.salt)
+    return prompt | images.prompt_fields(add.images) if add.images else prompt
+
+
+def routing_of(add: Add) -> dict[str, object]:
+    """The arguments that every way of adding a request takes."""
+    lora = adapter_request(add.adapter) if add.adapter else None
+    return {"priority": add.priority, "lora_request": lora}
+
+
+def adapter_request(number: int) -> Any:
+    return LoRARequest(name := f"adapter-{number}", number, lora_path=name)
+
+
+def params_for(add: Add, profile: Profile, engine: Any) -> Any:
+    if profile.pools:
+        return PoolingParams(task="token_embed" if add.per_token else "embed")
+    vocabulary = engine.model_config.get_vocab_size()
+    arguments = sampling_arguments(add, profile, vocabulary, _stop_at)
+    if add.stops_on_string:
+        # Every token is forced, and the string is so many of them.
+        text = engine.get_tokenizer().decode([STOP_TOKEN] * (add.stops_at or 1))
+        arguments |= {"stop": [text], "stop_token_ids": [], "min_tokens": 0, "detokenize": True}
+    if add.grammar:
+        arguments["structured_outputs"] = StructuredOutputsParams(regex=_GRAMMAR)
+    if add.is_scripted:
+        arguments["extra_args"] = import_module(_SCRIPTED).params_for(add)
+    if add.reports_hits:
+        arguments["extra_args"] = arguments.get("extra_args", {}) | {"kv_cache_report_mode": "full"}
+    if add.skips_cache:
+        arguments["skip_reading_prefix_cache"] = True
+    if add.penalties:
+        arguments |= {"frequency_penalty": PENALTY, "presence_penalty": PENALTY}
+    return SamplingParams(**arguments, output_kind=_OUTPUT_KINDS[add.outputs])
+
+
+def _stop_at(position: int) -> dict[str, Any]:
+    """min_tokens bars the stop token until its position, and then the bias forces it."""
+    return {"min_tokens": position - 1, "logit_bias": {STOP_TOKEN: 100.0}}
+
+
+def takes_logit_bias(engine: Any) -> bool:
+    """Some releases refuse it, or min_tokens, under speculative decoding."""
+    params = SamplingParams(detokenize=False, min_tokens=1, logit_bias={8: 1.0})
+    prompt = prompt_of((8,), Add("trial", 1, 1), engine)
+    try:
+        engine.input_processor.process_inputs(
+            "trial", prompt, params, supported_tasks=("generate",)
+        )
+    except (ValueError, VLLMValidationError):
+        return False
+    return True
+
+
+def restart_suffixes() -> None:
+    """vLLM ends each ID at random. Ours count, so that a replay sorts them as the search did."""
+    suffixes = (f"{number:08x}" for number in itertools.count())
+    input_processor.random_uuid = suffixes.__next__

@@ -1,0 +1,79 @@
+"""What a V1 release offers, and which adapter drives it."""
+
+from functools import partial
+from typing import Any
+
+from vllm import ModelRegistry
+from vllm.v1.executor.multiproc_executor import WorkerProc
+
+from conformance.backends import accelerator, models
+from conformance.backends.adapters import serve_seeded_adapters
+from conformance.backends.weights import redraw_weights
+from conformance.drive.adapter import Adapter
+from conformance.drive.observable import CONNECTOR_SETTINGS
+from conformance.drive.setup import Build, Setup
+from conformance.drive.topology import is_paired
+from conformance.drive.v1 import crash_file
+from conformance.drive.v1.async_front import AsyncAdapter
+from conformance.drive.v1.front import AVAILABLE
+from conformance.drive.v1.sync_front import SyncAdapter
+from conformance.errors import StartCrashed
+from conformance.observation.events import Failed
+from conformance.probes.names import has
+from conformance.probes.v1.connectors import any_connector, offloading
+from conformance.probes.v1.worker import WorkerOptions
+from conformance.trace.model import FRONTS
+
+_MOST_SIM_WORKERS = 8
+_GEMMA_4 = "Gemma4ForCausalLM"
+
+
+def _architectures() -> set[str]:
+    names = set(ModelRegistry.get_supported_archs())
+    # Today's transformers gives Gemma 4 a config for each layer, which older releases cannot read.
+    return names if has("ModelArchitectureConfig.__getitem__") else names - {_GEMMA_4}
+
+
+def describe(version: str, backend: str) -> Build:
+    is_observable = offloading.is_observable() and any_connector.is_observable()
+    tunable = AVAILABLE if is_observable else AVAILABLE - CONNECTOR_SETTINGS
+    return Build(
+        version=version,
+        backend=backend,
+        fronts=FRONTS,
+        presets=models.presets_among(_architectures()),
+        settings=AVAILABLE,
+        # On a device each drafter compiles kernels of its own, and we have never run one there.
+        tunable=tunable - {"speculative_config"} if backend == "gpu" else tunable,
+        slow_batches=backend == "cpu",
+        has_core_process=True,
+        most_workers={"sim": _MOST_SIM_WORKERS, "cpu": 1}.get(backend) or accelerator.count(),
+    )
+
+
+def _seed_weights(of_model: bool, of_adapters: bool, worker: Any) -> None:
+    if of_model:
+        redraw_weights(worker.get_model())
+    if of_adapters and worker.vllm_config.lora_config:
+        serve_seeded_adapters(worker.model_runner.lora_manager)
+
+
+def start(setup: Setup, base: dict[str, object], backend: str, probe: str | None) -> Adapter:
+    computes = backend != "sim"
+    seeding = partial(_seed_weights, base.get("load_format") == "dummy", not probe)
+    options = WorkerOptions(computes, probe, seeding if computes else None)
+    crash_file.listen()
+    crash_file.leave_if_start_fails(WorkerProc)
+    try:
+        if is_paired(setup.settings):
+            # Older releases lack what it imports.
+            from conformance.drive.v1.pair import start_pair
+
+            return start_pair(setup, base, options)
+        return (AsyncAdapter if setup.front == "async" else SyncAdapter)(setup, base, options)
+    except Exception:
+        # Of another process's failure, vLLM tells this one only that there was one.
+        for failure in crash_file.take()[-1:]:
+            assert isinstance(failure, Failed)
+            raise StartCrashed(failure) from None
+        raise

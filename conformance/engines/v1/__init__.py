@@ -1,1 +1,0 @@
-"""The adapter for vLLM's V1 engine."""

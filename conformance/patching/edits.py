@@ -1,0 +1,130 @@
+"""Change a piece of a loaded vLLM function, in memory. No file is touched."""
+
+import inspect
+from collections.abc import Iterable
+from importlib import import_module
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from conformance.patching import renamed_code, sources
+
+
+class Edit(NamedTuple):
+    function: str  # module:Class.method, below vllm unless it is one of our stand-ins
+    old: str
+    new: str
+    otherwise: "Edit | None" = None  # for a release that lacks the function or the text
+
+
+class Fix(NamedTuple):
+    edits: tuple[Edit, ...]
+    tested_on: tuple[str, ...]  # releases on which a test holds that it cures its fixture
+
+
+class DoesNotApply(Exception):
+    """This build lacks the function or the text, or the function's own text is not known."""
+
+
+class Changes:
+    """Edits that are undone together. They build on those of any other `Changes`."""
+
+    def __init__(self) -> None:
+        self._originals: list[tuple[FunctionType, CodeType]] = []
+
+    def apply(self, edits: Iterable[Edit]) -> None:
+        """All of them, or none."""
+        before = len(self._originals)
+        try:
+            for edit in edits:
+                self.swap_code(*_first_that_applies(edit))
+        except DoesNotApply:
+            self.undo(keep=before)
+            raise
+
+    def swap_code(self, function: FunctionType, module_source: str) -> None:
+        """Give a function the code that it has in this version of its module."""
+        old = function.__code__
+        new = sources.code_in(module_source, old.co_qualname, old)
+        if new is None or new.co_freevars != old.co_freevars:
+            raise DoesNotApply(f"{function.__qualname__} cannot be compiled again")
+        self._originals.append((function, old))
+        function.__code__ = new
+        sources.remember(new, module_source)
+
+    def undo(self, keep: int = 0) -> None:
+        while len(self._originals) > keep:
+            function, code = self._originals.pop()
+            function.__code__ = code
+
+
+def resolve(name: str) -> FunctionType:
+    module, _, qualname = name.partition(":")
+    try:
+        found: Any = import_module(
+            module if module.startswith("conformance.") else f"vllm.{module}"
+        )
+        for part in qualname.split("."):
+            found = getattr(found, part)
+    except (AttributeError, ImportError):
+        raise DoesNotApply(f"there is no {name}") from None
+    function = inspect.unwrap(found.__func__ if inspect.ismethod(found) else found)
+    if not isinstance(function, FunctionType):
+        raise DoesNotApply(f"{name} is not a Python function")
+    return function
+
+
+def _first_that_applies(edit: Edit) -> tuple[FunctionType, str]:
+    try:
+        return _edited(edit)
+    except DoesNotApply:
+        if not edit.otherwise:
+            raise
+        return _first_that_applies(edit.otherwise)
+
+
+def _edited(edit: Edit) -> tuple[FunctionType, str]:
+    """The function, and the text that it was compiled from with the edit made."""
+    module, _, qualname = edit.function.partition(":")
+    names = dict(renamed_code.renamed(*sources.changed_in_tree(), attributes=True))
+    outer = resolve(f"{module}:{renamed_code.with_names(qualname, names)}")
+    released = sources.released(f"vllm.{module}")
+    for function in (outer, *_wrapped_by(outer, qualname)):
+        code = function.__code__
+        # Somebody else's change in memory would be lost, and its fault would pass for cured.
+        if (text := sources.text_of(code)) is None:
+            raise DoesNotApply(f"{function.__qualname__} was changed, and its text is not known")
+        before, body, after = _around(text, code.co_qualname, code)
+        was = _around(released, qualname, code)[1] or body
+        old, new = edit.old, edit.new
+        if text != released:
+            names |= renamed_code.renamed(released, text, attributes=True)
+            own = names | dict(renamed_code.renamed(was, body, attributes=False))
+            old, new = (
+                renamed_code.with_names(piece, own).replace(
+                    f"\n{_indent(was)}", f"\n{_indent(body)}"
+                )
+                for piece in (old, new)
+            )
+        if place := renamed_code.place_of(old, body):
+            return function, f"{before}{body[: place.start]}{new}{body[place.stop :]}{after}"
+    raise DoesNotApply(f"{edit.function} has no {edit.old!r}")
+
+
+def _wrapped_by(outer: FunctionType, qualname: str) -> list[FunctionType]:
+    """A patch may have put a function of its own in its place, which calls it."""
+    used = [*inspect.getclosurevars(outer).nonlocals.values(), *(outer.__defaults__ or ())]
+    used += map(outer.__globals__.get, outer.__code__.co_names)
+    return [f for f in used if isinstance(f, FunctionType) and f.__qualname__ == qualname]
+
+
+def _around(text: str, qualname: str, like: CodeType) -> tuple[str, str, str]:
+    """What comes before a function, the function, and the rest."""
+    if (code := sources.code_in(text, qualname, like)) is None:
+        return text, "", ""
+    lines, first = text.splitlines(keepends=True), code.co_firstlineno - 1
+    end = first + len(inspect.getblock(lines[first:]))
+    return "".join(lines[:first]), "".join(lines[first:end]), "".join(lines[end:])
+
+
+def _indent(block: str) -> str:
+    return block[: len(block) - len(block.lstrip(" "))]

@@ -1,0 +1,88 @@
+"""Tools for watching vLLM without changing what it does."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from conformance.errors import EngineError
+from conformance.probes import renames
+from conformance.probes.arguments import fitted
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def watch(
+    owner: object,
+    method: str,
+    before: Callable[..., object] | None = None,
+    after: Callable[..., object] | None = None,
+) -> None:
+    """Around one object's method, call `before(*args)` and `after(result, *args)`.
+
+    Each is given only the arguments that it names: the first few in the base release's order, and
+    any others by keyword. So the method may gain parameters, and its callers may pass them as they
+    like. One that takes `*args` is given the call as it is.
+    """
+    original = getattr(owner, method)
+    # The object's own may be another watcher, which says nothing of its parameters.
+    declared = getattr(type(owner), method, original)
+    tell_before = before and fitted(before, declared, method, leading=0)
+    tell_after = after and fitted(after, declared, method, leading=1)
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        if tell_before:
+            tell_before((), args, kwargs)
+        result = original(*args, **kwargs)
+        if tell_after:
+            tell_after((result,), args, kwargs)
+        return result
+
+    setattr(owner, method, watched)
+
+
+def caller(skipping: tuple[str, ...] = ()) -> str:
+    """The nearest vLLM function on the stack whose name starts with none of `skipping`."""
+    frame = sys._getframe(2)
+    while True:
+        code = frame.f_code
+        name = renames.as_we_know(code.co_name)
+        if not (code.co_filename.startswith(_OURS) or name.startswith(skipping)):
+            return name
+        if not frame.f_back:
+            return code.co_name
+        frame = frame.f_back
+
+
+@contextmanager
+def recipes_of(*classes: type[Any]) -> Iterator[dict[type[Any], Callable[[], Any]]]:
+    """Note how vLLM constructs each of these classes, so that a new one can be made alike."""
+    recipes: dict[type[Any], Callable[[], Any]] = {}
+    originals = {cls: cls.__init__ for cls in classes}
+
+    def noting(cls: type[Any]) -> Callable[..., None]:
+        def __init__(self: object, *args: Any, **kwargs: Any) -> None:
+            recipes[cls] = partial(type(self), *args, **kwargs)
+            originals[cls](self, *args, **kwargs)
+
+        return __init__
+
+    for cls in classes:
+        cls.__init__ = noting(cls)
+    try:
+        yield recipes
+    finally:
+        for cls, original in originals.items():
+            cls.__init__ = original
+    if missing := [cls.__name__ for cls in classes if cls not in recipes]:
+        raise EngineError(f"cannot observe this engine: it runs without vLLM's {missing[0]}")
+
+
+def first_of(owner: object, *attributes: str) -> str:
+    """Whichever of these names a V0 release uses. For V1, `names` says."""
+    for attribute in attributes:
+        if hasattr(owner, attribute):
+            return attribute
+    raise renames.missing(owner, *attributes)

@@ -1,0 +1,156 @@
+"""Which situations a run got into, so that a pass with nothing exercised shows."""
+
+from collections import Counter
+
+from conformance.check.ledger import Ledger
+from conformance.check.pair import Pair
+from conformance.check.requests import Phase
+from conformance.observation.events import Event, Filling, HandedOver, LookedUp, Reported
+from conformance.trace.ops import (
+    CUMULATIVE,
+    KEEP,
+    Abort,
+    Add,
+    Compile,
+    DeliverMessages,
+    Op,
+    Pause,
+    Read,
+    RemoveAdapter,
+    Step,
+    Transfer,
+)
+
+ILLEGAL = "illegal input"
+
+
+def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
+    if isinstance(op, Abort):
+        call = ledger.latest_call.get(op.id)
+        for phase in {request.phase for request in call.requests} if call else {"unknown"}:
+            reached[f"abort: {phase}"] += 1
+        if call and call.is_open:
+            if not ledger.transfers.loading.isdisjoint(call.requests):
+                reached["abort: loading"] += 1
+            if not ledger.transfers.unanswered.isdisjoint(call.requests):
+                reached["abort: awaiting a lookup"] += 1
+            if op.hang_up:
+                reached["hang-up" if call.reads else "hang-up: never read"] += 1
+            if all(request.phase is Phase.ENDED for request in call.requests) and call.reads:
+                reached["abort: ended, its output on the way"] += 1
+    elif isinstance(op, Pause) and ledger.runnable:
+        if op.mode != KEEP:
+            reached[f"pause: {op.mode}, with requests live"] += 1
+        if op.clears:
+            reached[f"pause: {'sleep' if op.sleep else 'clear_cache'}, with requests live"] += 1
+    elif isinstance(op, Read) and ledger.latest_call[op.id].answered:
+        reached["read: a session's answers, late"] += 1
+    elif isinstance(op, Compile) and op.fails:
+        reached["compile: fails"] += 1
+    elif isinstance(op, RemoveAdapter):
+        if any(request.call.add.adapter == op.adapter for request in ledger.running()):
+            reached["remove_adapter: in use"] += 1
+    elif isinstance(op, Add):
+        if op.images:
+            reached["add: images"] += 1
+        if op.embeds:
+            reached[f"add: embeddings {'alone' if op.has_no_text else 'among tokens'}"] += 1
+        if ledger.profile.pools:
+            reached[f"add: pooled {'by token' if op.per_token else 'whole'}"] += 1
+        if op.hang_up_after is not None:
+            reached["hang-up: in an add"] += 1
+        if op.penalties:
+            reached["add: penalties"] += 1
+        if op.stops_on_string:
+            reached["add: a stop string"] += 1
+        if op.id in ledger.latest_call:
+            reached["add: ID used again"] += 1
+        if op.n > 1:
+            reached["add: n above 1"] += 1
+        if op.outputs != CUMULATIVE:
+            reached[f"add: {op.outputs} outputs"] += 1
+        if op.prefix and (of := ledger.latest_call.get(op.prefix.of)):
+            if of.add.salt != op.salt:
+                reached["add: a prefix under another salt"] += 1
+            if of.add.images and op.images and of.add.images[0] != op.images[0]:
+                reached["add: a prefix with another image"] += 1
+            if of.add.embeds and op.embeds and of.add.embeds[0].id != op.embeds[0].id:
+                reached["add: a prefix with other embeddings"] += 1
+            if of.add.adapter != op.adapter:
+                reached["add: a prefix under another adapter"] += 1
+        if op.adapter:
+            adapters = {op.adapter, *(request.call.add.adapter for request in ledger.live())}
+            if len(adapters - {0}) > ledger.profile.max_adapters:
+                reached["add: more adapters than fit"] += 1
+
+
+def count_after(ledger: Ledger, reached: Counter[str]) -> None:
+    last = ledger.last
+    if not last.legal:
+        reached[ILLEGAL] += 1
+    elif (sort := last.sort) not in ("add", "abort", "step") and not last.failure:
+        reached[sort] += 1
+    for request in last.ended:
+        if request.ended_by != "abort":
+            reached[f"ended: {request.ended_by}"] += 1
+    if last.preempted and isinstance(last.op, Step):
+        for request in last.preempted:
+            reached["preemption"] += 1
+            if request.furthest < request.call.context:
+                reached["preemption: mid-prefill"] += 1
+    if last.accepted_drafts:
+        reached["drafts accepted"] += last.accepted_drafts
+    if last.encoding and last.encoding.is_any_reused:
+        reached["encoder cache hit"] += 1
+    for moved in last.moved:
+        reached[
+            f"offloading: {'failed ' * moved.has_failed}{'store' if moved.stores else 'load'}"
+        ] += 1
+    for event in last.from_connector:
+        if situation := _of_connector(event):
+            reached[f"connector: {situation}"] += 1
+    for work in last.work:
+        if work.tokens is not None and work.start:
+            resumed = ledger.latest_request[work.name].call.answered
+            reached["session resumed" if resumed else "prefix cache hit"] += 1
+        if work.drafts:
+            reached["drafts verified"] += 1
+            if work.drafts < ledger.profile.lookahead:
+                reached["drafts verified: fewer than the most"] += 1
+        for cache in ledger.local_caches:
+            size, end = cache.block_size, work.start + work.length
+            if passed := cache.first_read(end) // size - cache.first_read(work.start) // size:
+                reached["blocks left behind"] += passed
+
+
+def count_on_pair(pair: Pair, ledger: Ledger, reached: Counter[str]) -> None:
+    """Before the pair's model has followed the transition."""
+    last = ledger.last
+    reached["transitions across two engines"] += 1
+    if ledger is pair.prefill:
+        if isinstance(last.op, Abort) and last.ended:
+            reached["pair: abort on the prefill engine"] += 1
+        for name, *_ in last.completions:
+            if ledger.latest_request[name].call.add.id not in pair.copied:
+                reached["pair: blocks given up with no copy"] += 1
+    elif isinstance(last.op, Add) and last.op.prefill:
+        reached[f"pair: hand-over, to {'push' if pair.pushes else 'pull'}"] += 1
+    elif isinstance(last.op, DeliverMessages) and last.op.lost:
+        reached["pair: messages lost"] += 1
+    elif isinstance(last.op, Transfer):
+        reached[f"pair: copy {'fails' if last.op.fails else 'ends'}"] += 1
+
+
+def _of_connector(event: Event) -> str | None:
+    match event:
+        case LookedUp(tokens=None):
+            return "lookup not yet known"
+        case LookedUp():
+            return "lookup"
+        case Filling():
+            return "later load" if event.is_async else "load at once"
+        case HandedOver(keeps=True):
+            return "send"
+        case Reported() if event.failed or event.bad_blocks:
+            return "failed load" if event.failed else "failed block"
+    return None

@@ -1,0 +1,111 @@
+"""The ledger after a transition, as one row of a finding's timeline.
+
+A row has a lane for each request, so a run builds only those rows that may be shown. It is given
+one of the last three functions here, and builds no more once that has returned None.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+
+from conformance.check.ledger import Ledger
+from conformance.check.requests import Phase, Request
+from conformance.findings.timeline import Lane, Row
+from conformance.trace.ops import Abort, AbortPrefill, Add, HandOver, StepPrefill
+
+Rows = Callable[[Ledger, int, bool], Row | None]  # of the transition's index, and `in_drain`
+
+_FIRST_ROWS, _FIRST_LANES = 300, 32
+_LAST_ROWS = _MOST_LANES = 600
+
+
+def row_of(ledger: Ledger, in_drain: bool, only: Collection[str] | None = None) -> Row:
+    """With `only`, the live requests with other labels are counted and not listed."""
+    last, seen = ledger.last, ledger.snapshot
+    listed: Iterable[Request] = ledger.unsettled
+    if only is not None:
+        calls = (ledger.latest_call.get(_client_id(label, ledger)) for label in only)
+        theirs = (request for call in calls if call for request in call.requests)
+        listed = dict.fromkeys(request for request in theirs if request in ledger.unsettled)
+    live = tuple([request.label for request in listed if request.phase is not Phase.ENDED])
+    return Row(
+        last.op,
+        last.sort,
+        in_drain,
+        live=live,
+        pending=tuple(sorted(map(ledger.label, seen.pending_finished))),
+        delivered=tuple(r.label if r else name for name, r in last.delivered),
+        slot_holders=tuple(sorted(map(ledger.label, seen.slots.holders[0]))),
+        pools=tuple((pool.title, pool.held, pool.capacity) for pool in seen.pools),
+        lanes=_lanes(ledger, listed, only),
+        unlisted=len(ledger.unsettled) - len(ledger.in_phase[Phase.ENDED]) - len(live),
+    )
+
+
+def side_by_side(prefill: Row, decode: Row, prefill_has_acted: bool) -> Row:
+    """The rows of a pair's two engines as one."""
+    acted = prefill if prefill_has_acted else decode
+    op = acted.op
+    if prefill_has_acted and not isinstance(op, Add):
+        op = AbortPrefill(op.id) if isinstance(op, Abort) else StepPrefill()
+    elif isinstance(op, Add) and op.prefill and not prefill_has_acted:
+        op = HandOver(op.id)
+    here, there = (0,) * len(decode.pools), (0,) * len(prefill.pools)
+    lanes = [lane._replace(held=lane.held + there) for lane in decode.lanes]
+    lanes += [lane._replace(held=here + lane.held) for lane in prefill.lanes]
+    own = {lane.label for lane in acted.lanes}
+    return acted._replace(
+        op=op,
+        live=decode.live + prefill.live,
+        pending=decode.pending + prefill.pending,
+        slot_holders=decode.slot_holders + prefill.slot_holders,
+        pools=(*decode.pools, *((f"prefill {name}", held, of) for name, held, of in prefill.pools)),
+        lanes=tuple(lane if lane.label in own else lane._replace(computed=0) for lane in lanes),
+        unlisted=decode.unlisted + prefill.unlisted,
+    )
+
+
+def _client_id(label: str, ledger: Ledger) -> str:
+    """A label may end in which use of the ID it is, and which child."""
+    label = label.removesuffix(ledger.mark)
+    for mark in "/#":
+        if label not in ledger.latest_call and label.rpartition(mark)[2].isdigit():
+            label = label.rpartition(mark)[0] or label
+    return label
+
+
+def _lanes(
+    ledger: Ledger, listed: Iterable[Request], only: Collection[str] | None
+) -> tuple[Lane, ...]:
+    pools = ledger.snapshot.pools
+    held = {request: [0] * len(pools) for request in listed}
+    for index, pool in enumerate(pools):
+        for table in pool.holders:
+            for name, units in table.items():
+                request = ledger.holder(pool, name)
+                if request and (only is None or request in held or request.label in only):
+                    held.setdefault(request, [0] * len(pools))[index] += len(units)
+    computed: Counter[str] = Counter()
+    for work in ledger.last.work:
+        computed[ledger.label(work.name)] += work.length
+    return tuple(
+        Lane(request.label, request.phase.value, computed[request.label], tuple(counts))
+        for request, counts in held.items()
+    )
+
+
+def while_small(ledger: Ledger, index: int, in_drain: bool) -> Row | None:
+    """All that a short trace needs, at next to no cost to a long one."""
+    is_small = index < _FIRST_ROWS and len(ledger.unsettled) <= _FIRST_LANES
+    return row_of(ledger, in_drain) if is_small else None
+
+
+def to_the_end(ledger: Ledger, index: int, in_drain: bool) -> Row:
+    return while_small(ledger, index, in_drain) or row_of(ledger, in_drain, ())
+
+
+def leading_to(
+    last: int, subjects: Collection[str], ledger: Ledger, index: int, in_drain: bool
+) -> Row:
+    """For findings that are known to show by the transition `last`, about these requests."""
+    is_whole = abs(last - index) < _LAST_ROWS and len(ledger.unsettled) <= _MOST_LANES
+    return row_of(ledger, in_drain, None if is_whole else subjects)
