@@ -7,8 +7,8 @@ import pytest
 from conformance.check.caches import caches_of
 from conformance.check.caches.base import Cache, Need, Sizes
 from conformance.check.requests import Call, Request
+from conformance.observation.facts import RequestFacts
 from conformance.observation.profile import Checkpoints, Group, Profile
-from conformance.trace.ops import Add
 
 CHECKPOINTS = Checkpoints(4, 4, 4)
 
@@ -19,7 +19,7 @@ def cache(kind, details=None, **more):
 
 
 def request(reached, answered=0, furthest=None, starts=()):
-    call = Call(Add("a", 30, 9), "a", (8,) * 30, answered=answered)
+    call = Call(RequestFacts("a", 30, 9), "a", (8,) * 30, answered=answered)
     call.requests = (Request("a", "a", call, 0),)
     return replace(call.requests[0], reached=reached, furthest=furthest or reached, starts=starts)
 

@@ -4,8 +4,9 @@ from math import inf
 
 import pytest
 
+from conformance.observation.profile import SCRIPTED_CONNECTOR
 from conformance.search.search import Plan, Search
-from conformance.trace.model import NIXL, NIXL_PUSH, SCRIPTED_CONNECTOR
+from conformance.trace.model import NIXL, NIXL_PUSH
 from tests.harness import IN_PROCESS, NEWEST, known_on, nightly
 
 MODEL, SEED = "nemotron-h", 1

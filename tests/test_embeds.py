@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 
 from conformance.errors import BadInput, Unsupported
+from conformance.observation.facts import Embeds
 from conformance.run.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
-from conformance.trace.ops import Add, Embeds, Finish, Prefix
+from conformance.trace.ops import Add, Finish, Prefix
 from conformance.trace.read import read_op, read_trace
 from conformance.trace.write import dumps
 from tests.harness import NEWEST
@@ -63,4 +64,4 @@ def test_what_was_left_in_an_unwritten_block_is_no_hit_under_another_key(engine_
     """It takes a retention interval, which 0.36.0 refuses for a Mamba model."""
     trace = read_trace(Path(__file__).with_name("cases") / "unwritten-block-has-other-embeds.toml")
     first, *_ = replay(engine_for("0.35.0", "sim"), trace).result.findings
-    assert first.signature.matches(shipped_fixtures()["resume-from-unwritten-state"].expect)
+    assert shipped_fixtures()["resume-from-unwritten-state"].expect.matches(first.signature)

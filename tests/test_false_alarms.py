@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from conformance.observation.facts import Embeds
+from conformance.observation.profile import SCRIPTED_CONNECTOR
 from conformance.run.replay import replay
-from conformance.trace.model import SCRIPTED_CONNECTOR, Trace
-from conformance.trace.ops import Add, Embeds, FailCopy, Finish, Prefix, ResetPrefixCache, Step
+from conformance.trace.model import Trace
+from conformance.trace.ops import Add, FailCopy, Finish, Prefix, ResetPrefixCache, Step
 from tests.harness import BEFORE_NEWEST, NEWEST, nightly
 
 _SIZES = {"block_size": 16, "max_model_len": 192, "max_num_seqs": 2, "enable_prefix_caching": True}

@@ -80,7 +80,7 @@ def test_a_fixture_shows_and_passes_under_its_fix(engine_for, name, version):
 def test_a_fixture_does_not_show_without_what_it_needs(engine_for, name, version):
     trace, engine = shipped_fixtures()[name], _engine(engine_for, name, version)
     (finding,) = (
-        f for f in replay(engine, trace).result.findings if f.signature.matches(trace.expect)
+        f for f in replay(engine, trace).result.findings if trace.expect.matches(f.signature)
     )
     assert set(trace.expect.needs) <= set(needs_of(engine, trace, finding.signature))
 

@@ -5,7 +5,8 @@ import pytest
 from conformance.check.encoder import EncoderCache, Missing
 from conformance.errors import BadInput, Unsupported
 from conformance.observation.events import Executed, Work
-from conformance.trace.ops import Abort, Add, Finish, Image, Prefix, Step
+from conformance.observation.facts import Image
+from conformance.trace.ops import Abort, Add, Finish, Prefix, Step
 from conformance.trace.read import read_op
 from tests.harness import NEWEST
 from tests.test_requests import SETTINGS, result_of

@@ -29,7 +29,7 @@ SMALL = {"block_size": 4, "max_model_len": 32, "max_num_seqs": 2, "num_gpu_block
 def _weighed(engine, name):
     done = replay(engine, trace := shipped_fixtures()[name])
     weigh_new(engine, done)
-    return next(f.impact for f in done.result.findings if f.signature.matches(trace.expect))
+    return next(f.impact for f in done.result.findings if trace.expect.matches(f.signature))
 
 
 def test_stretching_keeps_a_length_beside_the_edge_of_its_block():

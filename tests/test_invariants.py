@@ -21,7 +21,7 @@ from conformance.observation.profile import Feature, Profile
 from conformance.observation.snapshot import Pool, Snapshot
 from conformance.run.record import Record
 from conformance.run.run import Run
-from conformance.trace.ops import Abort, Add, Step
+from conformance.trace.ops import Abort, Add, Step, as_call
 from conformance.triage.known import known_for
 
 PROFILE = Profile(4, 16, 2, 16, 16, 0, 2, (), frozenset({Feature.SAMPLING}), "pending")
@@ -51,7 +51,7 @@ class Script:
 
     def apply(self, op, tokens):
         events, snapshot = next(self._observations)
-        return Observation((Called(op, tokens), *events), snapshot)
+        return Observation((Called(as_call(op), tokens), *events), snapshot)
 
 
 def play(*script):

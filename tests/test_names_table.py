@@ -16,6 +16,7 @@ OURS = Path(conformance.__file__).parent
 # A serve line goes to vLLM's parser before any engine starts, and a name that it lacks is an error.
 ROOMS = [OURS / "drive", OURS / "probes"]
 OBSERVING = [p for room in ROOMS for p in (room / "v1").rglob("*.py") if "serve_" not in p.name]
+OBSERVING += (OURS / "watch").glob("*.py")
 STAND_INS = [p for p in (OURS / "backends").rglob("*.py") if "cpu_v0" not in p.parts]
 LISTED = {name for owner in OWNERS.values() for name in owner.uses}
 CLASSES = {owner.place.cls for owner in OWNERS.values()}
@@ -29,7 +30,8 @@ SchedulerSide WorkerSide block end forget
 # vLLM's documented interface for building an input. It cannot be lost without an error.
 PUBLIC = """
 CUMULATIVE DELTA FINAL_ONLY batched decode extra_args flat_from_sizes from_hf_inputs
-get_supported_archs
+get_supported_archs finished ignore_eos lora_int_id n output_kind stop stop_token_ids
+skip_reading_prefix_cache structured_outputs
 """
 # These read a model's own config, which differs from model to model, a dataclass's default, and
 # modules whose collections are only spared for speed.

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pytest
 
+from conformance.check.invariants import INVARIANTS
 from conformance.drive.setup import Setup
 from conformance.errors import EngineError, SettingsRefused
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import replay
-from conformance.trace.model import INVARIANTS, Trace
+from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Append, Prefix, Step
 from conformance.trace.read import read_trace
 from tests.faults.catalog import NAMED_FAULTS

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from conformance.check.invariants import INVARIANTS
 from conformance.check.violations import Signature, Violation
 from conformance.errors import BadInput
 from conformance.findings.results import Finding
@@ -15,7 +16,7 @@ from conformance.observation.tokens import GrowingHash, MadeUpTokens
 from conformance.process.supervisor.effort import Effort
 from conformance.run.record import Sighting
 from conformance.trace import ops, values
-from conformance.trace.model import BACKENDS, FRONTS, INVARIANTS, PRESETS, Expect, Trace
+from conformance.trace.model import BACKENDS, FRONTS, PRESETS, Expect, Trace
 from conformance.trace.read import read_trace
 from conformance.trace.write import dumps
 from conformance.triage import shrink, simpler

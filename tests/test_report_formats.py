@@ -9,10 +9,10 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
+from conformance.check.invariants import INVARIANTS
 from conformance.check.violations import Signature
 from conformance.findings.results import KnownEntry
 from conformance.report import html, junit, markdown, text
-from conformance.trace.model import INVARIANTS
 from tests.outcomes import MARKUP, hostile_outcome, leak, long_finding, outcome_of
 
 ENTRY = KnownEntry(Signature("progress", "stuck", "on swap"), "tracked in our fork", (">=0.7",))

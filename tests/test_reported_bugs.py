@@ -33,7 +33,7 @@ def test_each_reproduces_just_where_it_was(engine_for, name, version):
 
 def test_the_abort_bug_is_found_blind(engine_for):
     expect = shipped_fixtures()["abort-never-reported"].expect
-    quarry = {"it": lambda finding: finding.signature.matches(expect)}
+    quarry = {"it": lambda finding: expect.matches(finding.signature)}
     assert len(hunt(engine_for("0.5.2", "cpu"), "jamba", 1, 3000, quarry)["it"].trace.ops) <= 3
 
 

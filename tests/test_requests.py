@@ -3,10 +3,10 @@
 import pytest
 
 from conformance.errors import BadInput, Unsupported
+from conformance.observation.facts import OUTPUT_KINDS
 from conformance.run.replay import replay
 from conformance.trace.model import FRONTS, Trace
 from conformance.trace.ops import (
-    OUTPUT_KINDS,
     Abort,
     Add,
     Append,

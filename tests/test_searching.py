@@ -5,9 +5,9 @@ from math import inf
 import pytest
 
 from conformance.errors import SettingsRefused
+from conformance.observation.profile import SCRIPTED_CONNECTOR
 from conformance.run.replay import replay
 from conformance.search.search import Plan
-from conformance.trace.model import SCRIPTED_CONNECTOR
 from tests.faults import catalog
 from tests.harness import IN_PROCESS, NEWEST, Counted, hunt, known_on, nightly
 

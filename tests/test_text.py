@@ -4,8 +4,9 @@ import pytest
 
 from conformance.drive.setup import Setup
 from conformance.errors import BadInput, Unsupported
+from conformance.observation.facts import OUTPUT_KINDS
 from conformance.run.remote import RemoteRun
-from conformance.trace.ops import OUTPUT_KINDS, Abort, Add, Compile, Finish, Step
+from conformance.trace.ops import Abort, Add, Compile, Finish, Step
 from conformance.trace.read import read_op
 from tests.harness import NEWEST
 from tests.test_requests import SETTINGS, kinds, result_of

@@ -7,7 +7,8 @@ Two sequences' tokens are compared when one reads what the other wrote, and then
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from conformance.trace.ops import IMAGE_TOKEN, Image, Inset
+from conformance.observation.facts import Image, Inset
+from conformance.observation.tokens import IMAGE_TOKEN
 
 
 class Span(NamedTuple):

@@ -7,9 +7,9 @@ users have stored, so none of these words may change.
 from conformance.check.ledger import Ledger
 from conformance.check.requests import Call, Phase, Request
 from conformance.check.shadow_memory import BadRead
+from conformance.observation.calls import EngineCall, ResetPrefixCache
 from conformance.observation.events import Preempted
 from conformance.observation.profile import OFFLOADING
-from conformance.trace.ops import Op, ResetPrefixCache
 
 _PREEMPTED, _SHARING = "a preempted request", "a waiting request that shares a prefix"
 OF_DRAFTS = "speculation: not as from a prompt"
@@ -38,10 +38,10 @@ def of_crash(ledger: Ledger) -> tuple[str, tuple[str, ...]]:
     return known_before if is_reset else circumstance, culprits or suspects
 
 
-def before_crash(ledger: Ledger, op: Op) -> tuple[str, tuple[str, ...]]:
+def before_crash(ledger: Ledger, op: EngineCall) -> tuple[str, tuple[str, ...]]:
     """The part of that which does not depend on what the operation did."""
     limit, live = ledger.profile.max_model_len, ledger.live()
-    overlong = (r for r in live if r.on_worker and r.call.context + r.call.add.resumable > limit)
+    overlong = (r for r in live if r.on_worker and r.call.context + r.call.facts.resumable > limit)
     is_reset = isinstance(op, ResetPrefixCache) and ledger.profile.connector
     return _other_holders(ledger, live) if is_reset else "", tuple(r.label for r in overlong)
 

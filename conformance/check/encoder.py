@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from conformance.observation.events import Executed
-from conformance.trace.ops import Image
+from conformance.observation.facts import Image
 
 
 class Missing(NamedTuple):
@@ -31,6 +31,9 @@ class EncoderCache:
 
     def admit(self, name: str, keys: tuple[str, ...], images: tuple[Image, ...]) -> None:
         self._images[name] = list(zip(keys, images, strict=True))
+
+    def forget(self, name: str) -> None:
+        self._images.pop(name, None)
 
     def clear(self) -> None:
         self._outputs.clear()

@@ -13,8 +13,15 @@ from conformance.check.ledger import Ledger
 from conformance.check.requests import Phase, Request
 from conformance.check.transfers.any_connector import FAILED
 from conformance.check.transfers.paired import Arrival, Paired
+from conformance.observation.calls import (
+    AbortRequests,
+    AddRequest,
+    DelayMessages,
+    DeliverMessages,
+    Step,
+    Wait,
+)
 from conformance.observation.events import CopyBegun, CopyEnded, Filling, Reported
-from conformance.trace.ops import Abort, Add, DelayMessages, DeliverMessages, Step, Wait
 
 # For a handshake, a message and its answer, besides the decisions in flight.
 _STEPS_TO_ANSWER = 4
@@ -70,10 +77,10 @@ class Pair:
         """After each transition of either engine."""
         last = ledger.last
         match op := last.op:
-            case Add(prefill=True) if ledger is self.prefill:
-                self._undisturbed.add(op.id)
-            case Abort() if ledger is self.prefill and last.ended:
-                self._undisturbed.discard(op.id)
+            case AddRequest(facts) if facts and facts.prefill and ledger is self.prefill:
+                self._undisturbed.add(facts.id)
+            case AbortRequests() if ledger is self.prefill and last.ended:
+                self._undisturbed.difference_update(op.ids)
             case DelayMessages():
                 self.is_delaying = True
             case DeliverMessages():
@@ -94,7 +101,7 @@ class Pair:
         has_moved = last.advanced or last.ended or last.completions or last.between_engines
         for told in (each for each in last.from_connector if type(each) is Reported):
             failed = ledger.latest_request.keys() & (*told.failed, *told.holding_bad_blocks)
-            self._failed.update(ledger.latest_request[each].call.add.id for each in failed)
+            self._failed.update(ledger.latest_request[each].call.facts.id for each in failed)
         is_loading = Filling in map(type, last.from_connector)
         if has_moved or is_loading or not isinstance(op, Step | Wait):
             self._calm_steps, self._calm_seconds = dict.fromkeys(self._sides, 0), 0
@@ -132,7 +139,7 @@ class Pair:
         side.awaited = {} if side.overdue else {request: {0} for request in side.in_use}
 
     def _why_overdue(self, request: Request, is_load: bool) -> str | None:
-        name, way = request.call.add.id, "load" if is_load else "send"
+        name, way = request.call.facts.id, "load" if is_load else "send"
         other = _leg(self.prefill if is_load else self.decode, name)
         if name in self.copying:
             return None
@@ -150,4 +157,4 @@ class Pair:
 def _leg(ledger: Ledger, name: str) -> Request | None:
     """That engine's request for a hand-over. An ID is handed over only in its first use."""
     call = ledger.first_call.get(name)
-    return call.requests[0] if call and call.add.prefill and call.requests else None
+    return call.requests[0] if call and call.facts.prefill and call.requests else None

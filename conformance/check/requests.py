@@ -3,9 +3,10 @@
 from dataclasses import InitVar, dataclass, field
 from enum import StrEnum
 
+from conformance.observation.calls import Append
 from conformance.observation.events import Output
+from conformance.observation.facts import FINAL, RequestFacts
 from conformance.observation.tokens import MadeUpTokens, Tokens, grammatical
-from conformance.trace.ops import FINAL, Add, Append
 
 
 class Phase(StrEnum):
@@ -25,7 +26,7 @@ _IDLE = frozenset((Phase.COMPILING, Phase.AWAITING, Phase.ENDED))
 class Call:
     """One use of a client's ID."""
 
-    add: Add
+    facts: RequestFacts
     label: str
     tokens: InitVar[Tokens]
     number: int = 0  # of the calls before it
@@ -42,7 +43,7 @@ class Call:
     endings: int = 0  # outputs that said the request had finished
     # A resumable request answers each input in turn. Any other has just the one.
     inputs: tuple[int, ...] = ()
-    asked: tuple[Add, ...] = ()  # each input's limits
+    asked: tuple[RequestFacts, ...] = ()  # each input's limits
     appended: Tokens = ()
     answered: int = 0
     answered_tokens: int = 0
@@ -57,10 +58,10 @@ class Call:
 
     def __post_init__(self, tokens: Tokens) -> None:
         self._prompt = self._before_answer = _compact(tokens)
-        self.inputs, self.asked, self.context = (len(tokens),), (self.add,), len(tokens)
-        self.reads, self.is_compiling = self.add.reads, self.add.grammar
-        self.aborted = self.add.hang_up_after is not None
-        self.has_lagged = not self.reads or self.add.outputs == FINAL
+        self.inputs, self.asked, self.context = (len(tokens),), (self.facts,), len(tokens)
+        self.reads, self.is_compiling = self.facts.reads, self.facts.grammar
+        self.aborted = self.facts.hangs_up
+        self.has_lagged = not self.reads or self.facts.outputs == FINAL
 
     @property
     def prompt(self) -> Tokens:
@@ -74,19 +75,22 @@ class Call:
     @property
     def has_unread(self) -> bool:
         """A session ends for the ledger once its last output is queued, and not once it is read."""
-        return not (self.reads or self.aborted) and (self.add.resumable or not self.endings)
+        return not (self.reads or self.aborted) and (self.facts.resumable or not self.endings)
 
     @property
     def is_runnable(self) -> bool:
         return any(request.is_runnable for request in self.requests)
 
     @property
-    def now_asked(self) -> Add:
-        return self.asked[min(self.answered, len(self.asked) - 1)] if self.answered else self.add
+    def now_asked(self) -> RequestFacts:
+        return self.asked[min(self.answered, len(self.asked) - 1)] if self.answered else self.facts
 
     def append(self, append: Append, tokens: Tokens) -> None:
         self.inputs += (len(tokens),)
-        self.asked += (append.continuing(self.add),)
+        asked = self.facts
+        if limit := append.max_tokens:
+            asked = asked._replace(max_tokens=limit, stop_after=None, stops_on_string=False)
+        self.asked += (asked,)
         self.appended += tokens
         if self.answered == len(self.inputs) - 1:
             self._take_next_input()
@@ -118,17 +122,11 @@ class Call:
         due = []
         for place, token in enumerate(output.tokens[first:], first):
             following = source.following()
-            due.append(grammatical(following, place) if self.add.grammar else following)
+            due.append(grammatical(following, place) if self.facts.grammar else following)
             source.add(token)
         if output.finished:
-            # Every call is kept to the end of the run.
             self._made_up.clear()
         return due
-
-    def shed_tokens(self) -> None:
-        """Once it has ended, where no later request will begin as it does."""
-        self._prompt = self._before_answer = ()
-        self.outputs, self._made_up = {}, {}
 
     def _take_next_input(self) -> None:
         start = sum(self.inputs[1 : self.answered])
@@ -138,7 +136,7 @@ class Call:
 
 
 def _compact(tokens: Tokens) -> Tokens | bytes:
-    """Every prompt is kept to the end of the run. Only a model's own tokens can exceed a byte."""
+    """Prompts are kept long after their end. Only a model's own tokens can exceed a byte."""
     try:
         return bytes(tokens)
     except ValueError:
@@ -171,6 +169,7 @@ class Request:
     ended_after: int = 0  # decisions begun before the scheduler learned of the ending
     was_pending: bool = False
     deliveries: int = 0
+    freed: tuple[int, ...] = ()  # the sequences that its cache manager was asked to free
     handovers: int = 0  # how often a connector was told of its ending
 
     @property
@@ -184,7 +183,7 @@ class Request:
     @property
     def has_plain_hits(self) -> bool:
         """Its next admission is its first, and goes by the tokens of its prompt alone."""
-        return not (self.preemptions or self.call.add.has_own_cache_rules)
+        return not (self.preemptions or self.call.facts.has_own_cache_rules)
 
     @property
     def known_tokens(self) -> Tokens:

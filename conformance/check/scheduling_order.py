@@ -1,4 +1,4 @@
-"""Whose turn it is: who should have been admitted, preempted or run in a decision."""
+"""Which requests should have been admitted, preempted or run in a decision."""
 
 from collections.abc import Container, Iterable, Iterator
 from itertools import chain, islice
@@ -35,8 +35,8 @@ class SchedulingOrder:
 
     def of_preemption(self, victim: Request, reached: int) -> Iterator[OutOfTurn]:
         self._decoded_to = {victim: reached} if victim.phase is Phase.DECODE else {}
-        if not victim.call.add.resumable:
-            others = (each for each in self._running() if not each.call.add.resumable)
+        if not victim.call.facts.resumable:
+            others = (each for each in self._running() if not each.call.facts.resumable)
             last = max(islice(others, _MOST_COMPARED), key=self._seniority, default=victim)
             if self._seniority(last) > self._seniority(victim):
                 yield OutOfTurn(WRONG_VICTIM, victim, last)
@@ -71,14 +71,14 @@ class SchedulingOrder:
                 yield OutOfTurn(NEEDLESS, victim)
 
     def of_work(self, request: Request, work: Work, skips_drafts: bool) -> Iterator[OutOfTurn]:
-        if (add := request.call.add).resumable or request.call.is_shortened:
+        if (facts := request.call.facts).resumable or request.call.is_shortened:
             return
         # Once this step has sampled, and if every draft is accepted.
-        answered = work.start + work.length + 1 - add.prompt
-        if answered > add.max_tokens and not self._profile.speculates:
+        answered = work.start + work.length + 1 - facts.prompt
+        if answered > facts.max_tokens and not self._profile.speculates:
             yield OutOfTurn(OVERRUN, request)
-        is_plain = not (request.preemptions or add.prefill)
-        if skips_drafts and is_plain and 0 < answered < add.max_tokens:
+        is_plain = not (request.preemptions or facts.prefill)
+        if skips_drafts and is_plain and 0 < answered < facts.max_tokens:
             yield OutOfTurn(LOST_DRAFTS, request)
 
     def of_batch(
@@ -103,17 +103,17 @@ class SchedulingOrder:
                     yield OutOfTurn(SHORT_CHUNK, request)
 
     def _lacks_drafts(self, request: Request, work: Work) -> bool:
-        add, profile = request.call.add, self._profile
-        end = min(add.prompt + add.max_tokens, profile.max_model_len)
+        facts, profile = request.call.facts, self._profile
+        end = min(facts.prompt + facts.max_tokens, profile.max_model_len)
         has_room = work.start + profile.lookahead + 2 < end and profile.chunk > 1
-        is_plain = not (request.preemptions or add.resumable or add.grammar)
+        is_plain = not (request.preemptions or facts.resumable or facts.grammar)
         return has_room and is_plain and not work.drafts
 
     def _is_short(self, request: Request, work: Work) -> bool:
         call = request.call
         end = min(call.context, self._profile.max_model_len - 1)
         is_cut = work.start + work.length < end and work.length < self._profile.chunk
-        return is_cut and not (call.add.images or call.add.resumable)
+        return is_cut and not (call.facts.images or call.facts.resumable)
 
     def _kept_waiting(self, admitted: list[Request], spare: int, free: int) -> Iterator[OutOfTurn]:
         """Only where all that wait are plain, and whichever is first would fit."""
@@ -131,17 +131,17 @@ class SchedulingOrder:
             yield OutOfTurn(KEPT_WAITING, left[0])
 
     def _fits(self, request: Request, spare: int, free: int) -> bool:
-        add, profile = request.call.add, self._profile
-        if add.adapter or add.grammar or add.insets or add.resumable:
+        facts, profile = request.call.facts, self._profile
+        if facts.adapter or facts.grammar or facts.insets or facts.resumable:
             return False
         # A hit on a state that this very step computes is put off.
-        has_budget = add.prompt + profile.lookahead <= spare
+        has_budget = facts.prompt + profile.lookahead <= spare
         if not has_budget or (
-            self._least_chunk > 1 and add.prompt > (profile.match_unit or self._least_chunk)
+            self._least_chunk > 1 and facts.prompt > (profile.match_unit or self._least_chunk)
         ):
             return False
         return free >= sum(
-            -(-(add.prompt + profile.lookahead) // cache.block_size) + 1
+            -(-(facts.prompt + profile.lookahead) // cache.block_size) + 1
             if cache.grows
             else cache.most_blocks(request)
             for cache in self._caches
@@ -150,11 +150,11 @@ class SchedulingOrder:
     def _passed_over(self, names: Container[str], free: int) -> Iterator[OutOfTurn]:
         profile = self._profile
         for request in self._running():
-            add = request.call.add
-            last = min(add.prompt + add.max_tokens, profile.max_model_len) - 1
+            facts = request.call.facts
+            last = min(facts.prompt + facts.max_tokens, profile.max_model_len) - 1
             # Some releases keep the last position for a sampled token. That stall is `progress`'s.
-            last = min(add.prompt, profile.max_model_len - 1) if profile.pools else last
-            is_plain = not (add.resumable or add.images)
+            last = min(facts.prompt, profile.max_model_len - 1) if profile.pools else last
+            is_plain = not (facts.resumable or facts.images)
             if request.name not in names and is_plain and request.reached < last:
                 # It may be behind one that waits for blocks.
                 if all(self._blocks_for_a_step(each) <= free for each in self._running()):
@@ -179,15 +179,17 @@ class SchedulingOrder:
     def _seniority(self, request: Request) -> tuple[int, int]:
         """The greatest is the first to go."""
         call = request.call
-        return (call.add.priority, call.number) if self._by_priority else (0, request.place)
+        return (call.facts.priority, call.number) if self._by_priority else (0, request.place)
 
     def _waits_plainly(self, request: Request, decision: int) -> bool:
         """vLLM steps over others on purpose, and over one whose last output is still to come."""
-        add = request.call.add
+        facts = request.call.facts
         is_settled = not request.preemptions or (
             decision - request.preempted_in > self._profile.in_flight
         )
-        return is_settled and not (add.adapter or add.grammar or add.images or add.resumable)
+        return is_settled and not (
+            facts.adapter or facts.grammar or facts.images or facts.resumable
+        )
 
     def _is_ahead(self, one: Request, other: Request) -> bool:
         if self._by_priority:

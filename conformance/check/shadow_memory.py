@@ -27,9 +27,9 @@ from conformance.observation.events import (
     Published,
     Work,
 )
+from conformance.observation.facts import Inset, RequestFacts
 from conformance.observation.profile import Profile
 from conformance.observation.tokens import Tokens
-from conformance.trace.ops import Inset
 
 Awaiting = Deciding | Published | Cleared | Preempted | Executed | Moved | Load | Evicted
 
@@ -68,7 +68,7 @@ class Shadow:
         self._memory, self._transfers = Memory(), transfers
         transfers.attach(self._memory)
         self.residents = Residents(profile, self._memory) if is_followed(profile) else None
-        self.claims = CacheEntries(self._caches, self._memory)
+        self.entries = CacheEntries(self._caches, self._memory)
         self.lost_hits: list[LostHit] = []  # of the execution that was last played
         self.unzeroed: list[tuple[str, int]] = []  # likewise: a request, and its block
         self._states = {each.index for each in self._caches if not each.grows}
@@ -77,7 +77,7 @@ class Shadow:
         self._backlog: deque[Awaiting] = deque()
         self.note = self._backlog.append
         # Each request's, where its client gave any.
-        self.keys: dict[str, tuple[int, tuple[Inset, ...]]] = {}
+        self._keys: dict[str, tuple[int, tuple[Inset, ...]]] = {}
         self._sequences: dict[str, Sequence] = {}
         self._publications: dict[int, Publication] = {}
         self._published_in_decision: list[Publication] = []
@@ -85,6 +85,17 @@ class Shadow:
         # What a connector keeps may rightly come back after a reset.
         self._follows_resets = not profile.connector
         self._before_reset: dict[int, Content] = {}  # by identity
+
+    def admit(self, name: str, facts: RequestFacts) -> None:
+        if facts.cache_key or facts.insets:
+            self._keys[name] = facts.cache_key, facts.insets
+        if self.residents and facts.has_own_cache_rules:
+            self.residents.ignored.add(name)
+
+    def forget(self, name: str) -> None:
+        self._keys.pop(name, None)
+        if self.residents:
+            self.residents.ignored.discard(name)
 
     def play(self, sampled: Mapping[str, Tokens]) -> tuple[list[BadRead], list[Clash]]:
         """Up to and including the oldest execution that was noted, which sampled these."""
@@ -103,11 +114,11 @@ class Shadow:
                 cast(AnyConnector, self._transfers).land(event)
             elif type(event) is Evicted:
                 if event.are_reused:
-                    self.claims.reuse(event.units)
+                    self.entries.reuse(event.units)
                 if residents:
                     residents.note_eviction(event)
             elif type(event) is Published:
-                self.claims.publish(event)
+                self.entries.publish(event)
                 if residents:
                     residents.publish(event)
                 publication = Publication(event.name, event.by, self._decision, [], self._resets)
@@ -122,7 +133,7 @@ class Shadow:
         return [], []
 
     def _clear(self) -> None:
-        self.claims.clear()
+        self.entries.clear()
         if self.residents:
             self.residents.clear()
         if self._follows_resets:
@@ -217,7 +228,7 @@ class Shadow:
                 self._publications[target] = made._replace(source=source, copies=copies)
 
     def own_tokens(self, name: str, tokens: Tokens) -> list[int]:
-        key, insets = self.keys.get(name, (0, ()))
+        key, insets = self._keys.get(name, (0, ()))
         return keyed(tokens, key, insets)
 
     def _drop(self, name: str) -> None:

@@ -11,6 +11,13 @@ from conformance.check.requests import Call, Request
 from conformance.check.scheduling_order import OutOfTurn
 from conformance.check.shadow_memory import BadRead
 from conformance.check.transfers.base import Completion
+from conformance.observation.calls import (
+    CALL_NAMES,
+    AbortRequests,
+    EngineCall,
+    ResetPrefixCache,
+    Step,
+)
 from conformance.observation.events import (
     Event,
     Failed,
@@ -21,13 +28,13 @@ from conformance.observation.events import (
     Released,
     Work,
 )
+from conformance.observation.facts import RequestFacts
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
-from conformance.trace.ops import OP_NAMES, Abort, Add, Op, ResetPrefixCache, Step
 
 
-def sort_of(op: Op) -> str:
-    return "abort in step" if isinstance(op, Abort) and op.mid_step else OP_NAMES[type(op)]
+def sort_of(op: EngineCall) -> str:
+    return "abort in step" if type(op) is AbortRequests and op.mid_step else CALL_NAMES[type(op)]
 
 
 class Answer(NamedTuple):
@@ -37,7 +44,7 @@ class Answer(NamedTuple):
     output: Output
     was_open: bool
     earlier: Tokens  # what the same child had been given before
-    asked: Add
+    asked: RequestFacts
     context: int
     answered_tokens: int
     was_sampled: bool  # its new tokens are among those that the worker sampled for the child
@@ -49,7 +56,8 @@ class Answer(NamedTuple):
 class Transition:
     """What the latest operation did. What is rare has its default on the class, which is cheap."""
 
-    call: Call | None = None
+    call: Call | None = None  # that was added, or given input
+    aborted: tuple[Call, ...] = ()
     legal = True
     is_silent = False  # no probe fired, though the call may have failed
     failure: Failed | None = None
@@ -92,7 +100,7 @@ class Transition:
     over_released: tuple[tuple[Released, int], ...] = ()
     repeated_frees: tuple[FreeCalled, ...] = ()
 
-    def __init__(self, op: Op, before: Snapshot, tokens: Tokens = ()) -> None:
+    def __init__(self, op: EngineCall, before: Snapshot, tokens: Tokens = ()) -> None:
         self.op, self.before, self.tokens = op, before, tokens
         self.work: list[Work] = []
         self.answers: list[Answer] = []
@@ -100,7 +108,7 @@ class Transition:
         self.delivered: list[tuple[str, Request | None]] = []
 
     @property
-    def at_fault(self) -> Op:
+    def at_fault(self) -> EngineCall:
         """For a failure. The reset that a pause makes is one like any other, whenever it comes."""
         return ResetPrefixCache(force=True) if self.is_resetting else self.op
 
@@ -118,4 +126,10 @@ class Drained(NamedTuple):
 
     snapshot: Snapshot
     fresh: Call
+
+
+class Over(NamedTuple):
+    """Calls that ended a while ago, and the engine's tables that still have any of their IDs."""
+
+    calls: Sequence[Call]
     tables: Mapping[str, tuple[str, ...]]

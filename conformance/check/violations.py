@@ -1,9 +1,8 @@
 """What an invariant reports, and the signature that tells one finding from another."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
-
-from conformance.trace.model import Expect
 
 
 class Signature(NamedTuple):
@@ -15,10 +14,6 @@ class Signature(NamedTuple):
     def ends_the_run(self) -> bool:
         return self.kind in ("exception", "hang", "exit", "memory", "stalled", "livelock")
 
-    def matches(self, expect: Expect) -> bool:
-        wanted = (expect.invariant, expect.kind, expect.cause)
-        return all(want in (None, have) for want, have in zip(wanted, self, strict=True))
-
 
 @dataclass(frozen=True)
 class Violation:
@@ -27,3 +22,19 @@ class Violation:
     requests: tuple[str, ...] = ()
     severity: Literal["error", "warning"] = "error"
     detail: str = ""
+
+
+class ViolationFilter:
+    """A leak stays wrong at every later transition, and is one leak still."""
+
+    def __init__(self) -> None:
+        self.signatures: dict[Signature, set[tuple[str, ...]]] = {}  # and about which requests
+
+    def only_new(self, violations: Iterable[Violation]) -> list[Violation]:
+        new = []
+        for violation in violations:
+            about = self.signatures.setdefault(violation.signature, set())
+            if violation.requests not in about:
+                about.add(violation.requests)
+                new.append(violation)
+        return new

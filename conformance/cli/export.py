@@ -76,7 +76,7 @@ def run(options: Namespace) -> int:
 def finding_meant(done: Replay) -> Finding:
     """The first that the trace expects: errors before warnings, and causes before effects."""
     expect = done.trace.expect or Expect()
-    matching = [finding for finding in done.result.findings if finding.signature.matches(expect)]
+    matching = [finding for finding in done.result.findings if expect.matches(finding.signature)]
     if not matching:
         what = "the expected finding does not show" if expect.invariant else "nothing goes wrong"
         known = f" (the trace names {' or '.join(expect.vllm)})" if expect.vllm else ""

@@ -18,13 +18,14 @@ from conformance.check.violations import Signature
 from conformance.deployment.resolve import Deployment
 from conformance.drive.served import AMOUNTS, FEATURES
 from conformance.findings.impact import Impact
+from conformance.observation.profile import SCRIPTED_CONNECTOR
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import CANNOT_RUN, start_for
 from conformance.search import fitting, moves
 from conformance.search.mutation import Mutator
 from conformance.trace.fixtures import shipped_fixtures
-from conformance.trace.model import SCRIPTED_CONNECTOR, Expect, Settings, Trace, connector_in
+from conformance.trace.model import Expect, Settings, Trace, connector_in
 from conformance.trace.ops import OPS
 from conformance.triage.evidence import Judge
 from conformance.triage.impact import impact_of_fixture

@@ -18,10 +18,10 @@ from conformance.drive.served import (
 )
 from conformance.drive.setup import Setup
 from conformance.errors import EngineError
-from conformance.observation.profile import Profile
+from conformance.observation.profile import SCRIPTED_CONNECTOR, Profile
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.trace import values
-from conformance.trace.model import PRESETS_WITH_EAGLE, SCRIPTED_CONNECTOR, Settings, Trace
+from conformance.trace.model import PRESETS_WITH_EAGLE, Settings, Trace
 from conformance.triage.needs import traits
 
 OFFLOADING, STAGES = "kv_offloading_size", "pipeline_parallel_size"

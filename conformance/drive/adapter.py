@@ -6,17 +6,16 @@ from typing import Any
 
 from conformance.drive.recipe import Recipe
 from conformance.errors import Unsupported
-from conformance.observation.events import Admitted, Called, Event, Failed, Observation, Output
+from conformance.observation.events import Admitted, Called, Event, Failed, Observation
 from conformance.observation.profile import Feature, Profile
 from conformance.observation.snapshot import Snapshot
-from conformance.observation.tokens import Tokens
+from conformance.observation.tokens import STOP_TOKEN, Tokens
 from conformance.probes import failures, request_tables
-from conformance.trace.ops import DELTA, OP_NAMES, STOP_TOKEN, Add, Append, Op
+from conformance.probes.outputs import OutputProbe
+from conformance.trace.ops import OP_NAMES, Add, Append, Op, as_call
 
 # Two are enough to tell a near tie from a wrong token.
 LOGPROBS = 2
-# Of a pooled vector. A wrong state moves all of them.
-_COMPONENTS = 8
 
 
 class Adapter(ABC):
@@ -24,16 +23,13 @@ class Adapter(ABC):
 
     def __init__(self) -> None:
         self.events: list[Event] = []
-        # For each request with delta outputs, each child's tokens and logprobs so far.
-        self._deltas: dict[str, dict[int, tuple[Tokens, list[Any]]]] = {}
+        self._outputs = OutputProbe(self.events)
         self._compiling: dict[str, list[str]] = {}  # the engine's names for each such request
 
     def apply(self, op: Op, tokens: Tokens) -> Observation:
-        self.events[:] = [Called(op, tokens)]
+        self.events[:] = [Called(as_call(op), tokens)]
         if type(op) is Add:
-            self._deltas.pop(op.id, None)
-            if op.outputs == DELTA:
-                self._deltas[op.id] = {}
+            self._outputs.expect(op.id, op.outputs)
         try:
             self._call(op, tokens)
             snapshot = self._snapshot()
@@ -62,22 +58,7 @@ class Adapter(ABC):
         return failures.failed(error)
 
     def _note_outputs(self, request_outputs: Iterable[Any]) -> None:
-        if self.profile.pools:
-            self.events += map(_pooled, request_outputs)
-            return
-        for output in request_outputs:
-            so_far = self._deltas.get(output.request_id)
-            for child in output.outputs:
-                tokens, logprobs = tuple(child.token_ids), child.logprobs or ()
-                if so_far is not None:
-                    # Joined as a client joins them, so that every kind gets the same checks.
-                    earlier, earlier_logprobs = so_far.get(child.index, ((), []))
-                    tokens, logprobs = earlier + tokens, [*earlier_logprobs, *logprobs]
-                    so_far[child.index] = tokens, logprobs
-                reason = child.finish_reason
-                finished = output.finished and child is output.outputs[-1]
-                given = Output(output.request_id, child.index, tokens, reason, finished)
-                self.events.append(_completed(given, output, logprobs) if reason else given)
+        self._outputs.note(request_outputs, self.profile.pools)
 
     @abstractmethod
     def reset(self) -> Snapshot: ...
@@ -96,23 +77,6 @@ class Adapter(ABC):
 
     @abstractmethod
     def tables_holding(self, names: Collection[str]) -> request_tables.Tables: ...
-
-
-def _completed(given: Output, output: Any, tops: Iterable[Any]) -> Output:
-    logprobs = ({token: p.logprob for token, p in top.items()} for top in tops)
-    echo = tuple(output.prompt_token_ids)
-    # The oldest of V0's releases lack it. A V1 build that did would have been refused.
-    cached = getattr(output, "num_cached_tokens", None)
-    return given._replace(logprobs=tuple(logprobs), prompt=echo, cached=cached)
-
-
-def _pooled(output: Any) -> Output:
-    """It has no reason. One that was aborted is empty."""
-    data = output.outputs.data
-    rows = data.reshape(-1, data.shape[-1])[:, :_COMPONENTS].tolist() if data.numel() else ()
-    reason, echo = "stop" if rows else "abort", tuple(output.prompt_token_ids)
-    vectors = tuple(map(tuple, rows))
-    return Output(output.request_id, 0, (), reason, output.finished, (), echo, vectors)
 
 
 def unhandled(op: Op) -> Unsupported:

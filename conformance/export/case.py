@@ -13,18 +13,18 @@ from conformance.export.assemble import Piece, names_in, part
 from conformance.export.checks import Check
 from conformance.export.header import Header
 from conformance.findings.results import Finding, Replay
-from conformance.observation.profile import Feature, Profile
+from conformance.observation.profile import SCRIPTED_CONNECTOR, Feature, Profile
+from conformance.observation.tokens import STOP_TOKEN
 from conformance.process.supervisor.environment import FORCED
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.trace.model import (
     PRESETS,
     PRESETS_WITH_IMAGES,
-    SCRIPTED_CONNECTOR,
     Settings,
     connector_in,
     takes_eagle_head,
 )
-from conformance.trace.ops import STOP_TOKEN, Add, Append, Finish, Pause
+from conformance.trace.ops import Add, Append, Finish, Pause
 
 BACKENDS = Path(__file__).parents[1] / "backends"
 _NOT_FOR_A_CLIENT = ("PYTHONHASHSEED", "HOST_IP")

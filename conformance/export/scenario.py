@@ -113,7 +113,7 @@ class ForScheduler:
             case Append():
                 if (session := self._adds.get(op.id)) and session.resumable:
                     more = [self._token_of(f"{op.id}+{self._arrivals}")] * op.prompt
-                    yield from self._added(op.continuing(session), more)
+                    yield from self._added(session.continued_by(op), more)
             case Abort():
                 yield f"run.abort({', '.join(map(literal, self._names_of(op.id)))})"
             case Finish():

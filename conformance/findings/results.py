@@ -209,7 +209,7 @@ class Replay:
     def reproduces(self) -> bool:
         """Whether the expected signature appeared. It has no part in what counts as a finding."""
         expect = self.trace.expect
-        return bool(expect and any(f.signature.matches(expect) for f in self.result.findings))
+        return bool(expect and any(expect.matches(f.signature) for f in self.result.findings))
 
     def fails(self, strict: bool) -> bool:
         """A known bug fails a replay too, unless the baseline has it."""

@@ -7,15 +7,16 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
+from conformance.observation.calls import EngineCall
+from conformance.observation.facts import RequestFacts
 from conformance.observation.snapshot import Snapshot, Units
 from conformance.observation.tokens import Tokens
-from conformance.trace.ops import Op
 
 
 class Called(NamedTuple):
     """A client adds, aborts, asks for a step and so on. What that leads to comes after it."""
 
-    op: Op
+    op: EngineCall
     tokens: Tokens = ()  # of the prompt, or of a session's next input
 
 
@@ -24,6 +25,9 @@ class Admitted(NamedTuple):
 
     name: str
     image_keys: tuple[str, ...] = ()  # what vLLM knows each of its images by
+    # As the scheduler has them. Left out where the client's call has stated them.
+    facts: RequestFacts | None = None
+    tokens: Tokens = ()
 
 
 class Ended(NamedTuple):

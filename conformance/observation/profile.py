@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from conformance.trace.ops import Image, tokens_of_distinct
+from conformance.observation.facts import Image, tokens_of_distinct
 
 # The kinds of connector. Each names a model in `conformance.check.transfers`.
 OFFLOADING, SCRIPTED, ANY_CONNECTOR = "offloading", "scripted", "connector"
 PAIRED = "paired"
+SCRIPTED_CONNECTOR = "ScriptedConnector"  # the class of the kind `SCRIPTED`
 
 
 class Checkpoints(NamedTuple):

@@ -4,6 +4,11 @@ from collections.abc import Iterable
 
 Tokens = tuple[int, ...]
 
+EMBEDDED_TOKEN, STOP_TOKEN, IMAGE_TOKEN = 0, 3, 4
+# Both penalties, at the least that vLLM takes. Counts that are another request's then change the
+# answer, and answers repeat themselves, so that n-gram drafts are accepted.
+PENALTY = -2.0
+
 # The constants of Python's hash of a tuple, which is xxHash's.
 _PRIME_1, _PRIME_2 = 11400714785074694791, 14029467366897019727
 _LENGTH_SALT = 2870177450012600261 ^ 3527539

@@ -64,7 +64,7 @@ def extents(trials: Sequence[Trial], expect: Expect | None) -> list[Extent]:
 
 
 def _verdict(trial: Trial, finding: Expect, stated: Expect) -> Verdict:
-    if any(signature.matches(finding) for signature in trial.seen):
+    if any(finding.matches(signature) for signature in trial.seen):
         return Verdict(trial.vllm, "affected")
     reasons = [trial.problem, *trial.altered, stated.lack_on(trial.backend)]
     reasons += [why for invariant, why in trial.unchecked if invariant == finding.invariant]

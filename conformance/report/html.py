@@ -7,11 +7,11 @@ from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from conformance.check.invariants import INVARIANTS
 from conformance.findings.results import Outcome
 from conformance.printable import printable
 from conformance.report import growth, lanes, text, wording
 from conformance.report.excerpts import excerpt, shorten
-from conformance.trace.model import INVARIANTS
 from conformance.trace.write import dumps
 
 # Findings past this many get no timeline, trace or stack: their replay prints those.

@@ -6,12 +6,12 @@ A case is named by its signature, so that a CI server follows it from one night 
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from conformance.check.invariants import INVARIANTS
 from conformance.check.violations import Signature
 from conformance.findings.results import Finding, Outcome, Status
 from conformance.printable import printable
 from conformance.report import text, wording
 from conformance.report.excerpts import excerpt, shorten
-from conformance.trace.model import INVARIANTS
 
 _SUITE = "vllm-conformance"
 _MOST_LINES = 200

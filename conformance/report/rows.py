@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import groupby
 
 from conformance.findings.timeline import Row
+from conformance.observation.calls import KEEP
+from conformance.observation.facts import CUMULATIVE
 from conformance.report.wording import counted
 from conformance.trace.ops import (
-    CUMULATIVE,
-    KEEP,
     OP_NAMES,
     Abort,
     Add,

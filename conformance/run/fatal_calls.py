@@ -8,7 +8,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from conformance.check.ledger import Ledger
-from conformance.trace.ops import KEEP, Op, Pause, ResetPrefixCache
+from conformance.observation.calls import KEEP
+from conformance.trace.ops import Op, Pause, ResetPrefixCache
 
 Situation = tuple[object, ...]
 _LEAST_FALLS, _LEAST_SHARE = 2, 0.4

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from conformance.check.invariants import skipped
+from conformance.observation.facts import Image
 from conformance.observation.profile import ANY_CONNECTOR, Feature, Profile
 from conformance.trace.model import SIMPLE_OFFLOADER, Settings, connector_in
 from conformance.trace.ops import (
@@ -15,7 +16,6 @@ from conformance.trace.ops import (
     FailCopy,
     Finish,
     HandOver,
-    Image,
     Op,
     Prefix,
     ResetPrefixCache,

@@ -9,7 +9,7 @@ from conformance.run.fatal_calls import Hazards, Situation
 from conformance.run.novelty import Explorer, Novelty
 from conformance.run.pair import PairRun
 from conformance.run.request_costs import Bill, bill_of
-from conformance.run.run import Run
+from conformance.run.run import LoneRun, Run
 from conformance.run.timeline import Rows
 from conformance.trace.ops import STEP, Op, Step
 
@@ -78,19 +78,12 @@ def serve(run: Run, ops: Sequence[Op]) -> None:
     for op in ops:
         if not isinstance(op, Step):
             run.apply(op)
-            _shed_what_has_ended(run)
             continue
         for _ in range(op.times):
             if run.stopped or not run.ledger.runnable:
                 break
             run.apply(STEP)
-            _shed_what_has_ended(run)
-
-
-def _shed_what_has_ended(run: Run) -> None:
-    for request in run.ledger.last.ended:
-        if not request.call.is_open:
-            request.call.shed_tokens()
+            run.forget_settled()
 
 
 def bill(run: Run, ops: Sequence[Op] = ()) -> Bill | None:
@@ -105,5 +98,5 @@ def held(run: Run) -> list[tuple[str, int, int]]:
     return [(pool.name, pool.held, pool.capacity) for pool in run.ledger.snapshot.pools]
 
 
-def comparable(run: Run) -> list[output_isolation.Comparable]:
-    return output_isolation.comparable(run.ledger, most=len(run.ledger.calls))
+def comparable(run: Run) -> list[LoneRun]:
+    return list(map(run.lone_run, output_isolation.comparable(run.ledger, len(run.ledger.calls))))

@@ -125,7 +125,7 @@ def _sort_of_engine(ledger: Ledger) -> tuple[object, ...]:
 
 
 def _sort_of_request(request: Request) -> tuple[object, ...]:
-    add = request.call.add
+    add = request.call.facts
     return add.resumable, add.n > 1, bool(request.loaded), request.preemptions.bit_length()
 
 

@@ -10,16 +10,17 @@ from typing import Any
 
 from conformance.check.invariants import progress
 from conformance.check.ledger import Ledger
+from conformance.check.monitor import Monitor
 from conformance.check.pair import Pair
 from conformance.check.violations import Violation
 from conformance.findings.timeline import Row
 from conformance.observation.events import Observation
+from conformance.observation.facts import CUMULATIVE
 from conformance.observation.tokens import Tokens
 from conformance.run import situations
 from conformance.run.run import Run
 from conformance.run.timeline import side_by_side
 from conformance.trace.ops import (
-    CUMULATIVE,
     STEP,
     Abort,
     AbortPrefill,
@@ -41,11 +42,11 @@ _Do = Callable[[Op], None]
 class PairRun(Run):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        decode = self.ledger
+        self._decode = self.monitor
         self._engine.turn_to(prefill=True)
-        prefill = Ledger(self.profile, self._engine.whole_snapshot(), "/prefill")
+        self._prefill = Monitor(self.profile, self._engine.whole_snapshot(), "/prefill")
         self._engine.turn_to(prefill=False)
-        self.pair = Pair(prefill, decode)
+        self.pair = Pair(self._prefill.ledger, self.ledger)
         self.unhanded: dict[str, tuple[Add, Tokens]] = {}
 
     def settle(self) -> None:
@@ -145,21 +146,21 @@ class PairRun(Run):
     @contextmanager
     def _on_prefill(self) -> Iterator[None]:
         self._engine.turn_to(prefill=True)
-        self.ledger = self.pair.prefill
+        self.monitor, self.ledger = self._prefill, self.pair.prefill
         try:
             yield
         finally:
             self._engine.turn_to(prefill=False)
-            self.ledger = self.pair.decode
+            self.monitor, self.ledger = self._decode, self.pair.decode
 
     def _record(self, seen: Observation) -> None:
         super()._record(seen)
         situations.count_on_pair(self.pair, self.ledger, self.reached)
         self.pair.follow(self.ledger)
 
-    def _row(self) -> Row | None:
+    def _row(self, op: Op) -> Row | None:
         assert self._rows
-        rows = [self._rows(each, self._transitions, self._draining) for each in self._ledgers()]
+        rows = [self._rows(each, op, self._transitions, self._draining) for each in self._ledgers()]
         prefill, decode = rows
         return (
             prefill and decode and side_by_side(prefill, decode, self.ledger is self.pair.prefill)

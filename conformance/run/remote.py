@@ -11,13 +11,13 @@ from functools import partial
 from typing import Any
 
 from conformance.check.invariants import no_crash, output_isolation
-from conformance.check.invariants.output_isolation import Comparable
 from conformance.check.transition import sort_of
 from conformance.check.violations import Signature, Violation
 from conformance.errors import EngineLost
 from conformance.extensions import ADDED
 from conformance.findings.timeline import Row
 from conformance.observation.events import Failed, Output
+from conformance.observation.tokens import Tokens
 from conformance.process.supervisor.remote_call import IN_THE_RUN
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run import in_engine_server, plugin_invariants
@@ -27,7 +27,7 @@ from conformance.run.novelty import Novelty
 from conformance.run.record import Attempt, Record
 from conformance.run.run import Run
 from conformance.run.timeline import Rows
-from conformance.trace.ops import Op
+from conformance.trace.ops import Add, Op, as_call
 
 
 class RemoteRun(Record):
@@ -101,10 +101,10 @@ class RemoteRun(Record):
     def drain(self, compare_outputs: bool = True) -> None:
         for violation in ADDED.check_machine(self) if ADDED.check_machine else ():
             self.fail(violation)
-        comparable = self.call(partial(Run.drain, compare_outputs=compare_outputs))
+        lone_runs = self.call(partial(Run.drain, compare_outputs=compare_outputs))
         self._is_gone = True
-        for request in comparable or ():
-            alone, lone = run_alone(self._engine, request)
+        for add, request in lone_runs or ():
+            alone, lone = run_alone(self._engine, add, request.prompt)
             for signature, sighting in lone.sightings.items():
                 self.sightings.setdefault(signature, replace(sighting, transition=-1))
             if alone is None:
@@ -117,7 +117,7 @@ class RemoteRun(Record):
         op, circumstance, culprits = attempt
         if self._has_rows and len(self.rows) == self.transitions - 1:
             self.rows.append(_unfinished(op, self.rows[-1] if self.rows else None))
-        self.note([no_crash.in_transition(op, failure, circumstance, culprits)])
+        self.note([no_crash.in_transition(as_call(op), failure, circumstance, culprits)])
 
 
 def _own_checks(row: Row) -> list[Violation]:
@@ -127,10 +127,12 @@ def _own_checks(row: Row) -> list[Violation]:
 def _unfinished(op: Op, before: Row | None) -> Row:
     row = before or Row(op, "", False, (), (), (), (), ())
     lanes = tuple(lane._replace(computed=0) for lane in row.lanes)
-    return row._replace(op=op, sort=sort_of(op), delivered=(), lanes=lanes)
+    return row._replace(op=op, sort=sort_of(as_call(op)), delivered=(), lanes=lanes)
 
 
-def run_alone(engine: SupervisedEngine, request: Comparable) -> tuple[Output | None, RemoteRun]:
+def run_alone(
+    engine: SupervisedEngine, add: Add, prompt: Tokens
+) -> tuple[Output | None, RemoteRun]:
     """The same request on the emptied engine. It has no output if that run fails."""
     lone = RemoteRun(engine)
-    return lone.call(partial(Run.play_alone, add=request.add, prompt=request.prompt)), lone
+    return lone.call(partial(Run.play_alone, add=add, prompt=prompt)), lone

@@ -7,31 +7,32 @@ beside the engine, and logs each thing before it does it. `RemoteRun` is the sup
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from operator import attrgetter
+from typing import NamedTuple
 
-from conformance.check import causes, invariants
+from conformance.check import causes
 from conformance.check.invariants import output_isolation, progress
+from conformance.check.invariants.output_isolation import Comparable
 from conformance.check.ledger import Ledger
+from conformance.check.monitor import Monitor
 from conformance.check.requests import Call, Phase
-from conformance.check.transition import Drained
-from conformance.check.violations import Signature, Violation
+from conformance.check.violations import Signature, Violation, ViolationFilter
 from conformance.drive.engine import Engine
 from conformance.errors import BadInput, Unsupported
 from conformance.findings.timeline import Row
+from conformance.observation.calls import KEEP
 from conformance.observation.events import Observation, Output
+from conformance.observation.facts import CUMULATIVE
 from conformance.observation.profile import Feature
 from conformance.observation.snapshot import Snapshot
-from conformance.observation.tokens import Tokens
+from conformance.observation.tokens import EMBEDDED_TOKEN, IMAGE_TOKEN, Tokens
 from conformance.run import record, situations
 from conformance.run.fatal_calls import Hazards
 from conformance.run.novelty import Explorer
 from conformance.run.record import AS_APPLIED, ONE_MORE_STEP, ONE_STEP, Attempt, Entry, Found
 from conformance.run.timeline import Rows, row_of
 from conformance.trace.ops import (
-    CUMULATIVE,
-    EMBEDDED_TOKEN,
-    IMAGE_TOKEN,
-    KEEP,
     STEP,
     Abort,
     Add,
@@ -50,6 +51,7 @@ from conformance.trace.ops import (
     Resume,
     Step,
     Transfer,
+    as_call,
     tokens_of,
 )
 
@@ -73,7 +75,6 @@ _FOR_AN_ADD: tuple[tuple[Feature, Callable[[Add], object]], ...] = (
     (Feature.CACHE_SKIP, attrgetter("skips_cache")),
     (Feature.OUTPUT_KINDS, lambda add: add.outputs != CUMULATIVE),
 )
-_TO_COMPARE = {Feature.LOGPROBS, Feature.STEADY_LOGPROBS, Feature.TRUE_STATE}
 # Empty steps follow one another faster than a thread or a device copies.
 _QUICK_POLLS, _POLL_SECONDS = 8, 0.01
 
@@ -100,6 +101,11 @@ def needs(op: Op) -> Iterable[Feature]:
     return [Feature.PAIR] if isinstance(op, OfPair) else []
 
 
+class LoneRun(NamedTuple):
+    add: Add
+    request: Comparable
+
+
 class Run:
     """One example on one engine, from empty. It stops at its first error unless told to go on."""
 
@@ -116,7 +122,9 @@ class Run:
         traces_branches: bool = False,
     ) -> None:
         self.profile = engine.profile
-        self.ledger = Ledger(self.profile, empty)
+        self.monitor = Monitor(self.profile, empty)
+        self.ledger = self.monitor.ledger
+        self.adds: dict[Call, Add] = {}  # the operation that made each call
         self.reached: Counter[str] = Counter()
         self.operations = 0
         self.stopped = False
@@ -128,7 +136,7 @@ class Run:
         self._transitions = 0
         self._applied: Op = STEP
         self._draining = self._has_failed = False
-        self._reported: dict[Signature, set[tuple[str, ...]]] = {}
+        self._reported = ViolationFilter()
 
     def apply(self, op: Op) -> None:
         if self.stopped:
@@ -148,7 +156,7 @@ class Run:
     def play(self, ops: Iterable[Op], until: Signature | None = None) -> None:
         for op in ops:
             self.apply(op)
-            if until in self._reported:
+            if until in self._reported.signatures:
                 return
 
     def play_alone(self, add: Add, prompt: Tokens) -> Output | None:
@@ -167,7 +175,7 @@ class Run:
         awaiting = ledger.in_phase[Phase.AWAITING]
         while not self.stopped and (ledger.runnable or awaiting):
             if session := next((r.call for r in awaiting if r.call.is_open), None):
-                self.apply(Abort(session.add.id))
+                self.apply(Abort(session.facts.id))
             elif progress.is_stuck(ledger) or not ledger.runnable:
                 self.stopped = True
             else:
@@ -179,9 +187,9 @@ class Run:
             self.apply(STEP)
         for call in ledger.latest_call.values():
             if call.has_unread:
-                self.apply(Read(call.add.id))
+                self.apply(Read(call.facts.id))
 
-    def drain(self, compare_outputs: bool = True) -> list[output_isolation.Comparable]:
+    def drain(self, compare_outputs: bool = True) -> list[LoneRun]:
         """Finish what is live, pass one fresh request through, and check that nothing is left.
 
         Gives the requests to run again alone, which takes the engine for other runs.
@@ -195,8 +203,22 @@ class Run:
         self._log(record.Drained(before_drain))
         self._note(violations, needs_drain=True)
         self.stopped = True
-        can_compare = compare_outputs and self.profile.features >= _TO_COMPARE
-        return output_isolation.comparable(ledger) if can_compare else []
+        can_compare = compare_outputs and self.profile.features.issuperset(output_isolation.NEEDS)
+        return list(map(self.lone_run, output_isolation.comparable(ledger))) if can_compare else []
+
+    def lone_run(self, request: Comparable) -> LoneRun:
+        facts, add = request.facts, self.adds[self.ledger.calls[request.number]]
+        add = replace(add, prefix=None, reads=True, priority=0, outputs=CUMULATIVE)
+        add = replace(add, prompt=facts.prompt, max_tokens=facts.max_tokens)
+        return LoneRun(replace(add, penalties=facts.penalties), request)
+
+    def forget_settled(self) -> None:
+        """For a run with no end, whose operations never name a request that has ended."""
+        calls = len(self.ledger.calls)
+        if not self.stopped:
+            self._note(self.monitor.forget_settled(self._engine.tables_holding), needs_drain=True)
+        if len(self.ledger.calls) < calls:
+            self.adds = {call: self.adds[call] for call in self.ledger.calls}
 
     def fail(self, violation: Violation) -> None:
         """For a check that a plugin makes between operations."""
@@ -205,13 +227,15 @@ class Run:
 
     def _compile_all(self) -> None:
         for call in dict.fromkeys(each.call for each in self.ledger.in_phase[Phase.COMPILING]):
-            self.apply(Compile(call.add.id))
+            self.apply(Compile(call.facts.id))
 
     def _step_on(self, do: Callable[[Op], None]) -> None:
         """A step toward an end. Transfers that everything waits for are let end first."""
         ledger = self.ledger
         if ledger.transfers.awaited and ledger.steps_awaiting_trace >= self.profile.in_flight:
-            for name in dict.fromkeys(request.call.add.id for request in ledger.transfers.awaited):
+            for name in dict.fromkeys(
+                request.call.facts.id for request in ledger.transfers.awaited
+            ):
                 do(Transfer(name))
         elif ledger.transfers.takes_time and ledger.steps_transferring > _QUICK_POLLS:
             time.sleep(_POLL_SECONDS)
@@ -225,8 +249,7 @@ class Run:
             tables = {} if self.stopped else self._engine.tables_holding(ended)
         if self.stopped:
             return []
-        end = Drained(self._engine.whole_snapshot(), self.ledger.calls[-1], tables)
-        return [found for check in invariants.AFTER_DRAIN for found in check(self.ledger, end)]
+        return self.monitor.check_drained(self._engine.whole_snapshot(), tables)
 
     def _pass_fresh_request(self) -> None:
         self.apply(Add(self._fresh_id(), prompt=1, max_tokens=1))
@@ -248,7 +271,7 @@ class Run:
                     self._add(single)
             case Step():
                 # The ledger learns from a session's outputs that it awaits input.
-                holds = op.hold and not any(r.call.add.resumable for r in self.ledger.live())
+                holds = op.hold and not any(r.call.facts.resumable for r in self.ledger.live())
                 for _ in range(op.times):
                     self._transition(Step(hold=True) if holds else STEP)
             case Read():
@@ -302,7 +325,7 @@ class Run:
         if op.rank is not None and op.rank >= self.profile.workers:
             raise Unsupported(f"this engine has no worker of rank {op.rank}")
         awaited = self.ledger.transfers.awaited.items()
-        if any(r.call.add.id == op.id and op.rank in (None, *ranks) for r, ranks in awaited):
+        if any(r.call.facts.id == op.id and op.rank in (None, *ranks) for r, ranks in awaited):
             self._transition(op)
 
     def _await_clearing(self) -> None:
@@ -320,7 +343,7 @@ class Run:
         call = self.ledger.latest_call.get(op.id)
         if not call or not call.is_open or call.input_has_ended or call.is_dismissed:
             return None
-        if not call.add.resumable:
+        if not call.facts.resumable:
             how = "is appended to" if isinstance(op, Append) else "has its input ended"
             raise BadInput(f"{op.id!r} {how}, but was not added as resumable")
         return call
@@ -348,7 +371,7 @@ class Run:
             return
         # Before a first error, nothing that is live can be to blame for a crash.
         if self._has_failed or type(op) is ResetPrefixCache:
-            self._log(Attempt(op, *causes.before_crash(self.ledger, op)))
+            self._log(Attempt(op, *causes.before_crash(self.ledger, as_call(op))))
         elif op is STEP or op is self._applied:
             self._log(ONE_MORE_STEP if op is STEP else AS_APPLIED)
         else:
@@ -361,44 +384,34 @@ class Run:
         ledger = self.ledger
         seen = (self._apply or self._engine.apply)(op, tokens)
         self._record(seen)
+        if type(op) is Add and ledger.last.call:
+            self.adds[ledger.last.call] = op
         situations.count_after(ledger, self.reached)
         if self.explorer:
             self.explorer.note(ledger, self.operations)
         if self._rows:
-            if row := self._row():
+            if row := self._row(op):
                 self._log(row)
             else:
                 self._rows = None
         self._transitions += 1
-        violations: list[Violation] = []
-        for on_events in invariants.ON_EVENTS:
-            violations += on_events(ledger)
-        if snapshot := seen.snapshot:
-            for on_snapshot in invariants.ON_SNAPSHOT:
-                violations += on_snapshot(ledger, snapshot)
-            if self._own_checks:
-                violations += self._own_checks(row_of(ledger, in_drain=False))
-        else:
+        violations = self.monitor.check(seen.snapshot)
+        if not seen.snapshot:
             self.stopped = True
+        elif self._own_checks:
+            violations += self._own_checks(row_of(ledger, op, in_drain=False))
         if violations:
             self._note(violations)
 
     def _record(self, seen: Observation) -> None:
-        self.ledger.record(seen)
+        self.monitor.record(seen)
 
-    def _row(self) -> Row | None:
+    def _row(self, op: Op) -> Row | None:
         assert self._rows
-        return self._rows(self.ledger, self._transitions, self._draining)
+        return self._rows(self.ledger, op, self._transitions, self._draining)
 
     def _note(self, violations: Iterable[Violation], needs_drain: bool = False) -> None:
-        new = []
-        for violation in violations:
-            # A leak stays wrong at every later transition, and is one leak still.
-            reported = self._reported.setdefault(violation.signature, set())
-            if violation.requests not in reported:
-                reported.add(violation.requests)
-                new.append(violation)
-                self._has_failed |= violation.severity == "error"
-        if new:
+        if new := self._reported.only_new(violations):
+            self._has_failed |= any(violation.severity == "error" for violation in new)
             self._log(Found(new, needs_drain))
             self.stopped |= self._has_failed and not self._go_on

@@ -5,10 +5,10 @@ from collections import Counter
 from conformance.check.ledger import Ledger
 from conformance.check.pair import Pair
 from conformance.check.requests import Phase
+from conformance.observation.calls import KEEP, AbortRequests, AddRequest
 from conformance.observation.events import Event, Filling, HandedOver, LookedUp, Reported
+from conformance.observation.facts import CUMULATIVE
 from conformance.trace.ops import (
-    CUMULATIVE,
-    KEEP,
     Abort,
     Add,
     Compile,
@@ -48,7 +48,7 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
     elif isinstance(op, Compile) and op.fails:
         reached["compile: fails"] += 1
     elif isinstance(op, RemoveAdapter):
-        if any(request.call.add.adapter == op.adapter for request in ledger.running()):
+        if any(request.call.facts.adapter == op.adapter for request in ledger.running()):
             reached["remove_adapter: in use"] += 1
     elif isinstance(op, Add):
         if op.images:
@@ -70,16 +70,16 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
         if op.outputs != CUMULATIVE:
             reached[f"add: {op.outputs} outputs"] += 1
         if op.prefix and (of := ledger.latest_call.get(op.prefix.of)):
-            if of.add.salt != op.salt:
+            if of.facts.salt != op.salt:
                 reached["add: a prefix under another salt"] += 1
-            if of.add.images and op.images and of.add.images[0] != op.images[0]:
+            if of.facts.images and op.images and of.facts.images[0] != op.images[0]:
                 reached["add: a prefix with another image"] += 1
-            if of.add.embeds and op.embeds and of.add.embeds[0].id != op.embeds[0].id:
+            if of.facts.embeds and op.embeds and of.facts.embeds[0].id != op.embeds[0].id:
                 reached["add: a prefix with other embeddings"] += 1
-            if of.add.adapter != op.adapter:
+            if of.facts.adapter != op.adapter:
                 reached["add: a prefix under another adapter"] += 1
         if op.adapter:
-            adapters = {op.adapter, *(request.call.add.adapter for request in ledger.live())}
+            adapters = {op.adapter, *(request.call.facts.adapter for request in ledger.live())}
             if len(adapters - {0}) > ledger.profile.max_adapters:
                 reached["add: more adapters than fit"] += 1
 
@@ -128,12 +128,12 @@ def count_on_pair(pair: Pair, ledger: Ledger, reached: Counter[str]) -> None:
     last = ledger.last
     reached["transitions across two engines"] += 1
     if ledger is pair.prefill:
-        if isinstance(last.op, Abort) and last.ended:
+        if isinstance(last.op, AbortRequests) and last.ended:
             reached["pair: abort on the prefill engine"] += 1
         for name, *_ in last.completions:
-            if ledger.latest_request[name].call.add.id not in pair.copied:
+            if ledger.latest_request[name].call.facts.id not in pair.copied:
                 reached["pair: blocks given up with no copy"] += 1
-    elif isinstance(last.op, Add) and last.op.prefill:
+    elif isinstance(last.op, AddRequest) and last.op.facts and last.op.facts.prefill:
         reached[f"pair: hand-over, to {'push' if pair.pushes else 'pull'}"] += 1
     elif isinstance(last.op, DeliverMessages) and last.op.lost:
         reached["pair: messages lost"] += 1

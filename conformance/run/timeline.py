@@ -10,15 +10,15 @@ from collections.abc import Callable, Collection, Iterable
 from conformance.check.ledger import Ledger
 from conformance.check.requests import Phase, Request
 from conformance.findings.timeline import Lane, Row
-from conformance.trace.ops import Abort, AbortPrefill, Add, HandOver, StepPrefill
+from conformance.trace.ops import Abort, AbortPrefill, Add, HandOver, Op, StepPrefill
 
-Rows = Callable[[Ledger, int, bool], Row | None]  # of the transition's index, and `in_drain`
+Rows = Callable[[Ledger, Op, int, bool], Row | None]  # of the transition's index, and `in_drain`
 
 _FIRST_ROWS, _FIRST_LANES = 300, 32
 _LAST_ROWS = _MOST_LANES = 600
 
 
-def row_of(ledger: Ledger, in_drain: bool, only: Collection[str] | None = None) -> Row:
+def row_of(ledger: Ledger, op: Op, in_drain: bool, only: Collection[str] | None = None) -> Row:
     """With `only`, the live requests with other labels are counted and not listed."""
     last, seen = ledger.last, ledger.snapshot
     listed: Iterable[Request] = ledger.unsettled
@@ -28,7 +28,7 @@ def row_of(ledger: Ledger, in_drain: bool, only: Collection[str] | None = None) 
         listed = dict.fromkeys(request for request in theirs if request in ledger.unsettled)
     live = tuple([request.label for request in listed if request.phase is not Phase.ENDED])
     return Row(
-        last.op,
+        op,
         last.sort,
         in_drain,
         live=live,
@@ -93,19 +93,19 @@ def _lanes(
     )
 
 
-def while_small(ledger: Ledger, index: int, in_drain: bool) -> Row | None:
+def while_small(ledger: Ledger, op: Op, index: int, in_drain: bool) -> Row | None:
     """All that a short trace needs, at next to no cost to a long one."""
     is_small = index < _FIRST_ROWS and len(ledger.unsettled) <= _FIRST_LANES
-    return row_of(ledger, in_drain) if is_small else None
+    return row_of(ledger, op, in_drain) if is_small else None
 
 
-def to_the_end(ledger: Ledger, index: int, in_drain: bool) -> Row:
-    return while_small(ledger, index, in_drain) or row_of(ledger, in_drain, ())
+def to_the_end(ledger: Ledger, op: Op, index: int, in_drain: bool) -> Row:
+    return while_small(ledger, op, index, in_drain) or row_of(ledger, op, in_drain, ())
 
 
 def leading_to(
-    last: int, subjects: Collection[str], ledger: Ledger, index: int, in_drain: bool
+    last: int, subjects: Collection[str], ledger: Ledger, op: Op, index: int, in_drain: bool
 ) -> Row:
     """For findings that are known to show by the transition `last`, about these requests."""
     is_whole = abs(last - index) < _LAST_ROWS and len(ledger.unsettled) <= _MOST_LANES
-    return row_of(ledger, in_drain, None if is_whole else subjects)
+    return row_of(ledger, op, in_drain, None if is_whole else subjects)

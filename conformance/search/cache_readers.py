@@ -21,7 +21,7 @@ def read_what_is_doubted(client: Client) -> None:
     if not (shadow := ledger.shadow) or client.run.stopped:
         return
     lengths: dict[Call, int] = {}
-    for name, _, length in shadow.claims.doubted(
+    for name, _, length in shadow.entries.doubted(
         lambda name: shadow.own_tokens(name, ledger.latest_request[name].known_tokens)
     ):
         call = ledger.latest_request[name].call
@@ -44,7 +44,7 @@ def close(client: Client, reloads: bool) -> None:
 
 
 def _ask_for(client: Client, call: Call, length: int) -> str | None:
-    calls, like = client.ledger.latest_call, call.add
+    calls, like = client.ledger.latest_call, call.facts
     if calls[like.id] is not call:
         return None
     name = next(name for number in count(1) if (name := f"reader{number}") not in calls)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from conformance.check.requests import Call, Phase
+from conformance.observation.facts import CUMULATIVE, FINAL, Embeds
 from conformance.observation.profile import Feature
 from conformance.run.fatal_calls import situations_of
 from conformance.run.pair import PairRun
@@ -32,14 +33,11 @@ from conformance.search.shapes import (
     remote_for,
 )
 from conformance.trace.ops import (
-    CUMULATIVE,
-    FINAL,
     STEP,
     Abort,
     Add,
     Append,
     Compile,
-    Embeds,
     EndInput,
     Op,
     Prefix,
@@ -107,7 +105,7 @@ class Client:
         elif awaited := list(self.ledger.transfers.awaited.items()):
             request, ranks = chosen(awaited, which)
             rank = chosen(sorted(ranks), which) if on_one_rank and len(ranks) > 1 else None
-            self.do(Transfer(request.call.add.id, rank, fails))
+            self.do(Transfer(request.call.facts.id, rank, fails))
 
     def calls(self, phase: Phase | None = None) -> list[Call]:
         """Those with a request in this phase; with none given, all that are live."""
@@ -117,7 +115,7 @@ class Client:
         return [call for call in dict.fromkeys([r.call for r in live]) if call.is_open]
 
     def live_ids(self) -> list[str]:
-        return [call.add.id for call in self.calls()]
+        return [call.facts.id for call in self.calls()]
 
     def is_open(self, name: str) -> bool:
         return name in self.ledger.latest_call and self.ledger.latest_call[name].is_open
@@ -139,7 +137,7 @@ class Client:
     def abort_one(self, phase: Phase | None, which: int, manner: Manner) -> str | None:
         if not (calls := self.calls(phase)):
             return None
-        self.abort(name := chosen(calls[::-1], which).add.id, manner)
+        self.abort(name := chosen(calls[::-1], which).facts.id, manner)
         return name
 
     def abort(self, name: str, manner: Manner) -> None:
@@ -212,7 +210,7 @@ class Client:
         """The latest first, so that grammars are not ready in the order that they came."""
         if after_steps is not None:
             self.do(*[STEP] * after_steps)
-            self.do(*(Compile(call.add.id, fails) for call in self.calls(Phase.COMPILING)[::-1]))
+            self.do(*(Compile(call.facts.id, fails) for call in self.calls(Phase.COMPILING)[::-1]))
 
     def with_trait(self, add: Add, trait: Trait, like: str = "") -> Add:
         """As far as the engine, and what has happened on it, allow."""
@@ -238,7 +236,7 @@ class Client:
             case Children(n) if not add.resumable:
                 return replace(add, n=min(n, self.profile.max_num_seqs))
             case ReusesId(which) if ended := self.calls(Phase.ENDED):
-                return replace(add, id=chosen(ended[::-1], which).add.id)
+                return replace(add, id=chosen(ended[::-1], which).facts.id)
             case Begins(recency) if latest := self.ledger.calls[:-4:-1]:
                 call = self.ledger.latest_call.get(like) or chosen(latest, recency)
                 return self._beginning_as(call, add, trait)
@@ -250,24 +248,26 @@ class Client:
             "its prompt": call.inputs[0],
             "all of mine": add.prompt,
             "half its prompt": call.inputs[0] // 2 + 1,
-            "its prompt and answer": call.inputs[0] + call.add.max_tokens,
+            "its prompt and answer": call.inputs[0] + call.facts.max_tokens,
         }[how.sharing]
         prompt = min(max(add.prompt, tokens + how.at_least_one_more), longest_prompt(self.profile))
-        prefix = Prefix(call.add.id, min(tokens, prompt))
-        add = replace(add, prompt=prompt, prefix=prefix, salt=call.add.salt)
+        prefix = Prefix(call.facts.id, min(tokens, prompt))
+        add = replace(add, prompt=prompt, prefix=prefix, salt=call.facts.salt)
         if how.skips_cache and Feature.CACHE_SKIP in self.profile.features and not add.resumable:
             add = replace(add, skips_cache=True)
-        if call.add.images and not add.resumable:
-            add = replace(add, images=call.add.images)
-        if call.add.embeds and not add.resumable:
-            add = replace(add, embeds=_embeds_beginning_as(call.add, add, how.with_another_key))
-        if not how.with_another_key or (call.add.embeds and add.embeds):
-            return replace(add, adapter=call.add.adapter)
+        if call.facts.images and not add.resumable:
+            add = replace(add, images=call.facts.images)
+        if call.facts.embeds and not add.resumable:
+            add = replace(
+                add, embeds=_embeds_beginning_as(self.run.adds[call], add, how.with_another_key)
+            )
+        if not how.with_another_key or (call.facts.embeds and add.embeds):
+            return replace(add, adapter=call.facts.adapter)
         if add.images:
             first, *rest = add.images
             others = (replace(first, id=first.id + 1), *rest)
-            return replace(add, adapter=call.add.adapter, images=others)
-        if add.adapter == call.add.adapter and Feature.SALT in self.profile.features:
+            return replace(add, adapter=call.facts.adapter, images=others)
+        if add.adapter == call.facts.adapter and Feature.SALT in self.profile.features:
             return replace(add, salt=add.salt + 1)
         return add
 

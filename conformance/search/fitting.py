@@ -24,7 +24,7 @@ def _fitted(client: Client, op: Op) -> Op | None:
             return None if any(client.is_open(a.id) for a in op.singles()) else _add(client, op)
         case Append() | EndInput():
             call = client.ledger.latest_call.get(op.id)
-            if not (call and call.add.resumable):
+            if not (call and call.facts.resumable):
                 return None
             if isinstance(op, Append):
                 return replace(op, prompt=min(op.prompt, longest_prompt(profile)))

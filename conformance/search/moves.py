@@ -5,15 +5,14 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from conformance.check.requests import Phase
+from conformance.observation.calls import KEEP
+from conformance.observation.facts import CUMULATIVE, FINAL
 from conformance.observation.profile import Feature
 from conformance.run.run import Run
 from conformance.search.cache_readers import read_what_is_doubted
 from conformance.search.client import Client
 from conformance.search.shapes import Manner, Shape, chosen, length_for, longest_prompt
 from conformance.trace.ops import (
-    CUMULATIVE,
-    FINAL,
-    KEEP,
     STEP,
     Add,
     Append,
@@ -139,7 +138,7 @@ def burst(client: Client, name: str, capacity: str, excess: int, max_tokens: int
 
 
 def open_session(client: Client, shape: Shape, max_tokens: int, steps: int, anyway: bool) -> None:
-    if anyway or not any(call.add.resumable for call in client.calls()):
+    if anyway or not any(call.facts.resumable for call in client.calls()):
         prompt = (length_for(client.profile, shape.prompt) + 1) // 2
         outputs = CUMULATIVE if shape.outputs == FINAL else shape.outputs
         add = Add(shape.id, prompt, max_tokens, resumable=True, outputs=outputs)
@@ -149,16 +148,16 @@ def open_session(client: Client, shape: Shape, max_tokens: int, steps: int, anyw
 
 def append_to_sessions(client: Client, length: int, limit: int | None, may_overflow: bool) -> None:
     tokens = (length_for(client.profile, length) + 1) // 2
-    for call in [call for call in client.calls() if call.add.resumable][:2]:
-        answers = sum(asked.max_tokens for asked in call.asked) + (limit or call.add.max_tokens)
+    for call in [call for call in client.calls() if call.facts.resumable][:2]:
+        answers = sum(asked.max_tokens for asked in call.asked) + (limit or call.facts.max_tokens)
         room = longest_prompt(client.profile) - sum(call.inputs) - answers
         if (fitted := tokens if may_overflow else min(room, tokens)) > 0:
-            client.do(Append(call.add.id, fitted, limit))
+            client.do(Append(call.facts.id, fitted, limit))
 
 
 def end_a_sessions_input(client: Client) -> None:
-    sessions = [call for call in client.calls() if call.add.resumable]
-    client.do(*(EndInput(call.add.id) for call in sessions[:1]))
+    sessions = [call for call in client.calls() if call.facts.resumable]
+    client.do(*(EndInput(call.facts.id) for call in sessions[:1]))
 
 
 def reset_prefix_cache(client: Client, force: bool, offloaded: bool) -> None:
@@ -197,7 +196,7 @@ def meet_transfer(client: Client, shape: Shape, victim: bool, manner: Manner) ->
         client.add(shape._replace(link=shape.link._replace(has=has)))
         client.step_until(lambda: awaited)
     if awaited and victim:
-        client.abort(next(reversed(awaited)).call.add.id, manner)
+        client.abort(next(reversed(awaited)).call.facts.id, manner)
 
 
 def end_transfer(client: Client, which: int, on_one_rank: bool, fails: bool, steps: int) -> None:

@@ -14,15 +14,8 @@ from conformance.check.caches.local import ChunkedLocal, Local
 from conformance.drive.observable import CONNECTOR_SETTINGS
 from conformance.drive.setup import Build
 from conformance.drive.topology import EXTENSIBLE_CACHE, has_worker_processes, is_paired
-from conformance.observation.profile import Profile
-from conformance.trace.model import (
-    NIXL,
-    NIXL_PUSH,
-    SCRIPTED_CONNECTOR,
-    SIMPLE_OFFLOADER,
-    Settings,
-    connector_in,
-)
+from conformance.observation.profile import SCRIPTED_CONNECTOR, Profile
+from conformance.trace.model import NIXL, NIXL_PUSH, SIMPLE_OFFLOADER, Settings, connector_in
 
 Room = Literal["tight", "any", "ample"]
 _WIDE = 256  # vLLM's long-standing default batch

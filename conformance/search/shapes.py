@@ -10,9 +10,10 @@ from typing import Literal, NamedTuple, TypeVar
 
 from conformance.check.caches import caches_of
 from conformance.check.caches.local import Local
+from conformance.observation.facts import CUMULATIVE, Embeds, Image
 from conformance.observation.profile import Profile
 from conformance.search.routes import Route
-from conformance.trace.ops import CUMULATIVE, LATER, TOKEN, Embeds, Image
+from conformance.trace.ops import LATER, TOKEN
 
 _T = TypeVar("_T")
 PICKS = 120  # has many divisors, so that short lists are chosen from evenly

@@ -5,6 +5,8 @@ from typing import TypeVar, get_args
 
 from hypothesis import strategies as st
 
+from conformance.observation.calls import PAUSE_MODES
+from conformance.observation.facts import CUMULATIVE, DELTA, FINAL
 from conformance.search.common_traits import Theme
 from conformance.search.routes import ROUTES
 from conformance.search.shapes import (
@@ -25,16 +27,7 @@ from conformance.search.shapes import (
     Stops,
     Trait,
 )
-from conformance.trace.ops import (
-    AT_ONCE,
-    CUMULATIVE,
-    DELTA,
-    FINAL,
-    LATER,
-    PAUSE_MODES,
-    STRING,
-    Pause,
-)
+from conformance.trace.ops import AT_ONCE, LATER, STRING, Pause
 
 _T = TypeVar("_T")
 

@@ -44,9 +44,7 @@ def test_fixture(
     if trace.front == "async" and not affected:
         engine = _sparing_device(engine)
     done = _replay_or_skip(engine, trace, version, baseline)
-    others = [
-        f for f in done.result.findings if not (f.follows or f.signature).matches(trace.expect)
-    ]
+    others = [f for f in done.result.findings if not trace.expect.matches(f.follows or f.signature)]
     if failing := [finding for finding in others if finding.fails(options.strict)]:
         judge(engine, done, known, others)
     if baseline:
@@ -56,9 +54,9 @@ def test_fixture(
         pytest.fail(report, pytrace=False)
     if done.altered and not done.reproduces:
         pytest.skip("; ".join(done.altered.values()))
-    is_accepted = any(signature.matches(trace.expect) for signature in known.accepted)
+    is_accepted = any(trace.expect.matches(signature) for signature in known.accepted)
     if done.reproduces and baseline and not is_accepted:
-        if any(f.is_new for f in done.result.findings if f.signature.matches(trace.expect)):
+        if any(f.is_new for f in done.result.findings if trace.expect.matches(f.signature)):
             pytest.fail(f"the baseline lacks this bug.\n\n{report}", pytrace=False)
         pytest.xfail(f"pre-existing: {trace.title}")
     if done.reproduces and (affected or is_accepted):

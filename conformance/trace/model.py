@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from conformance.check.violations import Signature
 from conformance.trace.ops import Op
 
 FORMAT = 1
@@ -28,21 +29,7 @@ PRESETS_WITH_EAGLE = (
     "llama4",
 )  # as wide as our one head
 ALL_PRESETS = "all"  # among the models of a search
-INVARIANTS = (
-    "slot-count",
-    "finished-id-delivery",
-    "single-free",
-    "no-crash",
-    "request-records",
-    "state-provenance",
-    "progress",
-    "bounded-hold",
-    "output-isolation",
-    "connector-contract",
-    "cache-reuse",
-    "fair-scheduling",
-)
-SCRIPTED_CONNECTOR = "ScriptedConnector"
+
 SIMPLE_OFFLOADER = "SimpleCPUOffloadConnector"
 NIXL_CONNECTORS = NIXL, NIXL_PUSH, _ = "NixlConnector", "NixlPushConnector", "NixlPullConnector"
 
@@ -72,6 +59,10 @@ class Expect:
     takes: tuple[str, ...] = ()  # kinds of cache, and defaults, without which it cannot happen
     same_bug_as: str | None = None  # the fixture that it is another trace of
     other_causes: tuple[str, ...] = ()  # that other traces of this bug have
+
+    def matches(self, signature: Signature) -> bool:
+        wanted = (self.invariant, self.kind, self.cause)
+        return all(want in (None, have) for want, have in zip(wanted, signature, strict=True))
 
     def lack_on(self, backend: str | None) -> str | None:
         if backend and self.backends and backend not in self.backends:

@@ -1,54 +1,44 @@
-"""What a client can do to an engine."""
+"""A trace's operations. Most are one call to the engine, and some stand for several."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from hashlib import shake_128
 from itertools import chain, count, product
+from operator import attrgetter
 from string import ascii_lowercase
 
+from conformance.observation.calls import CALL_NAMES, AbortRequests, AddRequest, EngineCall
+from conformance.observation.calls import STEP as STEP
+from conformance.observation.calls import Append as Append
+from conformance.observation.calls import Compile as Compile
+from conformance.observation.calls import DelayMessages as DelayMessages
+from conformance.observation.calls import DeliverMessages as DeliverMessages
+from conformance.observation.calls import EndInput as EndInput
+from conformance.observation.calls import FailCopy as FailCopy
+from conformance.observation.calls import LoadAdapter as LoadAdapter
+from conformance.observation.calls import Pause as Pause
+from conformance.observation.calls import Read as Read
+from conformance.observation.calls import RemoveAdapter as RemoveAdapter
+from conformance.observation.calls import ResetPrefixCache as ResetPrefixCache
+from conformance.observation.calls import Resume as Resume
+from conformance.observation.calls import Step as Step
+from conformance.observation.calls import Transfer as Transfer
+from conformance.observation.calls import Wait as Wait
+from conformance.observation.facts import CUMULATIVE, Embeds, Image, Inset, RequestFacts
+
 # Prompts stay clear of the special tokens, and inside the presets' vocabulary.
-EMBEDDED_TOKEN, STOP_TOKEN, IMAGE_TOKEN = 0, 3, 4
 _PROMPT_TOKENS = bytes(8 + byte % 248 for byte in range(256))
-# Both penalties, at the least that vLLM takes. Counts that are another request's then change the
-# answer, and answers repeat themselves, so that n-gram drafts are accepted.
-PENALTY = -2.0
 _SHORT = 128
 HASHED_TOKENS = 512  # for each of a request's `hash_ids`, unless it says otherwise
-OUTPUT_KINDS = CUMULATIVE, DELTA, FINAL = "cumulative", "delta", "final"
 STOP_KINDS = TOKEN, STRING = "token", "string"
 LOADS = LATER, AT_ONCE = "later", "at once"
-PAUSE_MODES = KEEP, WAIT, ABORT_ALL = "keep", "wait", "abort"
 
 
 @dataclass(frozen=True)
 class Prefix:
     of: str
     tokens: int
-
-
-@dataclass(frozen=True)
-class Inset:
-    """A part of a prompt that is not text. Its tokens only hold its place."""
-
-    id: int
-    at: int
-    tokens: int
-
-    @property
-    def end(self) -> int:
-        return self.at + self.tokens
-
-
-class Image(Inset):
-    @property
-    def name(self) -> str:
-        """Two are the same image if this is equal."""
-        return f"image {self.id} of {self.tokens} tokens"
-
-
-class Embeds(Inset):
-    """Rows of embeddings. Of two with one ID, the longer begins as the shorter does."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,15 +74,16 @@ class Add:
     skips_cache: bool = False
     hash_tokens: int | None = None
 
+    may_stop = False  # it is deaf to the end-of-text token
+
+    @property
+    def hangs_up(self) -> bool:
+        return self.hang_up_after is not None
+
     @property
     def is_scripted(self) -> bool:
         """Whether the scripted connector has a part in it."""
         return bool(self.remote or self.unsure or self.sends)
-
-    @property
-    def has_own_cache_rules(self) -> bool:
-        """What it hits does not follow from its prompt's tokens alone."""
-        return bool(self.resumable or self.insets or self.per_token or self.skips_cache)
 
     @property
     def insets(self) -> tuple[Inset, ...]:
@@ -101,11 +92,6 @@ class Add:
     @property
     def has_no_text(self) -> bool:
         return sum(each.tokens for each in self.embeds) == self.prompt
-
-    @property
-    def cache_key(self) -> int:
-        """Requests may share cached state only if this is equal."""
-        return self.salt << 32 | self.adapter
 
     @property
     def stops_at(self) -> int | None:
@@ -130,6 +116,12 @@ class Add:
         ids = self.hash_ids[: -(-length // (self.hash_tokens or HASHED_TOKENS))]
         return replace(fitted, hash_ids=ids) if ids != self.hash_ids else fitted
 
+    def continued_by(self, append: Append) -> "Add":
+        """What that input asks for. With a limit of its own, it has no stop token."""
+        if append.max_tokens is None:
+            return self
+        return replace(self, max_tokens=append.max_tokens, stop_after=None)
+
     def own_tokens(self) -> tuple[int, ...]:
         """Its prompt, before a prefix, images or embeddings take their places."""
         if not self.hash_ids:
@@ -146,12 +138,6 @@ class Add:
 
 
 @dataclass(frozen=True)
-class Step:
-    times: int = 1
-    hold: bool = False
-
-
-@dataclass(frozen=True)
 class Abort:
     id: str
     hang_up: bool = False
@@ -159,53 +145,8 @@ class Abort:
 
 
 @dataclass(frozen=True)
-class Read:
-    id: str
-
-
-@dataclass(frozen=True)
 class Finish:
     id: str
-
-
-@dataclass(frozen=True)
-class Append:
-    id: str
-    prompt: int
-    max_tokens: int | None = None
-
-    def continuing(self, add: Add) -> Add:
-        """What this input asks for. With a limit of its own, it has no stop token."""
-        if self.max_tokens is None:
-            return add
-        return replace(add, max_tokens=self.max_tokens, stop_after=None)
-
-
-@dataclass(frozen=True)
-class EndInput:
-    id: str
-
-
-@dataclass(frozen=True)
-class Compile:
-    id: str
-    fails: bool = False
-
-
-@dataclass(frozen=True)
-class Transfer:
-    """Its load or its send ends."""
-
-    id: str
-    rank: int | None = None
-    fails: bool = False
-
-
-@dataclass(frozen=True)
-class FailCopy:
-    """Offloading's next store fails, or its next load that is not synchronous."""
-
-    loads: bool = False
 
 
 @dataclass(frozen=True)
@@ -225,90 +166,33 @@ class AbortPrefill:
     id: str
 
 
-@dataclass(frozen=True)
-class DelayMessages:
-    pass
-
-
-@dataclass(frozen=True)
-class DeliverMessages:
-    lost: bool = False
-
-
-@dataclass(frozen=True)
-class Wait:
-    seconds: int
-
-
-@dataclass(frozen=True)
-class LoadAdapter:
-    adapter: int
-
-
-@dataclass(frozen=True)
-class RemoveAdapter:
-    adapter: int
-
-
-@dataclass(frozen=True)
-class ResetPrefixCache:
-    force: bool = False
-    offloaded: bool = False
-
-
-@dataclass(frozen=True)
-class Pause:
-    mode: str = KEEP
-    clear_cache: bool = False
-    sleep: bool = False
-
-    @property
-    def clears(self) -> bool:
-        """Once it has paused, the core makes a forced reset and empties the encoder's cache."""
-        return self.clear_cache or self.sleep
-
-
-@dataclass(frozen=True)
-class Resume:
-    pass
-
-
 Named = (
     Add | Abort | Read | Finish | Append | EndInput | Compile | Transfer | HandOver | AbortPrefill
 )
 OfPair = HandOver | StepPrefill | AbortPrefill | DelayMessages | DeliverMessages | Wait
 OfEngine = Step | ResetPrefixCache | Pause | Resume | LoadAdapter | RemoveAdapter | FailCopy
 Op = Named | OfPair | OfEngine
-STEP = Step()
 
-OPS: dict[str, type[Op]] = {
-    "add": Add,
-    "step": Step,
-    "abort": Abort,
-    "read": Read,
-    "finish": Finish,
-    "append": Append,
-    "end_input": EndInput,
-    "compile": Compile,
-    "transfer": Transfer,
-    "fail_copy": FailCopy,
-    "hand_over": HandOver,
-    "step_prefill": StepPrefill,
-    "abort_prefill": AbortPrefill,
-    "delay_messages": DelayMessages,
-    "deliver_messages": DeliverMessages,
-    "wait": Wait,
-    "load_adapter": LoadAdapter,
-    "remove_adapter": RemoveAdapter,
-    "reset_prefix_cache": ResetPrefixCache,
-    "pause": Pause,
-    "resume": Resume,
+OP_NAMES: dict[type[Op], str] = {
+    Add: "add",
+    Abort: "abort",
+    Finish: "finish",
+    HandOver: "hand_over",
+    StepPrefill: "step_prefill",
+    AbortPrefill: "abort_prefill",
+    **{kind: name for kind, name in CALL_NAMES.items() if issubclass(kind, Op)},
 }
-OP_NAMES = {kind: name for name, kind in OPS.items()}
+OPS = {name: kind for kind, name in OP_NAMES.items()}
+_facts_of = attrgetter(*RequestFacts._fields)
 
 
-def tokens_of_distinct(images: Iterable[Image]) -> int:
-    return sum({image.name: image.tokens for image in images}.values())
+def as_call(op: Op) -> EngineCall:
+    """What the monitor is told of an operation that makes one transition."""
+    if type(op) is Add:
+        return AddRequest(RequestFacts._make(_facts_of(op)))
+    if type(op) is Abort:
+        return AbortRequests((op.id,), op.hang_up, op.mid_step)
+    return op  # type: ignore[return-value]
 
 
 def fresh_ids() -> Iterator[str]:

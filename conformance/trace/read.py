@@ -7,21 +7,17 @@ from itertools import pairwise
 from pathlib import Path
 
 from conformance.errors import BadInput, shown
+from conformance.observation.calls import PAUSE_MODES
+from conformance.observation.facts import FINAL, OUTPUT_KINDS, Embeds, Image, Inset
 from conformance.trace import document, values
 from conformance.trace.model import BACKENDS, FORMAT, FRONTS, Expect, Trace
 from conformance.trace.ops import (
-    FINAL,
     LOADS,
     OPS,
-    OUTPUT_KINDS,
-    PAUSE_MODES,
     STOP_KINDS,
     STRING,
     Add,
     Append,
-    Embeds,
-    Image,
-    Inset,
     LoadAdapter,
     Op,
     Prefix,

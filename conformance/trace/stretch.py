@@ -5,8 +5,9 @@ from dataclasses import replace
 from itertools import product
 from typing import TypeVar
 
+from conformance.observation.facts import Inset
 from conformance.trace.model import PRESETS, Settings, Trace
-from conformance.trace.ops import Add, Append, Inset, Op, Prefix, Step
+from conformance.trace.ops import Add, Append, Op, Prefix, Step
 
 _Stretch = Callable[[int], int]
 _Inset = TypeVar("_Inset", bound=Inset)

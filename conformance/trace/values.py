@@ -9,8 +9,9 @@ from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
+from conformance.check.invariants import INVARIANTS
 from conformance.errors import BadInput, shown, unknown
-from conformance.trace.model import ALL_PRESETS, INVARIANTS, PRESETS
+from conformance.trace.model import ALL_PRESETS, PRESETS
 
 _WHOLE = re.compile(r"[+-]?[0-9]{1,18}(?:\.0*)?")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")

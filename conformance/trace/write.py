@@ -4,8 +4,9 @@ from dataclasses import asdict, fields
 
 import tomli_w
 
+from conformance.observation.facts import Inset
 from conformance.trace.model import FORMAT, Trace
-from conformance.trace.ops import OP_NAMES, Inset, Op, Prefix
+from conformance.trace.ops import OP_NAMES, Op, Prefix
 
 
 def dumps(trace: Trace) -> str:

@@ -158,8 +158,8 @@ def logprob_shift(engine: SupervisedEngine, trace: Trace) -> float | None:
         start_for(engine, replace(trace, front="sync", engine=plain))
         shifts = [
             output_isolation.greatest_shift(request.output, alone)
-            for request in requests
-            if (alone := run_alone(engine, request)[0])
+            for add, request in requests
+            if (alone := run_alone(engine, add, request.prompt)[0])
         ]
         return round(max(shifts), 4) if shifts else None
     return None

@@ -8,10 +8,11 @@ from functools import partial
 from math import inf
 
 from conformance.drive.observable import CONNECTOR_SETTINGS
+from conformance.observation.profile import SCRIPTED_CONNECTOR
 from conformance.run.model_choice import choose_models
 from conformance.run.replay import replay
 from conformance.search.search import Plan, Search
-from conformance.trace.model import NIXL, NIXL_PUSH, PRESETS, SCRIPTED_CONNECTOR
+from conformance.trace.model import NIXL, NIXL_PUSH, PRESETS
 from conformance.trace.write import dumps
 from tests.faults.catalog import patch_for
 from tests.faults.connectors import IN_A_CONNECTOR, IN_NIXL, IN_THE_SCHEDULER

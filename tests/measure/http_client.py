@@ -11,7 +11,8 @@ from pathlib import Path
 from PIL import Image
 
 from conformance.backends import cpu_v1, models, sim
-from conformance.trace.ops import STOP_TOKEN, Abort, Add, Finish, Step, tokens_of
+from conformance.observation.tokens import STOP_TOKEN
+from conformance.trace.ops import Abort, Add, Finish, Step, tokens_of
 from tests.measure.http_server import HOST, serving, wait_until
 
 # A request that has no answer after so many more steps is taken to have none.

@@ -33,7 +33,7 @@ def backend_for(trace):
 
 def weighed(engine, trace):
     found = replay(engine, trace).result.findings
-    finding = next(each for each in found if each.signature.matches(trace.expect))
+    finding = next(each for each in found if trace.expect.matches(each.signature))
     finding.needs = needs_of(engine, trace, finding.signature)
     weigh(engine, finding, _SECONDS)
     return finding.impact._asdict()

@@ -7,8 +7,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from conformance.drive.topology import is_paired
+from conformance.observation.profile import SCRIPTED_CONNECTOR
 from conformance.process.supervisor.script import run_script
-from conformance.trace.model import SCRIPTED_CONNECTOR, connector_in
+from conformance.trace.model import connector_in
 from conformance.trace.ops import OP_NAMES, Abort, Add, Finish, Step
 from conformance.triage.impact import OF_THE_MODEL
 

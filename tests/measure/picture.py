@@ -49,7 +49,7 @@ def main() -> None:
     trace = shipped_fixtures()[FIXTURE]
     with engine_on(RELEASE, "sim") as engine:
         result = replay(engine, trace).result
-    finding = next((f for f in result.findings if f.signature.matches(trace.expect)), None)
+    finding = next((f for f in result.findings if trace.expect.matches(f.signature)), None)
     if not finding:
         sys.exit(f"{FIXTURE} did not reproduce on vLLM {RELEASE}")
     template = html._environment().from_string(Path(__file__).with_suffix(".html").read_text())

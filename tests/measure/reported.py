@@ -39,7 +39,7 @@ def first_sighting(number, seed):
     known = known_on(VERSION)
     if bug.fixture:
         expect = shipped_fixtures()[bug.fixture].expect
-        quarry = {number: lambda found: found.signature.matches(expect)}
+        quarry = {number: lambda found: expect.matches(found.signature)}
         others = {s: names for s, names in known.candidates.items() if bug.fixture not in names}
         known = replace(known, candidates=others)
     with engine_on(VERSION, "cpu" if bug.on_cpu else "sim") as engine:

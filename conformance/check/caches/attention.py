@@ -24,7 +24,7 @@ class Attention(Cache):
         elif call.answered:
             # A session keeps its blocks from one input to the next.
             tokens = max(request.furthest, request.loaded)
-        sequences = call.add.n if len(call.requests) == 1 else 1
+        sequences = call.facts.n if len(call.requests) == 1 else 1
         return sequences * -(-(tokens + self.profile.lookahead) // self.block_size)
 
     def blocks_to_start(self, sizes: Sizes) -> int:

@@ -1,74 +1,27 @@
-"""The invariants, one to a file.
+"""The invariants. A file in this folder is one, and needs no mention anywhere else.
 
-Each file's docstring is its specification. A check is a pure function of the ledger and what
-the engine showed.
+Its name is the invariant's, and its docstring is the specification. It registers its checks with
+`conformance.check.registry`. Each is a pure function of the ledger and of what the engine showed.
+`NEEDS`, if it has that, lists the features without which the invariant is skipped.
 """
 
-from collections.abc import Callable, Iterator
+from importlib import import_module
+from pkgutil import iter_modules
 
-from conformance.check.invariants import (
-    bounded_hold,
-    cache_reuse,
-    connector_contract,
-    fair_scheduling,
-    finished_id_delivery,
-    no_crash,
-    output_isolation,
-    progress,
-    request_records,
-    single_free,
-    slot_count,
-    state_provenance,
-)
-from conformance.check.ledger import Ledger
-from conformance.check.transition import Drained
-from conformance.check.violations import Violation
-from conformance.observation.profile import Feature, Profile
-from conformance.observation.snapshot import Snapshot
+from conformance.observation.profile import Profile
 
-# Causes come before their effects, since a later violation is put down to an earlier one.
-# These read events alone, and so still hold good when the engine has failed half-way.
-ON_EVENTS: tuple[Callable[[Ledger], Iterator[Violation]], ...] = (
-    connector_contract.check,
-    single_free.check,
-    state_provenance.check_images,
-    state_provenance.check_bad_loads,
-    no_crash.check,
-)
-ON_SNAPSHOT: tuple[Callable[[Ledger, Snapshot], Iterator[Violation]], ...] = (
-    single_free.check_free_lists,
-    no_crash.check_refusal,
-    request_records.check,
-    finished_id_delivery.check,
-    slot_count.check,
-    state_provenance.check,
-    bounded_hold.check,
-    connector_contract.check_silence,
-    progress.check,
-    output_isolation.check,
-    cache_reuse.check,
-    fair_scheduling.check,
-)
-AFTER_DRAIN: tuple[Callable[[Ledger, Drained], Iterator[Violation]], ...] = (
-    slot_count.check_drained,
-    request_records.check_drained,
-)
-
-# Where an invariant lacks several, the last is given as the reason.
-_NEEDS = (
-    ("state-provenance", Feature.PROVENANCE),
-    ("cache-reuse", Feature.PROVENANCE),
-    ("fair-scheduling", Feature.TURNS),
-    ("output-isolation", Feature.TRUE_STATE),
-    ("output-isolation", Feature.STEADY_LOGPROBS),
-    ("output-isolation", Feature.LOGPROBS),
-)
+_MODULES = {
+    each.name.replace("_", "-"): import_module(f"{__name__}.{each.name}")
+    for each in iter_modules(__path__)
+}
+INVARIANTS = tuple(_MODULES)
 
 
 def skipped(profile: Profile) -> dict[str, str]:
-    """The invariants that cannot be checked on this engine, and why."""
+    """The invariants that cannot be checked on this engine, each with the last thing it lacks."""
     return {
         name: f"this engine lacks {feature}"
-        for name, feature in _NEEDS
+        for name, module in _MODULES.items()
+        for feature in vars(module).get("NEEDS", ())
         if feature not in profile.features
     }

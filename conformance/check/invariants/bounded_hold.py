@@ -6,10 +6,12 @@ The model of each kind of cache, in `conformance.check.caches`, says how many th
 from collections.abc import Iterator
 
 from conformance.check.ledger import Ledger
+from conformance.check.registry import on_snapshot
 from conformance.check.violations import Signature, Violation
 from conformance.observation.snapshot import Snapshot
 
 
+@on_snapshot(order=70)
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     last = ledger.last
     if not last.work or (seen.pools == last.before.pools and not last.changed_rights):

@@ -21,19 +21,23 @@ by token; and which other states a Mamba or windowed group chooses to cache or t
 from collections.abc import Iterator
 
 from conformance.check.ledger import Ledger
+from conformance.check.registry import on_snapshot
 from conformance.check.requests import Call
 from conformance.check.violations import Signature, Violation
 from conformance.observation.events import Output
 from conformance.observation.profile import Feature
 from conformance.observation.snapshot import Snapshot
 
+NEEDS = (Feature.PROVENANCE,)
+
 
 def _is_miscounted(ledger: Ledger, call: Call, output: Output) -> bool:
-    is_plain = len(call.requests) == 1 and not call.add.resumable and bool(output.tokens)
+    is_plain = len(call.requests) == 1 and not call.facts.resumable and bool(output.tokens)
     is_followed = Feature.TURNS in ledger.profile.features and not ledger.profile.connector
     return is_plain and is_followed and output.cached != call.requests[0].first_hit
 
 
+@on_snapshot(order=110)
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     for name, hit, resident in ledger.last.lost_hits:
         request = ledger.latest_request[name]
@@ -75,7 +79,7 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
             )
     for work in ledger.last.work:
         is_hit = work.start and work.tokens is not None
-        if is_hit and (request := ledger.latest_request[work.name]).call.add.skips_cache:
+        if is_hit and (request := ledger.latest_request[work.name]).call.facts.skips_cache:
             yield Violation(
                 Signature("cache-reuse", "unwanted-hit", "admission: it skips the prefix cache"),
                 f'"{request.label}" asked to skip the prefix cache, and hit {work.start} tokens',

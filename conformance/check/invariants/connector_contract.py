@@ -17,11 +17,13 @@ from collections.abc import Iterator
 
 from conformance.check.invariants import progress
 from conformance.check.ledger import Ledger
+from conformance.check.registry import on_events, on_snapshot
 from conformance.check.violations import Signature, Violation
 from conformance.observation.events import ConnectorRaised, LookedUp, Reported
 from conformance.observation.snapshot import Snapshot
 
 
+@on_events(order=10, where=lambda profile: profile.connector)
 def check(ledger: Ledger) -> Iterator[Violation]:
     for event in ledger.last.from_connector:
         if type(event) is LookedUp:
@@ -45,6 +47,7 @@ def check(ledger: Ledger) -> Iterator[Violation]:
             yield _breach(ledger, "false-completion", f"no {way} under way", name, way, what)
 
 
+@on_snapshot(order=80, where=lambda profile: profile.connector)
 def check_silence(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     for cause, requests in progress.owed_by_connector(ledger).items():
         yield Violation(

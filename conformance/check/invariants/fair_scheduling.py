@@ -27,6 +27,7 @@ or `prefix_match_unit`. The room that an admission leaves is not judged with a c
 from collections.abc import Iterator
 
 from conformance.check.ledger import Ledger
+from conformance.check.registry import on_snapshot
 from conformance.check.scheduling_order import (
     KEPT_WAITING,
     LOST_DRAFTS,
@@ -39,8 +40,10 @@ from conformance.check.scheduling_order import (
     WRONG_VICTIM,
 )
 from conformance.check.violations import Signature, Violation
+from conformance.observation.profile import Feature
 from conformance.observation.snapshot import Snapshot
 
+NEEDS = (Feature.TURNS,)
 _WHAT = {
     OVERTAKEN: 'was left waiting, and "{}", which is behind it, was admitted',
     WRONG_VICTIM: 'was preempted, and "{}", which should go first, was not',
@@ -54,6 +57,7 @@ _WHAT = {
 }
 
 
+@on_snapshot(order=120)
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     for kind, wronged, favoured in ledger.last.out_of_turn:
         who = "a preempted request" if kind == OVERTAKEN and wronged.preemptions else "a request"

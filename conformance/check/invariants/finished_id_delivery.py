@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from conformance.check import causes
 from conformance.check.ledger import Ledger
+from conformance.check.registry import on_snapshot
 from conformance.check.requests import Phase, Request
 from conformance.check.violations import Signature, Violation
 from conformance.observation.snapshot import Snapshot
@@ -22,6 +23,7 @@ _ENDINGS = {
 }
 
 
+@on_snapshot(order=40)
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     last, table = ledger.last, ledger.profile.pending_table
     for request in last.in_question:

@@ -14,12 +14,14 @@ from collections.abc import Iterator
 from conformance.check import causes
 from conformance.check.invariants import connector_contract
 from conformance.check.ledger import Ledger
+from conformance.check.registry import on_events, on_snapshot
 from conformance.check.violations import Signature, Violation
+from conformance.observation.calls import CALL_NAMES, AbortRequests, EngineCall
 from conformance.observation.events import Failed
 from conformance.observation.snapshot import Snapshot
-from conformance.trace.ops import OP_NAMES, Abort, Op
 
 
+@on_events(order=50)
 def check(ledger: Ledger) -> Iterator[Violation]:
     last = ledger.last
     yield from _impossible_work(ledger)
@@ -30,10 +32,10 @@ def check(ledger: Ledger) -> Iterator[Violation]:
 
 
 def in_transition(
-    op: Op, failure: Failed, circumstance: str, culprits: tuple[str, ...]
+    op: EngineCall, failure: Failed, circumstance: str, culprits: tuple[str, ...]
 ) -> Violation:
     # What fails in a step fails in the step, whatever arrives meanwhile.
-    name = "step" if isinstance(op, Abort) and op.mid_step else OP_NAMES[type(op)]
+    name = "step" if isinstance(op, AbortRequests) and op.mid_step else CALL_NAMES[type(op)]
     return Violation(
         Signature(
             "no-crash", failure.how, f"{name}{circumstance}: {failure.error} in {failure.where}"
@@ -73,10 +75,11 @@ def _what_it_did(failure: Failed) -> str:
     return what if failure.rank is None else f"on rank {failure.rank} {what}"
 
 
+@on_snapshot(order=20)
 def check_refusal(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     last = ledger.last
     if last.failure and not last.legal and not seen.is_as(last.before):
-        op = OP_NAMES[type(last.op)]
+        op = CALL_NAMES[type(last.op)]
         yield Violation(
             Signature("no-crash", "refusal-changed-state", f"{op}: {last.failure.where}"),
             f"an illegal {op} was refused, but not before it had changed the engine's state",
@@ -85,12 +88,12 @@ def check_refusal(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
 
 def _too_many_adapters(ledger: Ledger) -> Iterator[Violation]:
     batch = [ledger.latest_request[work.name] for work in ledger.last.work]
-    adapters = {request.call.add.adapter for request in batch} - {0}
+    adapters = {request.call.facts.adapter for request in batch} - {0}
     if len(adapters) > (most := ledger.profile.max_adapters):
         yield Violation(
             Signature("no-crash", "impossible-batch", "step: more adapters than max_loras"),
             f"the worker was told to run {len(adapters)} adapters at once, and has room for {most}",
-            tuple(request.label for request in batch if request.call.add.adapter),
+            tuple(request.label for request in batch if request.call.facts.adapter),
         )
 
 
@@ -105,7 +108,7 @@ def _impossible_work(ledger: Ledger) -> Iterator[Violation]:
         )
     for work in ledger.last.work:
         request = ledger.latest_request[work.name]
-        is_session = request.call.add.resumable
+        is_session = request.call.facts.resumable
         # A session needs room for the token that it samples. V0 lets a prompt do without.
         length = len(work.tokens or ()) + 1 if is_session else request.call.inputs[0]
         if length > ledger.profile.max_model_len:

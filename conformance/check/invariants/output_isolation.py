@@ -15,25 +15,28 @@ Nothing is compared on a model that picks among experts in half precision.
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from conformance.check import causes
 from conformance.check.ledger import Ledger
+from conformance.check.registry import on_snapshot
 from conformance.check.requests import Call
 from conformance.check.violations import Signature, Violation
 from conformance.observation.events import Output
+from conformance.observation.facts import RequestFacts
+from conformance.observation.profile import Feature
 from conformance.observation.snapshot import Snapshot
-from conformance.observation.tokens import Tokens
-from conformance.trace.ops import CUMULATIVE, PENALTY, Add
+from conformance.observation.tokens import PENALTY, Tokens
 
+NEEDS = Feature.TRUE_STATE, Feature.STEADY_LOGPROBS, Feature.LOGPROBS
 _MOST_RUN_ALONE = 8
 
 
 class Comparable(NamedTuple):
     """A request to run again alone. It needs no ledger, which the next run does away with."""
 
-    add: Add
+    number: int  # of its call
+    facts: RequestFacts
     prompt: Tokens
     output: Output
     label: str
@@ -44,7 +47,8 @@ class Comparable(NamedTuple):
 def comparable(ledger: Ledger, most: int = _MOST_RUN_ALONE) -> list[Comparable]:
     requests = [
         Comparable(
-            replace(call.add, prefix=None, reads=True, priority=0, outputs=CUMULATIVE),
+            call.number,
+            call.facts,
             call.prompt,
             call.outputs[0],
             call.label,
@@ -56,7 +60,7 @@ def comparable(ledger: Ledger, most: int = _MOST_RUN_ALONE) -> list[Comparable]:
     if profile.speculates:
         answers = (each for each in requests if len(each.output.logprobs) > 1)
         requests += [
-            each for each in map(_as_one_prompt, answers) if profile.admits(each.add.prompt)
+            each for each in map(_as_one_prompt, answers) if profile.admits(each.facts.prompt)
         ]
     return requests
 
@@ -66,8 +70,10 @@ def _as_one_prompt(request: Comparable) -> Comparable:
     prompt, top = (*request.prompt, *given), request.output.logprobs[-1]
     # Logprobs come from before the penalties, so the best need not be the token that was chosen.
     last = request.output._replace(tokens=(max(top, key=top.__getitem__),), logprobs=(top,))
-    add = replace(request.add, prompt=len(prompt), max_tokens=1, penalties=False)
-    return Comparable(add, prompt, last, request.label, causes.OF_DRAFTS, len(given))
+    facts = request.facts._replace(prompt=len(prompt), max_tokens=1, penalties=False)
+    return Comparable(
+        request.number, facts, prompt, last, request.label, causes.OF_DRAFTS, len(given)
+    )
 
 
 def _has_resumed(call: Call) -> bool:
@@ -75,19 +81,22 @@ def _has_resumed(call: Call) -> bool:
 
 
 def _is_comparable(call: Call) -> bool:
-    add = call.add
-    is_greedy = add.n == 1 and not add.resumable and add.stop_after is None and not add.grammar
+    facts = call.facts
+    is_greedy = (
+        facts.n == 1 and not facts.resumable and facts.stop_after is None and not facts.grammar
+    )
     output = call.outputs.get(0)
     if output and output.vectors:
         return True
     return bool(is_greedy and output and output.logprobs and _has_own_logprobs(output))
 
 
+@on_snapshot(order=100, where=lambda profile: Feature.LOGPROBS in profile.features)
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     for answer in ledger.last.answers:
         if (
             answer.output.logprobs
-            and answer.call.add.n == 1
+            and answer.call.facts.n == 1
             and not _has_own_logprobs(answer.output)
         ):
             (request,) = answer.call.requests
@@ -105,7 +114,7 @@ def _has_own_logprobs(output: Output) -> bool:
 
 def compare(request: Comparable, alone: Output, tolerance: float) -> Iterator[Violation]:
     together = request.output
-    if request.add.penalties:
+    if request.facts.penalties:
         together, alone = _penalized(together), _penalized(alone)
     if difference := first_difference(together, alone, tolerance, request.given):
         signature = Signature("output-isolation", "differs", request.cause)

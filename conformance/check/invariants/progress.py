@@ -15,10 +15,11 @@ from collections.abc import Collection, Iterable, Iterator
 
 from conformance.check import causes
 from conformance.check.ledger import Ledger
+from conformance.check.registry import on_snapshot
 from conformance.check.requests import Phase, Request
 from conformance.check.violations import Signature, Violation
+from conformance.observation.calls import WAIT, Step
 from conformance.observation.snapshot import Snapshot
-from conformance.trace.ops import WAIT, Step
 
 # More than any pipeline of outstanding decisions, or one multi-step decision, takes to empty.
 _IDLE_STEPS = 8
@@ -80,6 +81,7 @@ def endless_copies(ledgers: Iterable[Ledger]) -> Violation:
     return Violation(Signature("progress", "livelock", cause), cause, labels)
 
 
+@on_snapshot(order=90)
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     if type(ledger.last.op) is not Step or not is_stuck(ledger) or owed_by_connector(ledger):
         return

@@ -25,24 +25,28 @@ from dataclasses import replace
 from itertools import accumulate
 
 from conformance.check.ledger import Ledger
+from conformance.check.registry import on_snapshot, when_over
 from conformance.check.requests import Call, Phase
-from conformance.check.transition import Answer, Drained
+from conformance.check.transition import Answer, Over
 from conformance.check.violations import Signature, Violation
+from conformance.observation.calls import AbortRequests
 from conformance.observation.events import Received
+from conformance.observation.facts import DELTA, FINAL
 from conformance.observation.profile import Feature
 from conformance.observation.snapshot import Snapshot
-from conformance.observation.tokens import MadeUpTokens, grammatical
-from conformance.trace.ops import DELTA, FINAL, STOP_TOKEN, Abort
+from conformance.observation.tokens import STOP_TOKEN, MadeUpTokens, grammatical
 
 
+@on_snapshot(order=30)
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     last = ledger.last
     call = last.call
-    if call and call.aborted and any(r.phase is not Phase.ENDED for r in call.requests):
-        sort = "hang-up" if isinstance(last.op, Abort) and last.op.hang_up else last.sort
-        sort = "hang-up in an add" if sort == "add" else sort
-        cause = f"{sort}{' with n above 1' if call.add.n > 1 else ''}: still in the scheduler"
-        yield _violation("abort-ignored", cause, call, "was aborted, but goes on running")
+    for each in (call,) if call else last.aborted:
+        if each.aborted and any(r.phase is not Phase.ENDED for r in each.requests):
+            sort = "hang-up" if type(last.op) is AbortRequests and last.op.hang_up else last.sort
+            sort = "hang-up in an add" if sort == "add" else sort
+            cause = f"{sort}{' with n above 1' if each.facts.n > 1 else ''}: still in the scheduler"
+            yield _violation("abort-ignored", cause, each, "was aborted, but goes on running")
     is_over = call and call.input_has_ended and call.endings
     if call and is_over and any(r.phase is Phase.AWAITING for r in call.requests):
         cause = "end of input: still in the scheduler"
@@ -51,7 +55,7 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         owner = request.call
         # An input that does not fit leaves a session idle, and vLLM ends an idle one by an abort.
         is_idle = owner.input_has_ended and owner.context >= ledger.profile.max_model_len
-        is_by_front = owner.add.stops_on_string or owner.grammar_has_failed
+        is_by_front = owner.facts.stops_on_string or owner.grammar_has_failed
         is_due = is_idle or owner.is_dismissed or is_by_front
         if request.ended_by == "abort" and owner.is_open and not is_due:
             cause = "aborted by the engine"
@@ -60,8 +64,8 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         if request.phase is not Phase.ENDED:
             cause = "abort of all: still in the scheduler"
             yield _violation("abort-ignored", cause, request.call, "goes on running")
-        elif request.call.is_open and (request.call.reads or request.call.add.resumable):
-            who = "session" if request.call.add.resumable else "plain request"
+        elif request.call.is_open and (request.call.reads or request.call.facts.resumable):
+            who = "session" if request.call.facts.resumable else "plain request"
             what = "was aborted by a pause, and its client was not told"
             yield _violation("never-ended", f"abort of all: {who}", request.call, what)
     for received in last.received:
@@ -90,7 +94,9 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
     call, output = answer.call, answer.output
     if not answer.was_open:
         # A final output has every child, and some may have ended before the abort.
-        is_last_word = output.reason == "abort" or (call.add.outputs == FINAL and call.add.n > 1)
+        is_last_word = output.reason == "abort" or (
+            call.facts.outputs == FINAL and call.facts.n > 1
+        )
         if not (call.aborted and is_last_word and call.endings <= 1):
             sort = "abort" if call.aborted else "finish"
             yield _violation("late-output", f"after {sort}", call, f"got output after its {sort}")
@@ -100,7 +106,7 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
     if ledger.profile.pools:
         yield from _check_vectors(ledger, answer)
         return
-    if call.add.outputs == FINAL and not output.reason:
+    if call.facts.outputs == FINAL and not output.reason:
         yield _violation("early-output", "before the final one", call, "got output before its end")
     is_cut_short = call.is_dismissed and output.reason == "abort"
     is_last_due = is_cut_short or answer.is_to_last_input
@@ -121,25 +127,25 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
             what = f"has a grammar that failed, and got reason {output.reason} and not an error"
             yield _violation("wrong-ending", "grammar: failed, and no error", call, what)
         return
-    if call.add.stops_on_string and output.reason and call.requests[output.child].is_runnable:
+    if call.facts.stops_on_string and output.reason and call.requests[output.child].is_runnable:
         cause = "stop string: still in the scheduler"
         yield _violation("never-ended", cause, call, "met its stop string, and goes on running")
     yield from _check_content(ledger, answer)
-    length, add = len(output.tokens) - answer.answered_tokens, answer.asked
+    length, facts = len(output.tokens) - answer.answered_tokens, answer.asked
     room = ledger.profile.max_model_len - answer.context
-    wanted = min(add.stop_after or add.max_tokens, add.max_tokens)
+    wanted = min(facts.stop_after or facts.max_tokens, facts.max_tokens)
     if output.reason is None and not output.finished and length < wanted and length <= room:
         yield from _check_tokens(ledger, answer)
         return
-    endings = {(wanted, "stop" if add.stops_at else "length")} if wanted <= room + 1 else set()
+    endings = {(wanted, "stop" if facts.stops_at else "length")} if wanted <= room + 1 else set()
     endings |= {(max(limit, 0), "length") for limit in (room, room + 1) if limit < wanted}
-    if add.stops_on_string and wanted <= room + 1 and not ledger.profile.trims_at_stop_string:
+    if facts.stops_on_string and wanted <= room + 1 and not ledger.profile.trims_at_stop_string:
         # The front end takes a step's tokens together, and only then looks for the string.
-        most = min(wanted + ledger.profile.lookahead, add.max_tokens, room + 1)
+        most = min(wanted + ledger.profile.lookahead, facts.max_tokens, room + 1)
         endings |= {(more, "stop") for more in range(wanted, most + 1)}
     if output.reason is None:
         is_right = length < max(endings)[0] and not output.finished
-    elif is_cut_short:
+    elif is_cut_short or (facts.may_stop and output.reason == "stop"):
         is_right = length <= max(endings)[0]
     else:
         is_right = (length, output.reason) in endings
@@ -150,7 +156,7 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
         how = "too long" if length > due else "too short" if length < due else "wrong reason"
         yield _violation(
             "wrong-ending",
-            f"{reason}: {how}{', after a new limit' * (add != call.add)}",
+            f"{reason}: {how}{', after a new limit' * (facts != call.facts)}",
             call,
             f"has {length} tokens and reason {output.reason}, "
             f"but should end after {due} with reason {reason}",
@@ -162,7 +168,7 @@ def _check_vectors(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
     if (call.is_dismissed or call.may_end_in_error) and not vectors:
         return
     yield from _check_content(ledger, answer)
-    due = call.prompt if call.add.per_token else (MadeUpTokens(0, call.prompt).following(),)
+    due = call.prompt if call.facts.per_token else (MadeUpTokens(0, call.prompt).following(),)
     if len(vectors) != len(due) or not answer.output.finished:
         cause = f"pooling: too {'many' if len(vectors) > len(due) else 'few'} vectors"
         yield _violation("wrong-vectors", cause, call, f"has {len(vectors)} of {len(due)} vectors")
@@ -201,7 +207,7 @@ def _check_content(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
         if new > profile.stream_interval + profile.lookahead and not call.has_lagged:
             what = f"got no output until {new} tokens had been sampled"
             yield _violation("withheld", "tokens came later than their step", call, what)
-        is_paced = call.add.outputs == DELTA and answer.earlier and not call.add.resumable
+        is_paced = call.facts.outputs == DELTA and answer.earlier and not call.facts.resumable
         if is_paced and 0 < new < profile.stream_interval and not output.reason:
             what = f"got a delta of {new} tokens, and stream_interval is {profile.stream_interval}"
             early = _violation("early-output", "before the stream interval is full", call, what)
@@ -211,16 +217,17 @@ def _check_content(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
         lengths = list(accumulate(call.inputs))[max(0, answer.answered - output.finished) :]
         echo = output.prompt[: call.context] if call.is_shortened else output.prompt
         if len(echo) not in lengths or echo != (call.prompt + call.appended)[: len(echo)]:
-            cause = "session" if call.add.resumable else "plain request"
+            cause = "session" if call.facts.resumable else "plain request"
             yield _violation("wrong-prompt", cause, call, "has an output with another prompt")
 
 
-def check_drained(ledger: Ledger, end: Drained) -> Iterator[Violation]:
-    for call in ledger.calls:
-        if call.is_open and call is not end.fresh:
+@when_over()
+def check_over(ledger: Ledger, over: Over) -> Iterator[Violation]:
+    for call in over.calls:
+        if call.is_open:
             sort = "ignored" if any(r.ended_by == "ignored" for r in call.requests) else "finish"
             yield _violation("never-ended", f"{sort}: no last output", call, "got no last output")
-    for table, names in sorted(end.tables.items()):
+    for table, names in sorted(over.tables.items()):
         labels = tuple(map(ledger.label, names))
         yield Violation(
             Signature("request-records", "kept", f"in {table}"),

@@ -12,10 +12,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 from conformance.check.ledger import Ledger
+from conformance.check.registry import on_events, on_snapshot
 from conformance.check.violations import Signature, Violation
 from conformance.observation.snapshot import Snapshot
 
 
+@on_events(order=20)
 def check(ledger: Ledger) -> Iterator[Violation]:
     for release, unit in ledger.last.over_released:
         yield Violation(
@@ -32,6 +34,7 @@ def check(ledger: Ledger) -> Iterator[Violation]:
         )
 
 
+@on_snapshot(order=10)
 def check_free_lists(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     """The worker's pools have no release call to watch, but a second one shows in the free list."""
     for pool in seen.pools:

@@ -22,12 +22,14 @@ from collections.abc import Iterator
 from itertools import chain, filterfalse
 
 from conformance.check.ledger import Ledger
+from conformance.check.registry import after_drain, on_snapshot
 from conformance.check.requests import Phase
 from conformance.check.transition import Drained
 from conformance.check.violations import Signature, Violation
 from conformance.observation.snapshot import ADAPTER_SLOTS, Pool, Snapshot, adapter_name
 
 
+@on_snapshot(order=50)
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     last, before = ledger.last, ledger.last.before
     running = None
@@ -59,6 +61,7 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         )
 
 
+@after_drain()
 def check_drained(ledger: Ledger, end: Drained) -> Iterator[Violation]:
     allowed = {request.name for request in end.fresh.requests}
     fresh_after = min((r.admitted_after for r in end.fresh.requests), default=ledger.decisions)
@@ -153,7 +156,7 @@ def _needs_one(ledger: Ledger, group: int, name: str) -> bool:
 
 def _adapters_in_use(ledger: Ledger, pool: Pool) -> Iterator[Violation]:
     for request in (ledger.latest_request[work.name] for work in ledger.last.work):
-        number = request.call.add.adapter
+        number = request.call.facts.adapter
         if number and not pool.holders[0].get(adapter_name(number)):
             message = f'"{request.label}" has run, and its adapter has none'
             yield _violation(

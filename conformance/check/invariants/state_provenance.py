@@ -21,10 +21,15 @@ from collections.abc import Iterator
 
 from conformance.check import causes
 from conformance.check.ledger import Ledger
+from conformance.check.registry import on_events, on_snapshot
 from conformance.check.violations import Signature, Violation
+from conformance.observation.profile import Feature
 from conformance.observation.snapshot import Snapshot
 
+NEEDS = (Feature.PROVENANCE,)
 
+
+@on_snapshot(order=60)
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     for read in ledger.last.bad_reads:
         label = ledger.label(read.name)
@@ -47,6 +52,7 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         )
 
 
+@on_events(order=40, where=lambda profile: profile.connector)
 def check_bad_loads(ledger: Ledger) -> Iterator[Violation]:
     for request in ledger.last.ran_on_bad_load:
         if request.is_running and not ledger.last.failure:
@@ -58,6 +64,7 @@ def check_bad_loads(ledger: Ledger) -> Iterator[Violation]:
             )
 
 
+@on_events(order=30, where=lambda profile: profile.encoder_cache)
 def check_images(ledger: Ledger) -> Iterator[Violation]:
     for name, image, was_encoded in ledger.last.encoding.missing if ledger.last.encoding else ():
         label, what = ledger.label(name), "was dropped" if was_encoded else "was never computed"

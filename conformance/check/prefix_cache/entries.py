@@ -23,34 +23,34 @@ class CacheEntry(NamedTuple):
 class CacheEntries:
     def __init__(self, caches: tuple[Cache, ...], memory: Memory) -> None:
         self._caches, self._memory = caches, memory
-        self._claims: dict[int, CacheEntry] = {}
+        self._entries: dict[int, CacheEntry] = {}
         self._found_right: dict[int, Content] = {}
 
     def publish(self, event: Published) -> None:
         for block, length in event.ends or event.parts:
-            self._claims[block] = CacheEntry(event.name, event.group, length)
+            self._entries[block] = CacheEntry(event.name, event.group, length)
             self._found_right.pop(block, None)
 
     def reuse(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            self._claims.pop(block, None)
+            self._entries.pop(block, None)
 
     def clear(self) -> None:
-        self._claims.clear()
+        self._entries.clear()
 
     def doubted(self, tokens_of: Callable[[str], list[int]]) -> Iterator[CacheEntry]:
         """Each once. One that goes beyond the tokens that are known waits for them."""
-        for block, claim in list(self._claims.items()):
+        for block, entry in list(self._entries.items()):
             content = self._memory.content(block)
             if content is self._found_right.get(block):
                 continue
-            if not 0 < claim.length <= len(tokens := tokens_of(claim.name)):
+            if not 0 < entry.length <= len(tokens := tokens_of(entry.name)):
                 continue
             # A hit that ends with an attention chunk reads nothing of it.
-            own = list(self._caches[claim.group].hit_needs(claim.length))[-1:]
-            reader = Sequence(claim.name, tokens, 0, 0)
-            if all(self._memory.has(block, claim.group, reader, n.start, n.end) for n in own):
+            own = list(self._caches[entry.group].hit_needs(entry.length))[-1:]
+            reader = Sequence(entry.name, tokens, 0, 0)
+            if all(self._memory.has(block, entry.group, reader, n.start, n.end) for n in own):
                 self._found_right[block] = content
             else:
-                del self._claims[block]
-                yield claim
+                del self._entries[block]
+                yield entry

@@ -18,6 +18,7 @@ from conformance.observation.profile import Profile
 from conformance.observation.tokens import Tokens
 
 _Family = tuple[int, int]  # a cache key, and a first token
+_MOST_FAMILIES = 1024  # whose admissions are counted. The others are owed no hit where two part
 
 
 class Promise(NamedTuple):
@@ -47,7 +48,7 @@ class _Prompt(NamedTuple):
     promises: list[Promise]
 
 
-class Repeats:
+class OwedHits:
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
         self._block = lcm(*(group.block_size for group in profile.groups))
@@ -83,16 +84,21 @@ class Repeats:
         self._cached.clear()
         self.forget_all()
 
+    def forget(self, request: Request) -> None:
+        self._answering.pop(request, None)
+
     def interrupt(self, name: str) -> None:
         self._prefilling.pop(name, None)
 
     def owed(self, request: Request, admission: Work) -> int:
-        add, tokens = request.call.add, admission.tokens
+        facts, tokens = request.call.facts, admission.tokens
         if not tokens:
             return 0
-        self._admissions[family := (add.cache_key, tokens[0])] += 1
+        family = facts.cache_key, tokens[0]
+        if family in self._admissions or len(self._admissions) < _MOST_FAMILIES:
+            self._admissions[family] += 1
         # A load stands in for a hit. One that failed has undone it, and left no state on the way.
-        if not request.has_plain_hits or request.has_awaited_load or add.remote:
+        if not request.has_plain_hits or request.has_awaited_load or facts.remote:
             return 0
         earlier = self._served.get(family) or _Prompt(family, (), [])
         if not (self._may_load and admission.start):
@@ -122,7 +128,7 @@ class Repeats:
 
     def end_answer(self, request: Request, output: Output) -> None:
         prompt, profile, answer = self._answering.pop(request, None), self._profile, output.tokens
-        is_whole = output.reason in ("length", "stop") and not request.call.add.stops_on_string
+        is_whole = output.reason in ("length", "stop") and not request.call.facts.stops_on_string
         if prompt and is_whole and not request.preemptions:
             # Its last token was never computed. Steps in flight and drafts blur where it stopped.
             computed = len(prompt.tokens) + len(answer) - 1

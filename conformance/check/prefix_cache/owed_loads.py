@@ -12,7 +12,7 @@ from conformance.observation.events import Work
 from conformance.observation.profile import Profile
 
 
-class Reloads:
+class OwedLoads:
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
         block = lcm(*(group.block_size for group in profile.groups))
@@ -39,14 +39,14 @@ class Reloads:
         """No request is live, and no transfer is under way."""
         for request, promise in self._computing.items():
             if request.ended_by != "abort" and not request.preemptions:
-                self._stored[request.call.add.cache_key, promise.tokens[0]] = promise
+                self._stored[request.call.facts.cache_key, promise.tokens[0]] = promise
         self._computing.clear()
 
     def owed(self, request: Request, admission: Work) -> int:
-        add, tokens = request.call.add, admission.tokens
+        facts, tokens = request.call.facts, admission.tokens
         if not tokens or self._room < 0 or self._may_fail or not request.has_plain_hits:
             return 0
         if not admission.start:
             self._computing[request] = promise_of(self._profile, tokens, self._unit)
-        earlier = self._stored.get((add.cache_key, tokens[0]))
+        earlier = self._stored.get((facts.cache_key, tokens[0]))
         return earlier.owed_to(tokens) if earlier else 0

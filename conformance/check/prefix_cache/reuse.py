@@ -1,13 +1,15 @@
 """What the prefix cache owes. It passes events on to the models of hits, loads and eviction."""
 
+from collections.abc import Iterable, Mapping
+
 from conformance.check.prefix_cache.eviction import EvictionOrder, LostHit, is_followed
-from conformance.check.prefix_cache.owed_hits import Repeats
-from conformance.check.prefix_cache.owed_loads import Reloads
+from conformance.check.prefix_cache.owed_hits import OwedHits
+from conformance.check.prefix_cache.owed_loads import OwedLoads
 from conformance.check.requests import Request
 from conformance.check.transition import Transition
+from conformance.observation.calls import EngineCall, FailCopy, Pause, ResetPrefixCache
 from conformance.observation.events import Acquired, Evicted, Published, Work
 from conformance.observation.profile import Feature, Profile
-from conformance.trace.ops import FailCopy, Op, Pause, ResetPrefixCache
 
 
 def can_follow(profile: Profile) -> bool:
@@ -19,25 +21,26 @@ def can_follow(profile: Profile) -> bool:
 
 class Reuse:
     def __init__(self, profile: Profile) -> None:
-        self.repeats = Repeats(profile)
-        self._reloads = Reloads(profile) if profile.host_blocks else None
+        self.hits = OwedHits(profile)
+        self.loads = OwedLoads(profile) if profile.host_blocks else None
         self._evictions = EvictionOrder(profile) if is_followed(profile) else None
         self._has_connector = bool(profile.connector)
 
-    def called(self, op: Op, is_at_rest: bool) -> None:
-        if not (reloads := self._reloads):
-            return
+    def called(self, op: EngineCall, is_at_rest: bool) -> None:
+        """Only where there is a model of loads."""
+        loads = self.loads
+        assert loads
         if type(op) is FailCopy:
-            reloads.give_up()
+            loads.give_up()
         elif (type(op) is Pause and op.clears) or (type(op) is ResetPrefixCache and op.offloaded):
-            reloads.forget_all()
+            loads.forget_all()
         elif is_at_rest:
-            reloads.rest()
+            loads.rest()
 
     def admitted(self, request: Request, admission: Work, last: Transition) -> None:
-        if (owed := self.repeats.owed(request, admission)) > admission.start:
+        if (owed := self.hits.owed(request, admission)) > admission.start:
             last.short_repeats += (LostHit(request.name, admission.start, owed),)
-        if self._reloads and (owed := self._reloads.owed(request, admission)) > admission.start:
+        if self.loads and (owed := self.loads.owed(request, admission)) > admission.start:
             last.short_reloads += (LostHit(request.name, admission.start, owed),)
 
     def acquired(self, event: Acquired, last: Transition) -> None:
@@ -48,27 +51,26 @@ class Reuse:
         elif early := self._evictions.out_of_turn(event.units):
             last.early_evictions += (early,)
 
-    def released(self, units: list[int]) -> None:
-        """Those that nobody holds now."""
+    def released(self, units: Iterable[int], references: Mapping[int, int]) -> None:
         if self._evictions:
-            self._evictions.release(units)
+            self._evictions.release([unit for unit in units if not references.get(unit)])
 
     def published(self, event: Published) -> None:
         if self._evictions:
             self._evictions.publish(event)
-        self.repeats.publish(block for block, _ in event.ends or event.parts)
-        if self._reloads:
-            self._reloads.take_room(len(event.units))
+        self.hits.publish(block for block, _ in event.ends or event.parts)
+        if self.loads:
+            self.loads.take_room(len(event.units))
 
     def evicted(self, event: Evicted) -> None:
         if event.are_reused or self._has_connector:
-            self.repeats.reuse(event.units)
+            self.hits.reuse(event.units)
         if self._evictions:
             self._evictions.evict(event.units)
 
-    def cleared(self, op: Op, is_idle: bool) -> None:
+    def cleared(self, op: EngineCall, is_idle: bool) -> None:
         if self._evictions:
             self._evictions.clear()
-        self.repeats.clear()
-        if self._reloads and type(op) is ResetPrefixCache and op.offloaded and is_idle:
-            self._reloads.empty_host()
+        self.hits.clear()
+        if self.loads and type(op) is ResetPrefixCache and op.offloaded and is_idle:
+            self.loads.empty_host()

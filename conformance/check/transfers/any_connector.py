@@ -10,10 +10,10 @@ from conformance.check.block_contents import NOTHING, Content, Memory
 from conformance.check.caches import caches_of
 from conformance.check.requests import Request
 from conformance.check.transfers.base import Completion, Transfers
+from conformance.observation.calls import Transfer
 from conformance.observation.events import Filling, HandedOver, LookedUp, Reported
 from conformance.observation.profile import ANY_CONNECTOR, SCRIPTED, Profile
 from conformance.observation.snapshot import Units
-from conformance.trace.ops import Transfer
 
 _RACED, FAILED = "a block is written while its load is under way", "a block's load has failed"
 
@@ -151,7 +151,7 @@ class Scripted(AnyConnector):
 
     def let_end(self, op: Transfer) -> None:
         for request, ranks in list(self.awaited.items()):
-            if request.call.add.id == op.id:
+            if request.call.facts.id == op.id:
                 ranks -= set(ranks) if op.rank is None else {op.rank}
                 if not ranks:
                     del self.awaited[request]

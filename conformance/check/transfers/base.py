@@ -8,10 +8,10 @@ from typing import ClassVar, NamedTuple
 
 from conformance.check.block_contents import Memory
 from conformance.check.requests import Request
+from conformance.observation.calls import Transfer
 from conformance.observation.events import Moved
 from conformance.observation.profile import Profile
 from conformance.observation.snapshot import Units
-from conformance.trace.ops import Transfer
 
 
 class Completion(NamedTuple):

@@ -49,7 +49,7 @@ class Paired(AnyConnector):
                 self._suspects[block] = load.suspects.get(block, suspect)
 
     def may_fail(self, request: Request) -> bool:
-        return request.call.add.id not in self.undisturbed
+        return request.call.facts.id not in self.undisturbed
 
     def silences(self, silent: set[Request]) -> dict[str, Collection[Request]]:
         return {cause: requests & silent for cause, requests in self.overdue.items()}

@@ -14,18 +14,19 @@ from vllm.model_executor.models import ModelRegistry
 
 from conformance.backends import models
 from conformance.backends.weights import redraw_weights
+from conformance.drive import settings
 from conformance.drive.adapter import Adapter, sampling_arguments, unhandled
 from conformance.drive.setup import Build, Setup
+from conformance.drive.v0.profile import PENDING_TABLE, profile_of
 from conformance.errors import EngineError
 from conformance.observation.snapshot import Snapshot
-from conformance.observation.tokens import Tokens
-from conformance.probes import request_tables, settings
+from conformance.observation.tokens import STOP_TOKEN, Tokens
+from conformance.probes import request_tables
 from conformance.probes.hooks import recipes_of
-from conformance.probes.v0.profile import PENDING_TABLE, profile_of
 from conformance.probes.v0.scheduler import SchedulerProbe, WorkerProbe
 from conformance.probes.v0.slots import MambaSlots
 from conformance.trace.model import FRONTS, PRESETS
-from conformance.trace.ops import STOP_TOKEN, Abort, Add, Op, Step
+from conformance.trace.ops import Abort, Add, Op, Step
 
 # The last releases with V0 accept these, and only V1 reads them.
 _V1_ONLY = {"async_scheduling"}

@@ -19,6 +19,7 @@ from conformance.drive.adapter import Adapter, unhandled
 from conformance.drive.setup import Setup
 from conformance.drive.v1 import crash_file, front, step_control
 from conformance.drive.v1.streams import LateSession, Stream
+from conformance.observation.calls import ABORT_ALL, KEEP
 from conformance.observation.events import Event, Failed, Output
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
@@ -27,8 +28,6 @@ from conformance.probes.hooks import recipes_of, watch
 from conformance.probes.names import whichever
 from conformance.probes.v1.worker import WorkerOptions
 from conformance.trace.ops import (
-    ABORT_ALL,
-    KEEP,
     Abort,
     Add,
     Append,
@@ -72,7 +71,7 @@ class AsyncAdapter(Adapter):
             self._engine = AsyncLLM.from_engine_args(arguments)
         self._watch_link(self._engine.engine_core)
         takes_bias = front.takes_logit_bias(self._engine)
-        for_profile = (setup, front.AVAILABLE, options.computes, takes_bias)
+        for_profile = (setup, options.computes, takes_bias)
         self.profile = self._run(self._ask("attach", options, *for_profile))
         # It asks the core the first time, which must not fall inside a transition.
         self._run(self._engine.get_supported_tasks())
@@ -166,7 +165,7 @@ class AsyncAdapter(Adapter):
                     self._streams[op.id].hang_up()
             case Append():
                 stream = self._streams[op.id]
-                asked = op.continuing(stream.add)
+                asked = stream.add.continued_by(op)
                 stream.append(tokens, front.params_for(asked, self.profile, self._engine))
             case EndInput():
                 self._streams[op.id].end_input()

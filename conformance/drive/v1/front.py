@@ -11,21 +11,21 @@ from vllm import EngineArgs, PoolingParams, SamplingParams
 from vllm.config import KVEventsConfig, KVTransferConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
-from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine import input_processor
 
 from conformance.backends import models
+from conformance.drive import settings
 from conformance.drive.adapter import sampling_arguments
 from conformance.drive.setup import Setup
 from conformance.drive.topology import has_worker_processes
 from conformance.drive.v1 import images
 from conformance.drive.v1.embeds import embedded_prompt
-from conformance.observation.profile import Profile
-from conformance.observation.tokens import Tokens
-from conformance.probes import settings
+from conformance.observation.profile import SCRIPTED_CONNECTOR, Profile
+from conformance.observation.tokens import PENALTY, STOP_TOKEN, Tokens
 from conformance.probes.v1 import worker
-from conformance.trace.model import SCRIPTED_CONNECTOR
-from conformance.trace.ops import CUMULATIVE, DELTA, FINAL, PENALTY, STOP_TOKEN, Add
+from conformance.probes.v1.facts import OUTPUT_KINDS
+from conformance.trace.ops import Add
 
 AVAILABLE = settings.names_of(EngineArgs)
 _MODULE = "kv_connector_module_path"
@@ -34,11 +34,7 @@ _SCRIPTED = "conformance.backends.scripted_connector"  # older releases lack wha
 _EVEN, _ODD = ("".join(map(chr, range(0x4E00 + first, 0x4F00, 2))) for first in (8, 9))
 # No token can complete it. Once complete, it would allow the end of text, and then anything.
 _GRAMMAR = f"([{_EVEN}][{_ODD}])*#"
-_OUTPUT_KINDS = {
-    CUMULATIVE: RequestOutputKind.CUMULATIVE,
-    DELTA: RequestOutputKind.DELTA,
-    FINAL: RequestOutputKind.FINAL_ONLY,
-}
+_OUTPUT_KINDS = {ours: theirs for theirs, ours in OUTPUT_KINDS.items()}
 
 
 def engine_arguments(setup: Setup, base: dict[str, object]) -> dict[str, object]:

@@ -9,7 +9,7 @@ from vllm.multimodal.inputs import (
     PlaceholderRange,
 )
 
-from conformance.trace.ops import Image
+from conformance.observation.facts import Image
 
 # Of the preset: a token is two by two patches, each of three colours, two frames and four pixels.
 _SIDE, _VALUES_IN_A_PATCH = 2, 24

@@ -11,7 +11,8 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from conformance.drive.served import Connector
 from conformance.errors import BadInput
-from conformance.trace.model import SCRIPTED_CONNECTOR, Settings
+from conformance.observation.profile import SCRIPTED_CONNECTOR
+from conformance.trace.model import Settings
 
 _MULTI, _OPTIONS, _FOREIGN = (
     "MultiConnector",

@@ -17,6 +17,7 @@ from vllm.v1.engine.core import EngineCoreProc
 
 from conformance.drive.v1 import crash_file
 from conformance.drive.v1.emptying import Emptier
+from conformance.drive.v1.profile import driven_profile
 from conformance.errors import EngineError
 from conformance.observation.events import Event
 from conformance.observation.profile import Profile
@@ -26,7 +27,6 @@ from conformance.probes.hooks import recipes_of, watch
 from conformance.probes.names import whichever
 from conformance.probes.request_tables import Tables
 from conformance.probes.v1.core import CoreProbe
-from conformance.probes.v1.profile import profile_of
 from conformance.probes.v1.worker import WorkerOptions
 from conformance.trace.ops import FailCopy, Transfer
 
@@ -70,7 +70,7 @@ class _StepControl:
     def attach(self, options: WorkerOptions, *for_profile: Any) -> Profile:
         self._probe = CoreProbe(self._core, options, self._events)
         self._emptier = Emptier(self._core, self._new_scheduler, self._probe)
-        return profile_of(self._core, *for_profile)
+        return driven_profile(self._core, *for_profile)
 
     def reset(self) -> tuple[list[Event], Snapshot]:
         self._core._idle_state_callbacks.clear()

@@ -12,9 +12,10 @@ from vllm.exceptions import VLLMValidationError
 from conformance.drive.v1 import grammars
 from conformance.drive.v1.front import prompt_of, routing_of
 from conformance.observation.events import Received
+from conformance.observation.facts import DELTA
 from conformance.observation.tokens import Tokens
 from conformance.probes.hooks import watch
-from conformance.trace.ops import DELTA, Add
+from conformance.trace.ops import Add
 
 
 class Stream:

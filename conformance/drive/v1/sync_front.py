@@ -14,6 +14,7 @@ from conformance.drive.recipe import Recipe
 from conformance.drive.setup import Setup
 from conformance.drive.v1 import front
 from conformance.drive.v1.emptying import Emptier
+from conformance.drive.v1.profile import driven_profile
 from conformance.drive.v1.recipe import recipe_of
 from conformance.observation.events import Failed
 from conformance.observation.snapshot import Snapshot
@@ -21,7 +22,6 @@ from conformance.observation.tokens import Tokens
 from conformance.probes import request_tables
 from conformance.probes.hooks import recipes_of
 from conformance.probes.v1.core import CoreProbe
-from conformance.probes.v1.profile import profile_of
 from conformance.probes.v1.worker import WorkerOptions
 from conformance.trace.ops import (
     Abort,
@@ -51,7 +51,7 @@ class SyncAdapter(Adapter):
         self._probe = CoreProbe(self._core, options, self.events)
         self._emptier = Emptier(self._core, self._recipes[Scheduler], self._probe)
         takes_bias = front.takes_logit_bias(self._engine)
-        self.profile = profile_of(self._core, setup, front.AVAILABLE, options.computes, takes_bias)
+        self.profile = driven_profile(self._core, setup, options.computes, takes_bias)
         self._sessions: dict[str, tuple[str, Add]] = {}
         self._settings = setup.settings
 
@@ -83,7 +83,7 @@ class SyncAdapter(Adapter):
                 self._engine.add_request(op.id, prompt, params, **front.routing_of(op))
             case Append():
                 name, add = self._sessions[op.id]
-                self._send_input(op.continuing(add), tokens, name)
+                self._send_input(add.continued_by(op), tokens, name)
             case EndInput():
                 # As `AsyncLLM` says it: a request of one dummy token, which is not resumable.
                 name, add = self._sessions[op.id]

@@ -2,15 +2,12 @@
 
 from typing import Any
 
-from conformance.drive.setup import Setup
 from conformance.observation.profile import OFFLOADING, SCRIPTED, Feature, Limits, Profile
-from conformance.probes import settings
 from conformance.probes.names import has
 from conformance.probes.precision import is_steady, tolerance_for
 from conformance.probes.v1.blocks import managers_of
 from conformance.probes.v1.caches import caches_answers, groups_of
 from conformance.probes.v1.connectors import kind_of, offloading
-from conformance.trace.model import PRESETS, PRESETS_WITH_EAGLE
 
 # N-grams have no cache. An MTP or EAGLE head's holds the same positions as the model's attention.
 _MODELLED_DRAFTERS = ("ngram", "mtp", "eagle")
@@ -47,18 +44,12 @@ def _limits_of(config: Any, blocks: int) -> Limits:
     )
 
 
-def profile_of(
-    core: Any, setup: Setup, available: frozenset[str], computes: bool, takes_logit_bias: bool
-) -> Profile:
+def profile_of(core: Any) -> Profile:
     config, scheduler = core.vllm_config, core.scheduler
     cache, limits = scheduler.kv_cache_manager, config.scheduler_config
     model = config.model_config
     groups = groups_of(managers_of(scheduler), scheduler.kv_cache_config)
     features = set(Feature) - {Feature.PAIR}
-    if setup.front != "async":
-        features.remove(Feature.STREAMS)
-    if not computes:
-        features.remove(Feature.LOGPROBS)
     if not config.lora_config:
         features.remove(Feature.ADAPTERS)
     connector = kind_of(config)
@@ -68,10 +59,9 @@ def profile_of(
     if not (is_stand_in and config.cache_config.kv_offloading_size):
         features.remove(Feature.FAILING_COPIES)
     encoder_cache = scheduler.encoder_cache_manager.cache_size
-    # Only a preset's processor is known to make an image of any number of tokens.
-    if not encoder_cache or (computes and setup.model not in PRESETS):
+    if not encoder_cache:
         features.remove(Feature.IMAGES)
-    if model.skip_tokenizer_init or setup.model not in PRESETS:
+    if model.skip_tokenizer_init:
         features.remove(Feature.TEXT)
     if not (model.enable_sleep_mode or is_stand_in):
         features.remove(Feature.SLEEP)
@@ -82,8 +72,6 @@ def profile_of(
     features -= _OF_SAMPLING if model.runner_type == "pooling" else {Feature.POOLING}
     if not is_steady(model):
         features.remove(Feature.STEADY_LOGPROBS)
-    if not takes_logit_bias:
-        features.discard(Feature.LATE_STOP)
     speculation = config.speculative_config
     if speculation and not speculation.method.startswith(_MODELLED_DRAFTERS):
         features.remove(Feature.PROVENANCE)
@@ -109,22 +97,16 @@ def profile_of(
         match_unit=unit * matches_inside,
         stream_interval=limits.stream_interval,
         tolerance=tolerance_for(model.dtype),
-        altered=settings.altered(
-            setup.settings,
-            available,
-            (limits, config.cache_config, model),
-            {"scheduling_policy": limits.policy},
-        ),
         connector=connector,
         fails_bad_loads=bool(connector) and not scheduler.recompute_kv_load_failures,
         policy=str(scheduler.policy.value),
         limits=bounds,
         zeroes_blocks=has("Scheduler.needs_kv_cache_zeroing"),
-        reorders_queue=bool(setup.settings.get("cache_aware_admission_window")),
+        reorders_queue=bool(_value(limits, "SchedulerConfig.cache_aware_admission_window")),
         lets_requests_rest=bool(connector)
         or config.parallel_config.pipeline_parallel_size > 1
-        or setup.settings.get("prefill_schedule_interval", 1) != 1
-        or "max_num_scheduled_tokens" in setup.settings,
+        or _value(limits, "SchedulerConfig.prefill_schedule_interval") > 1
+        or bounds.tokens != budget,
         holds_admissions_back=bool(limits.watermark or bounds.running),
         caches_prefixes=config.cache_config.enable_prefix_caching,
         caches_answers=all(map(caches_answers, managers_of(scheduler))),
@@ -138,15 +120,12 @@ def profile_of(
         has_delta_net=hasattr(model.hf_text_config, "linear_num_value_heads"),
         schedules_ahead=bool(limits.async_scheduling),
         workers=config.parallel_config.world_size,
-        makes_up_tokens=not computes,
         speculates=bool(speculation),
         # A real drafter may find none, but a scheduler that runs ahead cannot know that.
-        always_drafts=bool(speculation and (limits.async_scheduling or not computes))
+        always_drafts=bool(speculation and limits.async_scheduling)
         and not speculation.num_speculative_tokens_per_batch_size,
         trims_at_stop_string=has("OutputProcessor._trim_surplus_tokens"),
         has_mtp_head=bool(getattr(model.hf_text_config, "num_nextn_predict_layers", 0)),
-        fits_eagle_head=setup.model in PRESETS_WITH_EAGLE,
-        model_has_tokenizer=setup.model in PRESETS,
         model_takes_adapters=bool(_value(model, "ModelConfig.is_lora_supported")),
         max_adapters=config.lora_config.max_loras if config.lora_config else 0,
         encoder_cache=encoder_cache,

@@ -20,6 +20,7 @@ from conformance.observation.events import (
     Sampled,
     Work,
 )
+from conformance.observation.facts import RequestFacts
 from conformance.probes.hooks import caller, watch
 from conformance.probes.names import has
 from conformance.probes.v1.read_interval import Pace
@@ -40,6 +41,8 @@ class SchedulerProbe:
         self._was_asked_to_finish = False
         self._pace = Pace(_FEW_REQUESTS, items_per_turn=8)
         self._pending: frozenset[str] = frozenset()
+        # Set this where no client states its requests' facts.
+        self.facts_of: Callable[[Any], RequestFacts] | None = None
         cache = scheduler.kv_cache_manager
         watch(scheduler, "add_request", before=self._adding)
         watch(scheduler, "schedule", before=self._deciding)
@@ -80,7 +83,9 @@ class SchedulerProbe:
             self._may_have_ended[name] = None
         else:
             self._live.setdefault(name, []).append(request)
-            self._emit(Admitted(name, tuple([each.identifier for each in request.mm_features])))
+            images = tuple([each.identifier for each in request.mm_features])
+            own = (self.facts_of(request), tuple(request.all_token_ids)) if self.facts_of else ()
+            self._emit(Admitted(name, images, *own))
 
     def _deciding(self) -> None:
         if self._may_have_ended or self._was_asked_to_finish:

@@ -13,6 +13,7 @@ from typing import Any, Self
 from conformance.drive.observable import refuse_unfit
 from conformance.drive.recipe import Recipe
 from conformance.drive.served import Served, ServeLine
+from conformance.drive.settings import explained
 from conformance.drive.setup import Build, Devices, Setup
 from conformance.drive.topology import needs_own_process
 from conformance.errors import EngineError, EngineLost, LeftUnfit, ResetRaised, SettingsRefused
@@ -21,7 +22,6 @@ from conformance.observation.profile import Profile
 from conformance.patching.edits import Edit
 from conformance.probes.names import RENAMES_VARIABLE, VERSION_VARIABLE
 from conformance.probes.renames import Rename
-from conformance.probes.settings import explained
 from conformance.process.supervisor.child import Child, ChildLost
 from conformance.process.supervisor.effort import Effort
 from conformance.process.supervisor.remote_call import BRIEF_CALL_HANGS, Visit

@@ -5,10 +5,9 @@ Each file has a `SchedulerSide` and a `WorkerSide` as described here.
 
 from typing import Any, Protocol
 
-from conformance.observation.profile import ANY_CONNECTOR, OFFLOADING, SCRIPTED
+from conformance.observation.profile import ANY_CONNECTOR, OFFLOADING, SCRIPTED, SCRIPTED_CONNECTOR
 from conformance.observation.snapshot import Pool, Units
 from conformance.probes.v1.connectors import any_connector, offloading
-from conformance.trace.model import SCRIPTED_CONNECTOR
 
 
 class SchedulerSide(Protocol):

@@ -22,12 +22,12 @@ from conformance.observation.events import (
     Reported,
     Shortened,
 )
+from conformance.observation.profile import SCRIPTED_CONNECTOR
 from conformance.observation.snapshot import Pool, Units
 from conformance.probes import failures, request_tables
 from conformance.probes.hooks import watch
 from conformance.probes.names import has
 from conformance.probes.v1.read_interval import Pace
-from conformance.trace.model import SCRIPTED_CONNECTOR
 
 _ON_SCHEDULER = (
     "on_new_request",

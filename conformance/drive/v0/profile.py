@@ -4,8 +4,8 @@ from typing import Any
 
 from vllm import SamplingParams
 
+from conformance.drive import settings
 from conformance.observation.profile import Feature, Group, Profile
-from conformance.probes import settings
 from conformance.probes.precision import is_steady, tolerance_for
 from conformance.trace.model import Settings
 

@@ -1,0 +1,34 @@
+"""A V1 engine's profile, with what only its driver knows: the front, the preset and the backend."""
+
+from typing import Any
+
+from conformance.drive import settings
+from conformance.drive.setup import Setup
+from conformance.drive.v1.front import AVAILABLE
+from conformance.observation.profile import Feature, Profile
+from conformance.probes.v1.profile import profile_of
+from conformance.trace.model import PRESETS, PRESETS_WITH_EAGLE
+
+
+def driven_profile(core: Any, setup: Setup, computes: bool, takes_logit_bias: bool) -> Profile:
+    profile, config, is_preset = profile_of(core), core.vllm_config, setup.model in PRESETS
+    is_lacking = {
+        Feature.STREAMS: setup.front != "async",
+        Feature.LOGPROBS: not computes,
+        # Only a preset's processor is known to make an image of any number of tokens.
+        Feature.IMAGES: computes and not is_preset,
+        Feature.TEXT: not is_preset,
+        Feature.LATE_STOP: not takes_logit_bias,
+    }
+    limits, speculation = config.scheduler_config, config.speculative_config
+    has_fixed_drafts = bool(speculation) and not speculation.num_speculative_tokens_per_batch_size
+    configs = limits, config.cache_config, config.model_config
+    resolved = {"scheduling_policy": limits.policy}
+    return profile._replace(
+        features=profile.features - {each for each in is_lacking if is_lacking[each]},
+        altered=settings.altered(setup.settings, AVAILABLE, configs, resolved),
+        makes_up_tokens=not computes,
+        always_drafts=profile.always_drafts or (has_fixed_drafts and not computes),
+        fits_eagle_head=setup.model in PRESETS_WITH_EAGLE,
+        model_has_tokenizer=is_preset,
+    )

@@ -1,0 +1,61 @@
+"""Turn the outputs that a client gets into events."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from conformance.observation.events import Event, Output
+from conformance.observation.facts import DELTA
+from conformance.observation.tokens import Tokens
+
+# Of a pooled vector. A wrong state moves all of them.
+_COMPONENTS = 8
+
+
+class OutputProbe:
+    def __init__(self, events: list[Event]) -> None:
+        self.events = events
+        # For each request with delta outputs, each child's tokens and logprobs so far.
+        self._deltas: dict[str, dict[int, tuple[Tokens, list[Any]]]] = {}
+
+    def expect(self, request_id: str, kind: str) -> None:
+        self.forget(request_id)
+        if kind == DELTA:
+            self._deltas[request_id] = {}
+
+    def forget(self, request_id: str) -> None:
+        self._deltas.pop(request_id, None)
+
+    def note(self, request_outputs: Iterable[Any], are_pooled: bool) -> None:
+        if are_pooled:
+            self.events += map(_pooled, request_outputs)
+            return
+        for output in request_outputs:
+            so_far = self._deltas.get(output.request_id)
+            for child in output.outputs:
+                tokens, logprobs = tuple(child.token_ids), child.logprobs or ()
+                if so_far is not None:
+                    # Joined as a client joins them, so that every kind gets the same checks.
+                    earlier, earlier_logprobs = so_far.get(child.index, ((), []))
+                    tokens, logprobs = earlier + tokens, [*earlier_logprobs, *logprobs]
+                    so_far[child.index] = tokens, logprobs
+                reason = child.finish_reason
+                finished = output.finished and child is output.outputs[-1]
+                given = Output(output.request_id, child.index, tokens, reason, finished)
+                self.events.append(_completed(given, output, logprobs) if reason else given)
+
+
+def _completed(given: Output, output: Any, tops: Iterable[Any]) -> Output:
+    logprobs = ({token: p.logprob for token, p in top.items()} for top in tops)
+    echo = tuple(output.prompt_token_ids)
+    # The oldest of V0's releases lack it. A V1 build that did would have been refused.
+    cached = getattr(output, "num_cached_tokens", None)
+    return given._replace(logprobs=tuple(logprobs), prompt=echo, cached=cached)
+
+
+def _pooled(output: Any) -> Output:
+    """It has no reason. One that was aborted is empty."""
+    data = output.outputs.data
+    rows = data.reshape(-1, data.shape[-1])[:, :_COMPONENTS].tolist() if data.numel() else ()
+    reason, echo = "stop" if rows else "abort", tuple(output.prompt_token_ids)
+    vectors = tuple(map(tuple, rows))
+    return Output(output.request_id, 0, (), reason, output.finished, (), echo, vectors)

@@ -1,0 +1,1 @@
+"""Attach the probes and the monitor to a vLLM that somebody else drives."""
