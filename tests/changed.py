@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from conformance.bugs.records import fixes
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Step
 from conformance.triage.baseline import Baseline
-from conformance.triage.evidence import FIXES
 from tests.faults.catalog import patch_for
 
 PARENT = "parallel-sampling-abort-keeps-parent"
@@ -37,6 +37,6 @@ def aborted(children):
 
 
 def parent_fixed_for(children):
-    (edit,) = FIXES[PARENT].edits
+    (edit,) = fixes()[PARENT].edits
     only = f"req_state.parent_req and req_state.parent_req.n == {children} and"
     return edit._replace(new=edit.new.replace("req_state.parent_req and", only, 1))

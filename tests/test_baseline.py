@@ -5,6 +5,7 @@ from math import inf
 
 import pytest
 
+from conformance.bugs.records import fixes
 from conformance.errors import SettingsRefused
 from conformance.patching.edits import Edit
 from conformance.run.replay import replay
@@ -12,7 +13,6 @@ from conformance.search.search import Plan, Search
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, ResetPrefixCache, Step
-from conformance.triage.evidence import FIXES
 from conformance.triage.known import known_for
 from conformance.triage.replays import compare, judge, of_refusal
 from tests.changed import PARENT, aborted, baseline_of, change, parent_fixed_for
@@ -75,7 +75,7 @@ def test_a_known_bug_that_a_fix_uncovers_is_not_introduced(builds, tmp_path):
     ops = (Add("s", 1, 1, resumable=True), Step(2), ResetPrefixCache(force=True))
     trace = aborted(children=2)
     trace = replace(trace, ops=ops + trace.ops)
-    change(engine, tmp_path, *FIXES["forced-reset-fails-on-session"].edits)
+    change(engine, tmp_path, *fixes()["forced-reset-fails-on-session"].edits)
     done = replay(engine, trace)
     judge(engine, done, KNOWN, done.result.findings)
     compare(baseline, done, "trace")
@@ -85,7 +85,7 @@ def test_a_known_bug_that_a_fix_uncovers_is_not_introduced(builds, tmp_path):
 
 
 def test_an_old_bug_with_no_fix_is_pre_existing_and_never_new_meanwhile(builds, monkeypatch):
-    monkeypatch.delitem(FIXES, PARENT)
+    monkeypatch.delitem(fixes(), PARENT)
     meanwhile = set()
 
     def look(search):

@@ -9,6 +9,7 @@ from itertools import product
 
 import pytest
 
+from conformance.bugs.records import fixes
 from conformance.check.violations import Signature, Violation
 from conformance.cli.export import finding_meant
 from conformance.drive.recipe import Made, Recipe
@@ -34,7 +35,6 @@ from conformance.trace import ops
 from conformance.trace.fixtures import fixture_paths, shipped_fixtures
 from conformance.trace.model import Expect, Trace
 from conformance.trace.write import dumps
-from conformance.triage.evidence import FIXES
 from tests import trees
 from tests.harness import NEWEST, as_json, command, nightly
 from tests.measure.exports import alone, case_of, file_name, under_pytest
@@ -249,7 +249,7 @@ def test_hostile_text_stays_text(monkeypatch):
 def test_a_draft_is_short_and_has_the_preemption_the_function_and_the_fix(engine_for):
     name, engine = "resume-from-unwritten-state", engine_for(NEWEST, "sim")
     done = replay(engine, shipped_fixtures()[name])
-    patch = diff_for(FIXES[name].edits, engine.build.root)
+    patch = diff_for(fixes()[name].edits, engine.build.root)
     report = bug_report.draft(done.result.findings[0], done.result, "repro.py", patch)
     assert "is preempted" in report and "scheduling_policy=priority" in report
     assert re.search(r"In Scheduler.schedule \(vllm/v1/core/sched/scheduler.py, line \d+\)", report)
@@ -283,7 +283,7 @@ def test_a_test_fails_and_passes_with_the_fix(engine_for, tmp_path, name, versio
     test = rendered(engine := engine_for(version, "sim"), name, tmp_path, "test")
     assert f"run = {driver}(" in test.read_text()
     with engine.throwaway():
-        assert not engine.fix(FIXES[name].edits)
+        assert not engine.fix(fixes()[name].edits)
         assert run_script(engine, test).status == 0
 
 
@@ -301,7 +301,7 @@ def test_a_whole_script_shows_a_bug_of_the_async_front(engine_for, tmp_path):
 def test_a_whole_script_passes_by_itself_on_a_tree_with_the_fix(engine_for, tmp_path):
     name = "aborting-pause-kills-pooling"
     script = rendered(engine_for(NEWEST, "sim"), name, tmp_path)
-    with trees.changed(tree := trees.copy_of(NEWEST, tmp_path / "tree"), *FIXES[name].edits):
+    with trees.changed(tree := trees.copy_of(NEWEST, tmp_path / "tree"), *fixes()[name].edits):
         done = alone(NEWEST, script, tree=tree)
     assert (done.returncode, done.stdout) == (0, "PASS: the bug did not show\n")
 

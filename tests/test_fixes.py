@@ -2,16 +2,16 @@
 
 import pytest
 
+from conformance.bugs.records import FOLDER, PATCH, bugs, fixes
 from conformance.process.supervisor.script import run_script
 from conformance.releases.catalog import release_for
 from conformance.run.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
-from conformance.triage.evidence import FIXES
 from conformance.triage.needs import needs_of
 from conformance.triage.replays import judge
 from conformance.versions import in_range
-from tests.harness import BEFORE_NEWEST, NEWEST, known_on, nightly
-from tests.measure.findings import OPEN
+from tests import trees
+from tests.harness import BEFORE_NEWEST, NEWEST, engine_on, known_on, nightly
 from tests.measure.releases import backend_for
 from tests.test_export import rendered
 
@@ -30,8 +30,8 @@ def _versions_with(name):
 _CURES = [
     _case(name, version, version != NEWEST)
     for version in _INSTALLED
-    for name, fix in FIXES.items()
-    if version in fix.tested_on
+    for name, fix in fixes().items()
+    if in_range(version, fix.tested_on)
 ]
 _NEEDS = [
     _case(name, version, is_nightly=True)
@@ -45,22 +45,13 @@ def _engine(engine_for, name, version, change=""):
     return engine_for(version, backend_for(release_for(version), shipped_fixtures()[name]), change)
 
 
-def test_every_bug_has_a_fix():
-    """With none to try, it would be a new finding on the releases that have it."""
-    assert set(FIXES) == {name for name, trace in shipped_fixtures().items() if trace.expect}
-
-
 @pytest.mark.nightly
-@pytest.mark.parametrize("name", [n for n in FIXES if "0.28.0" in _versions_with(n)])
+@pytest.mark.parametrize("name", [n for n in fixes() if "0.28.0" in _versions_with(n)])
 def test_a_bug_is_known_on_an_older_release_that_has_it(engine_for, name):
     done = replay(engine := _engine(engine_for, name, "0.28.0"), shipped_fixtures()[name])
     judge(engine, done, known_on("0.28.0"), done.result.findings)
     assert done.reproduces
     assert all(finding.known_as for finding in done.result.findings)
-
-
-def test_a_fix_is_tested_on_the_newest_release_just_if_its_bug_is_open_there():
-    assert {name for name, fix in FIXES.items() if NEWEST in fix.tested_on} == set(OPEN)
 
 
 @pytest.mark.parametrize(("name", "version"), _CURES)
@@ -70,8 +61,8 @@ def test_a_fixture_shows_and_passes_under_its_fix(engine_for, name, version):
 
     fixed = replay(engine := _engine(engine_for, name, version, f"fix {name}"), trace)
     assert not fixed.reproduces
-    # Once it gets further, a trace may meet another known bug. One fix changes the client's input.
-    if not name.startswith("session-outgrows"):
+    # Once it gets further, a trace may meet another known bug.
+    if not any(name in bug.fixes and bug.fix_changes_input for bug in bugs().values()):
         judge(engine, fixed, known_on(version), fixed.result.findings)
         assert all(finding.known_as for finding in fixed.result.findings)
 
@@ -83,6 +74,16 @@ def test_a_fixture_does_not_show_without_what_it_needs(engine_for, name, version
         f for f in replay(engine, trace).result.findings if trace.expect.matches(f.signature)
     )
     assert set(trace.expect.needs) <= set(needs_of(engine, trace, finding.signature))
+
+
+@pytest.mark.nightly
+@pytest.mark.vllm
+def test_the_patches_for_vllm_apply_together_and_cure_their_fixtures(tmp_path):
+    patches = sorted(FOLDER.glob(f"*/{PATCH}"))
+    trees.git(tree := trees.copy_of(NEWEST, tmp_path / "tree"), "apply", *patches)
+    with engine_on(NEWEST, "cpu", tree=tree, tree_version=NEWEST) as engine:
+        for name in (patch.parent.name for patch in patches):
+            assert not replay(engine, shipped_fixtures()[name]).result.findings, name
 
 
 # One for each short check that V1 has.

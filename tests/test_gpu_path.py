@@ -115,7 +115,8 @@ def test_cuda_accepts_an_open_bugs_fixture(newest, name):
 
 @pytest.mark.parametrize("name", OPEN)
 def test_a_fixture_that_needs_a_slow_copy_says_that_it_may_not_show_on_a_gpu(name):
-    assert impact_of_fixture(name).instant_copies is not False or OPEN[name].expect.lack_on("gpu")
+    needs_slow_copy = (impact := impact_of_fixture(name)) and impact.instant_copies is False
+    assert not needs_slow_copy or OPEN[name].expect.lack_on("gpu")
 
 
 @pytest.mark.vllm

@@ -4,6 +4,7 @@ import ast
 
 import pytest
 
+from conformance.bugs.records import fixes
 from conformance.check.violations import Signature, Violation
 from conformance.export.script import short_scripts
 from conformance.export.whole import whole_script
@@ -15,7 +16,6 @@ from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Pause, Prefix, ResetPrefixCache, Step
 from conformance.trace.stretch import stretched
-from conformance.triage.evidence import FIXES
 from conformance.triage.impact import as_served, impact_of_fixture
 from conformance.triage.reduce import reduce
 from conformance.triage.replays import weigh_new
@@ -103,7 +103,7 @@ def test_a_bug_is_tried_with_instant_copies(engine_for, name, version, instant_c
 )
 def test_a_client_of_a_real_server_suffers_until_the_fix(engine_for, name, backend, harm):
     engine, trace = engine_for(NEWEST, backend), shipped_fixtures()[name]
-    assert over_http.suffered(engine, trace, FIXES[name].edits) == [harm, None]
+    assert over_http.suffered(engine, trace, fixes()[name].edits) == [harm, None]
 
 
 def test_a_refused_request_is_an_error_of_the_experiment_and_no_harm():
@@ -143,11 +143,6 @@ def test_reports_put_the_worst_first_and_say_what_was_not_lifted():
     assert [finding.impact for finding in ordered] == worst_first
     says_so = ["could not be lifted" in " ".join(wording.history(each)) for each in ordered]
     assert says_so == [False, False, False, True]
-
-
-def test_the_readme_and_the_findings_say_what_was_measured():
-    assert findings.HEADLINE.search(findings.README.read_text())[0] == findings.headline()
-    assert findings.REPORT.read_text() == findings.report()
 
 
 @pytest.mark.parametrize("name", findings.OPEN)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from conformance.bugs.records import fixes
 from conformance.errors import BadInput
 from conformance.patching.edits import Edit
 from conformance.probes import renames
@@ -19,7 +20,6 @@ from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, ResetPrefixCache, Step
 from conformance.trace.read import read_trace
-from conformance.triage.evidence import FIXES
 from tests import refactorings, trees
 from tests.faults.lookalikes import LOOKALIKES
 from tests.harness import COMMAND, NEWEST, as_json, command, command_json, engine_on
@@ -90,7 +90,7 @@ def test_a_tree_with_no_version_needs_to_be_told(tmp_path, version):
 @pytest.mark.nightly
 @pytest.mark.vllm
 def test_a_change_is_judged_against_its_base_and_the_tree_is_left_as_it_was(tree, tmp_path):
-    trees.change(tree, *FIXES[RESET].edits, LOOKALIKES[PARENT].edit)
+    trees.change(tree, *fixes()[RESET].edits, LOOKALIKES[PARENT].edit)
     before = files_in(tree)
     flags = (f"--vllm={tree}", f"--baseline={NEWEST}", "--transitions=10000", "--workers=1")
     status, result = command_json("fuzz", *flags, *SEARCH, cwd=tmp_path)
@@ -114,7 +114,7 @@ def test_a_wrong_line_that_cuts_fixtures_short_has_fixed_none_of_them(tree, tmp_
 
 @pytest.mark.vllm
 def test_what_the_base_has_too_fails_nothing(tree):
-    trees.change(tree, *FIXES[RESET].edits)
+    trees.change(tree, *fixes()[RESET].edits)
     flags = (RESET, PARENT, "--backend=sim")
     status, result = command_json("replay", *flags, f"--vllm={tree}", f"--baseline={NEWEST}")
     assert (status, result["verdict"], result["fixed"]) == (0, "passed", [RESET])
@@ -124,7 +124,7 @@ def test_what_the_base_has_too_fails_nothing(tree):
 @pytest.mark.nightly
 @pytest.mark.vllm
 def test_a_bug_that_comes_back_fails_the_run(tree):
-    trees.change(tree, *FIXES[RESET].edits)
+    trees.change(tree, *fixes()[RESET].edits)
     flags = (RESET, PARENT, "--backend=sim")
     status, result = command_json("replay", *flags, f"--vllm={NEWEST}", f"--baseline={tree}")
     assert (status, [f["status"] for f in result["findings"]]) == (

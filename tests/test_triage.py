@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from conformance.bugs.records import fixes
 from conformance.check.violations import Signature
 from conformance.findings.results import KnownEntry, Result
 from conformance.patching.edits import Edit
@@ -19,7 +20,7 @@ from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, ResetPrefixCache, Step
 from conformance.trace.read import read_trace
 from conformance.triage import sightings
-from conformance.triage.evidence import FIXES, Judge
+from conformance.triage.evidence import Judge
 from conformance.triage.known import Known, known_for
 from conformance.triage.needs import traits
 from conformance.triage.replays import judge, weigh_new
@@ -154,8 +155,8 @@ def test_two_known_bugs_in_one_trace_are_known(engine_for):
 
 
 def test_a_bug_whose_fix_does_not_apply_is_not_known_by_its_needs(engine_for, monkeypatch):
-    moved = FIXES[PARENT]._replace(edits=(Edit(FIXES[PARENT].edits[0].function, "gone", ""),))
-    monkeypatch.setitem(FIXES, PARENT, moved)
+    moved = fixes()[PARENT]._replace(edits=(Edit(fixes()[PARENT].edits[0].function, "gone", ""),))
+    monkeypatch.setitem(fixes(), PARENT, moved)
     found = judged(engine_for(VERSION, "sim"), shipped_fixtures()[PARENT], PARENT)
     assert (found.is_new, "fix does not apply to this build" in found.evidence) == (True, True)
 
@@ -181,9 +182,9 @@ def test_a_change_to_schedule_leaves_its_bugs_their_fixes(engine_for, tmp_path):
     )
     engine.patch(str(patch))
     names = {name for each in KNOWN.candidates.values() for name in each}
-    in_it = [n for n in names if any(e.function.endswith("r.schedule") for e in FIXES[n].edits)]
+    in_it = [n for n in names if any(e.function.endswith("r.schedule") for e in fixes()[n].edits)]
     with engine.throwaway():
-        assert {engine.fix(FIXES[name].edits) for name in in_it} == {None}
+        assert {engine.fix(fixes()[name].edits) for name in in_it} == {None}
 
 
 def test_a_users_entry_goes_by_signature_alone(engine_for):

@@ -4,6 +4,7 @@ import re
 import shlex
 from argparse import Namespace
 
+from conformance.bugs.records import fixes
 from conformance.cli.flags import EngineFlags
 from conformance.cli.output import say, show
 from conformance.drive.observable import refuse_unobservable
@@ -15,11 +16,12 @@ from conformance.export.trial import first_to_fail
 from conformance.findings.results import Finding, Replay
 from conformance.printable import printable
 from conformance.releases import choice
+from conformance.releases.catalog import VERSIONS
 from conformance.report import text, traces, wording
 from conformance.run.replay import replay
 from conformance.trace.model import Expect
-from conformance.triage.evidence import FIXES
 from conformance.triage.replays import judge
+from conformance.versions import in_range
 
 
 def run(options: Namespace) -> int:
@@ -46,11 +48,12 @@ def run(options: Namespace) -> int:
             )
         case = Case.of(finding, engine, done)
         judge(engine, done, flags.known(engine), done.result.findings)
-        fix = FIXES.get(finding.known_as or "")
+        fix = fixes().get(finding.known_as or "")
         patch = patch_for(fix.edits, engine.build.root) if fix else None
         say("Running what is written, to see that it fails")
         # On another release a fix may apply, and not work.
-        cure = fix.edits if fix and engine.build.version in fix.tested_on else ()
+        built = engine.build.version
+        cure = fix.edits if fix and built in VERSIONS and in_range(built, fix.tested_on) else ()
         written = first_to_fail(engine, case, script.name, options.pytest, cure)
 
     for file in protected:

@@ -13,6 +13,7 @@ from functools import cache, partial
 from random import Random
 from typing import Literal, NamedTuple
 
+from conformance.bugs.records import bugs
 from conformance.check.caches import blocks_for_one
 from conformance.check.violations import Signature
 from conformance.deployment.resolve import Deployment
@@ -95,12 +96,13 @@ def worst_first(answer: Answer) -> tuple[object, ...]:
 
 @cache
 def open_bugs(version: str) -> dict[str, list[Trace]]:
-    bugs: dict[str, list[Trace]] = {}
-    for name, trace in shipped_fixtures().items():
-        if trace.expect and in_range(version, trace.expect.vllm):
-            bugs.setdefault(_bug_of(name), []).append(trace)
+    found: dict[str, list[Trace]] = {}
+    for bug in bugs().values():
+        for trace in (shipped_fixtures()[name] for name in sorted(bug.fixes)):
+            if trace.expect and in_range(version, trace.expect.vllm):
+                found.setdefault(bug.name, []).append(trace)
     # Those that show on `sim` are quicker to try.
-    return {name: sorted(traces, key=_backend_for, reverse=True) for name, traces in bugs.items()}
+    return {name: sorted(traces, key=_backend_for, reverse=True) for name, traces in found.items()}
 
 
 def _backend_for(trace: Trace) -> str:
@@ -161,13 +163,9 @@ def shows(
             # Another bug may have the same signature.
             name = judge.rule(signature, trace, tries_needs=False).known_as
             engine.fix(())
-            if name and _bug_of(name) == bug:
+            if name in bugs()[bug].fixes:
                 return True
     return False
-
-
-def _bug_of(fixture: str) -> str:
-    return (shipped_fixtures()[fixture].expect or Expect()).same_bug_as or fixture
 
 
 def _sightings(

@@ -16,11 +16,6 @@ class Edit(NamedTuple):
     otherwise: "Edit | None" = None  # for a release that lacks the function or the text
 
 
-class Fix(NamedTuple):
-    edits: tuple[Edit, ...]
-    tested_on: tuple[str, ...]  # releases on which a test holds that it cures its fixture
-
-
 class DoesNotApply(Exception):
     """This build lacks the function or the text, or the function's own text is not known."""
 

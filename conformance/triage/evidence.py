@@ -14,17 +14,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from conformance.bugs import records
 from conformance.check.violations import Signature
 from conformance.patching.edits import Edit
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.replay import CANNOT_RUN, replay, shows
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
-from conformance.triage import fixes_v0, fixes_v1, fixes_v1_closed
 from conformance.triage.known import Known
 from conformance.triage.needs import lacking, still_shows, traits
 
-FIXES = fixes_v0.FIXES | fixes_v1.FIXES | fixes_v1_closed.FIXES
 _IS_GONE = "that fixture passes on this build"
 _IN_OTHER_COMPANY = (
     "Its signature is not that bug's, but it has what that bug needs, and passes with its fix."
@@ -45,7 +44,7 @@ def needs_of_fixture(name: str) -> tuple[str, ...]:
 
 
 def edits_of(fixtures: tuple[str, ...]) -> tuple[Edit, ...]:
-    return tuple(dict.fromkeys(edit for name in fixtures for edit in FIXES[name].edits))
+    return tuple(dict.fromkeys(edit for name in fixtures for edit in records.fixes()[name].edits))
 
 
 def _fault_in(signature: Signature) -> tuple[str, ...]:
@@ -102,7 +101,7 @@ class Judge:
 
     def _is_cured(self, name: str, fault: tuple[str, ...], trace: Trace) -> bool:
         """A fix may only turn one stall into another."""
-        self._engine.fix(FIXES[name].edits)
+        self._engine.fix(records.fixes()[name].edits)
         try:
             found = replay(self._engine, trace).result.findings
         except CANNOT_RUN:
@@ -137,7 +136,7 @@ class Judge:
 
     def _outlived(self, name: str, signature: Signature, trace: Trace) -> tuple[str, ...]:
         """The fixes that it shows under: none, or this one and those of the bugs that are akin."""
-        self._engine.fix(FIXES[name].edits)
+        self._engine.fix(records.fixes()[name].edits)
         if not self._shows(trace, signature):
             return ()
         akin = [
@@ -178,7 +177,7 @@ class Judge:
         return False
 
     def _why_no_fix(self, name: str) -> str | None:
-        if name not in FIXES:
+        if name not in records.fixes():
             return "that bug has no fix to try"
-        reason = self._engine.fix(FIXES[name].edits)
+        reason = self._engine.fix(records.fixes()[name].edits)
         return reason and f"that bug's fix does not apply to this build: {reason}"

@@ -1,11 +1,9 @@
 """Find out how much a finding matters: change one circumstance at a time, and replay."""
 
-import json
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 
+from conformance.bugs import records
 from conformance.check.invariants import output_isolation
 from conformance.check.violations import Signature
 from conformance.drive.topology import is_paired
@@ -21,9 +19,6 @@ from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Compile, Finish, Op, Read, ResetPrefixCache, Step
 from conformance.triage.lift import Lifter, NotTried
 from conformance.triage.needs import PRESSURE, SIZES, still_shows
-
-# Written by the measurement of the fixtures' impact.
-OF_FIXTURES = Path(__file__).with_name("fixture_impact.json")
 
 _HARMS: dict[str, Harm] = {
     "state-provenance": "wrong output",
@@ -51,9 +46,8 @@ _OF_SESSIONS = {"add.resumable", "append"}
 _OF_ANOTHER_PARTY = {"add.remote", "add.unsure", "add.sends", "transfer", "fail_copy"}
 
 
-@cache
 def impact_of_fixture(name: str) -> Impact | None:
-    measured = json.loads(OF_FIXTURES.read_text()).get(name)
+    measured = records.measured(name).get("impact")
     return Impact(**measured) if measured else None
 
 

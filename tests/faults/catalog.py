@@ -6,14 +6,13 @@ The edits are of the newest release. `stored.py` says where each fault's trace i
 from pathlib import Path
 from typing import NamedTuple
 
+from conformance.bugs.records import fixes
 from conformance.patching.edits import Changes, DoesNotApply, Edit
-from conformance.triage import fixes_v0, fixes_v1, fixes_v1_closed
 from tests.faults.connectors import IN_A_CONNECTOR, IN_NIXL, IN_THE_SCHEDULER
 from tests.faults.earlier import EARLIER_EDITS
 from tests.faults.lookalikes import LOOKALIKES
 from tests.faults.reported import REPORTED
 
-FIXES = fixes_v0.FIXES | fixes_v1.FIXES | fixes_v1_closed.FIXES
 PLANTED = Changes()  # in an engine's process
 
 _SCHEDULER = "v1.core.sched.scheduler:Scheduler"
@@ -777,7 +776,7 @@ NAMED_FAULTS = {
 
 def edits_for(name):
     if name.startswith("fix "):
-        return FIXES[name.removeprefix("fix ")].edits
+        return fixes()[name.removeprefix("fix ")].edits
     if name.startswith("like "):
         return [LOOKALIKES[name.removeprefix("like ")].edit]
     if name.startswith("report "):

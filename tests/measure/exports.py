@@ -11,6 +11,7 @@ from pathlib import Path
 
 import uv
 
+from conformance.bugs.records import fixes
 from conformance.cli.export import finding_meant
 from conformance.errors import BadInput
 from conformance.export import trial
@@ -19,7 +20,6 @@ from conformance.process.supervisor.environment import for_vllm
 from conformance.process.wire import TREE_VARIABLE
 from conformance.run.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
-from conformance.triage.evidence import FIXES
 from conformance.versions import in_range
 from tests import trees
 from tests.harness import NEWEST, engine_on, python_of
@@ -63,7 +63,7 @@ def under_pytest(version, folder):
 
 
 def with_fix(engine, name, file, written, tree):
-    edits = FIXES[name].edits
+    edits = fixes()[name].edits
     if written.form != trial.WHOLE:
         with engine.throwaway():
             assert not engine.fix(edits)
@@ -77,7 +77,7 @@ def _both(engine, name, tree):
     case, cells = case_of(engine, name), []
     for file, is_test in ((file_name("test", name), True), (file_name("repro", name), False)):
         try:
-            written = trial.first_to_fail(engine, case, file, is_test, FIXES[name].edits)
+            written = trial.first_to_fail(engine, case, file, is_test, fixes()[name].edits)
         except BadInput:
             cells.append(None)
         else:
