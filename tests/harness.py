@@ -48,11 +48,11 @@ def visit(engine, function, *arguments):
     return engine.visit(lambda _: None, None, function, *arguments)
 
 
-def hunt(engine, model, seed, transitions, quarry, *, shrinks=True, seconds=inf, **plan):
+def hunt(engine, model, seed, transitions, quarry, *, shrinks=True, **plan):
     """Search as `fuzz` does, until each test in `quarry` holds for a new finding.
 
     Only those findings are shrunk, which changes neither the operations nor the search time.
-    The budget is in transitions. Only a measurement of time has reason to give `seconds`.
+    The budget is in transitions.
     """
     caught = {}
 
@@ -63,7 +63,7 @@ def hunt(engine, model, seed, transitions, quarry, *, shrinks=True, seconds=inf,
                     caught.setdefault(name, finding)
         search.is_over = len(caught) == len(quarry)
 
-    plan = Plan(model, seconds, seed, transitions=transitions, shrink_seconds=0, **plan)
+    plan = Plan(model, inf, seed, transitions=transitions, shrink_seconds=0, **plan)
     Search(engine, plan, check).run()
     for finding in caught.values() if shrinks else ():
         shrink(engine, finding, plan.pinned, Plan.shrink_seconds)

@@ -1,6 +1,7 @@
 """Exported scripts fail where the bug is, pass where it is not, and say when they cannot tell."""
 
 import ast
+import os
 import re
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from dataclasses import replace
 from itertools import product
 
 import pytest
+import uv
 
 from conformance.bugs.records import fixes
 from conformance.check.violations import Signature, Violation
@@ -28,7 +30,9 @@ from conformance.export.unit_test import engine_tests, scheduler_tests
 from conformance.export.whole import whole_script
 from conformance.findings.results import Finding, Result
 from conformance.observation.profile import Feature, Group, Profile
+from conformance.process.supervisor.environment import for_vllm
 from conformance.process.supervisor.script import run_script
+from conformance.process.wire import TREE_VARIABLE
 from conformance.releases.environments import CACHE_VARIABLE
 from conformance.run.replay import replay
 from conformance.trace import ops
@@ -36,10 +40,37 @@ from conformance.trace.fixtures import fixture_paths, shipped_fixtures
 from conformance.trace.model import Expect, Trace
 from conformance.trace.write import dumps
 from tests import trees
-from tests.harness import NEWEST, as_json, command, nightly
-from tests.measure.exports import alone, case_of, file_name, under_pytest
+from tests.harness import NEWEST, as_json, command, nightly, python_of
 
 HOSTILE = 'a"\'\'\'"""\\\n````\r\nraise SystemExit(9) #{{7*7}}{x}<img src=x>\x1b[2J\u202e é'
+
+
+def file_name(prefix, name):
+    return f"{prefix}_{name.replace('-', '_')}.py"
+
+
+def case_of(engine, name):
+    done = replay(engine, shipped_fixtures()[name])
+    return Case.of(finding_meant(done), engine, done)
+
+
+def alone(version, *arguments, tree=""):
+    """With vLLM's interpreter, and nothing of ours on its path."""
+    environment = for_vllm(os.environ) | {TREE_VARIABLE: str(tree), "HF_HUB_OFFLINE": "1"}
+    words = [python_of(version), "-I", *arguments]
+    return subprocess.run(words, env=environment, capture_output=True, text=True, timeout=900)
+
+
+def under_pytest(version, folder):
+    """What pytest says of each test in the folder, in its summary."""
+    site = folder / "site"
+    install = ["pip", "install", "-q", "--python", python_of(version), "pytest", "--target", site]
+    subprocess.run([uv.find_uv_bin(), *install], check=True)
+    start = "import sys; sys.path.append(sys.argv.pop()); import pytest; pytest.main()"
+    flags = ["-rA", "--tb=no", "-vv", "-p", "no:cacheprovider", "--rootdir", folder]
+    done = alone(version, "-c", start, *flags, *folder.glob("test_*.py"), site)
+    lines = (line for line in done.stdout.split("\n") if line.startswith(("FAILED", "PASSED")))
+    return {line.partition("::")[2].partition(" ")[0]: line for line in lines}
 
 
 def rendered(engine, name, folder, prefix="repro"):

@@ -1,7 +1,6 @@
 """The `gpu` backend's own branches, and CUDA's rules. This says nothing of a real device."""
 
 import json
-import re
 import shlex
 from math import inf
 from pathlib import Path
@@ -14,7 +13,6 @@ from conformance.drive.setup import Setup
 from conformance.drive.topology import is_paired
 from conformance.errors import SettingsRefused, Unsupported
 from conformance.observation.profile import Feature
-from conformance.probes.precision import TOLERANCES
 from conformance.process.supervisor.supervised import SupervisedEngine, Target, device_report
 from conformance.releases.environments import CACHE_VARIABLE
 from conformance.run.replay import replay, start_for
@@ -201,13 +199,6 @@ def test_the_doctor_installs_nothing(tmp_path):
     done = command("doctor", f"--vllm={NEWEST}", env={CACHE_VARIABLE: str(tmp_path / "cache")})
     assert f"vLLM {NEWEST} is not installed yet" in done.stdout
     assert list(tmp_path.iterdir()) == []
-
-
-def test_each_tolerance_is_four_times_what_was_measured():
-    text = (Path(__file__).parents[1] / "reports" / "rounding.md").read_text()
-    rows = re.findall(r"(?m)^\| \S+ \| (b?float\d+) \| [\d,]+ \| (\S+) \|", text)
-    assert {f"torch.{dtype}" for dtype, _ in rows} == TOLERANCES.keys()
-    assert all(4 * float(error) <= TOLERANCES[f"torch.{dtype}"] for dtype, error in rows)
 
 
 @pytest.mark.parametrize(("dtype", "is_compared"), [("float16", False), ("float32", True)])

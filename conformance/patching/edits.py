@@ -31,12 +31,12 @@ class Changes:
         before = len(self._originals)
         try:
             for edit in edits:
-                self.swap_code(*_first_that_applies(edit))
+                self._swap_code(*_first_that_applies(edit))
         except DoesNotApply:
             self.undo(keep=before)
             raise
 
-    def swap_code(self, function: FunctionType, module_source: str) -> None:
+    def _swap_code(self, function: FunctionType, module_source: str) -> None:
         """Give a function the code that it has in this version of its module."""
         old = function.__code__
         new = sources.code_in(module_source, old.co_qualname, old)

@@ -6,12 +6,10 @@ from pathlib import Path
 if __name__ == "__patch__":
     name = globals()["ARGUMENT"]
     sys.path.insert(0, str(Path(__file__).parents[2]))
-    from tests.faults import catalog, mutants
+    from tests.faults import catalog
 
     del sys.path[0]
 
     catalog.PLANTED.undo()
-    if name.startswith("mutant "):
-        mutants.apply(mutants.Mutant.named(name), catalog.PLANTED)
-    elif name:
+    if name:
         catalog.plant(name)

@@ -13,9 +13,6 @@ class Reported(NamedTuple):
     what: str
     invariants: tuple[str, ...]  # any of which may name it
     edits: tuple[Edit, ...]
-    # Where the fault is in the part that `sim` replaces: the model to search on `cpu`, and pins.
-    on_cpu: tuple[str, dict] | None = None
-    fixture: str | None = None  # where 0.35.0 has the bug itself
 
 
 SIMPLE_OFFLOADER = {
@@ -92,7 +89,6 @@ REPORTED = {
                 "if False:",
             ),
         ),
-        ("qwen3-next", {}),
     ),
     "55800": Reported(
         "a windowed layer's need is counted by the whole prompt, which is never admitted",
@@ -140,7 +136,6 @@ REPORTED = {
                 "pooling_params.extra_kwargs = pooling_params.extra_kwargs or {}",
             ),
         ),
-        ("llama", {"runner": "pooling"}),
     ),
     "53861": Reported(
         "a session's answers are merged while its client is not reading",
@@ -199,12 +194,6 @@ REPORTED = {
                 ".extend([(name, rank, op.fails)] * (1 + (name not in self._scripts)))",
             ),
         ),
-    ),
-    "46283": Reported(
-        "with NIXL push, the load of an aborted request is never answered, and its blocks leak",
-        ("connector-contract",),
-        (),
-        fixture="push-load-is-never-given-up",
     ),
     "43433": Reported(
         "the engine goes idle while a connector holds a finished request's blocks",

@@ -21,7 +21,7 @@ WITH_NO_TRACE = (
     "typo-in-a-worker",
     "typo-with-speculation",
 )
-_REPORTS = {f"report {number}": bug for number, bug in REPORTED.items() if bug.edits}
+_REPORTS = {f"report {number}": bug for number, bug in REPORTED.items()}
 NAMES = [name for name in (*NAMED_FAULTS, *OTHER_EDITS, *_REPORTS) if name not in WITH_NO_TRACE]
 
 # Releases that lack the feature in which the fault is.
