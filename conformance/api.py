@@ -1,4 +1,4 @@
-"""The Python interface. docs/api.md describes it, and what it does not describe is private."""
+"""The public Python API. Whatever its page in docs/ does not describe is private."""
 
 import unittest
 from collections.abc import Callable, Iterable, Mapping
@@ -66,7 +66,7 @@ def replay(
     model: str | None = None,
     backend: str = "auto",
 ) -> list[Finding]:
-    """Every invariant that a trace file, or the shipped fixture of that name, violates."""
+    """Replay a trace file or a shipped fixture, and return every finding."""
     backend = _backend(backend)
     model = None if model is None else values.model(model)
     asked = None if vllm is None else choice.named(vllm)
@@ -82,7 +82,7 @@ def replay(
 
 
 def invariant(name: str) -> Callable[[_Check], _Check]:
-    """Check this after every transition. It yields a kind and a message for each violation."""
+    """Register a check that runs after each transition and yields (kind, message) pairs."""
     if not values.OWN_INVARIANT.fullmatch(name):
         raise BadInput(f"an invariant of your own is named like 'x-my-rule', not {name!r}")
 
@@ -113,7 +113,7 @@ class Machine(Lifecycle):
         return self._run.call(partial(moves.play, Client.live_ids, ())) or []
 
     def do(self, op: str, **fields: object) -> None:
-        """One operation of the trace format. One that the engine lacks is left out."""
+        """Apply one operation of the trace format. It is skipped if the engine lacks it."""
         self._run.queue(partial(moves.play, Client.do, (read_op({"op": op, **fields}),)))
 
     def check_invariants(self, *args: Any, **kwargs: Any) -> None:
@@ -125,7 +125,7 @@ class Machine(Lifecycle):
 
 
 class TestCase(unittest.TestCase):
-    """Subclass this to run the machine as a Hypothesis test, and set what differs."""
+    """Runs the machine as a Hypothesis test. A subclass overrides the attributes below."""
 
     __test__ = False
 
@@ -166,7 +166,7 @@ class TestCase(unittest.TestCase):
     ) -> None:
         machine = self.machine or ADDED.machine or Machine
         chosen, _ = choose_model(engine.build, model)
-        # An engine may take its time, whatever the settings say.
+        # Engine calls are slow, so Hypothesis's deadline and health checks never apply.
         settings = hypothesis.settings(
             self.settings, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
         )

@@ -1,4 +1,4 @@
-"""What users' plugins have added through `conformance.api`, and loading those plugins."""
+"""Load users' plugins, and hold what they register through `conformance.api`."""
 
 import runpy
 from collections.abc import Callable, Iterable
@@ -16,7 +16,7 @@ class _Added:
         default_factory=dict
     )
     machine: Any = None
-    # Gives the violations of that machine's own invariants, for a run.
+    # Returns the violations of that machine's Hypothesis invariants, for a run.
     check_machine: Callable[[Any], Iterable[Any]] | None = None
     worker_probe: str | None = None
 
@@ -25,7 +25,7 @@ ADDED = _Added()
 
 
 def load(plugins: Iterable[str]) -> None:
-    """Each is a Python file, or the name of a module."""
+    """Each plugin is the path of a Python file, or the name of a module."""
     for plugin in plugins:
         try:
             if plugin.endswith(".py"):

@@ -1,7 +1,7 @@
-"""The pytest options of `conformance.suite`.
+"""The pytest plugin, which adds the options of `conformance.suite`.
 
-pytest loads this in every project that has us installed, so it only adds options, and does
-nothing else unless the suite runs.
+pytest loads it in every project that has us installed, so it does nothing else unless the suite
+runs.
 """
 
 from collections.abc import Generator
@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 TESTED = "vllm-conformance tested"
-# Each has a CUDA context, and a vLLM on `sim` beside it.
+# Each xdist worker holds a CUDA context, and a second vLLM on `sim`.
 _WORKERS_ON_A_DEVICE = 4
 
 
@@ -23,7 +23,7 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int,
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
-    """A report carries it, since under xdist this process loads none of the suite."""
+    """Read from the test reports, since xdist's controller does not load the suite."""
     reports = (report for group in terminalreporter.stats.values() for report in group)
     pairs = (pair for report in reports for pair in getattr(report, "user_properties", ()))
     for what in sorted({pair[1] for pair in pairs if pair[0] == TESTED}):

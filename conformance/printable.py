@@ -1,4 +1,4 @@
-"""IDs and exception text are the user's or vLLM's, and must not drive a terminal or a log."""
+"""Escape control characters, so that IDs and exception text cannot affect a terminal or a log."""
 
 
 def printable(text: str) -> str:
@@ -6,5 +6,5 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """So that nobody's text can start a line of a log, where it might pass for ours."""
+    """Also escape newlines, so that foreign text cannot pass for a line of our own log."""
     return printable(text).replace("\n", "\\n")

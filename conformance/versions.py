@@ -1,4 +1,4 @@
-"""What a version says of a build. A source build's is seldom that of a release."""
+"""Parse vLLM's version strings, and relate a source build's version to the nearest releases."""
 
 import re
 from collections.abc import Iterable
@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-# Stands for a build that does not say what it is, which is most often vLLM's main branch.
+# Stands for a build of unknown version, which is most often vLLM's main branch.
 _LATER_THAN_ANY = "999"
 _DESCRIBED = re.compile(r"(.+?)(?:-([0-9]+)-g[0-9a-f]+)?(?:-dirty)?")
 
 
 def understood(given: str) -> Version | None:
-    """As pip or `git describe` spells it. None for "dev", and for a clone that has no tags."""
+    """Parse a version from pip or `git describe`. None for "dev", or a clone with no tags."""
     described = _DESCRIBED.fullmatch(given.strip())
     try:
         tag = Version(described[1] if described else "")

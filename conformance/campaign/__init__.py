@@ -1,1 +1,1 @@
-"""A search in many shards and over many nights: sharing it out, and keeping what it finds."""
+"""Run a search as several shards, merge their findings, and keep them in a folder."""

@@ -1,4 +1,4 @@
-"""Give each shard a process through execnet, hear its news, and replace one that is lost."""
+"""Start a process for each shard through execnet, read its status, and replace it if it is lost."""
 
 import os
 import pickle
@@ -16,12 +16,12 @@ from conformance.campaign.messages import News, Order
 from conformance.campaign.shards import Shard
 from conformance.errors import EngineError
 
-# A shard reports every second, also while it waits for its engine. One that installs does not.
+# A shard reports every second, even while it waits for its engine, but not while it installs.
 SILENT_SECONDS = 180
 _CONNECT_SECONDS = 600
 _LEAVE_SECONDS = 20.0
 _LISTENING_SECONDS = 2
-# Where pytest-xdist puts a process on another machine, so that a spec means the same to both.
+# pytest-xdist's working folder on a remote host, so that a `--tx` spec means the same to both.
 _REMOTE_FOLDER = "pyexecnetcache"
 _START = """
 import os, pickle, sys
@@ -30,11 +30,11 @@ from conformance.campaign.shard_process import serve
 serve(channel)
 """
 
-_Heard = News | EngineError | None  # None once the process, or the link to it, has ended
+_Heard = News | EngineError | None  # None: the process or its connection has ended
 
 
 class _Link:
-    """One process of a shard. It has a thread, so a machine that is slow holds up no other."""
+    """The connection to a shard's process. It has a thread, so a slow host blocks no other."""
 
     def __init__(
         self, shard: Shard, specs: Sequence[str], inbox: "SimpleQueue[tuple[_Link, _Heard]]"
@@ -62,7 +62,7 @@ class _Link:
         spec = execnet.XSpec(self.shard.spec)
         if spec.popen and not spec.via:
             with suppress(OSError):
-                # It writes its stacks to its journal.
+                # SIGUSR1 makes it write its stacks to its crash log.
                 os.kill(pid, signal.SIGUSR1)
                 time.sleep(1)
                 os.kill(pid, signal.SIGKILL)
@@ -88,7 +88,7 @@ class _Link:
     def _start(self, order: Order) -> execnet.Channel:
         gateway = self._gateway(execnet.XSpec(self.shard.spec))
         channel = gateway.remote_exec(_START)
-        # A process that has ended by now is lost, and not out of reach.
+        # If the process has already ended, it is reported as lost, not as unreachable.
         with suppress(OSError):
             is_here = gateway.spec.popen and not gateway.spec.via
             channel.send(pickle.dumps(sys.path if is_here else None))

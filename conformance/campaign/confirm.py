@@ -1,4 +1,4 @@
-"""Replay what `sim` found on `cpu`, where vLLM's own model runner is in play."""
+"""Replay each new `sim` finding on the `cpu` backend, which runs vLLM's own model runner."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,7 +26,7 @@ def _on_real_runner(engine: SupervisedEngine, finding: Finding) -> str:
     try:
         seen = replay(engine, finding.trace).result.findings
     except (BadInput, EngineError) as error:
-        # With other drafts accepted, an ID may still be in use where the trace uses it again.
+        # `cpu` accepts other drafts, so an ID may still be live where the trace reuses it.
         return _not_tried(error)
     if any(other.signature == finding.signature for other in seen):
         return "is confirmed on the cpu backend"

@@ -1,4 +1,4 @@
-"""The corpus in a campaign's folder: one trace to a file, named by its text."""
+"""Read and write the corpus in a campaign's folder: one trace per file, named by its hash."""
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -19,7 +19,7 @@ _NAMES = "corpus/" + "[0-9a-f]" * 12 + _SUFFIX
 
 
 def read(folder: Path, extra_settings: Collection[str]) -> list[Trace]:
-    """One that this release cannot read costs only what it would have taught."""
+    """Unreadable traces are skipped: the corpus only guides a search, and holds no finding."""
     traces = []
     for path in sorted(folder.glob(_NAMES)):
         with suppress(BadInput):
@@ -28,13 +28,13 @@ def read(folder: Path, extra_settings: Collection[str]) -> list[Trace]:
 
 
 def add(folder: Path, traces: Iterable[Trace]) -> None:
-    """Those that have gone longest without being of use make room. May raise OSError."""
+    """Write these traces, and delete the oldest files beyond the limit. May raise OSError."""
     for trace in traces:
         text = dumps(replace(trace, ops=merged(trace.ops)))
         name = sha256(text.encode(errors="replace")).hexdigest()[:12]
         (path := folder / "corpus" / f"{name}{_SUFFIX}").parent.mkdir(exist_ok=True)
         files.write(path, text, is_durable=False)
-    # Another campaign may be doing the same.
+    # Another campaign may be deleting the same files.
     with suppress(FileNotFoundError):
         for path in sorted(folder.glob(_NAMES), key=lambda p: -p.stat().st_mtime)[_MOST_KEPT:]:
             path.unlink()

@@ -1,8 +1,8 @@
-"""A campaign's folder: a trace for each finding, an index of them, and the latest run.
+"""A campaign's folder: a trace for each finding, an index of them, and the latest run's result.
 
-Files are replaced whole and under a lock, traces before the index that names them. So the folder
-opens after a kill at any moment, and several campaigns can share it. A trace that the index lacks
-is taken in, which is also how a folder of traces alone becomes a campaign's.
+Files are replaced atomically under a lock, traces before the index that names them. So the folder
+stays readable after a kill, and several campaigns can share it. A trace that is missing from the
+index is added to it, so a plain folder of traces can serve as a campaign's folder.
 """
 
 import json
@@ -27,7 +27,7 @@ from conformance.triage.known import read_known
 
 FORMAT = 1
 _INDEX = "campaign.json"
-# The index, once a later run has begun that could not write its own.
+# The index is renamed to this when a later run starts and cannot write its own.
 _SUPERSEDED = "campaign.superseded.json"
 
 
@@ -50,7 +50,7 @@ class Folder:
         self._saver = traces.Saver(path)
 
     def open(self, extra_settings: Collection[str] = ()) -> list[tuple[Path, Trace]]:
-        """Make it ready for a run, and give the shortest trace of each earlier finding."""
+        """Prepare the folder for a run, and return the shortest trace of each earlier finding."""
         traces.prepare_folder(self.path)
         with self._lock():
             index, _ = self._read()
@@ -74,7 +74,7 @@ class Folder:
         return [(self.path / entry.file, trace) for entry, trace in self._earlier.values()]
 
     def begin(self, unfinished: Outcome) -> None:
-        """Leave nothing that would pass for this run's verdict. That much needs no disk space."""
+        """Remove the last run's verdict, lest it be read as this run's. Works on a full disk."""
         # An index that we cannot read stops the run, and is left as it is.
         self._read()
         with suppress(OSError):
@@ -88,11 +88,11 @@ class Folder:
                 (self.path / _INDEX).replace(self.path / _SUPERSEDED)
 
     def keep(self, outcome: Outcome, replayed: Collection[Path] = ()) -> None:
-        """Save a run as it stands, and add to it what the folder knows. May raise OSError."""
+        """Save the run so far, and fill in its `since` and `gone`. May raise OSError."""
         findings = outcome.result.findings
         for finding in findings:
             earlier = self._earlier.get(finding.signature)
-            # What only resembles a bug that an earlier run met has not been seen before.
+            # A new finding that only shares an earlier known bug's signature was not seen before.
             if earlier and not (earlier[0].was_known and finding.is_new and finding.evidence):
                 finding.since = earlier[0].since
         if not outcome.problem:
@@ -137,7 +137,7 @@ class Folder:
             return ours
         if finding.is_unjudged:
             return other if (self.path / other.file).exists() else ours
-        # If it was replayed and yet is shorter than ours, it no longer shows the finding.
+        # An earlier, shorter trace that this run replayed no longer shows the finding.
         path = self.path / other.file
         stands = other.length < ours.length and path not in replayed and path.exists()
         if other.was_known and finding.is_new and finding.evidence:

@@ -1,4 +1,4 @@
-"""One run of a campaign: share the search out, merge the shards' news, and keep it on disk."""
+"""One run of a campaign: divide the search among shards, merge their results, and save them."""
 
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -33,7 +33,7 @@ class Campaign:
         extra_settings: Collection[str] = (),
         is_repeatable: bool = False,
     ) -> None:
-        """In a repeatable run, no shard hears what earlier runs or other shards have kept."""
+        """In a repeatable run, no shard gets the corpus of earlier runs or of other shards."""
         self._is_repeatable = is_repeatable
         self.outcome: Outcome | None = None
         self._order, self._strict = order, strict
@@ -49,13 +49,13 @@ class Campaign:
         self._folder.begin(self._unfinished)
         self._earlier: list[tuple[Path, Trace]] = []
         for path, trace in self._folder.open(extra_settings):
-            # Loading a model that nobody asked for tonight could take the night.
+            # A model that this run did not ask for could take hours to download and load.
             if trace.model not in (None, *PRESETS, *order.models):
                 self.notes.append(f"a trace is not replayed: {path}: its model is not this run's")
             elif trace.ops or trace.engine:
                 self._earlier.append((path, trace))
         stored = [] if is_repeatable else corpus_folder.read(folder, extra_settings)
-        # Those of one engine stay together, and so go to one shard.
+        # Sorted so that traces with the same settings go to one shard, and share an engine.
         self._stored = sorted(stored, key=lambda trace: repr((trace.engine, trace.model)))
         self._entries: list[Entry] = []
         self._corpus_due = time.monotonic() + _CORPUS_SECONDS
@@ -103,7 +103,7 @@ class Campaign:
                 self._save(outcome, is_last=True)
             elif problem:
                 self._folder.begin(replace(self._unfinished, problem=problem))
-            # A process that was ended has left its own.
+            # A killed process cannot remove its own crash log.
             for shard in self._shards:
                 shard.journal.remove()
         assert outcome
@@ -128,7 +128,7 @@ class Campaign:
             if not self._is_repeatable:
                 self._cluster.tell_others(shard, entries)
         for line in shard.news.lines:
-            # Several shards may have the same to say.
+            # Several shards may send the same line.
             if line not in self._said:
                 self._said.add(line)
                 self._say(line)

@@ -1,4 +1,4 @@
-"""What a shard's process leaves on its own machine, for the one that takes its place."""
+"""A shard process's operations and stacks, kept on disk so that its replacement can report them."""
 
 import faulthandler
 import os
@@ -42,7 +42,7 @@ class Journal:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _read(self) -> tuple[Trace | None, str]:
-        """The run that was under way, and the stacks of this process."""
+        """The trace that was running, and the stacks that faulthandler wrote."""
         try:
             stacks = (self.folder / "stacks").read_text(errors="replace")
             with closing(Reader(self.log)) as log:

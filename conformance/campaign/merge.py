@@ -1,4 +1,4 @@
-"""Make one result of several shards' results, with one finding for each signature."""
+"""Merge the results of several shards, keeping one finding for each signature."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ from conformance.triage.shrink import NOT_AGAIN
 
 
 def length(operations: int) -> float:
-    """A lost process may have left no operations, which is no short way to show anything."""
+    """An empty trace, as a lost process may leave, counts as the longest and not the shortest."""
     return operations or float("inf")
 
 
@@ -23,7 +23,7 @@ def merged(results: Sequence[Result]) -> Result:
 
 
 def _best(findings: list[Finding]) -> Finding:
-    """Machines may run different releases, and what is new on one of them is new."""
+    """Hosts may run different releases, so a finding that is new on any of them is new."""
 
     def rank(f: Finding) -> tuple[float, ...]:
         standing = (

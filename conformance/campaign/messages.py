@@ -1,4 +1,4 @@
-"""What the campaign tells a shard, and what a shard tells it back."""
+"""The messages between a campaign and a shard: the shard's task, and its status."""
 
 from dataclasses import dataclass, field
 from math import inf
@@ -17,7 +17,7 @@ class Order:
     seed: int
     vllm: Release | None = None
     backend: str = "auto"
-    models: tuple[str, ...] = ()  # with none, the release's default
+    models: tuple[str, ...] = ()  # if empty, the release's default
     assumed_version: str | None = None
     hang_seconds: float | None = None
     patch: str | None = None
@@ -33,26 +33,26 @@ class Order:
     baseline: Release | None = None
     fixtures: tuple[str, ...] = ()  # this shard's share of those to compare with the baseline
     ends_at_first_failure: bool = False
-    corpus: tuple[Trace, ...] = ()  # this shard's share of what earlier runs have kept
-    # With --config: every feature is pinned or left to vLLM, and findings are lifted to these.
+    corpus: tuple[Trace, ...] = ()  # this shard's share of the stored corpus
+    # With --config: the sizes to which findings are lifted. No feature is then drawn.
     deployed_sizes: Settings | None = None
-    # The same for each process of one shard, and for no other.
+    # Identifies the shard, across the processes that replace one another.
     name: str = ""
 
 
 @dataclass
 class News:
-    """All that one process has to say so far. Each replaces the one before."""
+    """One process's whole state so far. Each status replaces the one before."""
 
     pid: int
     activity: str = "starting"
     lines: list[str] = field(default_factory=list)  # for the user, and sent once
     release: str | None = None  # as `--vllm` spells it, if it runs in a cached environment
     result: Result | None = None
-    replayed: int = 0  # of the order's earlier traces
-    unplayable: tuple[int, ...] = ()  # the places of those that could not run
-    # The operations and stacks that the process before this one left.
+    replayed: int = 0  # how many of the task's earlier traces
+    unplayable: tuple[int, ...] = ()  # the indices of those that could not run
+    # The trace and stacks in the crash log of the process that this one replaces.
     legacy: tuple[Trace | None, str] | None = None
-    new_entries: list[Entry] = field(default_factory=list)  # of its corpus, and sent once
+    new_entries: list[Entry] = field(default_factory=list)  # corpus entries, each sent once
     error: Exception | None = None
     is_last: bool = False

@@ -1,4 +1,4 @@
-"""The process that does one shard's search. Its order and its news pass through a channel."""
+"""The process that runs one shard's search. It reads its task and sends its status over execnet."""
 
 import gc
 import os
@@ -52,7 +52,7 @@ class _ShardProcess:
             with Journal(order.name) as journal:
                 self._news.legacy = journal.legacy
                 self._tell()
-                # Hypothesis would leave a folder of its own in the user's.
+                # Otherwise Hypothesis would create .hypothesis/ in the user's folder.
                 set_hypothesis_home_dir(journal.folder)
                 if order.seconds > 0 and order.transitions > 0:
                     self._search(order, journal)
@@ -120,7 +120,7 @@ class _ShardProcess:
         search.is_over = self._is_asked_to_stop
 
     def _hear(self, message: bytes | None) -> None:
-        """Other shards' new traces, or else word to stop."""
+        """A message holds other shards' corpus entries, or else asks this shard to stop."""
         if not isinstance(message, bytes):
             self._is_asked_to_stop = True
         elif self._searching:

@@ -1,4 +1,4 @@
-"""A shard is one share of a campaign's search. One process does it, or the next if that is lost."""
+"""A campaign's record of one shard: its results, its remaining budget and its lost processes."""
 
 import secrets
 from dataclasses import replace
@@ -44,7 +44,7 @@ class Shard:
 
     @property
     def journal(self) -> Journal:
-        """Of use only if it runs on this machine."""
+        """It exists only if the shard runs on this machine."""
         return Journal(self._order.name)
 
     def next_order(self) -> Order:
@@ -89,7 +89,7 @@ class Shard:
             self.give_up(EngineError(f"its process was lost {failed} times before it had searched"))
 
     def _finding(self, how: str) -> Finding:
-        # Users' files hold this cause, so it keeps the word that `--workers` has.
+        # Users' known-findings files hold this cause, so it keeps the older word "worker".
         signature = Signature("no-crash", how, "a campaign's worker")
         finding = Finding(Violation(signature, _LOSSES[how]), Trace(()), first_seen_s=self.seconds)
         reasons = (entry.reason for entry in self._order.known if entry.signature == signature)

@@ -1,4 +1,4 @@
-"""Where a campaign's shards run, as pytest-xdist's `--tx` spells it."""
+"""The execnet spec of each shard, which says where it runs, as in pytest-xdist's `--tx`."""
 
 import os
 import re
@@ -17,7 +17,7 @@ def local_specs(
 ) -> list[str]:
     """The spec of each shard on this machine. With no devices, they share the cores."""
     if not devices:
-        # The shards decide what a seed gives, so then their number must not go by the load.
+        # A seed's result depends on the number of shards, so that must not depend on load.
         memory = psutil.virtual_memory()
         fitting = (memory.total if is_repeatable else memory.available) // _BYTES_FOR_EACH_WORKER
         cores = len(os.sched_getaffinity(0))
@@ -37,7 +37,7 @@ def local_specs(
 
 
 def given_specs(given: Iterable[str]) -> list[str]:
-    """With `3*popen` written out."""
+    """Validate the `--tx` specs, and expand counts such as `3*popen`."""
     specs = []
     for spelled in given:
         times = re.match(r"([0-9]{1,4})\*", spelled)

@@ -1,6 +1,6 @@
-"""The shape of a campaign folder's index. Every later release must read it.
+"""The JSON format of a campaign folder's index, which every later release must still read.
 
-A field with a default is one that the first folders lack.
+A field has a default if it was added after the first release, whose folders lack it.
 """
 
 import json
@@ -147,7 +147,7 @@ def read(document: object, folder: Path) -> tuple[list[Entry], Outcome]:
 
 
 def _made_of(kind: type[_T], fields: _Plain, **rather: object) -> _T:
-    """From those of the fields that it has too."""
+    """Build `kind` from the fields that it declares, and ignore the others."""
     names = kind.__match_args__  # type: ignore[attr-defined]
     return kind(**{name: value for name, value in (fields | rather).items() if name in names})
 
@@ -177,7 +177,7 @@ def _finding(stored: _Finding, folder: Path) -> Finding:
 
 
 def _packed(rows: Sequence[Row]) -> str:
-    """Each row repeats most of the one before, and hundreds of requests make megabytes of that."""
+    """Compressed, since rows are nearly alike and hundreds of requests make megabytes of them."""
     plain = [{**row._asdict(), "op": _plain_op(row.op)} for row in rows]
     return b64encode(zlib.compress(json.dumps(plain).encode())).decode()
 

@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fill_closed_streams() -> None:
-    """Or the next file that is opened would get what is meant for them."""
+    """Point closed standard streams at /dev/null, or the next file opened would take one over."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             descriptor = os.open(os.devnull, os.O_RDWR)
@@ -44,7 +44,7 @@ def _run(words: Sequence[str], has_output: bool) -> int:
     from conformance.cli.output import OutputLost, say, show
     from conformance.errors import BadInput, EngineError
 
-    # A runner's polite stop is treated as Ctrl-C, which reports what was found so far.
+    # A CI runner's SIGTERM is treated as Ctrl-C, which reports what was found so far.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if status:

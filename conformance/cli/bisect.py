@@ -1,4 +1,4 @@
-"""`vllm-conformance bisect`."""
+"""`vllm-conformance bisect`: find the releases on which a trace shows its finding."""
 
 from argparse import Namespace
 from collections.abc import Callable
@@ -45,7 +45,7 @@ def _trial(
     release: Release, path: Path, flags: EngineFlags, install: Callable[[Release], object]
 ) -> Trial:
     try:
-        # What the catalog already rules out is not worth a download.
+        # Refuse before the download if the catalog says that this release cannot run it.
         flags.refuse_unfit(choice.choose_release(release, flags.model))
         install(release)
     except (BadInput, EngineError) as error:

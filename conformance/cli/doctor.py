@@ -1,4 +1,4 @@
-"""`vllm-conformance doctor`."""
+"""`vllm-conformance doctor`: say whether this machine can run each backend."""
 
 import json
 import os
@@ -45,7 +45,7 @@ def run(options: Namespace) -> int:
 
 
 def _at_hand(cached: list[str]) -> Release | None:
-    """What `fuzz` would take, unless that needs a download and another release does not."""
+    """The release that `fuzz` would use, or the newest cached one if that needs a download."""
     release = choice.choose_release(None, None)
     if release and cached and release.version not in cached:
         return catalog.release_for(cached[-1])

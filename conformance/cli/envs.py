@@ -1,4 +1,4 @@
-"""`vllm-conformance envs`."""
+"""`vllm-conformance envs`: list or remove the cached environments of vLLM releases."""
 
 from argparse import Namespace
 

@@ -1,4 +1,4 @@
-"""`vllm-conformance exec`."""
+"""`vllm-conformance exec`: run an exported script or test on a backend."""
 
 import ast
 import json
@@ -33,7 +33,7 @@ def run(options: Namespace) -> int:
 
     build, failed = engine.build, done.status == FOUND
     severity = header.severity if header else "error"
-    # A script has no trace to try a fix on, so here the signature has to do.
+    # A script has no trace to replay with a fix, so known bugs are matched by signature alone.
     alike = flags.known(engine).candidates.get(header.signature, ()) if header and failed else ()
     known_as = next(iter(alike), None)
     if options.json:

@@ -1,4 +1,4 @@
-"""`vllm-conformance export`."""
+"""`vllm-conformance export`: write a finding as a script or test, and a draft bug report."""
 
 import re
 import shlex
@@ -30,7 +30,7 @@ def run(options: Namespace) -> int:
     release = choice.choose_for_trace(flags.vllm, flags.model, trace)
     refuse_unobservable(trace.engine)
     traces.prepare_folder(options.out)
-    # With the prefix, no script is named as a module that it or vLLM imports.
+    # The prefix keeps the script from shadowing a module that it or vLLM imports.
     prefix = "test" if options.pytest else "repro"
     script = options.out / f"{prefix}_{re.sub(r'[^A-Za-z0-9]+', '_', path.stem)[:100]}.py"
     report = script.with_suffix(".md")
@@ -77,7 +77,7 @@ def run(options: Namespace) -> int:
 
 
 def finding_meant(done: Replay) -> Finding:
-    """The first that the trace expects: errors before warnings, and causes before effects."""
+    """The finding to export: one that `[expect]` matches, errors first, then root causes."""
     expect = done.trace.expect or Expect()
     matching = [finding for finding in done.result.findings if expect.matches(finding.signature)]
     if not matching:

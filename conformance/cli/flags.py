@@ -1,4 +1,4 @@
-"""The flags that the commands share, checked before anything is loaded."""
+"""Validate the flags that the commands share, and start the engine that they describe."""
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -82,14 +82,14 @@ class EngineFlags:
             yield engine
 
     def release_for_config(self) -> Release | None:
-        """Its model is not known yet, so with no other word it is the newest."""
+        """The model is not known yet, so the default is the installed vLLM, else the newest."""
         release = self.vllm or (None if installed.installed_folder() else release_for(VERSIONS[-1]))
         if release.has_v0 if release else installed.installed_has_v0():
             raise EngineError("--config takes a release with the V1 engine alone")
         return release
 
     def deployment(self) -> Deployment | None:
-        """From here on, the release is the one that it was read with."""
+        """Resolve `--config`, and set `self.vllm` to the release that resolved it."""
         if not self.config:
             return None
         self.vllm = self.release_for_config()

@@ -1,4 +1,4 @@
-"""`vllm-conformance fuzz`."""
+"""`vllm-conformance fuzz`: search for violations, and shrink each to a short trace."""
 
 import secrets
 from argparse import Namespace
@@ -32,7 +32,7 @@ _SECONDS, _SHRINK_SECONDS_FOR_A_CHANGE = 60.0, 15.0
 
 
 def run(options: Namespace) -> int:
-    # Here alone `--model` may name several.
+    # Only this command takes several models.
     models = parsed("--model", options.model, values.models) or ()
     flags = EngineFlags(Namespace(**{**vars(options), "model": None}))
     transitions = parsed("--transitions", options.transitions, lambda n: values.whole(n, 1))
@@ -106,7 +106,7 @@ def run(options: Namespace) -> int:
         with progress_display(seconds, order.transitions) as on_progress:
             outcome = campaign.run(specs, say, on_progress)
     except EngineError as error:
-        # A new finding matters more than a shard that failed, as it does to `report`.
+        # As in `report`, a new finding decides the exit code even if a shard failed.
         if not (campaign.outcome and campaign.outcome.fails):
             raise
         say(f"error: {error}")
@@ -133,7 +133,7 @@ def _on_this_machine(
         backend = "gpu" if devices else "cpu"
         say_backend_taken(found)
     elif backend == "gpu" and not devices:
-        # One shard is enough to say what is missing.
+        # One shard is enough to report that there is no GPU.
         workers = 1
     try:
         return local_specs(workers, devices, devices_each, is_repeatable), backend

@@ -17,7 +17,7 @@ def _write(text: str, stream: TextIO) -> None:
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
     except OSError:
-        # Or Python would try again as it exits, and change the exit status.
+        # Otherwise Python would flush again at exit, fail, and change the exit status.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         raise
 
@@ -32,6 +32,6 @@ def show(text: str) -> None:
 
 
 def say(text: str) -> None:
-    """A log that cannot be written costs no result."""
+    """Write to standard error. A failure is ignored, so that the result is still printed."""
     with suppress(OSError):
         _write(printable(text), sys.stderr)

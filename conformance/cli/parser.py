@@ -1,4 +1,4 @@
-"""The command line's grammar."""
+"""The argument parser: every command and its flags."""
 
 from argparse import ArgumentParser, Namespace, _SubParsersAction
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     command: ArgumentParser = options.parser
     if flags := [word.partition("=")[0] for word in strangers if word.startswith("--")]:
         command.error(unknown("flag", flags[0], command._option_string_actions))
-    # The words of a serve line that was not quoted may be keys.
+    # Leftover words of an unquoted serve line may be API keys, so they are not echoed.
     if strangers and getattr(options, "config", None):
         command.error(
             "there are words that it does not take; put the whole command after --config in quotes"
@@ -209,7 +209,7 @@ def _command(commands: "_SubParsersAction[ArgumentParser]", name: str, what: str
 
 
 def _engine_flags(command: ArgumentParser, *only: str) -> None:
-    """Those that a command leaves out read as not given."""
+    """Add the shared flags, or only those named. The others are set to None."""
 
     def add(flag: str, **details: Any) -> None:
         if flag in only or not only:

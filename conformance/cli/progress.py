@@ -1,4 +1,4 @@
-"""Show how a search is going: a bar on a terminal, and a line now and then in a log."""
+"""Show a search's progress: a bar on a terminal, or a periodic line in a log."""
 
 import time
 from collections.abc import Callable, Iterator

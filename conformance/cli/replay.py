@@ -1,4 +1,4 @@
-"""`vllm-conformance replay`."""
+"""`vllm-conformance replay`: run traces, and list every invariant that they violate."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -86,7 +86,7 @@ def run(options: Namespace) -> int:
 
 @contextmanager
 def _going_on(statuses: list[int], where: str = "") -> Iterator[None]:
-    """One trace or release that cannot run does not cost the others their results."""
+    """Report an error and go on, so that the other traces and releases still run."""
     try:
         yield
     except (BadInput, EngineError) as error:

@@ -1,4 +1,4 @@
-"""`vllm-conformance report`."""
+"""`vllm-conformance report`: show a campaign's latest run, and rewrite its reports."""
 
 from argparse import Namespace
 

@@ -1,4 +1,4 @@
-"""`vllm-conformance replay`, for logs of requests."""
+"""The part of `vllm-conformance replay` that replays logs of requests (.jsonl files)."""
 
 from argparse import Namespace
 from collections.abc import Iterable
@@ -34,7 +34,7 @@ def _how_read(log: workload.Log) -> str:
 
 class Workloads:
     def __init__(self, options: Namespace, paths: Iterable[Path]) -> None:
-        """Every line is checked here, before any engine starts."""
+        """Validates every line of every log, before any engine starts."""
         self._aborts = parsed("--aborts", options.aborts, lambda v: values.number(v, 0, 1)) or 0.0
         self._seed = parsed("--seed", options.seed, lambda v: values.whole(v, 0)) or 0
         pool = parsed("--pool", options.pool, lambda v: values.number(v, 1, _LARGEST_POOL))

@@ -1,1 +1,1 @@
-"""What a `vllm serve` configuration is, and which open bugs it can meet."""
+"""Read a `vllm serve` configuration, and work out which open bugs it can meet."""

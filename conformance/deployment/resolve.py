@@ -1,4 +1,4 @@
-"""The small engine that stands for a deployment, and what that leaves in doubt."""
+"""Map a `vllm serve` configuration to a preset and settings with the same caches and features."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -37,7 +37,7 @@ _MOST_OFFLOADED_GIB = 1.0  # for a log of requests, which runs on the deployment
 
 
 class Doubt(NamedTuple):
-    """Why a deployment may have a trait that it does not show."""
+    """A reason why the deployment may have traits that could not be detected."""
 
     about: tuple[str, ...]  # patterns of traits
     reason: str
@@ -45,19 +45,19 @@ class Doubt(NamedTuple):
 
 class Deployment(NamedTuple):
     model: str
-    settings: Settings  # at its own sizes
+    settings: Settings  # at the deployment's real sizes
     profile: Profile
     preset: str  # with the same kinds of cache
     features: Settings  # for that preset, at small sizes, with vLLM's defaults spelled out
     notes: tuple[str, ...]
     traits: frozenset[str]  # all that a fixture's `needs` and `takes` may ask of it
     doubts: tuple[Doubt, ...]
-    # A small engine has one connector. These stand for each, and the first is in `features`.
+    # An engine runs one connector, so each has its own settings. `features` has the first's.
     connectors: tuple[Settings, ...]
 
     @property
     def sizes(self) -> Settings:
-        """As vLLM resolved them. Its pool is not among them, since that depends on the device."""
+        """The sizes that vLLM resolved, without the KV cache's, which depends on the device."""
         profile = self.profile
         return {
             "block_size": profile.block_size,
@@ -80,7 +80,7 @@ def layers_of(profile: Profile) -> set[str]:
 
 
 def resolve(engine: SupervisedEngine, line: ServeLine) -> Deployment:
-    """The engine should be on `sim`, where a model's config is enough."""
+    """`engine` should use the `sim` backend, which needs a model's config and no weights."""
     with values.at("--config"):
         served: Served = engine.serve_settings(line)
     profile, unread = _own_profile(engine, served)
@@ -90,7 +90,7 @@ def resolve(engine: SupervisedEngine, line: ServeLine) -> Deployment:
         for name, value in settings.items()
         if name in FEATURES and (value or name not in AMOUNTS)
     }
-    # A model's layers may still switch these off, as they are built.
+    # vLLM may switch these off as it builds the model, so they are read from the engine.
     features["enable_prefix_caching"] = profile.caches_prefixes
     features["enable_chunked_prefill"] = profile.chunks_prompts
     if served.speculation:
@@ -103,7 +103,7 @@ def resolve(engine: SupervisedEngine, line: ServeLine) -> Deployment:
     ]
     if stand_ins:
         settings, features = settings | stand_ins[0], features | small[0]
-    # A drafter or a stage may change this default, so vLLM is asked with those in place.
+    # Speculation or pipeline stages may change this default, so an engine starts with them.
     engine.start(Setup(preset, "sync", features | {"block_size": BLOCK, "max_model_len": 64}))
     features.setdefault("async_scheduling", engine.profile.schedules_ahead)
     has = {*served.traits, *layers_of(profile), *_connector_traits(served)}
@@ -122,8 +122,8 @@ def resolve(engine: SupervisedEngine, line: ServeLine) -> Deployment:
 
 
 def _own_profile(engine: SupervisedEngine, served: Served) -> tuple[Profile, tuple[str, ...]]:
-    """And the settings that it may not tell of. With no connector, no cache takes memory."""
-    # Stages change no kind of cache, and are slow to start.
+    """The deployment's profile, and the settings left out of it. No connector is started."""
+    # Pipeline stages change no kind of cache, and are slow to start.
     settings = served.limits | {k: v for k, v in served.settings.items() if k != STAGES}
     if others := {name: value for name, value in served.others.items() if value is not None}:
         with suppress(EngineError):
@@ -216,7 +216,7 @@ def _preset_for(profile: Profile, speculates: bool) -> str:
 
 
 def _drafter(speculation: Settings, preset: str, is_own_model: bool = False) -> Settings:
-    """Any drafter with a cache of its own is like the preset's head."""
+    """A drafter that has a KV cache maps to the preset's EAGLE or MTP head, others to n-grams."""
     drafter = {"num_speculative_tokens": 1} | speculation
     head = "eagle" if preset in PRESETS_WITH_EAGLE else "mtp" if preset == "qwen3-next" else None
     if is_own_model:

@@ -1,6 +1,6 @@
-"""Find a `vllm serve` configuration in what was pasted: a command, an array of words, or a file.
+"""Extract the arguments of `vllm serve` from a shell command, a YAML array or a config file.
 
-What the words mean is left to vLLM. They may hold keys and tokens, so no error repeats one.
+vLLM's own parser interprets them. They may hold API keys and tokens, so no error repeats one.
 """
 
 import json
@@ -85,7 +85,7 @@ def _yaml(text: str, loader: type[yaml.SafeLoader] | type[yaml.BaseLoader]) -> o
 
 
 def _settings(content: str) -> Settings:
-    """Only what vLLM would refuse is tidied: capitals, stray spaces and quoted switches."""
+    """Normalise only what vLLM would refuse: capitals, stray spaces and quoted booleans."""
     if not isinstance(document := _yaml(content, yaml.SafeLoader), dict):
         raise BadInput("expected lines such as `max-model-len: 4096`")
     settings: Settings = {}
@@ -120,7 +120,7 @@ def _of_command(text: str, folder: Path) -> ServeLine:
 
 
 def _of_shell(text: str) -> Iterator[str]:
-    """Without comments and redirections. A line's end ends nothing, lest flags be lost."""
+    """The shell words, without comments and redirections. A newline does not end the command."""
     text = re.sub(r"(?<=\s)\\[ \t]*(\n|$)", " ", text).replace("\\\n", "")
     for found in _SHELL.finditer(text):
         if found["open"]:
@@ -135,7 +135,7 @@ def _of_shell(text: str) -> Iterator[str]:
 
 
 def _of_array(text: str) -> list[str]:
-    """As in Kubernetes, where it may come in two parts, and beside `env`."""
+    """The words of a YAML array, or of a Kubernetes container's `env`, `command` and `args`."""
     given = _yaml(text.replace("\t", " "), yaml.BaseLoader)
     parts = given if isinstance(given, dict) else {"args": given}
     words = [word for key in ("command", "args") for word in values.many(parts.get(key, []))]
@@ -144,7 +144,7 @@ def _of_array(text: str) -> list[str]:
     if len(texts := [word for word in words if isinstance(word, str)]) < len(words):
         raise BadInput("an item of the array is not a word; put JSON in quotes")
     if not _SERVE.search(" ".join(texts)) and any(word.startswith("--") for word in texts):
-        # The arguments alone, as vLLM's image takes them.
+        # Arguments with no program, as vLLM's Docker image takes them.
         texts = ["vllm", "serve", *texts[texts[0] == "serve" :]]
     return assignments + texts
 
@@ -157,7 +157,7 @@ def _split(words: list[str]) -> tuple[list[str], list[str]]:
             return words[:place], rest
         if _SERVE.match(word) and " " not in word:
             return words[:place], rest
-        if re.fullmatch(r"-[a-z]*c", word) and rest and _SERVE.search(rest[0]):  # as of `sh`
+        if re.fullmatch(r"-[a-z]*c", word) and rest and _SERVE.search(rest[0]):  # sh -c "..."
             return _split([*words[:place], *_of_shell(rest[0]), *rest[1:]])
     for place in reversed(range(len(words))):
         if _IMAGE.fullmatch(words[place]):

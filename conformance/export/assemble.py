@@ -1,8 +1,7 @@
-"""Make one file of several parts, with only the code that it runs.
+"""Join modules of `parts/` into one file, and drop the code that it does not use.
 
-A part is a real module in `parts/`. Its imports of other parts are dropped, since they are in the
-same file now. A condition on the names in `parts.given` is decided, and any of those names that is
-still read becomes a constant.
+Imports of other parts are removed, since they are now in the same file. Conditions on the names in
+`parts.given` are evaluated, and each of those names that is still used becomes a constant.
 """
 
 import ast
@@ -56,7 +55,7 @@ def part(name: str, given: Mapping[str, object]) -> Piece:
 
 
 def names_in(source: str) -> set[str]:
-    """The functions that it defines, and the variables and attributes that it mentions."""
+    """The functions that the source defines, and the variables and attributes that it uses."""
     tree = ast.parse(source)
     defined = (node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
     return {*defined, *_mentioned([tree])}
@@ -98,7 +97,7 @@ def _without_unused(source: str) -> str:
             del unused[each]
     lines: list[str | None] = list(source.split("\n"))
     for each in unused:
-        # A method takes the blank line before it along.
+        # The blank line before a method is removed with it.
         first, last = each.lineno - 1 - (each in methods), each.end_lineno or 0
         lines[first:last] = [None] * (last - first)
     kept = "\n".join(line for line in lines if line is not None)

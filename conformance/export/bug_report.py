@@ -1,4 +1,4 @@
-"""A draft of a bug report, in Markdown and on one screen, for a person to finish and post."""
+"""Draft a one-screen bug report in Markdown, for a person to finish and post."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby

@@ -1,4 +1,4 @@
-"""A finding with the engine that showed it, and what every exported file is given of them."""
+"""The finding to export, its engine, and the values of `parts.given` that follow from them."""
 
 import json
 from collections.abc import Collection
@@ -32,7 +32,7 @@ _OF_OUTPUTS = ("on_output", "on_any_output", "on_stall", "after_abort", "history
 
 
 def title_of(finding: Finding) -> str:
-    """A trace's title is about the finding that it expects, and may not fit another."""
+    """A trace's title describes the finding that it expects, so it is used only with `[expect]`."""
     trace = finding.trace
     return (trace.expect and trace.title) or finding.violation.message.partition("\n")[0]
 
@@ -62,7 +62,7 @@ class Case(NamedTuple):
 
     @property
     def fits_a_client(self) -> bool:
-        """Whether one engine in the script's own process can run it, with no code of ours."""
+        """Whether a plain vLLM engine in the script's process can run the trace, without us."""
         trace = self.finding.trace
         settings = trace.engine
         return all(map(scenario.has_call, trace.ops)) and not (
@@ -76,7 +76,7 @@ class Case(NamedTuple):
         )
 
     def checked_by(self, check: Check) -> tuple[Piece, dict[str, object]]:
-        """The check's code, and the values for it and for a driver."""
+        """The check's code, and the values of `parts.given` for the check and its driver."""
         trace, profile, (_, kind, cause) = self.finding.trace, self.profile, self.finding.signature
         adds = [op for op in trace.ops if isinstance(op, Add)]
         options = [scenario.options_of(add) for add in adds]
@@ -126,7 +126,7 @@ class Case(NamedTuple):
             base["model"] = trace.model
         else:
             base |= {"load_format": "dummy", "max_model_len": self.profile.max_model_len}
-            # Left to fill a GPU, so small a model would get millions of blocks.
+            # Sized by GPU memory, so small a model would get millions of blocks.
             if self.profile.blocks:
                 base["num_gpu_blocks_override"] = self.profile.blocks
             if self.is_v0:

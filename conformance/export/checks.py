@@ -1,4 +1,4 @@
-"""Which of the short checks, in parts/checks, shows which finding."""
+"""Choose, by a finding's signature, the checks in parts/checks/ that may reproduce it."""
 
 import re
 from typing import NamedTuple
@@ -27,7 +27,7 @@ class Check(NamedTuple):
 
 
 def checks_for(signature: Signature, profile: Profile, is_v0: bool) -> list[Check]:
-    """Those that may show it, the closest first. Only running one tells if it does."""
+    """The candidate checks, the most specific first. Only running one tells whether it works."""
     invariant, kind, cause = signature
     copies = [] if is_v0 else [Check("copies", {})]
     match invariant, kind:
@@ -39,7 +39,7 @@ def checks_for(signature: Signature, profile: Profile, is_v0: bool) -> list[Chec
             blocks = "blocks_v0" if is_v0 else "blocks"
             return [Check("slots" if cause.startswith(_SLOTS) else blocks, {})]
         case "no-crash", "exception" if raised := _RAISED.search(cause):
-            # A worker that raises may have been sent what it cannot do.
+            # The exception may come from an invalid block copy that the scheduler sent.
             return [Check("exception", {"RAISED": raised.groups()}), *copies]
         case "no-crash", "impossible-batch":
             return [Check("batches", {})]
@@ -59,7 +59,7 @@ def checks_for(signature: Signature, profile: Profile, is_v0: bool) -> list[Chec
             if any(group.kind.endswith("state") for group in profile.groups):
                 by_batches.append(Check("rewound_state", {}))
             is_seen_in_batches = invariant == "state-provenance" and not profile.connector
-            # With no shadow memory, any other wrong state shows in what is computed from it.
+            # A script has no shadow memory, so it sees other wrong state only in the logprobs.
             by_output = [Check("logprobs", {"TOLERANCES": TOLERANCES})]
             return by_batches * (is_seen_in_batches and not is_v0) + by_output * (
                 Feature.LOGPROBS in profile.features
@@ -72,7 +72,7 @@ def checks_for(signature: Signature, profile: Profile, is_v0: bool) -> list[Chec
 
 
 def _allowances(profile: Profile) -> dict[str, object]:
-    """No stricter than `bounded-hold`, so that a script never fails an engine that it passes."""
+    """The limits of `bounded-hold`, or looser, so that a script passes wherever that does."""
     moving = [group for group in profile.groups if group.kind == "moving state"]
     per_decision = 2 if any(group.details for group in moving) else 1
     return {

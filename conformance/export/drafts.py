@@ -1,4 +1,4 @@
-"""Files that a person may go on to edit. Each ends with a checksum, which tells if they have."""
+"""Write exported files with a checksum on the last line, so that edited ones are not replaced."""
 
 from hashlib import sha256
 from pathlib import Path

@@ -1,15 +1,15 @@
-"""Decide, in a part's text, each condition that rests on given values alone. Comments stay."""
+"""Constant folding on source text: resolve each `if` on the given values, and keep the comments."""
 
 import ast
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from textwrap import dedent, indent
 
-_Change = tuple[int, int, str]  # where it begins and ends, and what takes that place
+_Change = tuple[int, int, str]  # start, end and replacement
 
 
 def folded(source: str, given: Mapping[str, object]) -> str:
-    """`source` is ASCII, so that a column is a character."""
+    """`source` must be ASCII, since `ast` counts columns in bytes."""
     while changes := sorted(_Folder(source, given).outermost(ast.parse(source)), reverse=True):
         for start, end, text in changes:
             source = source[:start] + text + source[end:]
@@ -41,7 +41,7 @@ class _Folder:
     def _decided(self, test: ast.expr) -> bool | None:
         if any(isinstance(n, ast.Name) and n.id not in self._given for n in ast.walk(test)):
             return None
-        # The condition is a part's own text. What is given stays data.
+        # The condition is our own source. Given values are only variables, never code.
         return bool(eval(compile(ast.Expression(test), "", "eval"), dict(self._given)))
 
     def _branch(self, node: ast.If, holds: bool) -> str:

@@ -1,4 +1,4 @@
-"""What an exported script says of itself, which is read without running it."""
+"""The `FINDING` table at the top of an exported script, read without running the script."""
 
 import ast
 from contextlib import suppress
@@ -17,7 +17,7 @@ class Header(NamedTuple):
     severity: str
     vllm: str  # the release that it was seen on
     model: str
-    backend: str = ""  # of a script that brings its own
+    backend: str = ""  # set only by a script that carries our harness
 
     @property
     def signature(self) -> Signature:
@@ -25,7 +25,7 @@ class Header(NamedTuple):
 
 
 def read_header(script: ast.Module) -> Header | None:
-    """None for a script that somebody else wrote."""
+    """None if the script has no such table."""
     for statement in script.body:
         match statement:
             case ast.Assign([ast.Name(name)], ast.Dict() as table) if name == VARIABLE:

@@ -1,4 +1,4 @@
-"""A trace's operations as calls: to a client of a whole engine, or to a scheduler's loop."""
+"""Write a trace's operations as calls to an engine (`parts.client`) or scheduler (`parts.core`)."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,11 +21,11 @@ from conformance.trace.ops import (
 )
 
 _DEFAULTS = {"n": 1, "priority": 0, "stop_after": None, "resumable": False, "salt": 0}
-TOKEN = 7  # what a scheduler's loop samples. Each request's prompt repeats a later one.
+TOKEN = 7  # what `parts.core` samples. Each prompt repeats one token with a higher ID.
 
 
 def options_of(add: Add) -> dict[str, Any]:
-    """The optional fields that have an effect."""
+    """The request's optional fields that differ from their defaults."""
     add = replace(add, stop_after=add.stops_at)
     return {name: value for name in _DEFAULTS if (value := getattr(add, name)) != _DEFAULTS[name]}
 
@@ -90,13 +90,13 @@ def _stepping(op: Op) -> str:
 
 
 class ForScheduler:
-    """With no front end, each child is a request, and every prompt is spelled out."""
+    """Calls for a bare scheduler: each child of `n` is a request, and prompts are literal."""
 
     def __init__(self, ops: tuple[Op, ...], profile: Profile) -> None:
         self._adds: dict[str, Add] = {}
         self._prompts: dict[str, list[int]] = {}
         self._own_tokens: dict[str, int] = {}
-        # Children arrive at one instant, which the priority policy can tell.
+        # Children share an arrival time, which the priority policy uses to break ties.
         self._has_ties = any(isinstance(op, Add) and op.n > 1 for op in ops)
         self._arrivals = 0
         admitted = (o for o in ops if not isinstance(o, Add | Append) or profile.admits(o.prompt))

@@ -1,4 +1,4 @@
-"""A short script: the operations, one check, and a client that drives one engine."""
+"""Build a short script: the trace's operations, one check, and a client that drives one engine."""
 
 from collections.abc import Iterator
 from textwrap import indent

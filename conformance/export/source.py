@@ -1,4 +1,4 @@
-"""Put values into Python source, as literals."""
+"""Write values as Python literals, and wrap them to vLLM's line length."""
 
 import math
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ WIDTH = 88  # vLLM's
 
 
 class Code(str):
-    """Source of our own making. Any other value goes into a script as a literal."""
+    """Python source that we generated. Any other string is quoted when it goes into a script."""
 
 
 def literal(value: object) -> Code:
@@ -43,7 +43,7 @@ def keywords(table: dict[str, object]) -> list[str]:
 
 
 def packed(opening: str, items: Iterable[str], closing: str) -> str:
-    """With commas between the items, on as few lines as hold them."""
+    """Join the items with commas, on as few lines as possible."""
     indent = " " * (4 + len(opening) - len(opening.lstrip()))
     lines, gap = [opening], ""
     for item in items:

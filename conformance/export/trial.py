@@ -1,4 +1,4 @@
-"""Run each file that may show a finding, the best for a maintainer first, until one does."""
+"""Run the candidate scripts or tests, the simplest first, and keep the first that shows the bug."""
 
 import re
 from collections.abc import Iterator
@@ -57,7 +57,7 @@ def _outlives(engine: SupervisedEngine, fix: tuple[Edit, ...], name: str, source
 def first_to_fail(
     engine: SupervisedEngine, case: Case, name: str, is_test: bool, fix: tuple[Edit, ...] = ()
 ) -> Written:
-    """One with a check of its own must also pass with the fix, or it shows something else."""
+    """A file with a short check must also pass with the fix, or it shows some other bug."""
     signature, trial = case.finding.signature, None
     for form, source in _tests(engine, case, Path(name).stem) if is_test else _scripts(case):
         trial = run_source(engine, name, source)

@@ -1,4 +1,4 @@
-"""A test for vLLM's own suite: of a scheduler alone where that can be, or else of an engine."""
+"""Build a test for vLLM's own suite: of a bare scheduler where possible, else of an engine."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from conformance.export.source import Code, keywords, literal, packed
 
 MOST_LINES = 100
 _SEAL = 2  # lines that `drafts.write` adds
-_BY_ANY_TEST = "exception"  # the check that a test need not make
+_BY_ANY_TEST = "exception"  # a test needs no code for this check: any exception fails it
 
 
 def scheduler_tests(case: Case, name: str, recipe: Recipe) -> Iterator[str]:
@@ -33,7 +33,7 @@ def scheduler_tests(case: Case, name: str, recipe: Recipe) -> Iterator[str]:
                 "HASH_BLOCK_SIZE": recipe.hash_block_size,
                 "INDEXES_OUTPUT": recipe.indexes_output,
             }
-            # The loop itself says which requests never finish.
+            # `parts.core` itself reports requests that never finish.
             checks = [checking] * (check.part not in (_BY_ANY_TEST, "progress"))
             pieces = [_creating(recipe), part("core", given), part("watching", given), *checks]
             yield from _short(case, [*pieces, _test(name, "Core", calls, given)], given)
@@ -65,7 +65,7 @@ def _test(name: str, driver: str, calls: Piece, given: dict[str, object]) -> Pie
 
 
 def _short(case: Case, pieces: list[Piece], given: dict[str, object]) -> Iterator[str]:
-    # A test fails by any exception, so it needs no kind of its own.
+    # Any exception fails a test, so it does not need the `Bug` class.
     *ours, test = pieces
     plain = [
         each._replace(code=each.code.replace("raise Bug(", "raise AssertionError("))

@@ -1,4 +1,4 @@
-"""A whole script: the trace, and after it the harness that replays it. It shows any finding."""
+"""Build a script that carries our harness and replays the trace, and so can show any finding."""
 
 import re
 from collections.abc import Iterator
@@ -59,6 +59,6 @@ def _harness(other_generation: str) -> Iterator[str]:
         is_wanted = {other_generation, f"cpu_{other_generation}"}.isdisjoint(name.parts)
         if is_wanted and path.suffix in (".py", ".json", ".toml"):
             yield f"#> harness/{name}\n"
-            # Under another name it is not mistaken for whichever release of ours runs the script.
+            # Renamed so that it does not clash with an installed `conformance` package.
             text = re.sub(r"(?<!-)\bconformance\b", "harness", path.read_text("utf-8"))
             yield from (f"#|{line}\n" for line in text.split("\n"))

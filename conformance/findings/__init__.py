@@ -1,1 +1,1 @@
-"""Violations, signatures, timelines and results, as data."""
+"""Findings, their timelines and impact, and the results of runs, as data."""

@@ -1,4 +1,4 @@
-"""How much a finding matters, as far as experiments have shown. None is one that was not made."""
+"""How much a finding matters, as measured by replays. A field is None if it was not measured."""
 
 from typing import Literal, NamedTuple
 
@@ -28,7 +28,7 @@ class Impact(NamedTuple):
 
     @property
     def is_realistic(self) -> bool:
-        """Load fills any pool. But a stall outlasts the load, so its pool is simply too small."""
+        """Load can fill a pool of any size, but a stall that needs a tiny one is a corner case."""
         needs_tiny_pool = self.harm == "stall" and not self.roomy_pool
         is_slight = self.logprob_shift is not None and self.logprob_shift < _SLIGHT_SHIFT
         is_corner = needs_tiny_pool or is_slight or self.caller == "administrator"

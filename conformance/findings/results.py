@@ -1,4 +1,4 @@
-"""Violations, findings and signatures, and the results that hold them, as data."""
+"""A finding, and the results of a search, a campaign's run and a replay, as data."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,15 +26,15 @@ class Finding:
     first_seen_s: float = 0.0
     timeline: tuple[Row, ...] = ()  # it ends with the transition that fails
     path: Path | None = None
-    confirmation: str | None = None  # what became of a `sim` finding on `cpu`
+    confirmation: str | None = None  # whether a `sim` finding also showed on `cpu`
     since: str | None = None  # the date on which an earlier run in the same folder found it
-    needs: tuple[str, ...] | None = None  # without which it does not show. None if not tried
+    needs: tuple[str, ...] | None = None  # the features it requires. None if not tried
     impact: Impact | None = None
-    # With a fixture's signature: why it is that bug, or is not.
+    # If it has a fixture's signature: why it is, or is not, that bug.
     evidence: str | None = None
-    resembles: tuple[str, ...] = ()  # the fixtures whose fixes it outlives
-    checked: int = 0  # of a known bug's sightings, those that were replayed
-    status: Literal["introduced", "pre-existing"] | None = None  # beside a baseline
+    resembles: tuple[str, ...] = ()  # the fixtures whose fixes did not remove it
+    checked: int = 0  # how many sightings of a known bug were replayed
+    status: Literal["introduced", "pre-existing"] | None = None  # only with a baseline
     is_ours: bool = False  # a fault of the harness or the machine, and not of vLLM
     is_unjudged: bool = False  # no replay has told yet whether it is new
 
@@ -49,7 +49,7 @@ class Finding:
 
     @property
     def rank(self) -> tuple[float, ...]:
-        """The worst sorts first, and one that was not weighed comes before all."""
+        """The worst sorts first. A finding with no measured impact comes before all others."""
         return self.impact.rank if self.impact else ()
 
     def fails(self, strict: bool) -> bool:
@@ -57,11 +57,11 @@ class Finding:
 
 
 class Coverage(NamedTuple):
-    """Of one of vLLM's functions."""
+    """The line coverage of one of vLLM's functions."""
 
     lines: int
     missed: tuple[int, ...]
-    changed: tuple[int, ...] = ()  # from the baseline
+    changed: tuple[int, ...] = ()  # the lines that differ from the baseline
 
 
 @dataclass
@@ -80,9 +80,9 @@ class Result:
     refused: dict[str, int] = field(default_factory=dict)  # vLLM's reason: how many engines
     triage_seconds: float = 0.0
     baseline: str | None = None  # its version
-    fixed: list[str] = field(default_factory=list)  # they show on the baseline, and not here
+    fixed: list[str] = field(default_factory=list)  # traces that fail only on the baseline
     coverage: dict[str, Coverage] = field(default_factory=dict)  # by file:function
-    # Seconds, and the branches and states that had been reached by then.
+    # Pairs of a time in seconds and the number of branches and states reached by then.
     growth: list[tuple[float, int]] = field(default_factory=list)
     proven: list[str] = field(default_factory=list)  # features that their probes were shown to see
     unproven: dict[str, str] = field(default_factory=dict)  # feature: why that could not be shown
@@ -108,8 +108,8 @@ class Status(StrEnum):
     INCOMPLETE = "Incomplete"
 
 
-STARTED_WITH = "engines with "  # and then a feature, in `reached`
-# A search that has not met every one of these cannot pass. Each has what would help to reach it.
+STARTED_WITH = "engines with "  # prefixes a feature's name in `reached`
+# A search passes only if it has reached all of these. Each maps to advice for reaching it.
 _SEARCH_LONGER = "search for longer"
 _SMALL_POOL = "pin no large num_gpu_blocks_override, nor max_num_seqs = 1, or search for longer"
 CORE_SITUATIONS = {
@@ -124,7 +124,7 @@ CORE_SITUATIONS = {
     "idle step": _SEARCH_LONGER,
     "preemption": _SMALL_POOL,
 }
-OF_SAMPLING = ("abort: decoding", "ended: length")  # not asked of an engine that pools
+OF_SAMPLING = ("abort: decoding", "ended: length")  # not required of a pooling model
 
 
 class KnownEntry(NamedTuple):
@@ -132,7 +132,7 @@ class KnownEntry(NamedTuple):
 
     signature: Signature
     reason: str
-    vllm: tuple[str, ...] = ()  # the releases that it is for; with none, all
+    vllm: tuple[str, ...] = ()  # the releases that it applies to; if empty, all
 
 
 @dataclass
@@ -142,12 +142,12 @@ class Outcome:
     result: Result
     seed: int
     started: str  # UTC, as 2026-01-31T22:00:00Z
-    replay_flags: tuple[str, ...] = ()  # they end the command that replays a finding
+    replay_flags: tuple[str, ...] = ()  # appended to each finding's replay command
     strict: bool = False
     workers: int = 1
     problem: str | None = None  # why the run did not go to its end
-    quiet_entries: list[KnownEntry] = field(default_factory=list)  # none of them fired
-    gone: list[Finding] = field(default_factory=list)  # earlier runs' that did not show again
+    quiet_entries: list[KnownEntry] = field(default_factory=list)  # entries that matched nothing
+    gone: list[Finding] = field(default_factory=list)  # earlier findings that did not show again
 
     @property
     def new(self) -> list[Finding]:
@@ -187,7 +187,7 @@ class Outcome:
 
 
 class Aftermath(NamedTuple):
-    """What a user would suffer if a leaking trace were repeated."""
+    """What happens when a leaking trace is repeated: how the pool fills, and how that ends."""
 
     pool: str
     capacity: int
@@ -207,7 +207,7 @@ class Replay:
 
     @property
     def reproduces(self) -> bool:
-        """Whether the expected signature appeared. It has no part in what counts as a finding."""
+        """Whether the expected signature appeared. Other findings count all the same."""
         expect = self.trace.expect
         return bool(expect and any(expect.matches(f.signature) for f in self.result.findings))
 
@@ -243,7 +243,7 @@ def summed(results: Sequence[Result]) -> Result:
         for sums, counts in ((total.reached, result.reached), (total.refused, result.refused)):
             for what, times in counts.items():
                 sums[what] = sums.get(what, 0) + times
-    # One shard's proof says nothing of a machine or a model on which the same probe was blind.
+    # A feature that any shard failed to prove is unproven: hosts and models may differ.
     total.proven = sorted({name for each in results for name in each.proven} - {*total.unproven})
     return total
 

@@ -1,4 +1,4 @@
-"""Change a piece of a loaded vLLM function, in memory. No file is touched."""
+"""Replace a piece of a loaded vLLM function's source, in memory. No file is changed."""
 
 import inspect
 from collections.abc import Iterable
@@ -21,13 +21,13 @@ class DoesNotApply(Exception):
 
 
 class Changes:
-    """Edits that are undone together. They build on those of any other `Changes`."""
+    """Edits that are undone together. They apply on top of those of any other `Changes`."""
 
     def __init__(self) -> None:
         self._originals: list[tuple[FunctionType, CodeType]] = []
 
     def apply(self, edits: Iterable[Edit]) -> None:
-        """All of them, or none."""
+        """Apply all of the edits, or none."""
         before = len(self._originals)
         try:
             for edit in edits:
@@ -78,14 +78,14 @@ def _first_that_applies(edit: Edit) -> tuple[FunctionType, str]:
 
 
 def _edited(edit: Edit) -> tuple[FunctionType, str]:
-    """The function, and the text that it was compiled from with the edit made."""
+    """The function to change, and its module's source with the edit made."""
     module, _, qualname = edit.function.partition(":")
     names = dict(renamed_code.renamed(*sources.changed_in_tree(), attributes=True))
     outer = resolve(f"{module}:{renamed_code.with_names(qualname, names)}")
     released = sources.released(f"vllm.{module}")
     for function in (outer, *_wrapped_by(outer, qualname)):
         code = function.__code__
-        # Somebody else's change in memory would be lost, and its fault would pass for cured.
+        # Recompiling would undo another in-memory change, and so seem to cure its fault.
         if (text := sources.text_of(code)) is None:
             raise DoesNotApply(f"{function.__qualname__} was changed, and its text is not known")
         before, body, after = _around(text, code.co_qualname, code)
@@ -113,7 +113,7 @@ def _wrapped_by(outer: FunctionType, qualname: str) -> list[FunctionType]:
 
 
 def _around(text: str, qualname: str, like: CodeType) -> tuple[str, str, str]:
-    """What comes before a function, the function, and the rest."""
+    """Split a module's source into the text before a function, the function, and the rest."""
     if (code := sources.code_in(text, qualname, like)) is None:
         return text, "", ""
     lines, first = text.splitlines(keepends=True), code.co_firstlineno - 1

@@ -1,6 +1,7 @@
-"""Carry a piece of a release's code over to a change that has renamed things or wrapped lines anew.
+"""Adapt an edit to a source tree that has renamed names or rewrapped lines.
 
-A name counts as renamed if it is gone, and a new one stands where it stood.
+A name counts as renamed if it is gone, and one new name has the same neighbouring tokens. That is
+looser than the probes' `rename_detection`, since the edit's text must still match afterwards.
 """
 
 import re
@@ -8,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from functools import cache
 
-# An attribute or a function's own name is a word with a dot before it, and a variable has none.
+# Attributes and function names get a leading dot, which tells them from variables.
 _WORD = re.compile(r"(?:\.|\bdef )?\w+|\S")
 _COMMENT = re.compile(r"#.*")
 _LAST_COMMA = re.compile(r",(?=\s*[)\]}])")
@@ -17,7 +18,7 @@ _NEIGHBOURS = 2
 
 @cache
 def renamed(before: str, after: str, *, attributes: bool) -> Mapping[str, str]:
-    """Attributes, as in {".old": ".new"}, or else variables."""
+    """The renamed attributes, as {".old": ".new"}, or else the renamed variables."""
     old, new = _words(before), _words(after)
     changed = {word for word in {*old} ^ {*new} if word.lstrip(".").isidentifier()}
     gone, fresh = (_places(words, changed) for words in (old, new))
@@ -53,7 +54,7 @@ def with_names(piece: str, names: Mapping[str, str]) -> str:
 
 
 def place_of(piece: str, text: str) -> slice | None:
-    """Its first place as it is, or else its only one however the lines are broken."""
+    """The first exact match of `piece`, or else its only match that ignores line breaks."""
     if (at := text.find(piece)) >= 0:
         return slice(at, at + len(piece))
     words = _WORD.findall(_LAST_COMMA.sub("", piece))

@@ -1,6 +1,6 @@
-"""The text that a loaded function was compiled from, which after a patch is not its file's.
+"""Find the source that a loaded function was compiled from, which a patch may have changed.
 
-A text is believed only if compiling it gives the very code that the function has.
+A candidate source is accepted only if compiling it gives exactly the function's code.
 """
 
 import ast
@@ -15,7 +15,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-# By identity: equal code may come from different texts.
+# Keyed by identity, since different sources may compile to equal code.
 _given: dict[int, tuple[CodeType, str]] = {}
 _compiled_by_patches: list[str | bytes | ast.AST] = []
 _is_patching = False
@@ -23,7 +23,7 @@ _is_patching = False
 
 @contextmanager
 def noting() -> Iterator[None]:
-    """Keep all that Python compiles meanwhile, however it is asked to."""
+    """Record every source that Python compiles inside the block, by any route."""
     global _is_patching
     _start_listening()
     _is_patching = True
@@ -59,20 +59,20 @@ def text_of(code: CodeType) -> str | None:
 
 
 def code_in(text: str, qualname: str, like: CodeType) -> CodeType | None:
-    """Of several with that name, such as a function's overloads, the nearest to `like`."""
+    """The code with this name. Of several, such as overloads, the one nearest to `like`."""
     named = _functions(text, like.co_filename).get(qualname, ())
     return min(named, key=lambda c: abs(c.co_firstlineno - like.co_firstlineno), default=None)
 
 
 def released(module: str) -> str:
-    """The text of one of vLLM's modules in the installed release, over which a tree may run."""
+    """A vLLM module's source in the installed release, even if a source tree runs over it."""
     path = _installed().joinpath(*module.split(".")[1:]).with_suffix(".py")
     return path.read_text("utf-8") if module.startswith("vllm.") and path.is_file() else ""
 
 
 @cache
 def changed_in_tree() -> tuple[str, str]:
-    """All of the V1 engine's files that a tree has changed, as they were and as they are."""
+    """The joined source of the vllm/v1 files that the tree has changed, before and after."""
     before, after = "", ""
     if (tree := Path(import_module("vllm").__path__[0])) != _installed():
         for path in sorted(tree.glob("v1/**/*.py")):

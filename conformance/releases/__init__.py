@@ -1,1 +1,1 @@
-"""An environment for each vLLM release."""
+"""Choose a vLLM release or source tree, install its environment, and bisect over releases."""

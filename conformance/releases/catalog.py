@@ -13,13 +13,13 @@ from conformance.versions import in_range, may_be_in_range
 
 class Release(NamedTuple):
     version: str
-    # Dependencies are those of this day: later ones break old releases.
+    # Dependencies are resolved as of this date, since later ones break old releases.
     dependencies_until: str | None
     presets: tuple[str, ...]
     has_v0: bool
     download_gb: float = 4.0
     disk_gb: float = 9.0
-    is_sim_only: bool = False  # the other backends are tried on it, and not tested
+    is_sim_only: bool = False  # the other backends may work, but are not tested
     # A source tree that runs over this release's environment, and the version that it has.
     tree: Path | None = None
     tree_version: str | None = None
@@ -63,7 +63,7 @@ _MAINTAINED = VERSIONS[-3:]
 
 
 def release_for(given: str) -> Release:
-    """Any well-formed version is tried, with the recipe of the next supported one."""
+    """An unsupported version is tried too, installed like the next supported one."""
     try:
         version = Version(given.strip())
     except InvalidVersion:
@@ -90,7 +90,7 @@ def newest_for(model: str | None, affected: Iterable[str], must_have: bool) -> R
 
 
 def notes_on_age(version: str) -> list[str]:
-    """For a search of a release that is not among those that we search ourselves."""
+    """A warning for a search of a release older than the three that we keep clean."""
     if may_be_in_range(version, [f">={_MAINTAINED[0]}"]):
         return []
     return [

@@ -1,4 +1,4 @@
-"""Whether this machine can run each backend, by trying them side by side. Nothing is installed."""
+"""For `doctor`: try every backend on this machine, in parallel, without installing anything."""
 
 import platform
 import shutil
@@ -52,7 +52,7 @@ def _attempt(target: Target, deadline: float, backend: str) -> Answer:
 
     try:
         if backend == "gpu":
-            # An engine's first start on a device compiles kernels for longer than we may take.
+            # No engine starts: its first start on a GPU compiles kernels for too long.
             device = device_report(target, give_up_if_late)
             return Answer(not device.problem, device.problem or f"vLLM would use {device.what}")
         with SupervisedEngine(replace(target, backend=backend), give_up_if_late) as engine:

@@ -1,4 +1,4 @@
-"""Which vLLM a command or a test run uses."""
+"""Choose the vLLM that a command or a test run uses."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -17,7 +17,7 @@ from conformance.versions import understood
 
 
 def named(given: str, assumed: str | None = None, fallback: Release | None = None) -> Release:
-    """A release, or a source tree over one."""
+    """The release or source tree that a `--vllm` value names."""
     if trees.is_meant(given):
         return trees.release_under(given, assumed, fallback)
     return catalog.release_for(given)
@@ -26,7 +26,7 @@ def named(given: str, assumed: str | None = None, fallback: Release | None = Non
 def named_pair(
     tested: str | None, baseline: str | None, assumed: str | None, flags: tuple[str, str]
 ) -> tuple[Release | None, Release | None]:
-    """A tree that does not say what it is takes the other's word."""
+    """The tested build and its baseline. A tree with no version assumes the other's."""
     base = None
     with suppress(BadInput):
         base = None if baseline is None else named(baseline)
@@ -59,7 +59,7 @@ def choose_for_trace(asked: Release | None, model: str | None, trace: Trace) -> 
 
 
 def choose_for_all(asked: Release | None, models: Sequence[str]) -> Release | None:
-    """The oldest of the models' own choices has them all, or is refused for the one it lacks."""
+    """The oldest of the models' default releases. Raises BadInput if it lacks one of them."""
     releases = [choose_release(asked, model) for model in models or (None,)]
     oldest = min(releases, key=lambda release: Version(release.version if release else "0"))
     for model in models if oldest else ():
@@ -75,7 +75,7 @@ def backend_for(release: Release | None, asked: str, say: Callable[[str], None])
 
 
 def extra_settings(asked: Release | None) -> frozenset[str]:
-    """Those that only a tree or the installed vLLM may have, if that is what runs."""
+    """The `EngineArgs` of a source tree or the installed vLLM, which may have some of its own."""
     folder = installed.installed_folder() if asked is None else asked.tree and asked.tree / "vllm"
     return installed.settings_in(folder) if folder else frozenset()
 
@@ -90,7 +90,7 @@ def target_for(release: Release | None, like: Target, say: Callable[[str], None]
 
 
 def baseline_for(release: Release, tested: SupervisedEngine, say: Callable[[str], None]) -> Target:
-    """On the same backend. A patch is part of the change."""
+    """The baseline runs on the same backend, without the patch, which is part of the change."""
     return target_for(
         release, replace(tested.target, backend=tested.build.backend, patch=None), say
     )

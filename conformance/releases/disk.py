@@ -1,4 +1,4 @@
-"""Install release after release, and keep the cache folder under a limit.
+"""For `bisect --max-disk`: install release after release, and keep the cache under a size limit.
 
 uv hard-links an environment's files from its own cache, so removing the environment alone frees
 next to nothing, and that cache is not ours to empty. Under a limit, uv therefore downloads into a
@@ -74,7 +74,7 @@ class _Limited:
         shutil.rmtree(self._downloads, ignore_errors=True)
 
     def _make_room(self, needed_gb: float) -> bool:
-        """Downloads go last: the next release may have the same torch."""
+        """Downloads are removed last, since the next release may need the same torch."""
         removals: list[Callable[[], None]] = [partial(self._remove, each) for each in self._ours]
         for remedy in [*removals, self.drop_downloads]:
             if self._used() + needed_gb <= self._limit_gb:

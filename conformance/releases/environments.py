@@ -20,11 +20,11 @@ from conformance.releases import file_locks, in_use
 from conformance.releases.catalog import VERSIONS, Release, no_such_release
 
 CACHE_VARIABLE = "VLLM_CONFORMANCE_CACHE"
-# Written last, so an environment without it is an install that was cut short.
+# Written last, so that an environment without it is an interrupted install.
 _READY = "ready"
 # The oldest releases have wheels for this Python alone. V1's take whichever is at hand.
 _PYTHON_FOR_V0, _PYTHON_FOR_V1 = "3.11", ">=3.11,<3.14"
-# Old releases depend on this name, under which a stranger has since published. We never need it.
+# Old releases depend on pyairports, a name that a third party now holds. We never need it.
 _OVERRIDES = 'pyairports ; sys_platform == "never"\n'
 _GB = 10**9
 
@@ -44,7 +44,7 @@ class Environment(NamedTuple):
 
 
 def gigabytes_in(folder: Path) -> float:
-    """The space taken on disk, where a file with several hard links is there once."""
+    """Disk usage, counting a hard-linked file once."""
     blocks = {}
     for top, _, names in os.walk(folder):
         for name in (".", *names):
@@ -77,14 +77,14 @@ def is_cached(version: str) -> bool:
 
 
 def ensure(release: Release, say: Callable[[str], None]) -> Environment:
-    """For this process's use: no bisect removes it while we live."""
+    """Install it if needed, and keep other processes from removing it until this one exits."""
     in_use.claim(_environment(release.version).folder)
     install(release, say)
     return _environment(release.version)
 
 
 def install(release: Release, say: Callable[[str], None], downloads: Path | None = None) -> bool:
-    """Whether this call built it. `downloads` takes the place of uv's own cache."""
+    """Returns whether this call built it. `downloads` replaces uv's own cache folder."""
     if (environment := _environment(release.version)).is_ready:
         return False
     try:
@@ -163,7 +163,7 @@ def _python_for(release: Release) -> str:
 
 
 def _uv(*arguments: str, cwd: Path) -> None:
-    # Run from the cache, so that no project in the user's folder lends its settings.
+    # Run in the cache folder, so that uv reads no settings from the user's project.
     subprocess.run(
         [uv.find_uv_bin(), *arguments],
         cwd=cwd,

@@ -1,4 +1,4 @@
-"""Take a lock that other processes share, and say so if that means waiting."""
+"""Acquire a file lock, and tell the user if another process makes us wait."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

@@ -1,4 +1,4 @@
-"""Which environments are in use, by a lock that a process holds until it ends."""
+"""Track which environments are in use, by a shared lock that each user holds until it exits."""
 
 import fcntl
 import os
@@ -17,14 +17,14 @@ def _open_lock(folder: Path) -> int:
 
 @cache
 def claim(folder: Path) -> None:
-    # A cache that we cannot write to can still be run from.
+    # A read-only cache is still usable.
     with suppress(OSError):
         fcntl.flock(_open_lock(folder), fcntl.LOCK_SH)
 
 
 @contextmanager
 def barred(folder: Path) -> Iterator[bool]:
-    """Whether nobody uses it. If so, nobody can claim it until the block ends."""
+    """Yields whether the environment is unused. If so, nobody can claim it inside the block."""
     lock = _open_lock(folder)
     try:
         try:
@@ -38,7 +38,7 @@ def barred(folder: Path) -> Iterator[bool]:
 
 
 def _is_run_directly(folder: Path) -> bool:
-    """Somebody who starts its interpreter by its path takes no lock."""
+    """Whether a process runs the environment's Python directly, which takes no lock."""
     inside = folder.resolve()
     for process in psutil.process_iter(["cmdline", "cwd"]):
         if command := process.info["cmdline"]:

@@ -1,4 +1,4 @@
-"""What can be told of the installed vLLM without importing it."""
+"""Inspect the installed vLLM without importing it."""
 
 import ast
 from importlib.util import find_spec
@@ -16,11 +16,11 @@ def installed_has_v0() -> bool:
 
 
 def settings_in(folder: Path) -> frozenset[str]:
-    """The fields of its `EngineArgs`, among which a fork or a nightly build has its own."""
+    """The fields of its `EngineArgs`, to which a fork or a nightly build may have added."""
     try:
         module = ast.parse((folder / "engine" / "arg_utils.py").read_bytes())
     except (OSError, SyntaxError, ValueError):
-        # Loading it will say what is wrong.
+        # Importing vLLM will report the error.
         return frozenset()
     return frozenset(
         field.target.id

@@ -1,4 +1,4 @@
-"""Which releases to try, and which of them each finding affects.
+"""For `bisect`: which releases to try, and the version ranges that each finding affects.
 
 Every release is tried. A binary search would assume one range, and bugs come back.
 """
@@ -53,7 +53,7 @@ def releases_named(given: str) -> list[Release]:
 
 
 def extents(trials: Sequence[Trial], expect: Expect | None) -> list[Extent]:
-    """Of `expect`, the range is not read. With none, each root finding has its own."""
+    """The expected finding's ranges, or with no `[expect]`, those of each root finding."""
     meant = Expect(expect.invariant, expect.kind, expect.cause) if expect else Expect()
     findings = [meant]
     if meant == Expect():
@@ -75,7 +75,7 @@ def _verdict(trial: Trial, finding: Expect, stated: Expect) -> Verdict:
 
 
 def specifiers(tried: Collection[str], affected: Collection[str]) -> list[str]:
-    """No range spans a supported release that was not seen to be affected."""
+    """Version specifiers that cover no supported release that was not seen to be affected."""
     versions = sorted({*catalog.VERSIONS, *tried}, key=Version)
     spelled = []
     for is_affected, alike in groupby(versions, key=lambda version: version in affected):

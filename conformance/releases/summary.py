@@ -1,4 +1,4 @@
-"""A bisect's result, as a table and as JSON."""
+"""Format the result of `bisect` as a table or as JSON."""
 
 import json
 from collections.abc import Sequence

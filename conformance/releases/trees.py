@@ -1,4 +1,4 @@
-"""A source tree of vLLM: which version it says it is, and which release it runs over."""
+"""Find a vLLM source tree's version, and the release in whose environment it runs."""
 
 import os
 import re
@@ -17,7 +17,7 @@ _STATED = re.compile(r"""^(?:__version__\b.*?['"]|Version: )([^'"\s]+)""", re.MU
 
 
 def is_meant(given: str) -> bool:
-    """A version wins over a folder of the same name, which `./` then spells."""
+    """Whether a `--vllm` value is a path. A folder that is named like a version needs `./`."""
     return understood(given) is None and ("/" in given or bool(existing_folder(given)))
 
 
@@ -57,6 +57,6 @@ def _version_of(tree: Path) -> str | None:
 
 
 def _release_for(version: str) -> Release:
-    """Its own, or the last one before it. A candidate for a supported release takes that one."""
+    """The release at or before this version. A candidate for a supported release uses that."""
     before, *later = releases_near(version)
     return catalog.release_for(later[0] if later and later[0] in catalog.VERSIONS else before)

@@ -1,4 +1,4 @@
-"""Replay a trace on one release, in a process of its own, and read what became of it."""
+"""For `bisect`: replay a trace on one release in a subprocess, and read its result."""
 
 import json
 import subprocess
@@ -16,7 +16,7 @@ class Trial(NamedTuple):
     backend: str | None = None
     model: str | None = None
     seen: tuple[Signature, ...] = ()
-    roots: tuple[Signature, ...] = ()  # those that follow from no other
+    roots: tuple[Signature, ...] = ()  # findings that are not the result of another
     altered: tuple[str, ...] = ()
     unchecked: tuple[tuple[str, str], ...] = ()  # an invariant, and why
 
@@ -38,7 +38,7 @@ def replay_on(version: str, trace: Path, flags: Sequence[str]) -> Trial:
         try:
             printed, said = process.communicate()
         except BaseException:
-            # Asked politely, a replay ends its engine and removes its files.
+            # On SIGTERM, a replay ends its engine and removes its files.
             process.terminate()
             process.communicate()
             raise

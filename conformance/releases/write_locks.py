@@ -1,4 +1,4 @@
-"""`python -m conformance.releases.write_locks [VERSION|FOLDER ...]` writes names/locks/.
+"""`python -m conformance.releases.write_locks [VERSION|FOLDER ...]` writes probes/names/locks/.
 
 A folder holds a release's `vllm/`. With no argument, every supported V1 release is read.
 """
@@ -51,7 +51,7 @@ def _write(given: str) -> Lock:
 
 
 def _news(lock: Lock) -> Iterator[str]:
-    """What the probes will go without, and the caches that they will refuse."""
+    """The names that this release has dropped, and the cache classes that it has added."""
     known = lock_files.versions()
     if not (place := known.index(lock.version)):
         return

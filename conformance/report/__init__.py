@@ -1,1 +1,1 @@
-"""Results, written out: for the terminal, as JSON, and as trace files."""
+"""Write results as terminal text, JSON, JUnit XML, Markdown, HTML and trace files."""

@@ -1,8 +1,8 @@
-"""Cut text of any length down to what a report has room for, and say where it was cut."""
+"""Shorten text to fit a report, and mark where it was cut."""
 
 
 def shorten(line: str, most: int) -> str:
-    """Both ends stay: IDs differ at their end, and so do paths."""
+    """Cut the middle, since IDs and paths differ at their ends."""
     if len(line) <= most:
         return line
     tail = most // 3
@@ -10,7 +10,7 @@ def shorten(line: str, most: int) -> str:
 
 
 def excerpt(text: str, most_lines: int, most_columns: int = 400) -> str:
-    """Both ends stay: a traceback has its cause last, and a dump of threads has it first."""
+    """Cut the middle, since a traceback has its cause last, and a thread dump has it first."""
     lines = text.rstrip().split("\n")
     if len(lines) > most_lines:
         kept = (most_lines - 1) // 2

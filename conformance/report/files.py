@@ -1,4 +1,4 @@
-"""Write files so that a kill or a full disk leaves the old one whole."""
+"""Replace files atomically, so that a kill or a full disk leaves the old one intact."""
 
 import os
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""The report files in a campaign's folder."""
+"""Write or remove the report files in a campaign's folder."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ _WRITERS = {
 
 
 def write_all(outcome: Outcome, folder: Path) -> None:
-    """If one cannot be written, no earlier one stays to contradict the others."""
+    """If one cannot be written, all are removed, so that none is left from an earlier run."""
     try:
         for name, writer in _WRITERS.items():
             files.write(folder / name, writer(outcome))

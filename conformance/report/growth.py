@@ -1,4 +1,4 @@
-"""What a search reached over time, and how much of each of vLLM's functions it ran."""
+"""Data for the HTML report: a search's progress over time, and its coverage of vLLM by file."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -20,7 +20,7 @@ class File(NamedTuple):
     name: str
     run: int
     lines: int
-    functions: list[tuple[str, Coverage]]  # those with most left to run come first
+    functions: list[tuple[str, Coverage]]  # those with the most missed lines first
 
 
 def plot(result: Result) -> Plot | None:

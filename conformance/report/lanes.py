@@ -1,7 +1,7 @@
-"""Lay out a finding's timeline: which requests and transitions to show, and what each cell says.
+"""Lay out a timeline for the HTML report: which requests and transitions to show, and each cell.
 
-However long the trace, the chart has a bounded size. It keeps the requests that the finding is
-about, the transitions at which they changed, and the last ones before the failure.
+The chart's size is bounded. It keeps the requests that the finding is about, the transitions at
+which they changed, and the last transitions before the failure.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ class Cell(NamedTuple):
     """One request, after one transition."""
 
     phase: str
-    remark: str  # for an ended request, how far the news has come
+    remark: str  # for an ended request, whether the worker has been told
     is_change: bool  # of phase or remark
     computed: int
     holds: str
@@ -49,7 +49,7 @@ class Curve(NamedTuple):
 
     pool: str
     capacity: int
-    peaks: list[int]  # of equal stretches, so that a brief exhaustion is not averaged away
+    peaks: list[int]  # the maximum of each interval, so that a brief exhaustion shows
 
 
 class Chart(NamedTuple):
@@ -83,7 +83,7 @@ def chart(finding: Finding) -> Chart:
 
 
 def _changes(rows: Sequence[Row]) -> dict[str, list[int]]:
-    """For each request, in order of arrival, the rows in which it came, changed phase or went."""
+    """For each request, in order of arrival, the rows where it arrived, changed phase or left."""
     changes: dict[str, list[int]] = {}
     before: set[tuple[str, str, bool]] = set()
     for index, row in enumerate(rows):
@@ -99,7 +99,7 @@ def _changes(rows: Sequence[Row]) -> dict[str, list[int]]:
 def _with_lanes(changes: dict[str, list[int]], subjects: set[str]) -> list[str]:
     if len(changes) <= MOST_LANES:
         return list(changes)
-    # Of a crowd that goes through everything together, one stands for all.
+    # Of requests that change in the same rows, only one is shown.
     crowds: dict[object, str] = {}
     for label, indices in changes.items():
         crowds.setdefault(label if label in subjects else tuple(indices[1:]), label)
@@ -110,7 +110,7 @@ def _with_lanes(changes: dict[str, list[int]], subjects: set[str]) -> list[str]:
 
 
 def _shown(rows: Sequence[Row], eventful: set[int]) -> list[range]:
-    """The rows that each line stands for. The failing one always has its own."""
+    """The rows behind each line of the chart. The failing row always has its own line."""
     if len(rows) <= MOST_LINES:
         return [range(index, index + 1) for index in range(len(rows))]
     lines = [*bursts(rows[:-1]), range(len(rows) - 1, len(rows))]

@@ -1,4 +1,4 @@
-"""A run as a GitHub job summary.
+"""Write a run as a GitHub job summary, in Markdown.
 
 Text that is not ours goes into code spans and code blocks. Backslashes would stop Markdown, but
 not what GitHub adds to it: mentions, issue links, emoji and formulas.
@@ -13,7 +13,7 @@ from conformance.printable import one_line, printable
 from conformance.report import text, wording
 from conformance.report.excerpts import excerpt, shorten
 
-# GitHub drops a summary of over 1 MiB whole. These budgets, in bytes, add up to less.
+# GitHub rejects a summary of over 1 MiB. These budgets, in bytes, add up to less.
 _FINDINGS_BUDGET = 500_000
 _LIST_BUDGET = 40_000
 _MOST_LINES = 70
@@ -84,5 +84,5 @@ def span(line: str) -> str:
 
 
 def block(lines: str) -> str:
-    """Indented, since no content can end such a block as it can a fenced one."""
+    """An indented code block, since no content can close one, unlike a fenced block."""
     return "\n".join(f"    {line}" for line in printable(lines).split("\n"))

@@ -1,4 +1,4 @@
-"""A timeline's rows as lines: which share one, and what each is called."""
+"""Label each row of a timeline, and group the rows of a burst of adds into one line."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -34,7 +34,7 @@ def headline(finding: Finding) -> str:
 
 
 def describe_finding(finding: Finding, result: Result, replay_flags: Sequence[str] | None) -> str:
-    """`replay_flags` end the command that replays it. With None, no command is shown."""
+    """`replay_flags` are appended to the replay command. With None, no command is shown."""
     signature = finding.signature
     lines = [
         headline(finding),
@@ -88,7 +88,7 @@ def reach_lines(result: Result) -> list[str]:
 def describe_replay(replay: Replay) -> str:
     result = replay.result
     roots = [finding for finding in result.findings if not finding.follows]
-    # Beside an error, a warning gets one line.
+    # If there is an error, each warning gets only one line.
     in_full = [finding for finding in roots if finding.fails(strict=False)] or roots
     parts = [describe_finding(finding, result, None) for finding in in_full]
     if followers := [f"  {headline(finding)}" for finding in result.findings if finding.follows]:

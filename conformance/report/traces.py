@@ -15,7 +15,7 @@ from conformance.trace.write import dumps
 
 
 def prepare_folder(folder: Path) -> None:
-    """Fail before the search, and not after it with its findings in hand."""
+    """Check that the folder is writable before the search, so that no finding is lost."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -24,7 +24,7 @@ def prepare_folder(folder: Path) -> None:
 
 
 def save(finding: Finding, folder: Path) -> bool:
-    """Whether the file is new. Its name follows from its content, so none is ever overwritten."""
+    """Returns whether the file is new. Its name has a hash of its content, so none is replaced."""
     signature = finding.signature
     title = finding.violation.message.partition("\n")[0][:200]
     text = dumps(replace(finding.trace, title=title, expect=Expect(*signature)))

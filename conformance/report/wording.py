@@ -1,4 +1,4 @@
-"""What every format says in the same words. Nothing here is escaped: each format does that."""
+"""The phrases that all report formats share. Nothing here is escaped: each format does that."""
 
 import shlex
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ _CALLERS = {
 
 class Verdict(NamedTuple):
     status: Status
-    reason: str  # all our own words, and so safe in any format
+    reason: str  # holds no foreign text, so it needs no escaping
 
     def __str__(self) -> str:
         return f"{self.status}: {self.reason}"
@@ -83,7 +83,7 @@ def unproven_lines(result: Result) -> list[str]:
 
 
 def lists(outcome: Outcome) -> dict[str, list[str]]:
-    """What every format lists alike, under each title. Only those that have lines."""
+    """The lists that every format shows, by title. Empty ones are left out."""
     result = outcome.result
     refusals = sorted(result.refused.items(), key=lambda pair: -pair[1])
     is_inconclusive = outcome.status is Status.INCONCLUSIVE
@@ -108,13 +108,13 @@ def _with_trace(finding: Finding, line: str) -> str:
 
 
 def shown_reach(result: Result) -> list[tuple[str, int]]:
-    """A feature is worth a line only if no engine started with it."""
+    """The situation counts to show. A feature is listed only if no engine started with it."""
     counts = sorted(result.reached.items())
     return [(what, n) for what, n in counts if not (n and what.startswith(STARTED_WITH))]
 
 
 def worst_first(outcome: Outcome) -> list[Finding]:
-    """The new findings: what fails, by how much it matters, and then what nobody has seen yet."""
+    """The new findings: failures first, then by impact, then those not seen before."""
     return sorted(
         outcome.new, key=lambda f: (not f.fails(outcome.strict), f.rank, f.since is not None)
     )
@@ -143,7 +143,7 @@ def signature_line(signature: Signature) -> str:
 
 
 def history(finding: Finding) -> list[str]:
-    """What else is known of a finding, a sentence each."""
+    """One sentence for each further fact about a finding, such as its status and impact."""
     sentences = []
     if finding.known_as:
         fixture = shipped_fixtures().get(finding.known_as)
@@ -166,7 +166,7 @@ def history(finding: Finding) -> list[str]:
 
 
 def known_line(finding: Finding) -> str:
-    """A fixture's name says what it is, and a user's reason need not."""
+    """A fixture's name describes its bug. A user's reason may not, so it gets the signature."""
     if finding.known_as in fixture_paths():
         checked = f" ({finding.checked:,} checked)" if finding.checked else ""
         return f"{finding.known_as}{checked}"

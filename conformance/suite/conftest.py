@@ -75,7 +75,7 @@ def _say(line: str) -> None:
 
 
 def _give_up(request: pytest.FixtureRequest, problem: str) -> None:
-    """Every later test would say the same."""
+    """Fail this test and stop the run, since every later test would fail in the same way."""
     request.session.shouldfail = problem
     pytest.fail(problem, pytrace=False)
 

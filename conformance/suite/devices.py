@@ -1,4 +1,4 @@
-"""With `-n auto`, pytest processes outnumber GPUs, and a large engine takes a whole one."""
+"""Let pytest-xdist workers share a GPU in turns, since a large engine takes all of its memory."""
 
 import os
 import tempfile

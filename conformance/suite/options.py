@@ -1,4 +1,4 @@
-"""The suite's options, checked."""
+"""Validate the suite's `--vllm-*` options."""
 
 from dataclasses import dataclass
 from math import inf

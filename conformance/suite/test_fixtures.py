@@ -30,7 +30,7 @@ def _engine_of(name: str) -> str:
     return repr((trace.front, trace.model, sorted(trace.engine.items())))
 
 
-# Those that can share an engine are neighbours.
+# Sorted so that fixtures with the same settings are adjacent, and share an engine.
 each_fixture = pytest.mark.parametrize("name", sorted(shipped_fixtures(), key=_engine_of))
 
 
@@ -97,14 +97,14 @@ def test_fronts_agree(
 
 
 def _sparing_device(engine: SupervisedEngine) -> SupervisedEngine:
-    """Each async front takes a process of its own, and no kernel has a part in what it does."""
+    """An async front costs a process and does not depend on kernels, so `sim` replaces `gpu`."""
     return engine.rehearsal() or engine
 
 
 def _replay_or_skip(
     engine: SupervisedEngine, trace: Trace, version: str, baseline: Baseline | None = None
 ) -> Replay:
-    """A fixture runs on its own preset, for whose cache groups its block counts were made."""
+    """A fixture runs on its own preset, since its block counts fit that preset's cache groups."""
     affected = trace.expect and may_be_in_range(version, trace.expect.vllm)
     if not affected and (lacking := sorted(set(trace.engine) - engine.build.settings)):
         pytest.skip(f"this vLLM lacks {', '.join(lacking)}")
@@ -115,7 +115,7 @@ def _replay_or_skip(
     try:
         return replay(engine, trace)
     except Unsupported as lack:
-        # The fixture is to blame only if a plain request runs.
+        # Skip only if the engine starts with plain settings.
         _require_start(engine, trace.model)
         pytest.skip(str(lack))
     except SettingsRefused as refusal:

@@ -1,4 +1,4 @@
-"""The machine as a plain Hypothesis test, which starts from the examples that failed before."""
+"""Run the machine as a plain Hypothesis test, which first retries earlier failures."""
 
 import hypothesis
 import pytest

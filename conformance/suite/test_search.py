@@ -1,4 +1,4 @@
-"""Generated orders of events violate no invariant, but in ways already known for this release."""
+"""A search finds no violation, other than those known for this release."""
 
 import secrets
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""Whose a finding is, by experiment: a known bug's, the baseline's, the change's, or ours."""
+"""Shrink findings, and tell by replays whether each is known, pre-existing, new or our fault."""

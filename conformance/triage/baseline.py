@@ -1,4 +1,4 @@
-"""Whether the build that a change started from has a finding too."""
+"""Replay findings on the baseline, the build that a change started from, to see if it has them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,13 +16,13 @@ from conformance.trace.model import FRONTS, Trace
 from conformance.triage.evidence import edits_of
 from conformance.triage.needs import PRESSURE, traits
 
-# What a baseline cannot run, it has no bug in.
+# A baseline that cannot run a trace is taken not to have its bug.
 _LACKS = (BadInput, SettingsRefused, Unsupported)
 
 
 class Baseline:
     def __init__(self, target: Target, tested: SupervisedEngine) -> None:
-        """It is loaded when it is first needed, and ends with `tested`."""
+        """The baseline's vLLM is loaded on first use, and ends when `tested` does."""
         self._target, self._tested = target, tested
         self._engine: SupervisedEngine | None = None
 
@@ -45,7 +45,7 @@ class Baseline:
 
     @contextmanager
     def engine(self) -> Iterator[SupervisedEngine]:
-        """On a device, the two builds take turns."""
+        """The baseline's engine. On a GPU, only one of the two builds is loaded at a time."""
         is_on_device = self._tested.build.backend == "gpu"
         if is_on_device:
             self._tested.discard()
@@ -58,13 +58,13 @@ class Baseline:
             self._engine.discard()
 
     def shows(self, trace: Trace, signature: Signature, outlived: tuple[str, ...] = ()) -> bool:
-        """With the fixes that it outlived, or a known bug would stand in for a regression."""
+        """Replays with the `outlived` fixes applied, so that a known bug hides no regression."""
         return bool(self.has(trace, signature, outlived))
 
     def has(
         self, trace: Trace, signature: Signature, outlived: tuple[str, ...] = ()
     ) -> bool | None:
-        """None if another error ends its run first, as one that the change has fixed may."""
+        """Like `shows`, but None if another error, which the change may have fixed, comes first."""
         with self.engine() as engine, engine.throwaway():
             engine.fix(edits_of(outlived))
             try:
@@ -85,7 +85,7 @@ class Baseline:
         return bool(sync and other and fronts_differ(sync, other))
 
     def place(self, finding: Finding) -> None:
-        """Give a finding its status. A known bug is known no longer if its trace passes there."""
+        """Set the finding's status. A known bug counts as new if the baseline passes its trace."""
         is_there = self.has(finding.trace, finding.signature, finding.resembles)
         if not is_there and (name := finding.known_as) and name in shipped_fixtures():
             if is_there is None:
@@ -94,7 +94,7 @@ class Baseline:
         finding.status = "pre-existing" if is_there else "introduced"
 
     def accepts(self, trace: Trace) -> bool:
-        """Whether it has all of these settings, and starts with them."""
+        """Whether the baseline has all of the trace's settings, and starts with them."""
         with self.engine() as engine:
             if not trace.engine.keys() <= engine.build.settings:
                 return False
@@ -105,11 +105,11 @@ class Baseline:
             return True
 
     def finding_of(self, refusal: SettingsRefused, trace: Trace) -> Finding | None:
-        """That the tested build refuses a trace's settings is a finding if this one takes them."""
+        """A finding, if the baseline accepts the settings that the tested build has refused."""
         if not self.accepts(trace):
             return None
         trace = Trace((), trace.engine, trace.model, trace.front)
-        # A pool that is roomier is no plainer.
+        # Drop each setting that the refusal does not need. A larger pool is no simpler.
         for trait in [each for each in traits(trace) if each != PRESSURE]:
             plainer = traits(trace).get(trait)
             again = plainer and _refusal_of(self._tested, plainer)

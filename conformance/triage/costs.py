@@ -1,12 +1,11 @@
-"""Whether a change makes the same requests cost more than they do on the baseline.
+"""Warn if a change makes the same requests cost more than they do on the baseline.
 
-No invariant knows every hit that vLLM could have had, or every step that it could have saved. The
-baseline does. An example is costlier if it takes more preemptions, computed tokens or steps, and
-fewer of none. Any change to a policy makes some examples costlier and others cheaper, so there is
-a finding only if the costlier are by far the more. It is a warning.
+No invariant knows every cache hit or saved step that was possible, but the baseline shows them. An
+example is costlier if it takes more preemptions, computed tokens or steps, and fewer of none. A
+change of policy moves costs both ways, so the costlier must far outnumber the cheaper.
 
 Not checked: memory, and the time that a step takes; any backend but `sim`; engines of several
-processes, and pairs; examples that have a finding on either build.
+processes, and pairs; examples that meet an error on either build.
 """
 
 from collections import Counter, deque
@@ -56,14 +55,14 @@ class Costs:
         self._examples: deque[tuple[Trace, Bill]] = deque(maxlen=_MOST_EXAMPLES)
 
     def note(self, run: RemoteRun) -> None:
-        """Before its drain."""
+        """Call before the drain. It first finishes what is live, such as added cache readers."""
         model, front, settings = self._engine.setup
         trace = Trace((), settings, model, front)
         if can_compare(self._engine.build, trace) and (bill := run.call(in_engine_server.bill)):
             self._examples.append((replace(trace, ops=tuple(run.ops)), bill))
 
     def compare(self, reached: Counter[str], seconds: float) -> Finding | None:
-        """`seconds` is for a baseline that hangs on what the change has mended."""
+        """`seconds` bounds the work, since the baseline may hang on a bug that the change fixes."""
         costlier, budget = [], Budget(self._engine, seconds)
         for trace, bill in self._examples:
             if budget.is_spent:
@@ -130,7 +129,7 @@ def _bill(engine: SupervisedEngine, trace: Trace) -> Bill | None:
 
 
 def _timeline(engine: SupervisedEngine, trace: Trace) -> tuple[Row, ...]:
-    """Up to the end of its last request."""
+    """The trace's timeline, up to the end of its last request."""
     start_for(engine, trace)
     run = RemoteRun(engine, rows=timeline.while_small)
     run.call(partial(in_engine_server.bill, ops=trace.ops))

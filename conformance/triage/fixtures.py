@@ -1,4 +1,4 @@
-"""Replay the shipped fixtures on a build and on its baseline, and see which differ."""
+"""Replay the shipped fixtures on a build and its baseline, to find bugs fixed or introduced."""
 
 from collections.abc import Iterable
 
@@ -22,7 +22,7 @@ def compare_fixtures(
     result: Result,
     docket: SightingTriage,
 ) -> None:
-    """Of those named, the ones that either build's release is known to have."""
+    """Only the named fixtures that either build's release is known to have are replayed."""
     signatures: dict[str, Signature] = {}
     for version in (engine.build.version, baseline.version):
         for signature, fixtures in known_for(version).candidates.items():
@@ -43,7 +43,7 @@ def compare_fixtures(
         if signature in roots and not is_there:
             strangers.append(roots[signature])
         elif is_there and not done.reproduces:
-            # One that a new fault has cut short is not fixed, whatever that fault resembles.
+            # The bug is not fixed if a new fault, even a lookalike, cut its trace short.
             with engine.throwaway():
                 strangers = [
                     finding

@@ -1,4 +1,4 @@
-"""A trace of a large engine at half its size, where the pool fills sooner and a replay is quick."""
+"""Halve a large engine's sizes and its trace, so that the pool fills and a replay ends sooner."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,7 +16,7 @@ _SHORT_ENOUGH, _LEAST_BLOCK, _LEAST_BUDGET = 1024, 16, 256
 
 
 def halved(trace: Trace) -> Iterator[Trace]:
-    """With half as many blocks, or with blocks of half the size."""
+    """Variants with half as many blocks, or with blocks of half the size."""
     sizes = {name: size for name in _SIZES if isinstance(size := trace.engine.get(name), int)}
     if sizes.get(_LENGTH, 0) <= _SHORT_ENOUGH or _POOL not in sizes:
         return

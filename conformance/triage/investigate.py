@@ -1,4 +1,4 @@
-"""Find out all that a report says of a sighting that no known bug explains."""
+"""Turn a sighting that no known bug explains into a finding: check the baseline, then shrink it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ class Inquiry:
     deployed_sizes: Settings | None
 
     def pursue(self, finding: Finding, sighting: Sighting, ruling: Ruling) -> Losses:
-        """Make this sighting the finding's. Returns each time that the engine was lost."""
+        """Update `finding` from this sighting. Returns the engine crashes met meanwhile."""
         before, fresh = replace(finding), finding_from(sighting, ruling.trace)
         fresh.count, fresh.first_seen_s = finding.count, finding.first_seen_s
         fresh.evidence, fresh.resembles = ruling.evidence, ruling.outlived
@@ -33,11 +33,11 @@ class Inquiry:
         vars(finding).update(vars(fresh))
         is_crash = finding.signature.invariant == "no-crash"
         if is_crash and self.shrink_seconds:
-            # A spoilt process might crash in the same way again.
+            # Start a new process, since a corrupted one might repeat the crash by itself.
             self.engine.discard()
         if self.baseline:
             self._place(self.baseline, finding)
-        # A change may leave many known bugs with no fix that applies, and none of them is news.
+        # A change may break many fixes. Their bugs are on the baseline, so none is shrunk.
         is_old = finding.status == "pre-existing" and ruling.untried
         losses = self._shrink(finding) if self.shrink_seconds and not is_old else []
         if finding.is_unjudged:
@@ -50,7 +50,7 @@ class Inquiry:
         return losses
 
     def _place(self, baseline: Baseline, finding: Finding) -> None:
-        """An introduced finding may end the search, so it must first be seen to replay."""
+        """An introduced finding may end the search, so it must first reproduce."""
         self.report("replaying on the baseline")
         is_there = baseline.shows(finding.trace, finding.signature, finding.resembles)
         if is_there or still_shows(self.engine, finding.trace, finding.signature):
@@ -71,7 +71,7 @@ class Inquiry:
         return losses
 
     def _stays_introduced(self, finding: Finding) -> Condition | None:
-        """Or it might shrink into an old bug. Not where each try would cost a process."""
+        """Keeps it from shrinking into an old bug, unless each try would need a new process."""
         baseline, is_costly = self.baseline, finding.resembles or self.engine.build.backend == "gpu"
         if not baseline or finding.status != "introduced" or is_costly:
             return None

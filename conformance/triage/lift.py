@@ -1,4 +1,4 @@
-"""Take a finding from the small blocks that make a search fast to blocks that users have."""
+"""Scale a finding's trace from the search's small blocks up to the block sizes that users run."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,7 +20,7 @@ from conformance.triage.needs import still_shows, without_setting
 CUDA_BLOCK = 16
 # What vLLM gives some hybrids, so that a block holds a Mamba state.
 FULL_BLOCK = 528
-# One replay of more would outlast the budget for all of them.
+# One replay of a larger trace would use up the budget for all variants.
 _MOST_TOKENS, _MOST_STEPS = 40_000, 1_000
 
 
@@ -45,7 +45,7 @@ class Lifter:
         self._profile = engine.profile
 
     def to_cuda(self) -> Trace | None:
-        """A trace that shows it at sizes that CUDA accepts: the same one, if it has them."""
+        """A trace that shows the finding at sizes that CUDA accepts. It may be the same trace."""
         if suits_cuda(self._profile):
             return self._trace
         sizes = self._sizes(CUDA_BLOCK)
@@ -55,13 +55,13 @@ class Lifter:
         return self._first(variants)
 
     def to_full_size(self) -> Trace | None:
-        """With every length and budget in proportion."""
+        """A trace that shows the finding at `FULL_BLOCK`, with its lengths scaled to match."""
         if self._profile.block_size >= FULL_BLOCK:
             return self._trace
         return self._first(list(stretched(*self._sizes(FULL_BLOCK))))
 
     def to_sizes(self, sizes: Settings) -> Trace:
-        """With as many of these as it can have and still show."""
+        """The trace with as many of these sizes as it can take and still show the finding."""
         trace, block = self._trace, sizes["block_size"]
         assert isinstance(block, int)
         if block > self._profile.block_size:

@@ -1,11 +1,11 @@
-"""Show that the probes see each feature at work, so that their silence means something.
+"""Prove that the probes see each feature at work, so that a run with no finding means something.
 
-The first engine with a feature runs a few fixed operations, which must have its effect: a hit hits,
-a store stores, a hand-over copies. An engine that was drawn too small for that is tried again with
-room. If the effect still does not show, the run is incomplete. If it shows on the baseline, the
-change has broken the feature or blinded its probe, and that is a finding.
+The first engine with a feature runs a few fixed operations that must have a visible effect, such as
+a prefix cache hit or a store. If its pool was too small, a larger one is tried. If the effect is
+still missing, the run is incomplete. If the baseline has the effect, the change has broken the
+feature or its probe, and that is a finding.
 
-A proof that meets an error says nothing either way, and a later engine tries again.
+A proof that meets an error is inconclusive, and a later engine tries again.
 """
 
 from collections import Counter
@@ -24,7 +24,7 @@ from conformance.trace.model import Trace
 from conformance.triage.baseline import Baseline
 from conformance.triage.known import Known
 
-# On so many engines, where a known bug cuts it short each time.
+# How many engines try a proof that a known bug cuts short each time.
 _MOST_TRIES = 8
 
 
@@ -47,10 +47,7 @@ class Proofs:
         self._tries: Counter[str] = Counter()
 
     def prove(self, result: Result) -> None:
-        """What is new in the engine that ran last, unless the result has its effect already.
-
-        This may start other engines.
-        """
+        """Prove the last engine's features, if not yet proven. This may start other engines."""
         engine = self._engine
         if not engine.build.has_core_process:
             return
@@ -72,7 +69,7 @@ class Proofs:
                 self._settle(result, effect, trial)
 
     def prove_for(self, done: Replay) -> None:
-        """Only a clean replay rests on the probes' silence."""
+        """Only a replay with no finding needs proof that the probes work."""
         if not done.result.findings:
             start_for(self._engine, done.trace)
             self.prove(done.result)

@@ -1,4 +1,4 @@
-"""From a sighting to what a report shows: a short trace that CUDA accepts, its needs and impact."""
+"""Shrink a finding, lift it to sizes that CUDA accepts, and measure its needs and impact."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -24,7 +24,7 @@ def reduce(
     seconds: float,
     condition: Condition | None = None,
 ) -> Losses:
-    """In place. Returns each time that the engine's process was lost meanwhile."""
+    """Changes `finding` in place. Returns the engine crashes that were met meanwhile."""
     if (sim := engine.rehearsal()) and _replays(sim, finding):
         draft = replace(finding)
         _on(sim, draft, pinned, seconds, condition)
@@ -37,7 +37,7 @@ def reduce(
 def to_deployment(
     engine: SupervisedEngine, finding: Finding, sizes: Settings, seconds: float
 ) -> None:
-    """In place: its trace gets each of these sizes with which it still shows."""
+    """Give the finding's trace each of these sizes with which it still shows."""
     lifted = finding.trace
     with suppress(NotTried), engine.throwaway():
         engine.fix(edits_of(finding.resembles))
@@ -63,7 +63,7 @@ def _on(
     seconds: float,
     condition: Condition | None,
 ) -> Losses:
-    """Under the fixes that it outlived, or it might shrink into the known bug."""
+    """Runs with the fixes that did not remove it, so that it cannot shrink into a known bug."""
     whole = replace(finding)
     with engine.throwaway():
         engine.fix(edits_of(finding.resembles))

@@ -1,4 +1,4 @@
-"""Whose the findings of one replay are."""
+"""Classify the findings of one replay: known or new, and pre-existing or introduced."""
 
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ _NEEDS_SECONDS, _WEIGHING_SECONDS = 10.0, 5.0
 
 
 def judge(engine: SupervisedEngine, done: Replay, known: Known, only: list[Finding]) -> None:
-    """Tell which of these are known. What follows from a finding is known if that is."""
+    """Mark which findings in `only` are known. One that follows from a known one is known too."""
     roots = [finding for finding in only if not finding.follows]
     with engine.throwaway():
         judge = Judge(engine, known)
@@ -70,7 +70,7 @@ def compare(baseline: Baseline, done: Replay, name: str) -> None:
 def of_refusal(
     baseline: Baseline, engine: SupervisedEngine, trace: Trace, refusal: SettingsRefused
 ) -> Replay:
-    """In place of a replay that this has ended. It is raised again unless it is a finding."""
+    """The result of a replay whose settings were refused. Re-raises unless that is a finding."""
     trace = replace(trace, model=engine.setup.model)
     if not (finding := baseline.finding_of(refusal, trace)):
         raise refusal

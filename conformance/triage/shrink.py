@@ -26,7 +26,7 @@ from conformance.triage.halving import halved
 from conformance.triage.needs import SIZES, without_setting
 
 NOT_AGAIN = "did not show again when its trace was replayed"
-# What a trace must be besides, such as one that the baseline passes.
+# A further requirement on a shrunk trace, such as that the baseline passes it.
 Condition = Callable[[Trace], bool]
 
 
@@ -42,10 +42,10 @@ def shrink(
     halves: bool = False,
     condition: Condition | None = None,
 ) -> list[tuple[Sighting, Trace]]:
-    """Improve `finding` in place, so that an interrupt loses nothing that was gained.
+    """Shrink `finding` in place, so that an interrupt keeps the progress made.
 
-    With `halves`, a large engine's sizes come down first, pinned or not.
-    Returns each time that the engine's process was lost meanwhile, unless the finding is that.
+    With `halves`, a large engine's sizes are halved first, pinned or not. Returns the engine
+    crashes that were met meanwhile, unless the finding is itself such a crash.
     """
     if not seconds:
         return []
@@ -87,7 +87,7 @@ class Shrinker:
         while True:
             before = finding.trace
             for variants in simpler.PASSES:
-                # After a gain, go on from the same place. The next round revisits the rest.
+                # After a success, go on from the same index. The next round revisits the rest.
                 place = 0
                 while (
                     ops := next(islice(variants(finding.trace.ops), place, None), None)
@@ -135,11 +135,11 @@ class Shrinker:
         self._tried.add(repr(trace))
         try:
             start_for(self._engine, trace)
-            # One more replay of a crash, for its rows alone, would cost a new engine.
+            # Record a crash's timeline now, since another replay would need a new engine.
             is_crash = finding.signature.invariant == "no-crash"
             run = RemoteRun(self._engine, rows=timeline.while_small if is_crash else None)
             run.play(trace.ops, until=finding.signature)
-            # Where the operations showed it by themselves, they must go on doing so.
+            # If the finding showed without a drain, a shrunk trace must not need one.
             if (drains or finding.needs_drain) and finding.signature not in run.sightings:
                 run.drain(compare_outputs=finding.signature.invariant == "output-isolation")
         except CRASHES as crash:

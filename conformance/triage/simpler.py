@@ -1,4 +1,4 @@
-"""Simpler variants of a list of operations, boldest first."""
+"""The shrinker's passes: simpler variants of a list of operations, the largest cuts first."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -50,7 +50,7 @@ def _without_runs(size: int) -> Callable[[Ops], Iterator[Ops]]:
 
 
 def _with_other_ops(ops: Ops) -> Iterator[Ops]:
-    """Steps for a finish, or moved on, so that they merge; and one burst for two adds."""
+    """Replace a finish by steps, move steps so that they merge, or join two adds into a burst."""
     for index, op in enumerate(ops):
         before, after = ops[:index], ops[index + 1 :]
         candidates: list[Ops] = []

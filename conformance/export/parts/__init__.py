@@ -1,1 +1,1 @@
-"""What scripts and tests are cut from. `export.assemble` says how."""
+"""The modules from which `export.assemble` builds exported scripts and tests."""

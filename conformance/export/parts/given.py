@@ -1,4 +1,4 @@
-"""What `export` knows as it writes a file. The values are its to give."""
+"""The constants whose values `export` supplies when it writes a file."""
 
 from collections.abc import Collection
 from typing import Any

@@ -1,4 +1,4 @@
-"""What a check or `export` defines, for a driver to call. `run` is the driver."""
+"""The functions that a check or `export` defines, and a driver calls with itself as `run`."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

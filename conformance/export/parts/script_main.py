@@ -1,4 +1,4 @@
-"""Run a short script's scenario, and say what came of it."""
+"""A short script's `main`: run the scenario, and print FAIL, PASS or CANNOT TELL."""
 
 import sys
 import tempfile

@@ -1,4 +1,4 @@
-"""What checks and drivers share."""
+"""Helpers that the exported checks and drivers share."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,7 @@
-"""Which of the names in table.toml the vLLM in this process has.
+"""Tell which of the private names in table.toml the vLLM in this process has.
 
-Ask here, and never an object: a name that a build has lost would pass for one that its release
-never had. A build that has lost one starts no engine.
+Use `has`, and never `hasattr`: that would take a name that a build has lost for one that its
+release never had. A build that has lost a name is refused before any engine starts.
 """
 
 import json
@@ -19,7 +19,7 @@ from conformance.probes.names.outlines import Sources
 from conformance.probes.names.survey import Rename, Subject, Survey, survey
 from conformance.probes.names.table import OWNERS
 
-# A spawned process, as on a GPU, has nothing else from its parent.
+# Passed in the environment, since a spawned process (as on a GPU) inherits nothing else.
 RENAMES_VARIABLE, VERSION_VARIABLE = "VLLM_CONFORMANCE_RENAMES", "VLLM_CONFORMANCE_TREE_VERSION"
 _NAMES = frozenset(f"{key}.{name}" for key, owner in OWNERS.items() for name in owner.uses)
 
@@ -76,7 +76,7 @@ def after_a_patch() -> None:
 
 
 def has(name: str) -> bool:
-    """As `OWNER.NAME`, by the table's section and its own name for it."""
+    """`name` is `OWNER.NAME`: a section of table.toml, and a name listed in it."""
     assert name in _NAMES, f"{name} is not in the table of names"
     return name in current().present
 
@@ -87,7 +87,7 @@ def whichever(owner: str, *names: str) -> str:
 
 
 def is_exactly(thing: object, owner: str) -> bool:
-    """Of that very class, and of no subclass."""
+    """Whether `thing` is an instance of that class itself, and not of a subclass."""
     place, kind = current().places.get(owner), type(thing)
     return str(place) == f"{kind.__module__}.{kind.__qualname__}"
 

@@ -1,4 +1,4 @@
-"""What a class or a module of vLLM's has in memory, where a patch may have changed it."""
+"""Read the members of vLLM's classes and modules from memory, where a patch may change them."""
 
 import ast
 import dis
@@ -27,7 +27,7 @@ _NOT_VLLMS = ("builtins", "abc", "enum", "typing", "msgspec", "torch")
 
 
 class Loaded:
-    """Make it before the first patch. It then knows what the patches have touched."""
+    """Create it before the first patch is applied. It can then tell what patches have changed."""
 
     def __init__(
         self, files: Sources, places: list[Place], text_of: Callable[[CodeType], str | None]
@@ -36,7 +36,7 @@ class Loaded:
         self._before = {place: _state(found) for place in places if (found := _find(place))}
 
     def has_changed(self, place: Place) -> bool:
-        """One that a patch was the first to import may have."""
+        """A module that a patch was the first to import counts as changed."""
         if f"vllm.{place.module}" not in sys.modules:
             return False
         found, before = _find(place), self._before.get(place)
@@ -54,7 +54,7 @@ class Loaded:
             return None
         members: Members = {}
         if not place.cls:
-            # One that is imported only when it is needed is not yet an attribute.
+            # A lazily imported submodule is not yet an attribute.
             members = dict.fromkeys((*dir(found), *self._files.submodules(place.module)))
         for holder in reversed(_holders(found)):
             members = dict.fromkeys(vars(holder).get("__annotations__", ())) | members
@@ -81,7 +81,7 @@ class Loaded:
         if node := text and _definitions(text).get((code.co_name, code.co_firstlineno)):
             own = texts_of([node])[code.co_name]
             return own.replace(f"def {code.co_name}(", f"def {name}(", 1)
-        # Nothing is known of how it uses its names, so it matches no text that is known.
+        # Its source is unknown, so return a text that matches no real one.
         return "\n".join(f"unread self.{each}" for each in code.co_names if "__" not in name)
 
 
@@ -115,7 +115,7 @@ def _state(found: Any) -> dict[tuple[int, str], object]:
 
 
 def _functions(name: str, value: object) -> Iterator[FunctionType]:
-    """Behind their decorators. One that a patch has wrapped comes before its wrapper."""
+    """The functions behind an attribute, undecorated. A patch's wrapper follows its original."""
     kind = type(value)
     if issubclass(kind, property):
         wrapped = [getattr(value, each) for each in ("fget", "fset")]
@@ -161,7 +161,7 @@ def _assigned_by(code: CodeType) -> tuple[str, ...]:
     if dis.opmap["STORE_ATTR"] in code.co_code[::2]:
         steps = (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
         for load, store in pairwise(steps):
-            # Some Pythons load two variables at once.
+            # Newer Pythons load two variables in one instruction.
             owner = load.argval[-1] if type(load.argval) is tuple and load.argval else load.argval
             if store.opname == "STORE_ATTR" and owner == "self":
                 names.append(store.argval)

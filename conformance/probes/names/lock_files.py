@@ -1,4 +1,4 @@
-"""What each supported release has of the table's names. locks/ has a generated file for each."""
+"""Read and write the lock files, which record the names of table.toml that each release has."""
 
 import re
 import textwrap
@@ -17,12 +17,12 @@ _RELEASE = re.compile(r"([0-9]+)\.([0-9]+)\.([0-9]+)(.*)")
 
 
 class Entry(NamedTuple):
-    """Of one class or module."""
+    """What a release has and lacks of one class or module."""
 
     place: Place
     has: Members
     lacks: frozenset[str]
-    # While the files that it was read from have this digest, they need not be read again.
+    # If a build's source files have this digest, the entry holds without parsing them.
     digest: str = ""
     other_modules: tuple[str, ...] = ()
 
@@ -30,11 +30,11 @@ class Entry(NamedTuple):
 class Lock(NamedTuple):
     version: str
     entries: dict[str, Entry]
-    cache_classes: dict[str, str]  # each with the one that it derives from
+    cache_classes: dict[str, str]  # each class and its base
 
 
 def locate(sources: Sources, place: Place, base: Sources | None = None) -> Outline | None:
-    """A class that has left its module is looked for in those where `base` has none so named."""
+    """If a class has moved, look in the nearest module that newly defines one of that name."""
     if (outline := sources.outline(place)) or not place.cls:
         return outline
     outermost, home = place.cls.partition(".")[0], place.module.replace(".", "/")
@@ -98,7 +98,7 @@ def versions() -> list[str]:
 
 
 def _order(version: str) -> tuple[int, ...]:
-    """Empty for one that says nothing. `packaging` is not to be had where vLLM runs."""
+    """Empty if it names no release. `packaging` may be missing where vLLM runs."""
     if not (parts := _RELEASE.fullmatch(version.partition("+")[0])):
         return ()
     numbers, rest = tuple(map(int, parts.groups()[:3])), parts[4]
@@ -111,7 +111,7 @@ def says_nothing(version: str) -> bool:
 
 
 def around(release: str, own: str) -> tuple[Lock | None, Lock | None]:
-    """The lock of a build's base release. If its own version is not that, the next one that way."""
+    """The base release's lock and, if the build lies between two releases, the other one's."""
     known = versions()
     if not (earlier := [each for each in known if _order(each) <= _order(release)]):
         return None, None

@@ -1,4 +1,4 @@
-"""What a class or a module of vLLM's has, read from its source. Nothing is imported."""
+"""Read the members of vLLM's classes and modules from their source, without importing them."""
 
 import ast
 import hashlib
@@ -13,8 +13,8 @@ from typing import NamedTuple
 from conformance.probes.names.table import Place
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
-Parameters = tuple[str, ...]  # with "*" before those that only a keyword gives
-Members = dict[str, Parameters | None]  # None for what is not called
+Parameters = tuple[str, ...]  # with "*" before the keyword-only ones
+Members = dict[str, Parameters | None]  # None for a member that is not a function
 
 _VERSION = re.compile(r"""^__version__\b.*?['"]([^'"]+)""", re.MULTILINE)
 _CLASS = re.compile(r"^class (\w+)\(([^)]*)\)", re.MULTILINE)
@@ -24,9 +24,9 @@ _PROPERTIES = ("property", "cached_property", "setter")
 
 class Outline(NamedTuple):
     place: Place  # where it is defined
-    members: Members  # with those that it inherits, and those that its methods assign
+    members: Members  # including inherited ones, and attributes that its methods assign
     lineage: tuple[Place, ...]  # itself, and its bases
-    # Each function's text, and under "" the other statements. There is a statement to a line.
+    # Each function's source, one statement per line. The key "" has the other statements.
     texts: Callable[[], dict[str, str]]
 
 
@@ -45,13 +45,13 @@ class Sources:
 
     def outline(self, place: Place) -> Outline | None:
         if place not in self._outlines:
-            # Imports may go round in a circle.
+            # Stored first, so that circular imports end the recursion.
             self._outlines[place] = None
             self._outlines[place] = self._class(place) if place.cls else self._module(place)
         return self._outlines[place]
 
     def digest(self, place: Place, others: Iterable[str]) -> str:
-        """Of all that an outline is read from: its own module, and those of its bases."""
+        """A hash of the files that an outline is read from: its module, and its bases' modules."""
         digest = hashlib.sha256()
         for module in (place.module, *others):
             digest.update(self._read(module) or b"")
@@ -68,7 +68,7 @@ class Sources:
         return {module for module, text in self._all_files().items() if definition.search(text)}
 
     def cache_classes(self) -> dict[str, str]:
-        """Each kind of cache manager and of spec, with the one that it derives from."""
+        """Every subclass of the cache manager and of `KVCacheSpec`, and its base class."""
         found = [each for text in self._all_files().values() for each in _CLASS.findall(text)]
         kinds = dict.fromkeys(_CACHE_ROOTS, "")
         while more := {
@@ -137,7 +137,7 @@ class Sources:
         return Outline(place, members, lineage, texts)
 
     def _origin(self, module: str, dotted: str) -> Place:
-        """Where this module takes the class from."""
+        """Where a class that this module names is defined, following its imports."""
         first, dot, rest = dotted.partition(".")
         for each in self._body(module) or ():
             if not isinstance(each, ast.ImportFrom):
@@ -155,7 +155,7 @@ class Sources:
 
 
 def _flat(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """With what is defined under a condition."""
+    """The statements, including those inside `if` and `try`."""
     for each in body:
         if isinstance(each, ast.If | ast.Try):
             yield from _flat([*each.body, *each.orelse])
@@ -199,7 +199,7 @@ def _assigned_in(body: list[ast.stmt]) -> Iterator[str]:
 
 
 def texts_of(body: Iterable[ast.stmt]) -> dict[str, str]:
-    """The same code gives the same texts, whatever its layout, comments and docstrings."""
+    """Each definition's source, normalised for layout, comments and docstrings."""
     parts = []
     for each in body:
         for node in ast.walk(each):

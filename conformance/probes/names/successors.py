@@ -1,7 +1,7 @@
-"""Which of a build's new names have taken the place of those that its base had.
+"""Detect which members of a vLLM class or module a build has renamed from its base release.
 
-A rename is certain if the new name stands in just the statements that the old one stood in, or if
-its function is word for word the old one's. Anything less is a guess, for the user to confirm.
+A rename is certain if the new name appears in exactly the statements that the old one did, or if
+its function's body is the same. Anything less is a guess, which the user must confirm.
 """
 
 import re
@@ -12,26 +12,26 @@ from typing import NamedTuple
 from conformance.probes.names.outlines import Outline
 
 _WORD = re.compile(r"\w+")
-# Of names, and of functions' texts.
+# The least similarity, of two names or two functions, that supports a guess.
 _ALIKE = 0.6
 
 
 class Successors(NamedTuple):
     certain: dict[str, str]  # by the old name
     likely: dict[str, str]
-    split_from: dict[str, str]  # each new function that a single other one calls, and that one
+    split_from: dict[str, str]  # each new function that has one caller, and that caller
 
 
 class _Traces(NamedTuple):
-    """Of one name, with every changed name struck out."""
+    """Where and how one name is used, with every changed name masked."""
 
     statements: Counter[str]
     function: list[str]
-    place: tuple[str, int]  # the last name before it that has stayed, and how far back that is
+    place: tuple[str, int]  # the nearest unchanged member before it, and its distance
 
 
 def compare(base: Outline, build: Outline, changed: set[str]) -> Successors:
-    """`changed` has the names that came or went anywhere, since a statement may hold several."""
+    """`changed` has every name added or removed anywhere, since a statement may use several."""
     gone = _traces(base, build, changed)
     new = _traces(build, base, changed)
     pairs = [(old, name) for old in gone for name in new]
@@ -60,7 +60,7 @@ def _use_of(name: str, outline: Outline) -> re.Pattern[str]:
 
 
 def _traces(own: Outline, other: Outline, changed: set[str]) -> dict[str, _Traces]:
-    """Of each name that the other lacks."""
+    """The uses of each member of `own` that `other` lacks."""
 
     def struck(line: str, use: re.Pattern[str]) -> str:
         marked = use.sub("@", line).strip()
@@ -82,14 +82,14 @@ def _traces(own: Outline, other: Outline, changed: set[str]) -> dict[str, _Trace
 
 
 def _is_same(old: _Traces, new: _Traces) -> bool:
-    # A lone definition, or a function of one line, may well be some other one.
+    # A single statement, or a function of one line, could match by chance.
     if old.statements.total() > 1 and old.statements == new.statements:
         return True
     return len(old.function) > 2 and old.function == new.function
 
 
 def _likeness(old_name: str, old: _Traces, new_name: str, new: _Traces) -> float:
-    """0 if nothing speaks for it."""
+    """A score for this rename. 0 if there is no sign of it."""
     every = (old.statements | new.statements).total()
     shared = (old.statements & new.statements).total() / (every or 1)
     spelling = SequenceMatcher(None, old_name, new_name).ratio()

@@ -1,4 +1,4 @@
-"""Hold a build against the lock of its base release: what it has, has renamed, and has lost."""
+"""Compare a build with its base release's lock: which private names it has, renamed or lost."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from conformance.probes.names.lock_files import Entry, Lock
 from conformance.probes.names.outlines import Members, Outline, Parameters, Sources
 from conformance.probes.names.table import OWNERS, Place, Use
 
-# In place of a new name, it says that the build is meant to lack the old one.
+# As the new name in `--rename`, it says that the old one was removed on purpose.
 REMOVED = "-"
 
 
@@ -32,10 +32,10 @@ class Lost(NamedTuple):
 
 
 class Subject(NamedTuple):
-    """A build, and what there is to compare it with."""
+    """A build's source, and the base release and locks to compare it with."""
 
     files: Sources
-    base: Sources  # a tree's release. Any other build has only its own files
+    base: Sources  # for a source tree, its release; otherwise the same as `files`
     lock: Lock | None
     next_lock: Lock | None  # for a build between two releases
     given: Sequence[Rename]
@@ -46,11 +46,11 @@ class Survey:
     places: dict[str, Place] = field(default_factory=dict)
     present: set[str] = field(default_factory=set)  # as OWNER.NAME, by the table's names
     lost: list[Lost] = field(default_factory=list)
-    followed: list[Rename] = field(default_factory=list)  # with no word from the user
+    followed: list[Rename] = field(default_factory=list)  # detected without a `--rename`
     notes: list[str] = field(default_factory=list)
-    # What the base calls each renamed member, and the function that each new one was split from.
+    # The base's name for each renamed member, and for the caller of each split-off function.
     old_names: dict[str, str] = field(default_factory=dict)
-    # By a method's name and its parameters: those of the base, each with its name here, if any.
+    # For a method and its parameters here: each parameter of the base, and its name here.
     parameters: dict[tuple[str, Parameters], dict[str, str | None]] = field(default_factory=dict)
 
 
@@ -97,14 +97,14 @@ class _Surveyor:
             return False
         if not (loaded and loaded.has_changed(place)):
             return True
-        # Most patches change what a function does, and no more.
+        # Most patches change only function bodies, which leaves the lock valid.
         now = loaded.outline(place)
         if not now or loaded.has_new_functions(place) or entry.lacks & now.members.keys():
             return False
         return all(now.members.get(name, False) == each for name, each in entry.has.items())
 
     def _outline(self, key: str, entry: Entry) -> Outline | None:
-        """If the class or module itself is lost, that stands for all of its names."""
+        """The owner's outline. A lost class or module is reported once, not for each member."""
         files, base, place = self._subject.files, self._subject.base, entry.place
         outline = lock_files.locate(files, place, base if base is not files else None)
         module, guess = Place(place.module), None
@@ -142,7 +142,7 @@ class _Surveyor:
                 self._compare_parameters(outline, name, now, entry.has)
             elif name in entry.has:
                 others = outline.members.keys() - OWNERS[key].uses.keys()
-                # With no base to say which names are new, only their spelling is left to go by.
+                # With no base to tell which names are new, guess by spelling alone.
                 alike = get_close_matches(name, others, 1) if base is outline else []
                 guess = (found.certain | found.likely).get(name) or next(iter(alike), None)
                 lost = Lost(str(outline.place), name, use, guess)
@@ -176,7 +176,7 @@ class _Surveyor:
                 f"{lost.owner}.{lost.name} was removed, so this is unchecked: {lost.use.unchecked}"
             )
         else:
-            # A class may also be one of its module's names, and is then never followed.
+            # A class may also be listed among its module's names. Report it once.
             others = [each for each in self._found.lost if each[:2] != lost[:2]]
             self._found.lost = [*others, lost]
 

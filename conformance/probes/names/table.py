@@ -1,4 +1,4 @@
-"""The names of vLLM's that we use, as table.toml lists them."""
+"""Read table.toml, which lists every private name of vLLM's that we use."""
 
 import tomllib
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Use(NamedTuple):
-    unchecked: str  # without the name
+    unchecked: str  # what cannot be checked without the name
     can_follow: bool
 
 
