@@ -11,7 +11,7 @@ _LATER_THAN_ANY = "999"
 _DESCRIBED = re.compile(r"(.+?)(?:-([0-9]+)-g[0-9a-f]+)?(?:-dirty)?")
 
 
-def understood(given: str) -> Version | None:
+def parse_version(given: str) -> Version | None:
     """Parse a version from pip or `git describe`. None for "dev", or a clone with no tags."""
     described = _DESCRIBED.fullmatch(given.strip())
     try:
@@ -26,7 +26,7 @@ def understood(given: str) -> Version | None:
 
 def releases_near(given: str) -> tuple[str, ...]:
     """The releases whose bugs a build may have: itself, or those on either side, oldest first."""
-    if (version := understood(given)) is None:
+    if (version := parse_version(given)) is None:
         return (_LATER_THAN_ANY,)
     if not version.is_prerelease:
         return (version.public,)

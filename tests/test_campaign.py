@@ -15,7 +15,7 @@ import pytest
 
 from conformance.campaign import cluster
 from conformance.campaign.fuzz import Campaign
-from conformance.campaign.messages import Order
+from conformance.campaign.messages import ShardTask
 from conformance.cli.report import exit_status
 from conformance.process.supervisor.supervised import PATCH_VARIABLE
 from conformance.releases.catalog import release_for
@@ -171,7 +171,7 @@ def test_a_killed_engine_and_a_killed_shard_are_ours_and_are_replaced(tmp_path):
 
 @pytest.mark.vllm
 def test_a_frozen_shard_is_ended(tmp_path, monkeypatch):
-    order = Order(inf, 1, release_for("0.5.2"), "cpu", front="sync")
+    order = ShardTask(inf, 1, release_for("0.5.2"), "cpu", front="sync")
     campaign, frozen, usual = Campaign(order, tmp_path, strict=False), [], cluster.SILENT_SECONDS
 
     def freeze(outcome, _):

@@ -15,7 +15,7 @@ from filelock import FileLock
 from conformance.campaign.folder import Folder
 from conformance.campaign.fuzz import Campaign
 from conformance.campaign.merge import merged
-from conformance.campaign.messages import News, Order
+from conformance.campaign.messages import ShardStatus, ShardTask
 from conformance.campaign.specs import given_specs, local_specs
 from conformance.check.violations import Signature, Violation
 from conformance.errors import BadInput
@@ -77,15 +77,15 @@ def test_an_unjudged_sighting_is_kept_as_such_and_displaces_no_earlier_finding(t
 
 @pytest.mark.parametrize("is_repeatable", [False, True])
 def test_with_a_seed_no_shard_hears_what_another_has_kept(tmp_path, monkeypatch, is_repeatable):
-    def cluster_of(shards, on_news):
+    def cluster_of(shards, on_status):
         entry = Mock(worth=1, trace=finding().trace)
-        shards[0].hear(News(1, result=outcome().result, new_entries=[entry]))
-        cluster.run = lambda: on_news(shards[0])
+        shards[0].update(ShardStatus(1, result=outcome().result, new_entries=[entry]))
+        cluster.run = lambda: on_status(shards[0])
         return cluster
 
     cluster = Mock()
     monkeypatch.setattr("conformance.campaign.fuzz.Cluster", cluster_of)
-    campaign = Campaign(Order(60, 1), tmp_path, strict=False, is_repeatable=is_repeatable)
+    campaign = Campaign(ShardTask(60, 1), tmp_path, strict=False, is_repeatable=is_repeatable)
     campaign.run([("popen", "sim")] * 2, print, Mock())
     assert cluster.tell_others.called != is_repeatable
 
@@ -172,7 +172,7 @@ def test_a_run_that_gets_nowhere_leaves_no_earlier_verdict(tmp_path, monkeypatch
     with monkeypatch.context() as disk:
         if is_disk_full:
             disk.setattr(os, "fsync", sync)
-        Campaign(Order(60, 1), tmp_path, strict=False)
+        Campaign(ShardTask(60, 1), tmp_path, strict=False)
     assert Folder(tmp_path).latest().status == "Incomplete"
     assert [path.name for path in tmp_path.iterdir() if "assed" in path.read_text()] in (
         [],

@@ -12,14 +12,14 @@ from queue import Empty, SimpleQueue
 
 import execnet
 
-from conformance.campaign.messages import News, Order
+from conformance.campaign.messages import ShardStatus, ShardTask
 from conformance.campaign.shards import Shard
 from conformance.errors import EngineError
 
 # A shard reports every second, even while it waits for its engine, but not while it installs.
 SILENT_SECONDS = 180
 _CONNECT_SECONDS = 600
-_LEAVE_SECONDS = 20.0
+_EXIT_SECONDS = 20.0
 _LISTENING_SECONDS = 2
 # pytest-xdist's working folder on a remote host, so that a `--tx` spec means the same to both.
 _REMOTE_FOLDER = "pyexecnetcache"
@@ -30,7 +30,7 @@ from conformance.campaign.shard_process import serve
 serve(channel)
 """
 
-_Heard = News | EngineError | None  # None: the process or its connection has ended
+_Received = ShardStatus | EngineError | None  # None: the process or its connection has ended
 
 
 class _Link:
@@ -43,22 +43,22 @@ class _Link:
         self._specs, self._inbox = specs, inbox
         self._group = execnet.Group(execmodel="main_thread_only")
         self._channel: execnet.Channel | None = None
-        threading.Thread(target=self._listen, args=(shard.next_order(),), daemon=True).start()
+        threading.Thread(target=self._listen, args=(shard.next_task(),), daemon=True).start()
 
     def send(self, message: str | bytes) -> None:
         if self._channel:
             with suppress(OSError):
                 self._channel.send(message)
 
-    def hang_up(self) -> None:
+    def close_channel(self) -> None:
         if self._channel:
             with suppress(OSError):
                 self._channel.close()
 
-    def close(self, patience: float) -> None:
-        self._group.terminate(patience)
+    def close(self, timeout: float) -> None:
+        self._group.terminate(timeout)
 
-    def end_silent(self, pid: int) -> None:
+    def kill_unresponsive(self, pid: int) -> None:
         spec = execnet.XSpec(self.shard.spec)
         if spec.popen and not spec.via:
             with suppress(OSError):
@@ -67,32 +67,32 @@ class _Link:
                 time.sleep(1)
                 os.kill(pid, signal.SIGKILL)
 
-    def _listen(self, order: Order) -> None:
-        failure, has_spoken = None, False
+    def _listen(self, task: ShardTask) -> None:
+        failure, has_sent = None, False
         try:
-            channel = self._start(order)
+            channel = self._start(task)
         except Exception as error:  # noqa: BLE001 - execnet passes on whatever the system raised
             failure = EngineError(f"it cannot be reached: {type(error).__name__}: {error}")
         else:
             try:
                 for message in channel:
-                    has_spoken = True
+                    has_sent = True
                     self._inbox.put((self, pickle.loads(message)))
             except execnet.RemoteError as error:
-                if not has_spoken:
+                if not has_sent:
                     failure = EngineError(f"is vllm-conformance installed there?\n{error}")
             except Exception as error:  # noqa: BLE001 - unpickling can raise anything
                 failure = EngineError(f"is the same vllm-conformance installed there? {error!r}")
         self._inbox.put((self, failure))
 
-    def _start(self, order: Order) -> execnet.Channel:
+    def _start(self, task: ShardTask) -> execnet.Channel:
         gateway = self._gateway(execnet.XSpec(self.shard.spec))
         channel = gateway.remote_exec(_START)
         # If the process has already ended, it is reported as lost, not as unreachable.
         with suppress(OSError):
             is_here = gateway.spec.popen and not gateway.spec.via
             channel.send(pickle.dumps(sys.path if is_here else None))
-            channel.send(pickle.dumps(order))
+            channel.send(pickle.dumps(task))
         self._channel = channel
         return channel
 
@@ -106,9 +106,9 @@ class _Link:
 
 
 class Cluster:
-    def __init__(self, shards: Sequence[Shard], on_news: Callable[[Shard], None]) -> None:
-        self._shards, self._on_news = shards, on_news
-        self._inbox: SimpleQueue[tuple[_Link, _Heard]] = SimpleQueue()
+    def __init__(self, shards: Sequence[Shard], on_status: Callable[[Shard], None]) -> None:
+        self._shards, self._on_status = shards, on_status
+        self._inbox: SimpleQueue[tuple[_Link, _Received]] = SimpleQueue()
         self._links: list[_Link] = []
 
     def run(self) -> None:
@@ -118,27 +118,27 @@ class Cluster:
             next_second = time.monotonic() + 1
             while self._links:
                 with suppress(Empty):
-                    self._hear(*self._inbox.get(timeout=1))
+                    self._receive(*self._inbox.get(timeout=1))
                 # Time spent suspended counts as one second, so it makes no shard look silent.
                 if time.monotonic() >= next_second:
                     self._count_a_second()
                     next_second = time.monotonic() + 1
         finally:
             for link in self._links:
-                link.hang_up()
+                link.close_channel()
             for link in self._links:
-                link.close(_LEAVE_SECONDS)
+                link.close(_EXIT_SECONDS)
 
     def ask_to_stop(self) -> None:
         for link in self._links:
             link.send("stop")
 
-    def tell_others(self, shard: Shard, what: object) -> None:
+    def send_to_others(self, shard: Shard, what: object) -> None:
         for link in self._links:
             # A process that has stopped reading would block the sender too.
             if (
                 link.shard is not shard
-                and link.shard.news
+                and link.shard.status
                 and link.silent_seconds < _LISTENING_SECONDS
             ):
                 link.send(pickle.dumps(what))
@@ -146,29 +146,29 @@ class Cluster:
     def _connect(self, shard: Shard) -> None:
         self._links.append(_Link(shard, [each.spec for each in self._shards], self._inbox))
 
-    def _hear(self, link: _Link, heard: _Heard) -> None:
+    def _receive(self, link: _Link, received: _Received) -> None:
         shard = link.shard
         if link not in self._links:
             return
-        if isinstance(heard, News):
+        if isinstance(received, ShardStatus):
             link.silent_seconds = 0
-            shard.hear(heard)
-            self._on_news(shard)
+            shard.update(received)
+            self._on_status(shard)
             return
-        if heard:
-            shard.give_up(heard)
+        if received:
+            shard.give_up(received)
         elif not shard.is_done:
             shard.lose_process("exit", link.silent_seconds)
         self._replace(link)
 
     def _count_a_second(self) -> None:
         for link in list(self._links):
-            shard, news = link.shard, link.shard.news
-            if news and news.activity == "starting":
+            shard, status = link.shard, link.shard.status
+            if status and status.activity == "starting":
                 continue
             link.silent_seconds += 1
-            if news and link.silent_seconds >= SILENT_SECONDS:
-                link.end_silent(news.pid)
+            if status and link.silent_seconds >= SILENT_SECONDS:
+                link.kill_unresponsive(status.pid)
                 if not shard.is_done:
                     shard.lose_process("hang", link.silent_seconds)
                 self._replace(link)
@@ -178,6 +178,6 @@ class Cluster:
 
     def _replace(self, link: _Link) -> None:
         self._links.remove(link)
-        link.close(patience=2)
+        link.close(timeout=2)
         if not link.shard.is_done:
             self._connect(link.shard)

@@ -65,10 +65,10 @@ class Folder:
                 continue
             entry = _Entry(path.name, len(trace.ops), _date_of(path), False)
             entry = index.get(signature, entry)._replace(file=path.name, ops=entry.ops)
-            rival = self._earlier.get(signature)
-            if rival is None or (path.name not in indexed, entry.length) < (
-                rival[0].file not in indexed,
-                rival[0].length,
+            other = self._earlier.get(signature)
+            if other is None or (path.name not in indexed, entry.length) < (
+                other[0].file not in indexed,
+                other[0].length,
             ):
                 self._earlier[signature] = (entry, trace)
         return [(self.path / entry.file, trace) for entry, trace in self._earlier.values()]
@@ -139,10 +139,10 @@ class Folder:
             return other if (self.path / other.file).exists() else ours
         # An earlier, shorter trace that this run replayed no longer shows the finding.
         path = self.path / other.file
-        stands = other.length < ours.length and path not in replayed and path.exists()
+        keeps_other = other.length < ours.length and path not in replayed and path.exists()
         if other.was_known and finding.is_new and finding.evidence:
             return ours
-        return (other if stands else ours)._replace(since=other.since, was_known=known)
+        return (other if keeps_other else ours)._replace(since=other.since, was_known=known)
 
     def _gone(self, shown: Collection[Signature], replayed: Collection[Path]) -> list[Finding]:
         return [

@@ -10,7 +10,7 @@ from conformance.campaign import corpus_folder
 from conformance.campaign.cluster import Cluster
 from conformance.campaign.folder import Folder
 from conformance.campaign.merge import merged
-from conformance.campaign.messages import Order
+from conformance.campaign.messages import ShardTask
 from conformance.campaign.shards import Shard
 from conformance.errors import BadInput, EngineError
 from conformance.findings.results import Outcome, Result, now
@@ -27,7 +27,7 @@ _UNFINISHED = "it was still running, or was killed"
 class Campaign:
     def __init__(
         self,
-        order: Order,
+        task: ShardTask,
         folder: Path,
         strict: bool,
         extra_settings: Collection[str] = (),
@@ -36,7 +36,7 @@ class Campaign:
         """In a repeatable run, no shard gets the corpus of earlier runs or of other shards."""
         self._is_repeatable = is_repeatable
         self.outcome: Outcome | None = None
-        self._order, self._strict = order, strict
+        self._task, self._strict = task, strict
         self._folder = Folder(folder)
         self._started = now()
         self._shards: list[Shard] = []
@@ -44,13 +44,13 @@ class Campaign:
         self._said: set[str] = set()
         self._saved: object = None
         self._save_due = 0.0
-        nothing = Result(order.vllm.version if order.vllm else "unknown", order.backend, "no model")
-        self._unfinished = Outcome(nothing, order.seed, self._started, problem=_UNFINISHED)
+        nothing = Result(task.vllm.version if task.vllm else "unknown", task.backend, "no model")
+        self._unfinished = Outcome(nothing, task.seed, self._started, problem=_UNFINISHED)
         self._folder.begin(self._unfinished)
         self._earlier: list[tuple[Path, Trace]] = []
         for path, trace in self._folder.open(extra_settings):
             # A model that this run did not ask for could take hours to download and load.
-            if trace.model not in (None, *PRESETS, *order.models):
+            if trace.model not in (None, *PRESETS, *task.models):
                 self.notes.append(f"a trace is not replayed: {path}: its model is not this run's")
             elif trace.ops or trace.engine:
                 self._earlier.append((path, trace))
@@ -78,16 +78,16 @@ class Campaign:
         share = -(-len(self._stored) // len(specs))
         for number, (spec, backend) in enumerate(specs):
             earlier = tuple(self._earlier[number :: len(specs)])
-            order = replace(
-                self._order,
+            task = replace(
+                self._task,
                 backend=backend,
                 earlier=earlier,
-                transitions=self._order.transitions / len(specs),
+                transitions=self._task.transitions / len(specs),
                 corpus=tuple(self._stored[number * share : (number + 1) * share]),
-                fixtures=self._order.fixtures[number :: len(specs)],
+                fixtures=self._task.fixtures[number :: len(specs)],
             )
-            self._shards.append(Shard(number, spec, order))
-        self._cluster = Cluster(self._shards, self._heard)
+            self._shards.append(Shard(number, spec, task))
+        self._cluster = Cluster(self._shards, self._on_status)
         problem: str | None = "it was interrupted"
         try:
             self._cluster.run()
@@ -105,7 +105,7 @@ class Campaign:
                 self._folder.begin(replace(self._unfinished, problem=problem))
             # A killed process cannot remove its own crash log.
             for shard in self._shards:
-                shard.journal.remove()
+                shard.crash_log.remove()
         assert outcome
         return outcome
 
@@ -117,61 +117,65 @@ class Campaign:
                 kind = BadInput if isinstance(error, BadInput) else EngineError
                 raise kind(f"shard {shard.number + 1} ({shard.spec}): {error}")
 
-    def _heard(self, shard: Shard) -> None:
-        assert shard.news
-        if shard.news.result:
-            self._releases.add(shard.news.release)
-        if entries := shard.news.new_entries:
+    def _on_status(self, shard: Shard) -> None:
+        assert shard.status
+        if shard.status.result:
+            self._releases.add(shard.status.release)
+        if entries := shard.status.new_entries:
             self._entries = nlargest(
                 corpus_folder.MOST_FROM_A_RUN, self._entries + entries, key=lambda each: each.worth
             )
             if not self._is_repeatable:
-                self._cluster.tell_others(shard, entries)
-        for line in shard.news.lines:
+                self._cluster.send_to_others(shard, entries)
+        for line in shard.status.lines:
             # Several shards may send the same line.
             if line not in self._said:
                 self._said.add(line)
                 self._say(line)
-        if shard.news.error and len(self._shards) > 1 and not all(p.is_done for p in self._shards):
-            first_line = str(shard.news.error).partition("\n")[0]
+        if (
+            shard.status.error
+            and len(self._shards) > 1
+            and not all(p.is_done for p in self._shards)
+        ):
+            first_line = str(shard.status.error).partition("\n")[0]
             self._say(f"Shard {shard.number + 1} has stopped: {first_line}")
         if outcome := self._merge(_UNFINISHED):
             state = [(f.signature, f.trace, f.confirmation) for f in outcome.new]
             if state != self._saved or time.monotonic() >= self._save_due:
                 self._save(outcome, is_last=False)
                 self._saved, self._save_due = state, time.monotonic() + _SAVE_SECONDS
-            self._on_progress(outcome, shard.news.activity)
+            self._on_progress(outcome, shard.status.activity)
             introduced = (f for f in outcome.new if f.status and f.fails(self._strict))
-            if self._order.ends_at_first_failure and any(introduced):
+            if self._task.ends_at_first_failure and any(introduced):
                 self._cluster.ask_to_stop()
 
     def _merge(self, problem: str | None) -> Outcome | None:
         if not (results := [result for shard in self._shards for result in shard.results]):
             return None
-        result, order = merged(results), self._order
+        result, task = merged(results), self._task
         result.seconds = max(shard.seconds for shard in self._shards)
         result.triage_seconds /= len(self._shards)
         result.notes += self.notes
         release = next(iter(self._releases)) if len(self._releases) == 1 else None
-        version = order.assumed_version or results[0].vllm
+        version = task.assumed_version or results[0].vllm
         self.outcome = Outcome(
             result,
-            order.seed,
+            task.seed,
             self._started,
             replay_flags(
                 release,
                 results[0].backend,
-                order.plugins,
+                task.plugins,
                 self._strict,
-                order.hang_seconds,
-                order.assumed_version,
-                order.renames,
-                order.baseline and order.baseline.as_flag,
+                task.hang_seconds,
+                task.assumed_version,
+                task.renames,
+                task.baseline and task.baseline.as_flag,
             ),
             self._strict,
             len(self._shards),
             problem,
-            [] if problem else quiet_entries(version, order.known, result),
+            [] if problem else quiet_entries(version, task.known, result),
         )
         return self.outcome
 

@@ -15,14 +15,14 @@ from conformance.run.record import Record
 from conformance.trace.model import Trace
 
 
-class Journal:
+class CrashLog:
     def __init__(self, name: str) -> None:
         self.folder = Path(tempfile.gettempdir(), f"vllm-conformance-{name}")
         self.log = self.folder / "log"  # the engine server writes it
         self.last_example: Trace | None = None
 
     def __enter__(self) -> Self:
-        self.legacy = self._read() if self.folder.exists() else None
+        self.previous_crash = self._read() if self.folder.exists() else None
         self.folder.mkdir(mode=0o700, exist_ok=True)
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
         self.log.unlink(missing_ok=True)

@@ -12,7 +12,7 @@ from conformance.trace.model import Settings, Trace
 
 
 @dataclass(frozen=True)
-class Order:
+class ShardTask:
     seconds: float
     seed: int
     vllm: Release | None = None
@@ -41,7 +41,7 @@ class Order:
 
 
 @dataclass
-class News:
+class ShardStatus:
     """One process's whole state so far. Each status replaces the one before."""
 
     pid: int
@@ -52,7 +52,7 @@ class News:
     replayed: int = 0  # how many of the task's earlier traces
     unplayable: tuple[int, ...] = ()  # the indices of those that could not run
     # The trace and stacks in the crash log of the process that this one replaces.
-    legacy: tuple[Trace | None, str] | None = None
+    previous_crash: tuple[Trace | None, str] | None = None
     new_entries: list[Entry] = field(default_factory=list)  # corpus entries, each sent once
     error: Exception | None = None
     is_last: bool = False

@@ -12,8 +12,8 @@ from hypothesis.configuration import set_hypothesis_home_dir
 
 from conformance import extensions
 from conformance.campaign.confirm import confirm
-from conformance.campaign.journal import Journal
-from conformance.campaign.messages import News, Order
+from conformance.campaign.journal import CrashLog
+from conformance.campaign.messages import ShardStatus, ShardTask
 from conformance.errors import BadInput, EngineError
 from conformance.process.supervisor.supervised import SupervisedEngine, Target
 from conformance.releases import catalog, choice
@@ -24,7 +24,7 @@ from conformance.trace.write import dumps
 from conformance.triage.baseline import Baseline
 from conformance.triage.known import known_for
 
-_PULSE_SECONDS = 1.0
+_STATUS_SECONDS = 1.0
 
 
 def serve(channel: execnet.Channel) -> None:
@@ -38,88 +38,88 @@ def serve(channel: execnet.Channel) -> None:
 class _ShardProcess:
     def __init__(self, channel: execnet.Channel) -> None:
         self._channel = channel
-        self._news = News(os.getpid())
+        self._status = ShardStatus(os.getpid())
         self._due = 0.0
         self._findings = 0
         self._searching: Search | None = None
         self._is_asked_to_stop = False
 
     def run(self, given: bytes) -> None:
-        self._channel.setcallback(self._hear)
-        journal = None
+        self._channel.setcallback(self._receive)
+        crash_log = None
         try:
-            order: Order = pickle.loads(given)
-            with Journal(order.name) as journal:
-                self._news.legacy = journal.legacy
-                self._tell()
+            task: ShardTask = pickle.loads(given)
+            with CrashLog(task.name) as crash_log:
+                self._status.previous_crash = crash_log.previous_crash
+                self._send_status()
                 # Otherwise Hypothesis would create .hypothesis/ in the user's folder.
-                set_hypothesis_home_dir(journal.folder)
-                if order.seconds > 0 and order.transitions > 0:
-                    self._search(order, journal)
+                set_hypothesis_home_dir(crash_log.folder)
+                if task.seconds > 0 and task.transitions > 0:
+                    self._search(task, crash_log)
         except BadInput as error:
-            self._news.error = error
+            self._status.error = error
         except EngineError as error:
-            self._news.error = EngineError(str(error))
+            self._status.error = EngineError(str(error))
         except Exception:  # noqa: BLE001 - it is the campaign that tells the user
             ours = "this is a fault in vllm-conformance or a plugin, not in vLLM"
-            last = journal.last_example if journal else None
+            last = crash_log.last_example if crash_log else None
             example = f"The last example was:\n{dumps(last)}\n" if last else ""
-            self._news.error = EngineError(f"{example}{traceback.format_exc()}{ours}")
-        self._news.is_last = True
-        self._tell()
+            self._status.error = EngineError(f"{example}{traceback.format_exc()}{ours}")
+        self._status.is_last = True
+        self._send_status()
 
-    def _search(self, order: Order, journal: Journal) -> None:
-        extensions.load(order.plugins)
-        release = choice.choose_for_all(order.vllm, order.models)
-        self._news.release = release.as_flag if release else None
-        like = Target(order.backend, None, order.hang_seconds, order.patch, renames=order.renames)
+    def _search(self, task: ShardTask, crash_log: CrashLog) -> None:
+        extensions.load(task.plugins)
+        release = choice.choose_for_all(task.vllm, task.models)
+        self._status.release = release.as_flag if release else None
+        like = Target(task.backend, None, task.hang_seconds, task.patch, renames=task.renames)
         target = choice.target_for(release, like, self._say)
-        self._news.activity = "loading vLLM"
-        with SupervisedEngine(target, self._pulse, journal.log) as engine:
+        self._status.activity = "loading vLLM"
+        with SupervisedEngine(target, self._send_if_due, crash_log.log) as engine:
             baseline = None
-            if order.baseline:
-                baseline = Baseline(choice.baseline_for(order.baseline, engine, self._say), engine)
-            model, *more_models = choose_models(engine.build, order.models, order.seed)
-            version = order.assumed_version or engine.build.version
+            if task.baseline:
+                baseline = Baseline(choice.baseline_for(task.baseline, engine, self._say), engine)
+            model, *more_models = choose_models(engine.build, task.models, task.seed)
+            version = task.assumed_version or engine.build.version
             plan = Plan(
                 model,
-                order.seconds,
-                order.seed,
-                order.pinned,
-                order.front,
-                known_for(version, order.known, order.uses_fixtures),
-                order.shrink_seconds,
+                task.seconds,
+                task.seed,
+                task.pinned,
+                task.front,
+                known_for(version, task.known, task.uses_fixtures),
+                task.shrink_seconds,
                 tuple(more_models),
-                tuple(trace for _, trace in order.earlier),
-                order.transitions,
-                order.fixtures,
-                order.corpus,
-                order.deployed_sizes,
-                ALL_PRESETS in order.models,
+                tuple(trace for _, trace in task.earlier),
+                task.transitions,
+                task.fixtures,
+                task.corpus,
+                task.deployed_sizes,
+                ALL_PRESETS in task.models,
             )
-            search = self._searching = Search(engine, plan, self._progressed, baseline)
+            search = self._searching = Search(engine, plan, self._on_progress, baseline)
             search.result.notes += (notes := catalog.notes_on_age(version))
-            self._news.lines += [f"Note: {note}" for note in notes]
-            self._news.result = search.result
-            self._tell()
+            self._status.lines += [f"Note: {note}" for note in notes]
+            self._status.result = search.result
+            self._send_status()
             search.run()
-            self._progressed(search)
-        self._news.activity = "confirming on the cpu backend"
-        confirm(search.result, target, self._pulse)
+            self._on_progress(search)
+        self._status.activity = "confirming on the cpu backend"
+        confirm(search.result, target, self._send_if_due)
 
-    def _progressed(self, search: Search) -> None:
-        news, findings = self._news, len(search.result.findings)
-        if (search.activity, findings) != (news.activity, self._findings):
+    def _on_progress(self, search: Search) -> None:
+        status, findings = self._status, len(search.result.findings)
+        if (search.activity, findings) != (status.activity, self._findings):
             self._due = 0.0
-        news.activity, self._findings = search.activity, findings
-        news.replayed, news.unplayable = search.replayed, search.unplayable
+        status.activity, self._findings = search.activity, findings
+        status.replayed, status.unplayable = search.replayed, search.unplayable
         if search.guide:
-            news.new_entries += search.guide.unshared
+            status.new_entries += search.guide.unshared
             search.guide.unshared = []
-        self._pulse()
+        self._send_if_due()
         search.is_over = self._is_asked_to_stop
 
-    def _hear(self, message: bytes | None) -> None:
+    def _receive(self, message: bytes | None) -> None:
         """A message holds other shards' corpus entries, or else asks this shard to stop."""
         if not isinstance(message, bytes):
             self._is_asked_to_stop = True
@@ -127,18 +127,18 @@ class _ShardProcess:
             self._searching.from_other_shards.append(pickle.loads(message))
 
     def _say(self, line: str) -> None:
-        self._news.lines.append(line)
-        self._tell()
+        self._status.lines.append(line)
+        self._send_status()
 
-    def _pulse(self) -> None:
+    def _send_if_due(self) -> None:
         if time.monotonic() >= self._due:
-            self._tell()
+            self._send_status()
 
-    def _tell(self) -> None:
+    def _send_status(self) -> None:
         try:
-            self._channel.send(pickle.dumps(self._news))
+            self._channel.send(pickle.dumps(self._status))
         except OSError:
             # The campaign has been stopped, or is gone.
             raise KeyboardInterrupt from None
-        self._news.lines, self._news.legacy, self._news.new_entries = [], None, []
-        self._due = time.monotonic() + _PULSE_SECONDS
+        self._status.lines, self._status.previous_crash, self._status.new_entries = [], None, []
+        self._due = time.monotonic() + _STATUS_SECONDS

@@ -26,7 +26,7 @@ _T = TypeVar("_T")
 DAMAGE = (ValueError, KeyError, TypeError, RecursionError, zlib.error, msgspec.ValidationError)
 
 
-class _Signed(msgspec.Struct):
+class _WithSignature(msgspec.Struct):
     invariant: str
     kind: str
     cause: str
@@ -36,14 +36,14 @@ class _Signed(msgspec.Struct):
         return Signature(self.invariant, self.kind, self.cause)
 
 
-class Entry(_Signed):
+class Entry(_WithSignature):
     file: str
     ops: int
     since: str
     was_known: bool
 
 
-class _Known(_Signed):
+class _Known(_WithSignature):
     reason: str
     vllm: tuple[str, ...]
 
@@ -61,7 +61,7 @@ class _Row(msgspec.Struct):
     unlisted: int = 0
 
 
-class _Finding(_Signed):
+class _Finding(_WithSignature):
     message: str
     severity: Literal["error", "warning"]
     detail: str
@@ -122,7 +122,7 @@ class _Index(msgspec.Struct):
 
 
 def dumps(version: int, entries: list[Entry], outcome: Outcome) -> str:
-    run = _made_of(
+    run = _from_fields(
         _Run,
         vars(outcome) | vars(outcome.result),
         quiet_entries=[_Known(*e.signature, e.reason, e.vllm) for e in outcome.quiet_entries],
@@ -137,23 +137,23 @@ def read(document: object, folder: Path) -> tuple[list[Entry], Outcome]:
     """May raise one of `DAMAGE`."""
     index = msgspec.convert(document, _Index)
     run, fields = index.latest, msgspec.structs.asdict(index.latest)
-    return index.findings, _made_of(
+    return index.findings, _from_fields(
         Outcome,
         fields,
-        result=_made_of(Result, fields, findings=[_finding(f, folder) for f in run.findings]),
+        result=_from_fields(Result, fields, findings=[_finding(f, folder) for f in run.findings]),
         quiet_entries=[KnownEntry(e.signature, e.reason, e.vllm) for e in run.quiet_entries],
         gone=[_finding(each, folder) for each in run.gone],
     )
 
 
-def _made_of(kind: type[_T], fields: _Plain, **rather: object) -> _T:
+def _from_fields(kind: type[_T], fields: _Plain, **overrides: object) -> _T:
     """Build `kind` from the fields that it declares, and ignore the others."""
     names = kind.__match_args__  # type: ignore[attr-defined]
-    return kind(**{name: value for name, value in (fields | rather).items() if name in names})
+    return kind(**{name: value for name, value in (fields | overrides).items() if name in names})
 
 
 def _stored_finding(finding: Finding) -> _Finding:
-    return _made_of(
+    return _from_fields(
         _Finding,
         vars(finding) | vars(finding.violation) | vars(finding.trace) | finding.signature._asdict(),
         impact=finding.impact and finding.impact._asdict(),
@@ -165,11 +165,11 @@ def _stored_finding(finding: Finding) -> _Finding:
 
 def _finding(stored: _Finding, folder: Path) -> Finding:
     fields = msgspec.structs.asdict(stored)
-    return _made_of(
+    return _from_fields(
         Finding,
         fields,
-        violation=_made_of(Violation, fields, signature=stored.signature),
-        trace=_made_of(Trace, fields, ops=tuple(map(_op, stored.ops))),
+        violation=_from_fields(Violation, fields, signature=stored.signature),
+        trace=_from_fields(Trace, fields, ops=tuple(map(_op, stored.ops))),
         timeline=_unpacked(stored.timeline),
         path=folder / Path(stored.file).name if stored.file else None,
         impact=msgspec.convert(Impact(**stored.impact), Impact) if stored.impact else None,
@@ -184,7 +184,7 @@ def _packed(rows: Sequence[Row]) -> str:
 
 def _unpacked(packed: str) -> tuple[Row, ...]:
     rows = msgspec.convert(json.loads(zlib.decompress(b64decode(packed))), list[_Row])
-    return tuple(_made_of(Row, msgspec.structs.asdict(row), op=_op(row.op)) for row in rows)
+    return tuple(_from_fields(Row, msgspec.structs.asdict(row), op=_op(row.op)) for row in rows)
 
 
 def _plain_op(op: Op) -> _Plain:

@@ -34,12 +34,12 @@ def _fill_closed_streams() -> None:
 
 def _run(words: Sequence[str], has_output: bool) -> int:
     # argparse would swallow a failure to write.
-    helped, complained, status = StringIO(), StringIO(), 0
+    help_text, error_text, status = StringIO(), StringIO(), 0
     try:
-        with redirect_stdout(helped), redirect_stderr(complained):
+        with redirect_stdout(help_text), redirect_stderr(error_text):
             options = parse(words)
-    except SystemExit as leaving:
-        options, status = None, int(leaving.code or 0)
+    except SystemExit as exited:
+        options, status = None, int(exited.code or 0)
 
     from conformance.cli.output import OutputLost, say, show
     from conformance.errors import BadInput, EngineError
@@ -48,11 +48,11 @@ def _run(words: Sequence[str], has_output: bool) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if status:
-            say(complained.getvalue().rstrip())
+            say(error_text.getvalue().rstrip())
         elif not has_output:
             raise OutputLost("standard output is closed")
         elif options is None:
-            show(helped.getvalue().rstrip())
+            show(help_text.getvalue().rstrip())
         else:
             status = import_module(f"conformance.cli.{options.command}").run(options)
     except (BadInput, EngineError, OutputLost) as error:

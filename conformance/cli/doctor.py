@@ -14,7 +14,7 @@ from conformance.cli.output import show
 from conformance.printable import one_line
 from conformance.releases import catalog, choice, environments, installed
 from conformance.releases.catalog import Release
-from conformance.releases.checkup import check_up
+from conformance.releases.checkup import try_backends
 
 _PACKAGES = ("vllm-conformance", "hypothesis", "pytest", "pytest-xdist", "uv")
 _WORDS = {True: "can run", False: "cannot run", None: "not tried"}
@@ -22,7 +22,7 @@ _WORDS = {True: "can run", False: "cannot run", None: "not tried"}
 
 def run(options: Namespace) -> int:
     cached = [each.version for each in environments.cached() if each.is_ready]
-    release = EngineFlags(options).vllm or _at_hand(cached)
+    release = EngineFlags(options).vllm or _release_to_try(cached)
     memory = psutil.virtual_memory()
     machine = {
         "packages": ", ".join(f"{name} {version(name)}" for name in _PACKAGES),
@@ -33,7 +33,7 @@ def run(options: Namespace) -> int:
         "cached": ", ".join(cached) or "no release",
         "tried": str(release or f"the vLLM in {installed.installed_folder()}"),
     }
-    answers = check_up(release)
+    answers = try_backends(release)
     if options.json:
         backends = {name: answer._asdict() for name, answer in answers.items()}
         show(json.dumps({"machine": machine, "backends": backends}, indent=1))
@@ -44,7 +44,7 @@ def run(options: Namespace) -> int:
     return NO_ENGINE if all(answer.can_run is False for answer in answers.values()) else 0
 
 
-def _at_hand(cached: list[str]) -> Release | None:
+def _release_to_try(cached: list[str]) -> Release | None:
     """The release that `fuzz` would use, or the newest cached one if that needs a download."""
     release = choice.choose_release(None, None)
     if release and cached and release.version not in cached:

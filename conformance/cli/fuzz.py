@@ -5,7 +5,7 @@ from argparse import Namespace
 from math import inf
 
 from conformance.campaign.fuzz import Campaign
-from conformance.campaign.messages import Order
+from conformance.campaign.messages import ShardTask
 from conformance.campaign.specs import given_specs, local_specs
 from conformance.cli import FOUND
 from conformance.cli.flags import EngineFlags, parsed, say_backend_taken
@@ -59,7 +59,7 @@ def run(options: Namespace) -> int:
     release = choice.choose_for_all(flags.vllm, models)
     flags.refuse_unfit(release)
 
-    order = Order(
+    task = ShardTask(
         seconds,
         seed,
         flags.vllm,
@@ -82,7 +82,7 @@ def run(options: Namespace) -> int:
         ends_at_first_failure=bool(flags.baseline and not (asked_seconds or transitions)),
     )
     is_repeatable = options.seed is not None
-    campaign = Campaign(order, options.out, options.strict, flags.extra_settings, is_repeatable)
+    campaign = Campaign(task, options.out, options.strict, flags.extra_settings, is_repeatable)
     for note in campaign.notes:
         say(f"warning: {one_line(note)}")
     if release and not flags.vllm and release.version != VERSIONS[-1]:
@@ -103,7 +103,7 @@ def run(options: Namespace) -> int:
     budgets += [counted(transitions, "transition")] if transitions else []
     say(f"Searching for {' or '.join(budgets)} with seed {seed}, on {counted(len(specs), 'shard')}")
     try:
-        with progress_display(seconds, order.transitions) as on_progress:
+        with progress_display(seconds, task.transitions) as on_progress:
             outcome = campaign.run(specs, say, on_progress)
     except EngineError as error:
         # As in `report`, a new finding decides the exit code even if a shard failed.

@@ -16,17 +16,17 @@ _ONE_TRACE = "a file or a shipped fixture's name"
 
 
 def parse(argv: Sequence[str] | None) -> Namespace:
-    options, strangers = build_parser().parse_known_args(argv)
+    options, unparsed = build_parser().parse_known_args(argv)
     command: ArgumentParser = options.parser
-    if flags := [word.partition("=")[0] for word in strangers if word.startswith("--")]:
+    if flags := [word.partition("=")[0] for word in unparsed if word.startswith("--")]:
         command.error(unknown("flag", flags[0], command._option_string_actions))
     # Leftover words of an unquoted serve line may be API keys, so they are not echoed.
-    if strangers and getattr(options, "config", None):
+    if unparsed and getattr(options, "config", None):
         command.error(
             "there are words that it does not take; put the whole command after --config in quotes"
         )
-    if strangers:
-        command.error(f"unrecognized arguments: {' '.join(strangers)}")
+    if unparsed:
+        command.error(f"unrecognized arguments: {' '.join(unparsed)}")
     return options
 
 

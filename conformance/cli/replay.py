@@ -55,7 +55,7 @@ def run(options: Namespace) -> int:
     is_whole = False
     try:
         for release, traces in by_release.items():
-            with _going_on(statuses), ExitStack() as stack:
+            with _reporting_errors(statuses), ExitStack() as stack:
                 engine = stack.enter_context(flags.engine(release))
                 baseline = None
                 if flags.baseline:
@@ -63,9 +63,9 @@ def run(options: Namespace) -> int:
                     baseline = stack.enter_context(Baseline(target, engine))
                 proofs = Proofs(engine, flags.known(engine), baseline)
                 for path, trace in traces:
-                    with _going_on(statuses, f"{path}: "):
+                    with _reporting_errors(statuses, f"{path}: "):
                         for done in (
-                            _of_workload(engine, baseline, flags, logs, path, trace, front)
+                            _replays_of_log(engine, baseline, flags, logs, path, trace, front)
                             if is_workload(path)
                             else _replays(engine, baseline, flags, path, trace, front)
                         ):
@@ -85,7 +85,7 @@ def run(options: Namespace) -> int:
 
 
 @contextmanager
-def _going_on(statuses: list[int], where: str = "") -> Iterator[None]:
+def _reporting_errors(statuses: list[int], where: str = "") -> Iterator[None]:
     """Report an error and go on, so that the other traces and releases still run."""
     try:
         yield
@@ -101,7 +101,7 @@ def _as_deployed(trace: Trace, deployment: Deployment, is_full_size: bool) -> Tr
     return replace(trace, model=deployment.preset, engine=sizes | deployment.features)
 
 
-def _of_workload(
+def _replays_of_log(
     engine: SupervisedEngine,
     baseline: Baseline | None,
     flags: EngineFlags,

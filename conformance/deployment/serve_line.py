@@ -38,16 +38,16 @@ def read_words(given: str) -> ServeLine:
     if not os.path.exists(path := os.path.expanduser(text.replace("\0", ""))):
         if re.fullmatch(r"[\w./~-]+\.ya?ml", text):
             raise BadInput(f"{text}: there is no such file")
-        return _of_command(_tidy(text), Path())
+        return _of_command(_normalised(text), Path())
     with values.at(text):
         content = _read(Path(path))
         if _is_command(content):
             return _of_command(content, Path(path).parent)
         words = ("serve", "--config", path)
-        return ServeLine(words, {}, _settings(content), _here_and(Path(path).parent))
+        return ServeLine(words, {}, _settings(content), _cwd_and(Path(path).parent))
 
 
-def _here_and(folder: Path) -> tuple[str, ...]:
+def _cwd_and(folder: Path) -> tuple[str, ...]:
     return os.getcwd(), str(folder.absolute())
 
 
@@ -57,14 +57,14 @@ def _read(path: Path) -> str:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
             raise BadInput(f"larger than the limit of {MAX_BYTES // 1024} KiB")
-        return _tidy(raw.decode(json.detect_encoding(raw)))
+        return _normalised(raw.decode(json.detect_encoding(raw)))
     except OSError as error:
         raise BadInput(f"cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
         raise BadInput("not text; is it saved as UTF-8?") from None
 
 
-def _tidy(text: str) -> str:
+def _normalised(text: str) -> str:
     return re.sub(r"\r+\n?", "\n", text).replace("\xa0", " ")
 
 
@@ -112,11 +112,11 @@ def _of_command(text: str, folder: Path) -> ServeLine:
             raise BadInput("a shell variable stands for the model or for flags; write them out")
     environment = {found[1]: found[2] for found in map(_ASSIGNMENT.fullmatch, before) if found}
     if "--config" not in words[:-1]:
-        return ServeLine(tuple(words), environment, None, _here_and(folder))
+        return ServeLine(tuple(words), environment, None, _cwd_and(folder))
     name = os.path.expanduser(words[words.index("--config") + 1])
     path = Path(name) if os.path.exists(name) else folder / name.replace("\0", "")
     with values.at("the file after its own --config"):
-        return ServeLine(tuple(words), environment, _settings(_read(path)), _here_and(path.parent))
+        return ServeLine(tuple(words), environment, _settings(_read(path)), _cwd_and(path.parent))
 
 
 def _of_shell(text: str) -> Iterator[str]:

@@ -31,8 +31,8 @@ def draft(finding: Finding, result: Result, script: str, patch: Patch | None) ->
     where = "This was seen on an accelerator."
     if result.backend in _STAND_INS:
         where = f"This was seen {_STAND_INS[result.backend]}. It has not been run on a GPU."
-    story = [
-        *_story(finding.timeline),
+    events = [
+        *_timeline_lines(finding.timeline),
         finding.violation.message.partition("\n")[0],
         *finding.violation.detail.rstrip().splitlines()[-_STACK_LINES:],
     ]
@@ -41,7 +41,7 @@ def draft(finding: Finding, result: Result, script: str, patch: Patch | None) ->
         "<!-- A draft. Before you post it, search for an earlier report, check it for private "
         "paths and IDs, attach the script, and add the output of vLLM's collect_env.py. -->",
         _block_of(facts),
-        _block_of(story),
+        _block_of(events),
         " ".join((*(wording.impact_lines(finding.impact) if finding.impact else ()), where)),
         "This needs only vLLM, and fails where the bug shows:",
         _block_of([script]),
@@ -56,7 +56,7 @@ def _block_of(lines: Sequence[str]) -> str:
     return block("\n".join(one_line(line) for line in lines if line))
 
 
-def _story(rows: Sequence[Row]) -> list[str]:
+def _timeline_lines(rows: Sequence[Row]) -> list[str]:
     lines = []
     for line, alike in groupby(_line(rows, place) for place in range(len(rows))):
         times = len(list(alike))

@@ -26,7 +26,7 @@ from conformance.trace.model import (
 )
 from conformance.trace.ops import Add, Append, Finish, Pause
 
-BACKENDS = Path(__file__).parents[1] / "backends"
+BACKENDS_FOLDER = Path(__file__).parents[1] / "backends"
 _NOT_FOR_A_CLIENT = ("PYTHONHASHSEED", "HOST_IP")
 _OF_OUTPUTS = ("on_output", "on_any_output", "on_stall", "after_abort", "history")
 
@@ -82,7 +82,7 @@ class Case(NamedTuple):
         options = [scenario.options_of(add) for add in adds]
         compares, settings = check.part.endswith("logprobs"), self._settings()
         is_preset, altered = trace.model in PRESETS, dict(profile.altered)
-        config = BACKENDS / "presets" / str(trace.model) / "config.json"
+        config = BACKENDS_FOLDER / "presets" / str(trace.model) / "config.json"
         environment = {name: FORCED[name] for name in FORCED if name not in _NOT_FOR_A_CLIENT}
         given = {
             "SETTINGS": settings,

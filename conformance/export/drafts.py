@@ -12,7 +12,7 @@ _LAST_LINES = {
 }
 
 
-def _sealed(content: bytes, path: Path) -> bytes:
+def _with_checksum(content: bytes, path: Path) -> bytes:
     return content + _LAST_LINES[path.suffix].format(sha256(content).hexdigest()[:12]).encode()
 
 
@@ -23,7 +23,7 @@ def refuse_if_edited(path: Path) -> None:
         return
     except OSError as error:
         raise BadInput(f"cannot replace {path}: {error.strerror}") from None
-    if content != _sealed(content[: len(content) - len(_sealed(b"", path))], path):
+    if content != _with_checksum(content[: len(content) - len(_with_checksum(b"", path))], path):
         raise BadInput(
             f"{path} has been edited, or is not export's own. Give --force to replace it, "
             "or another --out"
@@ -32,6 +32,6 @@ def refuse_if_edited(path: Path) -> None:
 
 def write(path: Path, content: str) -> None:
     try:
-        files.write(path, _sealed(f"{content}\n".encode(), path).decode())
+        files.write(path, _with_checksum(f"{content}\n".encode(), path).decode())
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}") from None

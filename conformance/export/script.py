@@ -5,7 +5,7 @@ from textwrap import indent
 
 from conformance.export import scenario
 from conformance.export.assemble import Assembly, Piece, assemble, cut, part
-from conformance.export.case import BACKENDS, Case
+from conformance.export.case import BACKENDS_FOLDER, Case
 from conformance.export.checks import checks_for
 from conformance.export.header import VARIABLE
 from conformance.export.source import assigned
@@ -21,7 +21,7 @@ _IF_NOT_IMPORTED = """except ImportError as error:
 
 
 def client_pieces(given: dict[str, object]) -> list[Piece]:
-    return [part("client", given), part("watching", given), cut(BACKENDS / "weights.py", {})]
+    return [part("client", given), part("watching", given), cut(BACKENDS_FOLDER / "weights.py", {})]
 
 
 def short_scripts(case: Case) -> Iterator[str]:

@@ -13,7 +13,7 @@ from conformance.export.script import client_pieces
 from conformance.export.source import Code, keywords, literal, packed
 
 MOST_LINES = 100
-_SEAL = 2  # lines that `drafts.write` adds
+_CHECKSUM_LINES = 2  # lines that `drafts.write` adds
 _BY_ANY_TEST = "exception"  # a test needs no code for this check: any exception fails it
 
 
@@ -35,8 +35,13 @@ def scheduler_tests(case: Case, name: str, recipe: Recipe) -> Iterator[str]:
             }
             # `parts.core` itself reports requests that never finish.
             checks = [checking] * (check.part not in (_BY_ANY_TEST, "progress"))
-            pieces = [_creating(recipe), part("core", given), part("watching", given), *checks]
-            yield from _short(case, [*pieces, _test(name, "Core", calls, given)], given)
+            pieces = [
+                _create_scheduler_code(recipe),
+                part("core", given),
+                part("watching", given),
+                *checks,
+            ]
+            yield from _if_short_enough(case, [*pieces, _test(name, "Core", calls, given)], given)
 
 
 def engine_tests(case: Case, name: str) -> Iterator[str]:
@@ -47,7 +52,7 @@ def engine_tests(case: Case, name: str) -> Iterator[str]:
         checking, given = case.checked_by(check)
         checks = [checking] * (check.part != _BY_ANY_TEST)
         pieces = [*client_pieces(given), *checks, _test(name, "Client", calls, given)]
-        yield from _short(case, pieces, given)
+        yield from _if_short_enough(case, pieces, given)
 
 
 def _test(name: str, driver: str, calls: Piece, given: dict[str, object]) -> Piece:
@@ -64,7 +69,7 @@ def _test(name: str, driver: str, calls: Piece, given: dict[str, object]) -> Pie
     return Piece(f"def {name}(tmp_path):\n{body}", calls.imports)
 
 
-def _short(case: Case, pieces: list[Piece], given: dict[str, object]) -> Iterator[str]:
+def _if_short_enough(case: Case, pieces: list[Piece], given: dict[str, object]) -> Iterator[str]:
     # Any exception fails a test, so it does not need the `Bug` class.
     *ours, test = pieces
     plain = [
@@ -78,15 +83,15 @@ def _short(case: Case, pieces: list[Piece], given: dict[str, object]) -> Iterato
         "\n".join(assembly.other_imports),
         "\n".join(assembly.constants),
     )
-    roomy = "\n\n".join(filter(None, sections)) + f"\n\n\n{assembly.code}\n"
-    closer = roomy.replace("\n\n\n", "\n\n")
-    for source in (roomy, closer, re.sub(r"\n\n(?!def |class )", "\n", closer)):
-        if source.count("\n") + _SEAL <= MOST_LINES:
+    spaced = "\n\n".join(filter(None, sections)) + f"\n\n\n{assembly.code}\n"
+    compact = spaced.replace("\n\n\n", "\n\n")
+    for source in (spaced, compact, re.sub(r"\n\n(?!def |class )", "\n", compact)):
+        if source.count("\n") + _CHECKSUM_LINES <= MOST_LINES:
             yield source
             return
 
 
-def _creating(recipe: Recipe) -> Piece:
+def _create_scheduler_code(recipe: Recipe) -> Piece:
     imports = {("pathlib", "Path"), ("typing", "Any"), ("torch", "")}
 
     def spelled(value: object) -> object:

@@ -24,14 +24,14 @@ def renamed(before: str, after: str, *, attributes: bool) -> Mapping[str, str]:
     gone, fresh = (_places(words, changed) for words in (old, new))
     found = {}
     for name, places in gone.items():
-        heirs = [
+        candidates = [
             other
             for other, theirs in fresh.items()
             if 2 * (places & theirs).total() > max(places.total(), theirs.total())
             and name.startswith(".") == other.startswith(".") == attributes
         ]
-        if len(heirs) == 1:
-            found[name] = heirs[0]
+        if len(candidates) == 1:
+            found[name] = candidates[0]
     return found
 
 

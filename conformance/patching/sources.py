@@ -25,7 +25,7 @@ _is_patching = False
 def noting() -> Iterator[None]:
     """Record every source that Python compiles inside the block, by any route."""
     global _is_patching
-    _start_listening()
+    _install_audit_hook()
     _is_patching = True
     try:
         yield
@@ -34,12 +34,12 @@ def noting() -> Iterator[None]:
 
 
 @cache
-def _start_listening() -> None:
-    def hear(event: str, arguments: tuple[Any, ...]) -> None:
+def _install_audit_hook() -> None:
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if _is_patching and event == "compile" and isinstance(arguments[0], str | bytes | ast.AST):
             _compiled_by_patches.append(arguments[0])
 
-    sys.addaudithook(hear)
+    sys.addaudithook(hook)
 
 
 def remember(code: CodeType, text: str) -> None:

@@ -25,7 +25,7 @@ class Answer(NamedTuple):
     reason: str
 
 
-def check_up(release: Release | None) -> dict[str, Answer]:
+def try_backends(release: Release | None) -> dict[str, Answer]:
     """None stands for the installed vLLM."""
     if release and not environments.is_cached(release.version):
         return dict.fromkeys(BACKENDS, _before_installing(release))

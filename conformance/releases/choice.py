@@ -13,13 +13,13 @@ from conformance.releases import catalog, environments, installed, trees
 from conformance.releases.catalog import Release
 from conformance.trace import values
 from conformance.trace.model import PRESETS, Trace
-from conformance.versions import understood
+from conformance.versions import parse_version
 
 
 def named(given: str, assumed: str | None = None, fallback: Release | None = None) -> Release:
     """The release or source tree that a `--vllm` value names."""
-    if trees.is_meant(given):
-        return trees.release_under(given, assumed, fallback)
+    if trees.is_path(given):
+        return trees.release_of_tree(given, assumed, fallback)
     return catalog.release_for(given)
 
 
@@ -97,6 +97,6 @@ def baseline_for(release: Release, tested: SupervisedEngine, say: Callable[[str]
 
 
 def assumed_version(given: str) -> str:
-    if (version := understood(given)) is None:
+    if (version := parse_version(given)) is None:
         raise BadInput(f"{shown(given)} is not a version such as {catalog.VERSIONS[-1]}")
     return str(version)

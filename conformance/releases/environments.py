@@ -99,7 +99,7 @@ def install(release: Release, say: Callable[[str], None], downloads: Path | None
 
 def remove_if_unused(version: str, say: Callable[[str], None]) -> bool:
     environment = _environment(version)
-    with in_use.barred(environment.folder) as is_unused:
+    with in_use.locked_if_unused(environment.folder) as is_unused:
         if is_unused:
             remove(environment, say)
         return is_unused

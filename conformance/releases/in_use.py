@@ -23,7 +23,7 @@ def claim(folder: Path) -> None:
 
 
 @contextmanager
-def barred(folder: Path) -> Iterator[bool]:
+def locked_if_unused(folder: Path) -> Iterator[bool]:
     """Yields whether the environment is unused. If so, nobody can claim it inside the block."""
     lock = _open_lock(folder)
     try:

@@ -11,17 +11,17 @@ from conformance.releases import catalog
 from conformance.releases.catalog import Release
 from conformance.trace.model import PRESETS
 from conformance.trace.values import existing_folder
-from conformance.versions import releases_near, understood
+from conformance.versions import parse_version, releases_near
 
 _STATED = re.compile(r"""^(?:__version__\b.*?['"]|Version: )([^'"\s]+)""", re.MULTILINE)
 
 
-def is_meant(given: str) -> bool:
+def is_path(given: str) -> bool:
     """Whether a `--vllm` value is a path. A folder that is named like a version needs `./`."""
-    return understood(given) is None and ("/" in given or bool(existing_folder(given)))
+    return parse_version(given) is None and ("/" in given or bool(existing_folder(given)))
 
 
-def release_under(given: str, assumed: str | None, fallback: Release | None) -> Release:
+def release_of_tree(given: str, assumed: str | None, fallback: Release | None) -> Release:
     """`fallback` serves where neither the user nor the tree names a version."""
     if (tree := existing_folder(given)) is None:
         raise BadInput(f"there is no folder {shown(given)}")
@@ -53,7 +53,7 @@ def _version_of(tree: Path) -> str | None:
     for name in ("vllm/_version.py", "PKG-INFO", "vllm/version.py"):
         with suppress(OSError):
             found += _STATED.findall((tree / name).read_text("utf-8-sig", errors="replace"))
-    return next((str(version) for version in map(understood, found) if version), None)
+    return next((str(version) for version in map(parse_version, found) if version), None)
 
 
 def _release_for(version: str) -> Release:

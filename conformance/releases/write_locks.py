@@ -21,7 +21,7 @@ from conformance.releases import catalog, environments, trees
 
 @contextmanager
 def _package(given: str) -> Iterator[Path]:
-    if trees.is_meant(given):
+    if trees.is_path(given):
         yield Path(given, "vllm")
         return
     version = catalog.release_for(given).version
@@ -43,14 +43,14 @@ def _package(given: str) -> Iterator[Path]:
 def _write(given: str) -> Lock:
     with _package(given) as package:
         sources = Sources(package)
-        if lock_files.says_nothing(sources.version):
+        if lock_files.names_no_release(sources.version):
             raise BadInput(f"{shown(given)} holds no vllm/_version.py that names a release")
         lock = lock_files.lock_of(sources, sources.version)
     (lock_files.FOLDER / f"{lock.version}.toml").write_text(lock_files.dumps(lock), "utf-8")
     return lock
 
 
-def _news(lock: Lock) -> Iterator[str]:
+def _changes(lock: Lock) -> Iterator[str]:
     """The names that this release has dropped, and the cache classes that it has added."""
     known = lock_files.versions()
     if not (place := known.index(lock.version)):
@@ -69,7 +69,7 @@ def main(arguments: list[str]) -> None:
             lock = _write(given)
         except (BadInput, EngineError) as error:
             sys.exit(f"error: {error}")
-        print(f"vLLM {lock.version}", *_news(lock), sep="\n")
+        print(f"vLLM {lock.version}", *_changes(lock), sep="\n")
 
 
 if __name__ == "__main__":

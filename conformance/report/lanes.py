@@ -100,11 +100,11 @@ def _with_lanes(changes: dict[str, list[int]], subjects: set[str]) -> list[str]:
     if len(changes) <= MOST_LANES:
         return list(changes)
     # Of requests that change in the same rows, only one is shown.
-    crowds: dict[object, str] = {}
+    groups: dict[object, str] = {}
     for label, indices in changes.items():
-        crowds.setdefault(label if label in subjects else tuple(indices[1:]), label)
+        groups.setdefault(label if label in subjects else tuple(indices[1:]), label)
     by_interest = sorted(
-        crowds.values(), key=lambda label: (label not in subjects, -changes[label][-1])
+        groups.values(), key=lambda label: (label not in subjects, -changes[label][-1])
     )
     return [label for label in changes if label in by_interest[:MOST_LANES]]
 

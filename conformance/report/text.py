@@ -105,7 +105,7 @@ def describe_replay(replay: Replay) -> str:
         counts = [f"{times} {status}" for status, times in statuses.items()]
         verdict += "".join(f"; {each}" for each in counts + ["fixed"] * bool(result.fixed))
     if result.unproven:
-        verdict += f"; incomplete, as {wording.blindness(result)}"
+        verdict += f"; incomplete, as {wording.unproven_reason(result)}"
     name = replay.path.stem if replay.path else "trace"
     closing = [
         *wording.remarks(result),

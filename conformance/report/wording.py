@@ -60,7 +60,7 @@ def verdict(outcome: Outcome) -> Verdict:
     unjudged = [f"{len(outcome.unjudged):,} unjudged"] * bool(outcome.unjudged)
     if status is Status.INCOMPLETE:
         reason = "a sighting did not show again" if outcome.unjudged else NOTHING_RAN
-        reason = blindness(result) if result.unproven else reason
+        reason = unproven_reason(result) if result.unproven else reason
         reason = reason if outcome.problem is None else "the run did not go to its end"
         reason = "a fault that is not vLLM's got in the way" if result.ours else reason
         return Verdict(status, "; ".join([reason, *[found] * bool(new), *unjudged]))
@@ -74,7 +74,7 @@ def verdict(outcome: Outcome) -> Verdict:
     return Verdict(status, "; ".join(reasons))
 
 
-def blindness(result: Result) -> str:
+def unproven_reason(result: Result) -> str:
     return f"our probes could not be shown to see {', '.join(result.unproven)}"
 
 

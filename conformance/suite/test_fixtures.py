@@ -42,7 +42,7 @@ def test_fixture(
     assert trace.expect
     affected = may_be_in_range(version, trace.expect.vllm)
     if trace.front == "async" and not affected:
-        engine = _sparing_device(engine)
+        engine = _on_sim_if_gpu(engine)
     done = _replay_or_skip(engine, trace, version, baseline)
     others = [f for f in done.result.findings if not trace.expect.matches(f.follows or f.signature)]
     if failing := [finding for finding in others if finding.fails(options.strict)]:
@@ -79,7 +79,7 @@ def test_fronts_agree(
     engine: SupervisedEngine, known: Known, baseline: Baseline | None, name: str
 ) -> None:
     """The same trace delivers the same finished IDs, and leaves the same slots, on both fronts."""
-    trace, engine = shipped_fixtures()[name], _sparing_device(engine)
+    trace, engine = shipped_fixtures()[name], _on_sim_if_gpu(engine)
     on_async, on_sync = (
         _replay_or_skip(engine, replace(trace, front=front), known.version)
         for front in reversed(FRONTS)
@@ -96,7 +96,7 @@ def test_fronts_agree(
     pytest.fail(f"the fronts disagree: {difference}", pytrace=False)
 
 
-def _sparing_device(engine: SupervisedEngine) -> SupervisedEngine:
+def _on_sim_if_gpu(engine: SupervisedEngine) -> SupervisedEngine:
     """An async front costs a process and does not depend on kernels, so `sim` replaces `gpu`."""
     return engine.rehearsal() or engine
 

@@ -20,7 +20,7 @@ def compare_fixtures(
     baseline: Baseline,
     names: Iterable[str],
     result: Result,
-    docket: SightingTriage,
+    triage: SightingTriage,
 ) -> None:
     """Only the named fixtures that either build's release is known to have are replayed."""
     signatures: dict[str, Signature] = {}
@@ -33,25 +33,25 @@ def compare_fixtures(
         try:
             done = replay(engine, fixture)
         except SettingsRefused as refusal:
-            docket.note_refusal(fixture, refusal)
+            triage.note_refusal(fixture, refusal)
             continue
         except CANNOT_RUN:
             continue
         roots = {f.signature: f for f in done.result.findings if not f.follows}
-        strangers = [f for each, f in roots.items() if each not in signatures.values()]
+        unexplained = [f for each, f in roots.items() if each not in signatures.values()]
         is_there = baseline.shows(fixture, signature)
         if signature in roots and not is_there:
-            strangers.append(roots[signature])
+            unexplained.append(roots[signature])
         elif is_there and not done.reproduces:
             # The bug is not fixed if a new fault, even a lookalike, cut its trace short.
             with engine.throwaway():
-                strangers = [
+                unexplained = [
                     finding
                     for each, finding in roots.items()
                     if not judge.rule(each, done.trace, tries_needs=False).known_as
                 ]
-            if not any(finding.fails(strict=False) for finding in strangers):
+            if not any(finding.fails(strict=False) for finding in unexplained):
                 result.fixed.append(name)
-        for finding in strangers:
+        for finding in unexplained:
             sighting = Sighting(finding.violation, needs_drain=True)
-            docket.note(sighting, done.trace, is_urgent=True)
+            triage.note(sighting, done.trace, is_urgent=True)

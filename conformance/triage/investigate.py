@@ -16,7 +16,7 @@ from conformance.triage.shrink import NOT_AGAIN, Condition
 
 
 @dataclass(frozen=True)
-class Inquiry:
+class Investigator:
     engine: SupervisedEngine
     pinned: Settings
     shrink_seconds: float
@@ -24,7 +24,7 @@ class Inquiry:
     report: Callable[[str], None]
     deployed_sizes: Settings | None
 
-    def pursue(self, finding: Finding, sighting: Sighting, ruling: Ruling) -> Losses:
+    def investigate(self, finding: Finding, sighting: Sighting, ruling: Ruling) -> Losses:
         """Update `finding` from this sighting. Returns the engine crashes met meanwhile."""
         before, fresh = replace(finding), finding_from(sighting, ruling.trace)
         fresh.count, fresh.first_seen_s = finding.count, finding.first_seen_s

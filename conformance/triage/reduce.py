@@ -27,11 +27,11 @@ def reduce(
     """Changes `finding` in place. Returns the engine crashes that were met meanwhile."""
     if (sim := engine.rehearsal()) and _replays(sim, finding):
         draft = replace(finding)
-        _on(sim, draft, pinned, seconds, condition)
+        _reduce_on(sim, draft, pinned, seconds, condition)
         if not draft.confirmation and _replays(engine, draft):
             vars(finding).update(vars(draft))
             return []
-    return _on(engine, finding, pinned, seconds, condition)
+    return _reduce_on(engine, finding, pinned, seconds, condition)
 
 
 def to_deployment(
@@ -56,7 +56,7 @@ def _replays(engine: SupervisedEngine, finding: Finding) -> bool:
         return still_shows(engine, finding.trace, finding.signature)
 
 
-def _on(
+def _reduce_on(
     engine: SupervisedEngine,
     finding: Finding,
     pinned: Settings,
@@ -64,7 +64,7 @@ def _on(
     condition: Condition | None,
 ) -> Losses:
     """Runs with the fixes that did not remove it, so that it cannot shrink into a known bug."""
-    whole = replace(finding)
+    unshrunk = replace(finding)
     with engine.throwaway():
         engine.fix(edits_of(finding.resembles))
         losses = shrink(engine, finding, pinned, seconds, condition=condition)
@@ -75,7 +75,7 @@ def _on(
         return losses
     if finding.confirmation or not still_shows(engine, finding.trace, finding.signature):
         # The trace that is reported must fail on vLLM as it is.
-        vars(finding).update(vars(whole))
+        vars(finding).update(vars(unshrunk))
     return []
 
 

@@ -33,7 +33,7 @@ def judge(engine: SupervisedEngine, done: Replay, known: Known, only: list[Findi
     for finding in roots:
         if not finding.known_as:
             _require_crash_again(engine, finding)
-    _pass_on(done.result)
+    _copy_to_followers(done.result)
 
 
 def _require_crash_again(engine: SupervisedEngine, finding: Finding) -> None:
@@ -59,7 +59,7 @@ def compare(baseline: Baseline, done: Replay, name: str) -> None:
     for finding in result.findings:
         if not finding.follows:
             baseline.place(finding)
-    _pass_on(result)
+    _copy_to_followers(result)
     if not any(finding.status == "introduced" for finding in result.findings):
         here = {finding.signature for finding in result.findings}
         there = baseline.replay(done.trace)
@@ -87,7 +87,7 @@ def compare_costs(baseline: Baseline, engine: SupervisedEngine, done: Replay, kn
         result.findings.append(finding)
 
 
-def _pass_on(result: Result) -> None:
+def _copy_to_followers(result: Result) -> None:
     roots = {finding.signature: finding for finding in result.findings}
     for finding in result.findings:
         if root := roots.get(finding.follows) if finding.follows else None:

@@ -26,7 +26,7 @@ from conformance.trace.model import Settings, Trace
 from conformance.triage.baseline import Baseline, cured_but_introduced, signature_of
 from conformance.triage.evidence import Judge, Ruling, needs_of_fixture
 from conformance.triage.impact import impact_of_fixture
-from conformance.triage.investigate import Inquiry
+from conformance.triage.investigate import Investigator
 from conformance.triage.known import Known
 from conformance.triage.needs import still_shows, without_setting
 from conformance.triage.shrink import NOT_AGAIN
@@ -59,7 +59,9 @@ class SightingTriage:
     ) -> None:
         self._engine, self._result, self._known = engine, result, known
         self._baseline, self._report = baseline, report
-        self._inquiry = Inquiry(engine, pinned, shrink_seconds, baseline, report, deployed_sizes)
+        self._investigator = Investigator(
+            engine, pinned, shrink_seconds, baseline, report, deployed_sizes
+        )
         self._judge_on = cache(partial(Judge, known=known))
         self._judge = self._judge_on(engine)
         self._last_sitting = self._spent_sitting = 0.0
@@ -245,7 +247,7 @@ class SightingTriage:
 
     def _pursue(self, finding: Finding, sighting: Sighting, ruling: Ruling) -> None:
         self._pursuits[finding.signature] += 1
-        for loss in self._inquiry.pursue(finding, sighting, ruling):
+        for loss in self._investigator.investigate(finding, sighting, ruling):
             self.note(*loss)
         self._report("searching")
 

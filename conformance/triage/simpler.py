@@ -32,7 +32,7 @@ def only_about(ops: Ops, labels: Iterable[str]) -> Ops:
     return tuple(op for op in ops if not isinstance(op, Named) or _stem(op.id) in stems)
 
 
-def _without_openings(ops: Ops) -> Iterator[Ops]:
+def _only_the_end(ops: Ops) -> Iterator[Ops]:
     """A trace ends at its failure, so what matters is most often near the end."""
     kept = 2
     while kept < len(ops):
@@ -114,7 +114,7 @@ def _renamed(ops: Ops) -> Iterator[Ops]:
 
 
 PASSES: tuple[Callable[[Ops], Iterator[Ops]], ...] = (
-    _without_openings,
+    _only_the_end,
     _without_runs(8),
     _without_requests,
     _without_runs(2),

@@ -32,7 +32,7 @@ class _Build:
         if installed and installed.origin and installed.origin != spec.origin:
             base = Sources(Path(installed.origin).parent)
         release, own = base.version, os.environ.get(VERSION_VARIABLE)
-        if lock_files.says_nothing(release):
+        if lock_files.names_no_release(release):
             release = _nearest_release(files)
         self.subject = Subject(files, base, *lock_files.around(release, own or release), given())
         self.survey = survey(self.subject)

@@ -106,7 +106,7 @@ def _order(version: str) -> tuple[int, ...]:
     return (*numbers, stage) if numbers[:2] > (0, 1) else ()
 
 
-def says_nothing(version: str) -> bool:
+def names_no_release(version: str) -> bool:
     return not _order(version)
 
 

@@ -16,13 +16,13 @@ _WORD = re.compile(r"\w+")
 _ALIKE = 0.6
 
 
-class Successors(NamedTuple):
+class Renames(NamedTuple):
     certain: dict[str, str]  # by the old name
     likely: dict[str, str]
     split_from: dict[str, str]  # each new function that has one caller, and that caller
 
 
-class _Traces(NamedTuple):
+class _Uses(NamedTuple):
     """Where and how one name is used, with every changed name masked."""
 
     statements: Counter[str]
@@ -30,10 +30,10 @@ class _Traces(NamedTuple):
     place: tuple[str, int]  # the nearest unchanged member before it, and its distance
 
 
-def compare(base: Outline, build: Outline, changed: set[str]) -> Successors:
+def compare(base: Outline, build: Outline, changed: set[str]) -> Renames:
     """`changed` has every name added or removed anywhere, since a statement may use several."""
-    gone = _traces(base, build, changed)
-    new = _traces(build, base, changed)
+    gone = _uses(base, build, changed)
+    new = _uses(build, base, changed)
     pairs = [(old, name) for old in gone for name in new]
     proven = [(old, name) for old, name in pairs if _is_same(gone[old], new[name])]
     times = Counter(name for pair in proven for name in pair)
@@ -50,7 +50,7 @@ def compare(base: Outline, build: Outline, changed: set[str]) -> Successors:
         callers = [each for each, text in texts.items() if each != name and use.search(text)]
         if len(callers) == 1 and callers[0]:
             split_from[name] = callers[0]
-    return Successors(certain, likely, split_from)
+    return Renames(certain, likely, split_from)
 
 
 def _use_of(name: str, outline: Outline) -> re.Pattern[str]:
@@ -59,14 +59,14 @@ def _use_of(name: str, outline: Outline) -> re.Pattern[str]:
     return re.compile(rf"(?:\bself\.|\bcls\.|\bsuper\(\)\.|\bdef |^){name}\b")
 
 
-def _traces(own: Outline, other: Outline, changed: set[str]) -> dict[str, _Traces]:
+def _uses(own: Outline, other: Outline, changed: set[str]) -> dict[str, _Uses]:
     """The uses of each member of `own` that `other` lacks."""
 
-    def struck(line: str, use: re.Pattern[str]) -> str:
+    def masked(line: str, use: re.Pattern[str]) -> str:
         marked = use.sub("@", line).strip()
         return _WORD.sub(lambda word: "?" if word[0] in changed else word[0], marked)
 
-    traces, place = {}, ("", 0)
+    uses, place = {}, ("", 0)
     texts: dict[str, str] = {}
     for name in own.members:
         if name in other.members:
@@ -74,21 +74,21 @@ def _traces(own: Outline, other: Outline, changed: set[str]) -> dict[str, _Trace
         elif not name.startswith("__"):
             use, texts = _use_of(name, own), texts or own.texts()
             lines = (line for text in texts.values() if name in text for line in text.splitlines())
-            statements = Counter(struck(line, use) for line in lines if use.search(line))
-            function = [struck(line, use) for line in texts.get(name, "").splitlines()]
+            statements = Counter(masked(line, use) for line in lines if use.search(line))
+            function = [masked(line, use) for line in texts.get(name, "").splitlines()]
             place = place[0], place[1] + 1
-            traces[name] = _Traces(statements, function, place)
-    return traces
+            uses[name] = _Uses(statements, function, place)
+    return uses
 
 
-def _is_same(old: _Traces, new: _Traces) -> bool:
+def _is_same(old: _Uses, new: _Uses) -> bool:
     # A single statement, or a function of one line, could match by chance.
     if old.statements.total() > 1 and old.statements == new.statements:
         return True
     return len(old.function) > 2 and old.function == new.function
 
 
-def _likeness(old_name: str, old: _Traces, new_name: str, new: _Traces) -> float:
+def _likeness(old_name: str, old: _Uses, new_name: str, new: _Uses) -> float:
     """A score for this rename. 0 if there is no sign of it."""
     every = (old.statements | new.statements).total()
     shared = (old.statements & new.statements).total() / (every or 1)

@@ -149,7 +149,7 @@ class _Surveyor:
                 self._lose(lost, tuple(map(str, outline.lineage)), is_excused)
 
     def _new_name(
-        self, outline: Outline, old: str, found: successors.Successors, can_follow: bool
+        self, outline: Outline, old: str, found: successors.Renames, can_follow: bool
     ) -> str | None:
         if not can_follow:
             return None
