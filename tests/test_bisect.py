@@ -10,8 +10,8 @@ import pytest
 
 from conformance.check.violations import Signature
 from conformance.errors import EngineError
-from conformance.releases import catalog, disk, environments, ranges
-from conformance.releases.trials import Trial
+from conformance.releases import bisect_ranges, catalog, disk_limit, environments
+from conformance.releases.bisect_replay import Trial
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Expect
 from conformance.trace.write import dumps
@@ -41,7 +41,7 @@ def test_a_bug_that_came_back_has_two_ranges_and_its_effects_have_none():
         Trial(version, seen=(LOST, LEAK), roots=(LOST,)) if version in hit else Trial(version)
         for version in catalog.VERSIONS
     ]
-    (extent,) = ranges.extents(trials, None)
+    (extent,) = bisect_ranges.extents(trials, None)
     assert extent.specifiers == ["==0.5.1", ">=0.6.5,<=0.10.2"]
 
 
@@ -50,8 +50,13 @@ def test_each_root_finding_has_its_own_range_unless_one_is_meant():
         Trial("0.35.0", seen=(LOST, LEAK), roots=(LOST, LEAK)),
         Trial("0.36.0", seen=(LEAK,), roots=(LEAK,)),
     ]
-    assert [e.specifiers for e in ranges.extents(trials, None)] == [["==0.35.0"], [">=0.35.0"]]
-    assert [e.specifiers for e in ranges.extents(trials, Expect("slot-count"))] == [[">=0.35.0"]]
+    assert [e.specifiers for e in bisect_ranges.extents(trials, None)] == [
+        ["==0.35.0"],
+        [">=0.35.0"],
+    ]
+    assert [e.specifiers for e in bisect_ranges.extents(trials, Expect("slot-count"))] == [
+        [">=0.35.0"]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -65,7 +70,7 @@ def test_each_root_finding_has_its_own_range_unless_one_is_meant():
 )
 def test_a_release_that_cannot_run_the_trace_is_neither_good_nor_bad(middle):
     trials = [Trial("0.5.1", seen=(LOST,)), middle, Trial("0.5.3", seen=(LOST,))]
-    (extent,) = ranges.extents(trials, Expect(*LOST))
+    (extent,) = bisect_ranges.extents(trials, Expect(*LOST))
     assert extent.verdicts[1].verdict == "unknown"
     assert extent.specifiers == ["==0.5.1", "==0.5.3"]
 
@@ -114,7 +119,7 @@ def test_the_limit_counts_uv_s_downloads_and_spares_what_was_there(small_release
     theirs, *others = small_releases
     environments.install(theirs, print)
     limit = 2.5 * WHEEL_GB
-    with disk.installer(limit, print) as install:
+    with disk_limit.installer(limit, print) as install:
         for release in (theirs, *others):
             install(release)
             assert release.version in cached()
@@ -127,7 +132,7 @@ def test_an_environment_in_use_is_not_removed(small_releases, through_us):
     first, second, _ = small_releases
     claim = "from conformance.releases import catalog, environments as e; "
     claim += "e.ensure(catalog.release_for('0.5.1'), print); "
-    with disk.installer(1.5 * WHEEL_GB, print) as install:
+    with disk_limit.installer(1.5 * WHEEL_GB, print) as install:
         install(first)
         python = sys.executable if through_us else environments.cached()[0].python
         words = [python, "-uc", f"{claim * through_us}print(); input()"]
@@ -142,11 +147,16 @@ def test_an_environment_in_use_is_not_removed(small_releases, through_us):
 
 
 def test_a_release_larger_than_its_estimate_does_not_stay_over_the_limit(small_releases):
-    with disk.installer(WHEEL_GB / 2, print) as install, pytest.raises(EngineError, match="fit"):
+    with (
+        disk_limit.installer(WHEEL_GB / 2, print) as install,
+        pytest.raises(EngineError, match="fit"),
+    ):
         install(small_releases[0]._replace(disk_gb=WHEEL_GB / 4))
     assert environments.gigabytes_in(environments.cache_folder()) < WHEEL_GB / 2
 
 
 def test_a_backend_on_which_the_trace_may_not_show_clears_no_release():
-    (extent,) = ranges.extents([Trial("0.35.0", backend="cpu")], Expect(*LOST, backends=("sim",)))
+    (extent,) = bisect_ranges.extents(
+        [Trial("0.35.0", backend="cpu")], Expect(*LOST, backends=("sim",))
+    )
     assert extent.verdicts[0].verdict == "unknown"

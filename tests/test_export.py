@@ -25,9 +25,9 @@ from conformance.export.folding import folded
 from conformance.export.header import read_header
 from conformance.export.patch import Patch
 from conformance.export.patch import patch_for as diff_for
-from conformance.export.script import short_scripts
+from conformance.export.short_script import short_scripts
 from conformance.export.unit_test import engine_tests, scheduler_tests
-from conformance.export.whole import whole_script
+from conformance.export.whole_script import whole_script
 from conformance.findings.results import Finding, Result
 from conformance.observation.profile import Feature, Group, Profile
 from conformance.process.supervisor.environment import for_vllm

@@ -6,8 +6,8 @@ import pytest
 
 from conformance.bugs.records import fixes
 from conformance.check.violations import Signature, Violation
-from conformance.export.script import short_scripts
-from conformance.export.whole import whole_script
+from conformance.export.short_script import short_scripts
+from conformance.export.whole_script import whole_script
 from conformance.findings.impact import Impact
 from conformance.findings.results import Finding, Outcome, Result
 from conformance.report import wording

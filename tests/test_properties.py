@@ -19,7 +19,7 @@ from conformance.trace import ops, values
 from conformance.trace.model import BACKENDS, FRONTS, PRESETS, Expect, Trace
 from conformance.trace.read import read_trace
 from conformance.trace.write import dumps
-from conformance.triage import shrink, simpler
+from conformance.triage import shrink, shrink_passes
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 texts = st.text(max_size=12).map(str.strip)
@@ -146,15 +146,15 @@ def expanded(operations):
 @seeded
 @given(operations(few_ids))
 def test_merging_keeps_the_transitions(operations):
-    merged = simpler.merged(operations)
+    merged = shrink_passes.merged(operations)
     assert expanded(merged) == expanded(operations)
-    assert simpler.merged(merged) == merged
+    assert shrink_passes.merged(merged) == merged
 
 
 @settings(seeded, max_examples=20)
 @given(operations(few_ids))
 def test_every_simpler_variant_can_be_saved_and_is_no_longer(read, operations):
-    for variant in (each for variants in simpler.PASSES for each in variants(operations)):
+    for variant in (each for variants in shrink_passes.PASSES for each in variants(operations)):
         assert len(variant) <= len(operations)
         assert read(dumps(Trace(variant)).encode()).ops == variant
 
@@ -162,7 +162,7 @@ def test_every_simpler_variant_can_be_saved_and_is_no_longer(read, operations):
 def test_a_negative_number_has_an_end_of_simpler_ones():
     lowly = (ops.Add("a", 1, 1, priority=-1),)
     assert (ops.Add("a", 1, 1),) in [
-        each for variants in simpler.PASSES for each in variants(lowly)
+        each for variants in shrink_passes.PASSES for each in variants(lowly)
     ]
 
 
@@ -214,7 +214,7 @@ def test_shrinking_leaves_just_what_the_failure_needs(before, between, after, ad
 @given(operations(few_ids), st.integers(2, 5))
 def test_shrinking_ends_on_a_trace_that_shows_it_whatever_decides(operations, modulus):
     def shows(played, _):
-        return len(dumps(Trace(simpler.merged(played)))) % modulus == 1
+        return len(dumps(Trace(shrink_passes.merged(played)))) % modulus == 1
 
     assume(shows(operations, {}))
     finding = shrunk(Trace(operations), shows)

@@ -37,7 +37,7 @@ class _Link:
     """The connection to a shard's process. It has a thread, so a slow host blocks no other."""
 
     def __init__(
-        self, shard: Shard, specs: Sequence[str], inbox: "SimpleQueue[tuple[_Link, _Heard]]"
+        self, shard: Shard, specs: Sequence[str], inbox: "SimpleQueue[tuple[_Link, _Received]]"
     ) -> None:
         self.shard, self.silent_seconds = shard, 0
         self._specs, self._inbox = specs, inbox

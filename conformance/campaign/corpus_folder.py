@@ -7,11 +7,11 @@ from hashlib import sha256
 from pathlib import Path
 
 from conformance.errors import BadInput
-from conformance.report import files
+from conformance.report import atomic_files
 from conformance.trace.model import Trace
 from conformance.trace.read import read_trace
 from conformance.trace.write import dumps
-from conformance.triage.simpler import merged
+from conformance.triage.shrink_passes import merged
 
 MOST_FROM_A_RUN, _MOST_KEPT = 300, 600
 _SUFFIX = ".trace"  # so that replaying the folder replays only its findings
@@ -33,7 +33,7 @@ def add(folder: Path, traces: Iterable[Trace]) -> None:
         text = dumps(replace(trace, ops=merged(trace.ops)))
         name = sha256(text.encode(errors="replace")).hexdigest()[:12]
         (path := folder / "corpus" / f"{name}{_SUFFIX}").parent.mkdir(exist_ok=True)
-        files.write(path, text, is_durable=False)
+        atomic_files.write(path, text, is_durable=False)
     # Another campaign may be deleting the same files.
     with suppress(FileNotFoundError):
         for path in sorted(folder.glob(_NAMES), key=lambda p: -p.stat().st_mtime)[_MOST_KEPT:]:

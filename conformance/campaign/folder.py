@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
-from conformance.campaign import merge, stored
+from conformance.campaign import index_format, merge
 from conformance.check.violations import Signature, Violation
 from conformance.errors import BadInput
 from conformance.findings.results import Finding, Outcome, Result
-from conformance.report import files, formats, traces
+from conformance.report import atomic_files, formats, traces
 from conformance.trace.model import Expect, Trace
 from conformance.trace.read import read_trace
 from conformance.triage.known import read_known
@@ -54,7 +54,7 @@ class Folder:
         traces.prepare_folder(self.path)
         with self._lock():
             index, _ = self._read()
-            files.remove_partial(self.path)
+            atomic_files.remove_partial(self.path)
         indexed = {entry.file for entry in index.values()}
         for path in sorted(p for p in self.path.iterdir() if p.suffix.lower() == ".toml"):
             try:
@@ -105,8 +105,8 @@ class Folder:
             self._saver.save(findings)
             for finding in findings:
                 index[finding.signature] = self._entry(finding, outcome, index, replayed)
-            entries = [stored.Entry(*s, **entry._asdict()) for s, entry in index.items()]
-            files.write(self.path / _INDEX, stored.dumps(FORMAT, entries, outcome))
+            entries = [index_format.Entry(*s, **entry._asdict()) for s, entry in index.items()]
+            atomic_files.write(self.path / _INDEX, index_format.dumps(FORMAT, entries, outcome))
             (self.path / _SUPERSEDED).unlink(missing_ok=True)
             self._saver.remove_longer(but_for={self.path / entry.file for entry in index.values()})
 
@@ -167,14 +167,14 @@ class Folder:
                     f"{path}: format {document['format']} is newer than this release reads "
                     f"({FORMAT}); upgrade vllm-conformance"
                 )
-            entries, outcome = stored.read(document, self.path)
+            entries, outcome = index_format.read(document, self.path)
             index = {e.signature: _Entry(e.file, e.ops, e.since, e.was_known) for e in entries}
             return index, outcome
         except (FileNotFoundError, NotADirectoryError):
             return {}, None
         except OSError as error:
             raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
-        except stored.DAMAGE as error:
+        except index_format.DAMAGE as error:
             raise BadInput(
                 f"{path} is not a campaign's index ({type(error).__name__}: {error}). "
                 "Move it away, and the next run makes a new one from the traces"

@@ -12,7 +12,7 @@ from hypothesis.configuration import set_hypothesis_home_dir
 
 from conformance import extensions
 from conformance.campaign.confirm import confirm
-from conformance.campaign.journal import CrashLog
+from conformance.campaign.crash_log import CrashLog
 from conformance.campaign.messages import ShardStatus, ShardTask
 from conformance.errors import BadInput, EngineError
 from conformance.process.supervisor.supervised import SupervisedEngine, Target

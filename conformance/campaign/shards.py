@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from random import Random
 
-from conformance.campaign.journal import CrashLog
+from conformance.campaign.crash_log import CrashLog
 from conformance.campaign.messages import ShardStatus, ShardTask
 from conformance.check.violations import Signature, Violation
 from conformance.errors import EngineError

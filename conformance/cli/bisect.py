@@ -10,31 +10,33 @@ from conformance.cli.output import say, show
 from conformance.drive.observable import refuse_unobservable
 from conformance.errors import BadInput, EngineError
 from conformance.printable import printable
-from conformance.releases import catalog, choice, disk, ranges, summary
+from conformance.releases import bisect_ranges, bisect_report, catalog, choice, disk_limit
+from conformance.releases.bisect_replay import Trial, replay_on
 from conformance.releases.catalog import Release
-from conformance.releases.trials import Trial, replay_on
 from conformance.report import json_result
 
 
 def run(options: Namespace) -> int:
     flags = EngineFlags(options)
-    releases = parsed("--releases", options.releases, ranges.releases_named) or catalog.SUPPORTED
-    limit_gb = parsed("--max-disk", options.max_disk, disk.gigabytes)
+    releases = (
+        parsed("--releases", options.releases, bisect_ranges.releases_named) or catalog.SUPPORTED
+    )
+    limit_gb = parsed("--max-disk", options.max_disk, disk_limit.gigabytes)
     path, trace = flags.one_trace(options.trace)
     refuse_unobservable(trace.engine)
 
     trials: list[Trial] = []
     try:
-        with disk.installer(limit_gb, say) as install:
+        with disk_limit.installer(limit_gb, say) as install:
             for number, release in enumerate(releases, 1):
                 say(f"Trying vLLM {release.version} ({number} of {len(releases)})")
                 trials.append(_trial(release, path, flags, install))
     finally:
-        extents = ranges.extents(trials, trace.expect)
+        extents = bisect_ranges.extents(trials, trace.expect)
         if trials and options.json:
-            show(summary.as_json(extents, trials, json_result.FORMAT))
+            show(bisect_report.as_json(extents, trials, json_result.FORMAT))
         elif trials:
-            show(printable(summary.as_text(extents, trials)))
+            show(printable(bisect_report.as_text(extents, trials)))
     verdicts = {each.verdict for extent in extents for each in extent.verdicts}
     if verdicts == {"unknown"}:
         raise EngineError("none of these releases could run the trace as it stands")

@@ -14,7 +14,7 @@ from conformance.cli.output import show
 from conformance.printable import one_line
 from conformance.releases import catalog, choice, environments, installed
 from conformance.releases.catalog import Release
-from conformance.releases.checkup import try_backends
+from conformance.releases.try_backends import try_backends
 
 _PACKAGES = ("vllm-conformance", "hypothesis", "pytest", "pytest-xdist", "uv")
 _WORDS = {True: "can run", False: "cannot run", None: "not tried"}

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from conformance.export.folding import folded
-from conformance.export.source import assigned, packed
+from conformance.export.literals import assigned, packed
 
 PARTS = Path(__file__).with_name("parts")
 Import = tuple[str, str]  # a module, and a name in it or ""

@@ -4,7 +4,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from conformance.errors import BadInput
-from conformance.report import files
+from conformance.report import atomic_files
 
 _LAST_LINES = {
     ".py": "# Written by vllm-conformance export ({})\n",
@@ -32,6 +32,6 @@ def refuse_if_edited(path: Path) -> None:
 
 def write(path: Path, content: str) -> None:
     try:
-        files.write(path, _with_checksum(f"{content}\n".encode(), path).decode())
+        atomic_files.write(path, _with_checksum(f"{content}\n".encode(), path).decode())
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}") from None

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from conformance.export.assemble import Piece
-from conformance.export.source import keywords, literal, packed
+from conformance.export.literals import keywords, literal, packed
 from conformance.observation.profile import Profile
 from conformance.trace.ops import (
     Abort,

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from conformance.drive.setup import Setup
 from conformance.errors import BadInput
 from conformance.export.case import Case
-from conformance.export.script import short_scripts
+from conformance.export.short_script import short_scripts
 from conformance.export.unit_test import MOST_LINES, engine_tests, scheduler_tests
-from conformance.export.whole import whole_script
+from conformance.export.whole_script import whole_script
 from conformance.patching.edits import Edit
 from conformance.process.supervisor.script import ScriptRun, run_script
 from conformance.process.supervisor.supervised import SupervisedEngine

@@ -9,8 +9,8 @@ from conformance.export import scenario
 from conformance.export.assemble import Piece, assemble, part
 from conformance.export.case import Case, title_of
 from conformance.export.checks import checks_for
-from conformance.export.script import client_pieces
-from conformance.export.source import Code, keywords, literal, packed
+from conformance.export.literals import Code, keywords, literal, packed
+from conformance.export.short_script import client_pieces
 
 MOST_LINES = 100
 _CHECKSUM_LINES = 2  # lines that `drafts.write` adds

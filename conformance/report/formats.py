@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from conformance.findings.results import Outcome
-from conformance.report import files, html, json_result, junit, markdown
+from conformance.report import atomic_files, html, json_result, junit, markdown
 
 _WRITERS = {
     "result.json": json_result.search_json,
@@ -17,7 +17,7 @@ def write_all(outcome: Outcome, folder: Path) -> None:
     """If one cannot be written, all are removed, so that none is left from an earlier run."""
     try:
         for name, writer in _WRITERS.items():
-            files.write(folder / name, writer(outcome))
+            atomic_files.write(folder / name, writer(outcome))
     except OSError:
         remove_all(folder)
         raise

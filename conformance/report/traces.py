@@ -9,7 +9,7 @@ from pathlib import Path
 from conformance.check.violations import Signature
 from conformance.errors import BadInput
 from conformance.findings.results import Finding
-from conformance.report import files
+from conformance.report import atomic_files
 from conformance.trace.model import Expect, Trace
 from conformance.trace.write import dumps
 
@@ -31,7 +31,7 @@ def save(finding: Finding, folder: Path) -> bool:
     digest = sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
     path = folder / f"{signature.invariant}-{signature.kind}-{digest}.toml"
     if is_new := not path.exists():
-        files.write(path, text)
+        atomic_files.write(path, text)
     finding.path = path
     return is_new
 

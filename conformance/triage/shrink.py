@@ -21,7 +21,7 @@ from conformance.run.replay import (
     start_for,
 )
 from conformance.trace.model import Settings, Trace
-from conformance.triage import simpler
+from conformance.triage import shrink_passes
 from conformance.triage.halving import halved
 from conformance.triage.needs import SIZES, without_setting
 
@@ -50,7 +50,7 @@ def shrink(
     if not seconds:
         return []
     shrinker = Shrinker(engine, finding, seconds, condition)
-    if not shrinker.adopts(replace(finding.trace, ops=simpler.merged(finding.trace.ops))):
+    if not shrinker.adopts(replace(finding.trace, ops=shrink_passes.merged(finding.trace.ops))):
         finding.confirmation = NOT_AGAIN
     else:
         shrinker.shrink(pinned, halves)
@@ -83,10 +83,10 @@ class Shrinker:
 
     def _shrink_ops(self) -> bool:
         finding, at_start = self._finding, self._finding.trace
-        self._improves_to(simpler.only_about(at_start.ops, finding.violation.requests))
+        self._improves_to(shrink_passes.only_about(at_start.ops, finding.violation.requests))
         while True:
             before = finding.trace
-            for variants in simpler.PASSES:
+            for variants in shrink_passes.PASSES:
                 # After a success, go on from the same index. The next round revisits the rest.
                 place = 0
                 while (
@@ -96,10 +96,11 @@ class Shrinker:
             if finding.trace == before:
                 return before != at_start
 
-    def _improves_to(self, ops: simpler.Ops) -> bool:
+    def _improves_to(self, ops: shrink_passes.Ops) -> bool:
         trace = self._finding.trace
         return (
-            self._improves(replace(trace, ops=simpler.merged(ops))) and self._finding.trace != trace
+            self._improves(replace(trace, ops=shrink_passes.merged(ops)))
+            and self._finding.trace != trace
         )
 
     def _halve(self) -> None:
@@ -158,7 +159,9 @@ class Shrinker:
         sighting = run.sightings.get(finding.signature)
         if sighting is None or sighting.follows:
             return False
-        if not self._meets_condition(shown := replace(trace, ops=simpler.merged(sighting.ops))):
+        if not self._meets_condition(
+            shown := replace(trace, ops=shrink_passes.merged(sighting.ops))
+        ):
             return False
         finding.trace = shown
         finding.violation = sighting.violation

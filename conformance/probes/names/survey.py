@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import NamedTuple
 
-from conformance.probes.names import lock_files, successors
+from conformance.probes.names import lock_files, rename_detection
 from conformance.probes.names.loaded import Loaded
 from conformance.probes.names.lock_files import Entry, Lock
 from conformance.probes.names.outlines import Members, Outline, Parameters, Sources
@@ -113,7 +113,7 @@ class _Surveyor:
             before, now = base.outline(module), files.outline(module)
             if before and now and not self._is_excused(key, *entry.has):
                 changed = before.members.keys() ^ now.members.keys()
-                found = successors.compare(before, now, changed)
+                found = rename_detection.compare(before, now, changed)
                 new, guess = self._new_name(now, old, found, True), found.likely.get(old)
                 outline = files.outline(Place(place.module, new + dot + inner)) if new else None
         if outline and self._loaded and self._loaded.has_changed(outline.place):
@@ -126,7 +126,7 @@ class _Surveyor:
         return outline
 
     def _compare(self, key: str, entry: Entry, base: Outline, outline: Outline) -> None:
-        found = successors.compare(base, outline, self._changed)
+        found = rename_detection.compare(base, outline, self._changed)
         self._found.places[key] = outline.place
         old_names = {new: old for old, new in found.certain.items()}
         for part, whole in found.split_from.items():
@@ -149,7 +149,7 @@ class _Surveyor:
                 self._lose(lost, tuple(map(str, outline.lineage)), is_excused)
 
     def _new_name(
-        self, outline: Outline, old: str, found: successors.Renames, can_follow: bool
+        self, outline: Outline, old: str, found: rename_detection.Renames, can_follow: bool
     ) -> str | None:
         if not can_follow:
             return None

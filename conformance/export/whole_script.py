@@ -7,8 +7,8 @@ from pathlib import Path
 
 from conformance.export.assemble import Piece, assemble, part
 from conformance.export.case import Case
-from conformance.export.script import OPENING
-from conformance.export.source import Code, literal
+from conformance.export.literals import Code, literal
+from conformance.export.short_script import OPENING
 
 _PACKAGE = Path(__file__).parents[1]
 # All that `run.replay` needs on either side of the process boundary.

@@ -8,7 +8,7 @@ from conformance.export.assemble import Assembly, Piece, assemble, cut, part
 from conformance.export.case import BACKENDS_FOLDER, Case
 from conformance.export.checks import checks_for
 from conformance.export.header import VARIABLE
-from conformance.export.source import assigned
+from conformance.export.literals import assigned
 
 OPENING = '''"""Reproduce the vLLM bug that FINDING describes. It needs only vLLM.
 

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Sequence
 
+from conformance.releases.bisect_ranges import Extent
+from conformance.releases.bisect_replay import Trial
 from conformance.releases.catalog import VERSIONS
-from conformance.releases.ranges import Extent
-from conformance.releases.trials import Trial
 
 
 def as_text(extents: Sequence[Extent], trials: Sequence[Trial]) -> str:

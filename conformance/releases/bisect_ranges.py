@@ -13,8 +13,8 @@ from packaging.version import Version
 from conformance.check.violations import Signature
 from conformance.errors import BadInput, shown
 from conformance.releases import catalog
+from conformance.releases.bisect_replay import Trial
 from conformance.releases.catalog import Release
-from conformance.releases.trials import Trial
 from conformance.trace.model import Expect
 
 
