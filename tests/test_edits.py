@@ -78,6 +78,11 @@ def _after(tmp_path, patch="", tree=_RELEASED, method="take"):
             "pool.Pool.take = take",
             id="wraps it",
         ),
+        pytest.param(
+            "saved = {'take': pool.Pool.take}\n"
+            "pool.Pool.take = lambda self, blocks: 100 + saved['take'](self, blocks)",
+            id="wraps it, and keeps it in a table",
+        ),
     ],
 )
 def test_a_fix_and_a_patch_of_one_function_both_take_effect(tmp_path, patch):

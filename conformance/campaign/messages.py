@@ -5,7 +5,7 @@ from math import inf
 from pathlib import Path
 
 from conformance.findings.results import KnownEntry, Result
-from conformance.probes.renames import Rename
+from conformance.probes.names.survey import Rename
 from conformance.releases.catalog import Release
 from conformance.search.corpus import Entry
 from conformance.trace.model import Settings, Trace

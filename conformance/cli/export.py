@@ -1,7 +1,6 @@
 """`vllm-conformance export`: write a finding as a script or test, and a draft bug report."""
 
 import re
-import shlex
 from argparse import Namespace
 
 from conformance.bugs.records import fixes
@@ -60,9 +59,8 @@ def run(options: Namespace) -> int:
         drafts.refuse_if_edited(file)
     drafts.write(script, written.source)
     drafts.write(report, bug_report.draft(finding, done.result, script.name, patch))
-    words = ["vllm-conformance", "exec", f"./{script}" if str(script)[0] == "-" else str(script)]
     version, is_warning = release.as_flag if release else None, not finding.fails(strict=False)
-    words += wording.replay_flags(version, done.result.backend, (), strict=is_warning)
+    exec_flags = wording.replay_flags(version, done.result.backend, (), strict=is_warning)
     lines = [
         f"On {text.engine_line(done.result)}, it says:",
         f"  {written.says}",
@@ -70,7 +68,7 @@ def run(options: Namespace) -> int:
         f"{'Test' if options.pytest else 'Script'}: {script}",
         f"It {written.form}.",
         f"Draft report, not posted: {report}",
-        f"Run: {shlex.join(words)}",
+        f"Run: {wording.replay_command(script, exec_flags, 'exec')}",
     ]
     show(printable("\n".join(lines)))
     return 0

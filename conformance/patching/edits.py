@@ -7,6 +7,7 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from conformance.patching import renamed_code, sources
+from conformance.probes.names.loaded import functions_held_by
 
 
 class Edit(NamedTuple):
@@ -83,7 +84,8 @@ def _edited(edit: Edit) -> tuple[FunctionType, str]:
     names = dict(renamed_code.renamed(*sources.changed_in_tree(), attributes=True))
     outer = resolve(f"{module}:{renamed_code.with_names(qualname, names)}")
     released = sources.released(f"vllm.{module}")
-    for function in (outer, *_wrapped_by(outer, qualname)):
+    # A patch may have replaced the function with a wrapper that calls it.
+    for function in (outer, *(f for f in functions_held_by(outer) if f.__qualname__ == qualname)):
         code = function.__code__
         # Recompiling would undo another in-memory change, and so seem to cure its fault.
         if (text := sources.text_of(code)) is None:
@@ -103,13 +105,6 @@ def _edited(edit: Edit) -> tuple[FunctionType, str]:
         if place := renamed_code.place_of(old, body):
             return function, f"{before}{body[: place.start]}{new}{body[place.stop :]}{after}"
     raise DoesNotApply(f"{edit.function} has no {edit.old!r}")
-
-
-def _wrapped_by(outer: FunctionType, qualname: str) -> list[FunctionType]:
-    """A patch may have put a function of its own in its place, which calls it."""
-    used = [*inspect.getclosurevars(outer).nonlocals.values(), *(outer.__defaults__ or ())]
-    used += map(outer.__globals__.get, outer.__code__.co_names)
-    return [f for f in used if isinstance(f, FunctionType) and f.__qualname__ == qualname]
 
 
 def _around(text: str, qualname: str, like: CodeType) -> tuple[str, str, str]:

@@ -224,8 +224,6 @@ def replay_flags(
     return (*words, "--strict") if strict else words
 
 
-def replay_command(trace: Path, flags: Sequence[str]) -> str:
-    path = str(trace)
-    return shlex.join(
-        ["vllm-conformance", "replay", f"./{path}" if path[0] == "-" else path, *flags]
-    )
+def replay_command(file: Path, flags: Sequence[str], command: str = "replay") -> str:
+    path = f"./{file}" if str(file).startswith("-") else str(file)
+    return shlex.join(["vllm-conformance", command, path, *flags])

@@ -8,6 +8,7 @@ import pytest
 
 from conformance.findings.results import KnownEntry
 from conformance.probes import renames
+from conformance.probes.names.survey import Rename
 from conformance.releases import choice
 from conformance.releases.catalog import Release
 from conformance.trace import values
@@ -34,7 +35,7 @@ class Options:
     plugins: tuple[str, ...]
     baseline: Release | None
     transitions: float
-    renames: tuple[renames.Rename, ...]
+    renames: tuple[Rename, ...]
 
 
 def read_options(config: pytest.Config) -> Options:

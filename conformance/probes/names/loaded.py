@@ -124,23 +124,29 @@ def _functions(name: str, value: object) -> Iterator[FunctionType]:
         wrapped = [value] if is_callable else []
     for each in wrapped:
         if isinstance(function := each and inspect.unwrap(each), FunctionType):
-            yield from _wrapped_by(function, name, set())
+            yield from _originals(function, name, set())
             yield function
 
 
-def _wrapped_by(wrapper: FunctionType, name: str, seen: set[object]) -> Iterator[FunctionType]:
-    if _is_vllms(wrapper) or wrapper in seen:
-        return
-    seen.add(wrapper)
+def functions_held_by(wrapper: FunctionType) -> list[FunctionType]:
+    """The functions in its globals, defaults and closure, where a patch keeps the original."""
     held = [wrapper.__globals__.get(each) for each in wrapper.__code__.co_names]
     held += (*(wrapper.__defaults__ or ()), *(wrapper.__kwdefaults__ or {}).values())
     held += gc.get_referents(*wrapper.__closure__ or ())
     held += gc.get_referents(*(each for each in held if type(each) in (dict, list, tuple)))
-    for each in (inspect.unwrap(each) for each in held if type(each) is FunctionType):
-        if type(each) is FunctionType and _is_vllms(each) and each.__code__.co_name == name:
+    unwrapped = (inspect.unwrap(each) for each in held if type(each) is FunctionType)
+    return [each for each in unwrapped if type(each) is FunctionType]
+
+
+def _originals(wrapper: FunctionType, name: str, seen: set[object]) -> Iterator[FunctionType]:
+    if _is_vllms(wrapper) or wrapper in seen:
+        return
+    seen.add(wrapper)
+    for each in functions_held_by(wrapper):
+        if _is_vllms(each) and each.__code__.co_name == name:
             yield each
-        elif type(each) is FunctionType:
-            yield from _wrapped_by(each, name, seen)
+        else:
+            yield from _originals(each, name, seen)
 
 
 def _is_vllms(function: FunctionType) -> bool:
