@@ -87,7 +87,7 @@ def test_with_a_seed_no_shard_hears_what_another_has_kept(tmp_path, monkeypatch,
     monkeypatch.setattr("conformance.campaign.fuzz.Cluster", cluster_of)
     campaign = Campaign(ShardTask(60, 1), tmp_path, strict=False, is_repeatable=is_repeatable)
     campaign.run([("popen", "sim")] * 2, print, Mock())
-    assert cluster.tell_others.called != is_repeatable
+    assert cluster.send_to_others.called != is_repeatable
 
 
 def test_with_a_seed_the_number_of_shards_does_not_go_by_free_memory(monkeypatch):
