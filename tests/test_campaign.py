@@ -180,7 +180,7 @@ def test_a_frozen_shard_is_ended(tmp_path, monkeypatch):
             monkeypatch.setattr(cluster, "SILENT_SECONDS", usual)
             campaign._cluster.ask_to_stop()
         elif outcome.result.transitions and not frozen:
-            frozen.append(campaign._shards[0].news.pid)
+            frozen.append(campaign._shards[0].status.pid)
             os.kill(frozen[0], signal.SIGSTOP)
             monkeypatch.setattr(cluster, "SILENT_SECONDS", 2)
 

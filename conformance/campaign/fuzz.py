@@ -132,11 +132,7 @@ class Campaign:
             if line not in self._said:
                 self._said.add(line)
                 self._say(line)
-        if (
-            shard.status.error
-            and len(self._shards) > 1
-            and not all(p.is_done for p in self._shards)
-        ):
+        if shard.status.error and not all(each.is_done for each in self._shards):
             first_line = str(shard.status.error).partition("\n")[0]
             self._say(f"Shard {shard.number + 1} has stopped: {first_line}")
         if outcome := self._merge(_UNFINISHED):

@@ -18,9 +18,8 @@ from conformance.report import json_result
 
 def run(options: Namespace) -> int:
     flags = EngineFlags(options)
-    releases = (
-        parsed("--releases", options.releases, bisect_ranges.releases_named) or catalog.SUPPORTED
-    )
+    named = parsed("--releases", options.releases, bisect_ranges.releases_named)
+    releases = named or catalog.SUPPORTED
     limit_gb = parsed("--max-disk", options.max_disk, disk_limit.gigabytes)
     path, trace = flags.one_trace(options.trace)
     refuse_unobservable(trace.engine)

@@ -10,15 +10,13 @@ _Change = tuple[int, int, str]  # start, end and replacement
 
 def folded(source: str, given: Mapping[str, object]) -> str:
     """`source` must be ASCII, since `ast` counts columns in bytes."""
-    while changes := sorted(
-        _ConstantFolder(source, given).outermost(ast.parse(source)), reverse=True
-    ):
+    while changes := sorted(_Folding(source, given).outermost(ast.parse(source)), reverse=True):
         for start, end, text in changes:
             source = source[:start] + text + source[end:]
     return source
 
 
-class _ConstantFolder:
+class _Folding:
     def __init__(self, source: str, given: Mapping[str, object]) -> None:
         self._source, self._given = source, given
         self._lines = source.splitlines(keepends=True)

@@ -49,9 +49,7 @@ def run_source(engine: SupervisedEngine, name: str, source: str) -> ScriptRun:
     return trial._replace(output=trial.output.replace(f"{folder}/", ""))
 
 
-def _fails_with_fix(
-    engine: SupervisedEngine, fix: tuple[Edit, ...], name: str, source: str
-) -> bool:
+def _fails_fixed(engine: SupervisedEngine, fix: tuple[Edit, ...], name: str, source: str) -> bool:
     with engine.throwaway():
         return not engine.fix(fix) and run_source(engine, name, source).status != 0
 
@@ -65,7 +63,7 @@ def first_to_fail(
         trial = run_source(engine, name, source)
         raised = re.match(_RAISED_BY_VLLM, trial.last_line)
         is_it = trial.status == FAILED and (not raised or signature.cause.endswith(raised[1]))
-        if is_it and not (form != WHOLE and fix and _fails_with_fix(engine, fix, name, source)):
+        if is_it and not (form != WHOLE and fix and _fails_fixed(engine, fix, name, source)):
             return Written(form, source, trial.last_line)
     what = f"this finding ({'; '.join(signature)})"
     if is_test:

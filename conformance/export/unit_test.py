@@ -35,13 +35,8 @@ def scheduler_tests(case: Case, name: str, recipe: Recipe) -> Iterator[str]:
             }
             # `parts.core` itself reports requests that never finish.
             checks = [checking] * (check.part not in (_BY_ANY_TEST, "progress"))
-            pieces = [
-                _create_scheduler_code(recipe),
-                part("core", given),
-                part("watching", given),
-                *checks,
-            ]
-            yield from _if_short_enough(case, [*pieces, _test(name, "Core", calls, given)], given)
+            pieces = [_builder(recipe), part("core", given), part("watching", given), *checks]
+            yield from _if_short(case, [*pieces, _test(name, "Core", calls, given)], given)
 
 
 def engine_tests(case: Case, name: str) -> Iterator[str]:
@@ -52,7 +47,7 @@ def engine_tests(case: Case, name: str) -> Iterator[str]:
         checking, given = case.checked_by(check)
         checks = [checking] * (check.part != _BY_ANY_TEST)
         pieces = [*client_pieces(given), *checks, _test(name, "Client", calls, given)]
-        yield from _if_short_enough(case, pieces, given)
+        yield from _if_short(case, pieces, given)
 
 
 def _test(name: str, driver: str, calls: Piece, given: dict[str, object]) -> Piece:
@@ -69,7 +64,7 @@ def _test(name: str, driver: str, calls: Piece, given: dict[str, object]) -> Pie
     return Piece(f"def {name}(tmp_path):\n{body}", calls.imports)
 
 
-def _if_short_enough(case: Case, pieces: list[Piece], given: dict[str, object]) -> Iterator[str]:
+def _if_short(case: Case, pieces: list[Piece], given: dict[str, object]) -> Iterator[str]:
     # Any exception fails a test, so it does not need the `Bug` class.
     *ours, test = pieces
     plain = [
@@ -91,7 +86,7 @@ def _if_short_enough(case: Case, pieces: list[Piece], given: dict[str, object]) 
             return
 
 
-def _create_scheduler_code(recipe: Recipe) -> Piece:
+def _builder(recipe: Recipe) -> Piece:
     imports = {("pathlib", "Path"), ("typing", "Any"), ("torch", "")}
 
     def spelled(value: object) -> object:

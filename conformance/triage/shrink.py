@@ -98,10 +98,8 @@ class Shrinker:
 
     def _improves_to(self, ops: shrink_passes.Ops) -> bool:
         trace = self._finding.trace
-        return (
-            self._improves(replace(trace, ops=shrink_passes.merged(ops)))
-            and self._finding.trace != trace
-        )
+        shorter = replace(trace, ops=shrink_passes.merged(ops))
+        return self._improves(shorter) and self._finding.trace != trace
 
     def _halve(self) -> None:
         while any(self._improves(half, drains=True) for half in halved(self._finding.trace)):
@@ -159,9 +157,8 @@ class Shrinker:
         sighting = run.sightings.get(finding.signature)
         if sighting is None or sighting.follows:
             return False
-        if not self._meets_condition(
-            shown := replace(trace, ops=shrink_passes.merged(sighting.ops))
-        ):
+        shown = replace(trace, ops=shrink_passes.merged(sighting.ops))
+        if not self._meets_condition(shown):
             return False
         finding.trace = shown
         finding.violation = sighting.violation

@@ -59,7 +59,7 @@ class SightingTriage:
     ) -> None:
         self._engine, self._result, self._known = engine, result, known
         self._baseline, self._report = baseline, report
-        self._investigator = Investigator(
+        self._inquiry = Investigator(
             engine, pinned, shrink_seconds, baseline, report, deployed_sizes
         )
         self._judge_on = cache(partial(Judge, known=known))
@@ -247,7 +247,7 @@ class SightingTriage:
 
     def _pursue(self, finding: Finding, sighting: Sighting, ruling: Ruling) -> None:
         self._pursuits[finding.signature] += 1
-        for loss in self._investigator.investigate(finding, sighting, ruling):
+        for loss in self._inquiry.investigate(finding, sighting, ruling):
             self.note(*loss)
         self._report("searching")
 
