@@ -56,7 +56,7 @@ def test_a_regression_is_new_though_the_bug_that_it_resembles_fires_first(
     known = known_for(RELEASE)
     # Every sighting is judged.
     monkeypatch.setattr(sightings, "_SHARE", 100.0)
-    monkeypatch.setattr(sightings, "_SECONDS_BETWEEN", 3.0)
+    monkeypatch.setattr(sightings, "_LEAST_FOR_A_ROUND", 100.0)
 
     def it(search):
         return next(
@@ -216,17 +216,16 @@ def test_a_sighting_is_unjudged_until_a_trace_of_it_has_been_replayed(engine_for
     noted.note(sighting, replace(real, ops=(real.ops[0], Abort("z"))))
     (found,) = result.findings
     assert (found.is_unjudged, found.is_new, found.known_as) == (True, False, None)
-    noted.sit(is_last=True)
+    noted.judge_sightings(is_last=True)
     assert (found.is_unjudged, found.confirmation) == (True, NOT_AGAIN)
     noted.note(sighting, real)
-    noted.sit(is_last=True)
+    noted.judge_sightings(is_last=True)
     assert (found.is_unjudged, found.confirmation, found.known_as) == (False, None, PARENT)
 
 
 def test_a_search_finds_the_same_on_a_machine_that_seems_far_slower(engine_for, monkeypatch):
     engine = engine_for(VERSION, "sim", f"like {PARENT}")
-    for name in ("_SITTING_SECONDS", "_SECONDS_BETWEEN"):
-        monkeypatch.setattr(sightings, name, 1.5)
+    monkeypatch.setattr(sightings, "_LEAST_FOR_A_ROUND", 0.05)
     pinned = {"tensor_parallel_size": 1, "pipeline_parallel_size": 1}
     earlier = tuple(
         read_trace(CASES / f"{n}.toml") for n in ("hidden-parent-leak", "outlives-fix-session")

@@ -167,7 +167,8 @@ class Shadow:
             for cache in self._caches:
                 if misses := cache.read_first(memory, tasks):
                     bad += self._bad_reads(cache, misses)
-            self.unzeroed += self._left_with_a_state(tasks)
+            if self._to_zero:
+                self.unzeroed += self._left_with_a_state(tasks)
             for cache in self._caches:
                 cache.write(memory, tasks)
             for name, group, offset, block in execution.checkpoints:

@@ -109,6 +109,7 @@ class Profile(NamedTuple):
     altered: tuple[tuple[str, str], ...] = ()
     connector: str = ""  # its kind
     pairing: Pairing | None = None
+    copies_take_time: bool = False  # on the clock, and not in steps
     fails_bad_loads: bool = False  # and does not compute them
     workers: int = 1
     policy: str = ""  # of scheduling, where we follow it

@@ -70,7 +70,10 @@ class Snapshot(NamedTuple):
     @property
     def blocks(self) -> Pool:
         """The scheduler's pool that running requests draw on."""
-        return next(pool for pool in self.pools if pool.for_running and not pool.on_worker)
+        for pool in self.pools:
+            if pool.for_running and not pool.on_worker:
+                return pool
+        raise LookupError("this engine has no blocks")
 
     def is_as(self, other: "Snapshot") -> bool:
         return (

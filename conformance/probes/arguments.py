@@ -14,6 +14,11 @@ _NOWHERE = 1 << 30
 _STARRED = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
+class Fitted(NamedTuple):
+    tell: Telling
+    first: int = _NOWHERE  # a call with so many arguments by place need only pass those on
+
+
 class _Source(NamedTuple):
     """Of one argument."""
 
@@ -32,18 +37,15 @@ class _Plan(NamedTuple):
 _plans: dict[object, _Plan | None] = {}
 
 
-def fitted(watcher: Callable[..., object], method: Any, name: str, leading: int) -> Telling:
+def fitted(watcher: Callable[..., object], method: Any, name: str, leading: int) -> Fitted:
     """`leading` of the watcher's parameters are not the method's."""
     codes = (getattr(inspect.unwrap(each), "__code__", None) for each in (watcher, method))
     if (key := (*codes, name, leading)) not in _plans or None in key:
         _plans[key] = _plan(watcher, method, name, leading)
     if (plan := _plans[key]) is None:
-        return lambda first, args, kwargs: watcher(*first, *args, **kwargs)
-    count, is_prefix = len(plan.by_place), plan.is_prefix
+        return Fitted(lambda first, args, kwargs: watcher(*first, *args, **kwargs))
 
     def tell(first: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-        if is_prefix and len(args) >= count:
-            return watcher(*first, *args[:count])
         given, named = list(first), {}
         for place, key, default in plan.by_place:
             value = args[place] if place < len(args) else kwargs.get(key, default)
@@ -56,7 +58,7 @@ def fitted(watcher: Callable[..., object], method: Any, name: str, leading: int)
                 named[own] = value
         return watcher(*given, **named)
 
-    return tell
+    return Fitted(tell, len(plan.by_place) if plan.is_prefix else _NOWHERE)
 
 
 def _plan(watcher: Callable[..., object], method: Any, name: str, leading: int) -> _Plan | None:

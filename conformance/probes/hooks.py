@@ -9,9 +9,10 @@ from typing import Any
 
 from conformance.errors import EngineError
 from conformance.probes import renames
-from conformance.probes.arguments import fitted
+from conformance.probes.arguments import Fitted, fitted
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOBODY = Fitted(lambda *_: None)
 
 
 def watch(
@@ -29,15 +30,22 @@ def watch(
     original = getattr(owner, method)
     # The object's own may be another watcher, which says nothing of its parameters.
     declared = getattr(type(owner), method, original)
-    tell_before = before and fitted(before, declared, method, leading=0)
-    tell_after = after and fitted(after, declared, method, leading=1)
+    tell_before, first_before = fitted(before, declared, method, leading=0) if before else _NOBODY
+    tell_after, first_after = fitted(after, declared, method, leading=1) if after else _NOBODY
 
     def watched(*args: Any, **kwargs: Any) -> Any:
-        if tell_before:
-            tell_before((), args, kwargs)
+        # Most watchers take the call's first few arguments, and this runs many times in a step.
+        if before:
+            if len(args) >= first_before:
+                before(*args[:first_before])
+            else:
+                tell_before((), args, kwargs)
         result = original(*args, **kwargs)
-        if tell_after:
-            tell_after((result,), args, kwargs)
+        if after:
+            if len(args) >= first_after:
+                after(result, *args[:first_after])
+            else:
+                tell_after((result,), args, kwargs)
         return result
 
     setattr(owner, method, watched)
@@ -46,14 +54,14 @@ def watch(
 def caller(skipping: tuple[str, ...] = ()) -> str:
     """The nearest vLLM function on the stack whose name starts with none of `skipping`."""
     frame = sys._getframe(2)
-    while True:
+    while frame.f_back:
         code = frame.f_code
-        name = renames.as_we_know(code.co_name)
-        if not (code.co_filename.startswith(_OURS) or name.startswith(skipping)):
-            return name
-        if not frame.f_back:
-            return code.co_name
+        if not code.co_filename.startswith(_OURS):
+            name = renames.as_we_know(code.co_name)
+            if not name.startswith(skipping):
+                return name
         frame = frame.f_back
+    return frame.f_code.co_name
 
 
 @contextmanager

@@ -50,6 +50,7 @@ class Explorer:
         self.found: dict[Novelty, int] = {}  # each with the operations that it took
         self._latest: dict[Request, tuple[object, int]] = {}
         self._counted = len(self._branches)
+        self._engine: tuple[object, ...] = ()
 
     def tracing(
         self, apply: Callable[[Op, Tokens], Observation]
@@ -92,17 +93,18 @@ class Explorer:
                 rest, target = divmod(packed, 1 << _LINE_BITS)
                 file, source = divmod(rest, 1 << _LINE_BITS)
                 self.found[Branch(self._files[file], source, target)] = operations
-        happenings = _happenings(ledger)
+        if not (happenings := _happenings(ledger)):
+            return
+        engine = self._engine = self._engine or _sort_of_engine(ledger)
         for request, what in happenings:
             before, when = self._latest.get(request, (None, ledger.decisions))
             self._latest[request] = what, ledger.decisions
             is_in_flight = ledger.decisions - when < ledger.profile.in_flight
-            kinds, *features = _sort_of_engine(ledger)
-            self._meet((kinds, *features, before, is_in_flight, what), operations)
+            self._meet((*engine, before, is_in_flight, what), operations)
             if what[0] in _OF_THE_POOL:
                 beside = frozenset(other[:2] for each, other in happenings if each is not request)
                 sort = _sort_of_request(request), _room(ledger), ledger.profile.policy
-                self._meet((kinds, what[:2], beside, *sort), operations)
+                self._meet((engine[0], what[:2], beside, *sort), operations)
 
     def _meet(self, state: tuple[object, ...], operations: int) -> None:
         if state not in self._states:

@@ -237,7 +237,7 @@ class Run:
                 request.call.facts.id for request in ledger.transfers.awaited
             ):
                 do(Transfer(name))
-        elif ledger.transfers.takes_time and ledger.steps_transferring > _QUICK_POLLS:
+        elif self.profile.copies_take_time and ledger.steps_transferring > _QUICK_POLLS:
             time.sleep(_POLL_SECONDS)
         do(STEP)
 

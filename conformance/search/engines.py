@@ -44,7 +44,7 @@ class _Pace(NamedTuple):
 
 
 _PACES = {
-    "sim": _Pace(150, 50, 50, 41, costly_steps=180),
+    "sim": _Pace(150, 50, 70, 61, costly_steps=180),
     "cpu": _Pace(120, 60, 10, 0, costly_steps=200),
     "gpu": _Pace(400, 100, 0, 1, costly_every=24, costly_steps=3000),
 }

@@ -19,7 +19,7 @@ from conformance.trace.ops import Op
 _WARM_UP, _WARM_UP_IF_CHANGED, _SHARE = 60_000, 6000, 0.6
 # Following branches makes an example several times slower. One in so many does it: the fewest while
 # that finds new ones, and then more and more.
-_TRACE_EVERY, _TRACE_AT_LEAST_EVERY = 16, 40
+_TRACE_EVERY, _TRACE_AT_LEAST_EVERY = 48, 120
 _COSTS = {False: 1.0, True: 12.0}  # of an engine in one process, and of one in several
 _OTHER_SETTINGS = 0.5  # the share of engines that differ from their parent's
 # What a mutant costs its parent: by being tried, and by meeting a bug that was met before.
@@ -59,7 +59,7 @@ class Guide:
         self._untraced += 1
         if is_due := self._untraced >= self._trace_every:
             self._untraced = 0
-            self._trace_every = min(_TRACE_AT_LEAST_EVERY, self._trace_every + 0.5)
+            self._trace_every = min(_TRACE_AT_LEAST_EVERY, self._trace_every + 1.5)
         return is_due
 
     @property

@@ -91,7 +91,7 @@ class Search:
         self.is_over = False
         self._engine, self._baseline = engine, baseline
         self._on_progress = on_progress
-        self._docket = SightingTriage(
+        self._triage = SightingTriage(
             engine,
             self.result,
             plan.known,
@@ -101,7 +101,7 @@ class Search:
             self._report,
             plan.deployed_sizes,
         )
-        self._proofs = Proofs(engine, plan.known, baseline, self._docket.note)
+        self._proofs = Proofs(engine, plan.known, baseline, self._triage.note)
         self._costs = baseline and Costs(engine, baseline)
         self._random = Random(plan.seed)
         self._run: GeneratedRun | None = None
@@ -160,8 +160,8 @@ class Search:
             self.result.coverage = source.coverage_of(engine.build.root, reached, self._changed)
         if self._baseline:
             self._report("replaying the fixtures on both builds")
-            compare_fixtures(engine, self._baseline, plan.fixtures, self.result, self._docket)
-        self._docket.sit(is_last=True)
+            compare_fixtures(engine, self._baseline, plan.fixtures, self.result, self._triage)
+        self._triage.judge_sightings(is_last=True)
         has_failed = any(f.is_new and f.fails(strict=False) for f in self.result.findings)
         if self._costs and not (self.is_over or has_failed):
             self._report("comparing costs with the baseline")
@@ -169,7 +169,7 @@ class Search:
         return self.result
 
     def _compare_costs(self, costs: Costs) -> None:
-        if finding := costs.compare(self._reached, self._docket.searched + _SPARE_FOR_COSTS):
+        if finding := costs.compare(self._reached, self._triage.searched + _SPARE_FOR_COSTS):
             finding.first_seen_s = self.result.seconds
             finding.known_as = self.plan.known.accepted.get(finding.signature)
             self.result.findings.append(finding)
@@ -181,14 +181,14 @@ class Search:
             self._report("replaying what earlier runs found")
             try:
                 start_for(self._engine, trace)
-                run = self._new_run()
+                run = GeneratedRun(self._engine)
                 run.play(trace.ops)
                 if self._costs:
                     self._costs.note(run)
                 run.drain()
                 self._note_sightings(run, is_urgent=True)
             except CRASHES as crash:
-                self._docket.note(sighting_of(crash), self._trace_of(trace.ops))
+                self._triage.note(sighting_of(crash), self._trace_of(trace.ops))
             except CANNOT_RUN as error:
                 if not (isinstance(error, SettingsRefused) and self._note_refusal(error)):
                     why = str(error).partition("\n")[0]
@@ -247,17 +247,14 @@ class Search:
             self._rota.start_current()
 
     def _new_example(self) -> GeneratedRun:
-        run = self._new_run(explores=True)
-        run.queue(partial(avoid, situations=self._experience.to_avoid))
-        return run
-
-    def _new_run(self, explores: bool = False) -> GeneratedRun:
-        if not (explores and self.guide):
+        if not self.guide:
             return GeneratedRun(self._engine)
         # What has changed is followed always, since the report says which of it never ran.
         traces = self.guide.traces_next() or bool(self._changed)
         root, files = self._engine.build.root, tuple(self._changed)
-        return GeneratedRun(self._engine, Exploring(self._name, root, files, traces))
+        run = GeneratedRun(self._engine, Exploring(self._name, root, files, traces))
+        run.queue(partial(avoid, situations=self._experience.to_avoid))
+        return run
 
     def _learn(self, guide: Guide, run: RemoteRun, trace: Trace) -> None:
         result, corpus = self.result, guide.corpus
@@ -284,12 +281,15 @@ class Search:
         self._is_new_engine = False
         self._last_trace = self._trace_of(tuple(run.ops))
         self._rota.spend(run)
+        if self._engine.needs_start:
+            # Starting it again would cost as much as one with other settings.
+            self._rota.move_on()
         self._count(run)
         self._read_clock()
         if self.guide:
             self._learn(self.guide, run, self._last_trace)
         self._note_sightings(run)
-        self._docket.sit()
+        self._triage.judge_sightings()
         self._report("searching")
         self._restart_clock()
 
@@ -316,16 +316,16 @@ class Search:
         # Triage starts other engines, so every trace is made before any is noted.
         roots = [sighting for sighting in run.sightings.values() if not sighting.follows]
         for sighting, trace in [(each, self._trace_of(each.ops)) for each in roots]:
-            self._docket.note(sighting, trace, is_urgent)
+            self._triage.note(sighting, trace, is_urgent)
 
     def _note_start_crash(self, crash: StartCrashed) -> None:
         self._read_clock()
-        self._docket.note(sighting_of(crash), self._trace_of(()))
+        self._triage.note(sighting_of(crash), self._trace_of(()))
         self._restart_clock()
 
     def _note_refusal(self, refusal: SettingsRefused) -> bool:
         self._read_clock()
-        is_finding = self._docket.note_refusal(self._trace_of(()), refusal)
+        is_finding = self._triage.note_refusal(self._trace_of(()), refusal)
         self._restart_clock()
         return is_finding
 
@@ -339,11 +339,11 @@ class Search:
         if isinstance(lost, StandInFault):
             message, _, stack = str(lost).partition("\n")
             signature = Signature("no-crash", "stand-in", message.partition(":")[0])
-            self._docket.note_ours(Finding(Violation(signature, message, detail=stack), trace))
+            self._triage.note_ours(Finding(Violation(signature, message, detail=stack), trace))
         else:
             # An engine that is lost as it is emptied was left so by the example before.
             before = self._last_trace if lost.during == "reset" and not run else None
-            self._docket.note(sighting_of(lost), before or trace)
+            self._triage.note(sighting_of(lost), before or trace)
         self._restart_clock()
         self._losses += 1
         if self._losses >= _MOST_LOSSES_IN_A_ROW:

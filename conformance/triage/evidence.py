@@ -65,7 +65,8 @@ class Judge:
     def fitting(self, signature: Signature, trace: Trace) -> list[str]:
         """The fixtures that it may be, as far as can be told without an engine."""
         names = self._known.candidates.get(signature, ())
-        fitting = [name for name in names if not lacking(trace, needs_of_fixture(name))]
+        has = traits(trace) if names else {}
+        fitting = [name for name in names if not lacking(has, needs_of_fixture(name))]
         return sorted(fitting, key=lambda name: -len(needs_of_fixture(name)))
 
     def rule(self, signature: Signature, trace: Trace, tries_needs: bool = True) -> Ruling:
@@ -113,7 +114,8 @@ class Judge:
             return Ruling(None, trace)
         outlived: tuple[str, ...] = ()
         untried: tuple[str, ...] = ()
-        reasons = {n: f"has no {', '.join(lacking(trace, needs_of_fixture(n)))}" for n in names}
+        has = traits(trace)
+        reasons = {n: f"has no {', '.join(lacking(has, needs_of_fixture(n)))}" for n in names}
         witness = trace
         for name in self.fitting(signature, trace):
             if obstacle := self._obstacle(name, trace):

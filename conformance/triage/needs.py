@@ -6,6 +6,7 @@ A trace's traits are spelled `scheduling_policy=priority`, `kv_offloading_size`,
 
 from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
+from itertools import count
 from math import inf
 from typing import Any
 
@@ -77,12 +78,16 @@ def _of_operations(ops: tuple[Op, ...]) -> Iterator[tuple[str, tuple[Op, ...]]]:
     for kind in dict.fromkeys(map(type, ops)):
         if kind not in (Add, Step, Finish):
             yield OP_NAMES[kind], tuple(op for op in ops if type(op) is not kind)
+        own = [(place, op) for place, op in enumerate(ops) if type(op) is kind]
         for field in fields(kind):
-            if field.name not in _REPEATS and isinstance(field.default, int | str | tuple | None):
-                plain: dict[str, Any] = {field.name: field.default}
-                rest = tuple(replace(op, **plain) if type(op) is kind else op for op in ops)
-                if rest != ops:
-                    yield f"{OP_NAMES[kind]}.{field.name}", rest
+            name, plain = field.name, field.default
+            if name not in _REPEATS and isinstance(plain, int | str | tuple | None):
+                change: dict[str, Any] = {name: plain}
+                without = {
+                    at: replace(op, **change) for at, op in own if getattr(op, name) != plain
+                }
+                if without:
+                    yield f"{OP_NAMES[kind]}.{name}", tuple(map(without.get, count(), ops))
 
 
 def still_shows(
@@ -108,6 +113,6 @@ def needs_of(
     return tuple(sorted(needs))
 
 
-def lacking(trace: Trace, needs: Iterable[str]) -> list[str]:
+def lacking(has: Iterable[str], needs: Iterable[str]) -> list[str]:
     """Whether a pool is under pressure, only a replay can tell."""
-    return sorted(set(needs) - traits(trace).keys() - {PRESSURE})
+    return sorted(set(needs).difference(has, [PRESSURE]))

@@ -30,13 +30,16 @@ from conformance.triage.investigate import Investigator
 from conformance.triage.known import Known
 from conformance.triage.needs import still_shows, without_setting
 from conformance.triage.shrink import NOT_AGAIN
-from conformance.triage.unjudged import Case, Waiting
+from conformance.triage.unjudged import Case, Unjudged
 
-# A share of the search's work. A short search gets a greater one, or it would judge too few.
-_SHARE, _EARLY_SHARE, _EARLY_SECONDS = 0.08, 0.6, 30.0
-# Each sitting costs a new process, so budget and sightings are saved up for it.
-_SITTING_SECONDS, _SECONDS_BETWEEN = 4.0, 8.0
-# Taking needs away costs a replay each, and catches only what a fix cures by chance.
+# Judging may take this share of the work that the search's transitions took. A short search gets
+# a greater one, up to so many seconds, or it would judge too few.
+_SHARE, _EARLY_SHARE, _EARLY_SECONDS = 0.12, 0.2, 20.0
+# Each round of judging costs a new process, so budget is saved up for it. A round before the last
+# leaves a part of the budget, for the signatures that are still to come.
+_LEAST_FOR_A_ROUND, _PART_FOR_A_ROUND = 4.0, 0.6
+# For one sighting in so many, each need of the known bug is taken away in turn, to confirm that
+# the finding goes away. That costs a replay for each, and catches what a fix cures by chance.
 _TRY_NEEDS_EVERY = 4
 # How often a finding that is pre-existing, or did not replay, may give way to a later sighting.
 _MOST_PURSUITS = 8
@@ -64,29 +67,34 @@ class SightingTriage:
         )
         self._judge_on = cache(partial(Judge, known=known))
         self._judge = self._judge_on(engine)
-        self._last_sitting = self._spent_sitting = 0.0
-        self._not_searching = engine.effort.seconds
+        self._spent = 0.0  # on rounds of judging
+        self._not_searching = engine.effort.seconds, engine.effort.starting
         self._refusals: Counter[Signature] = Counter()
         self._findings: dict[Signature, Finding] = {}
-        self._waiting: defaultdict[Signature, Waiting] = defaultdict(Waiting)
+        self._waiting: defaultdict[Signature, Unjudged] = defaultdict(Unjudged)
         self._pursuits: Counter[Signature] = Counter()
 
     @property
     def searched(self) -> float:
         """All the engines' work so far, but for what was done here."""
-        return self._engine.effort.seconds - self._not_searching
+        return self._engine.effort.seconds - self._not_searching[0]
+
+    @property
+    def _starting(self) -> float:
+        """The part of that which went on starting engines."""
+        return self._engine.effort.starting - self._not_searching[1]
 
     @contextmanager
     def _apart_from_search(self) -> Iterator[None]:
-        searched = self.searched
+        searched, starting, effort = self.searched, self._starting, self._engine.effort
         yield
-        self._not_searching = self._engine.effort.seconds - searched
+        self._not_searching = effort.seconds - searched, effort.starting - starting
 
     def note(self, sighting: Sighting, trace: Trace, is_urgent: bool = False) -> None:
         """This may start other engines."""
         signature = sighting.violation.signature
         fitting = self._judge.fitting(signature, trace)
-        if is_first := signature not in self._findings:
+        if signature not in self._findings:
             finding = self._add(finding_from(sighting, trace))
             finding.known_as = self._known.accepted.get(signature)
             finding.is_unjudged = not finding.known_as
@@ -98,7 +106,6 @@ class SightingTriage:
         elif not self._is_open(finding):
             return
         elif fitting or _is_only_pre_existing(finding):
-            is_urgent |= is_first or (finding.is_unjudged and finding.confirmation == NOT_AGAIN)
             self._waiting[signature].add(sighting, trace, is_urgent)
         else:
             with self._apart_from_search():
@@ -127,17 +134,15 @@ class SightingTriage:
         else:
             self._add(finding).is_ours = True
 
-    def sit(self, is_last: bool = False) -> None:
-        """Judge what waits, if enough budget has been saved up or the search is over."""
-        searched = self.searched
-        allowed = max(_SHARE * searched, min(_EARLY_SHARE * searched, _EARLY_SECONDS))
-        saved = allowed - self._spent_sitting
-        is_due = saved >= _SITTING_SECONDS and searched >= self._last_sitting + _SECONDS_BETWEEN
+    def judge_sightings(self, is_last: bool = False) -> None:
+        """Judge those that wait, if enough budget has been saved up or the search is over."""
+        worked = self.searched - self._starting
+        allowed = max(_SHARE * worked, min(_EARLY_SHARE * worked, _EARLY_SECONDS))
+        budget = allowed * (1 if is_last else _PART_FOR_A_ROUND) - self._spent
         with self._apart_from_search():
-            if any(self._waiting.values()) and (is_last or is_due):
-                self._last_sitting = searched
-                self._judge_waiting(max(_SITTING_SECONDS, saved), is_last)
-            while is_last and any(cases.urgent for cases in self._waiting.values()):
+            if any(self._waiting.values()) and (is_last or budget >= _LEAST_FOR_A_ROUND):
+                self._judge_waiting(max(_LEAST_FOR_A_ROUND - self._spent, budget), is_last)
+            while is_last and any(map(self._cannot_wait, self._waiting)):
                 self._judge_waiting(0, is_last)
             if is_last and self._baseline:
                 self._report("replaying on the baseline")
@@ -156,15 +161,17 @@ class SightingTriage:
             # The search would have kept its process, so the new one is our cost.
             with suppress(*CANNOT_RUN):
                 engine.start(serving)
-        self._spent_sitting += engine.effort.seconds - effort
+        self._spent += engine.effort.seconds - effort
         self._result.triage_seconds += time.monotonic() - began
         for signature, (sighting, ruling) in unexplained.items():
             self._pursue(self._findings[signature], sighting, ruling)
 
     def _judge_at_once(self, finding: Finding, sighting: Sighting, trace: Trace) -> None:
+        began = time.monotonic()
         with self._engine.throwaway():
             ruling = self._judge.rule(finding.signature, trace)
             unexplained = self._unexplained(finding, sighting, trace, ruling, self._engine)
+        self._result.triage_seconds += time.monotonic() - began
         if unexplained:
             self._pursue(finding, sighting, unexplained)
 
@@ -179,14 +186,25 @@ class SightingTriage:
         is_settled = finding.is_new and finding.confirmation != NOT_AGAIN
         return not is_settled and self._pursuits[finding.signature] < _MOST_PURSUITS
 
+    def _cannot_wait(self, signature: Signature) -> bool:
+        """Whatever the budget, each signature is judged until one of its traces has replayed."""
+        cases = self._waiting[signature]
+        return bool(cases.urgent or (cases and self._findings[signature].is_unjudged))
+
+    def _place_in_line(self, signature: Signature) -> float:
+        """A regression fires more often than the rare bug that it resembles."""
+        judged, seen = self._waiting[signature].taken, self._findings[signature].count
+        return -1.0 if self._cannot_wait(signature) else float(judged / seen**0.5)
+
     def _judge_within(self, budget: Budget) -> dict[Signature, tuple[Sighting, Ruling]]:
         unexplained: dict[Signature, tuple[Sighting, Ruling]] = {}
         while due := [
             signature
             for signature, cases in self._waiting.items()
-            if (cases.urgent if budget.is_spent else cases) and signature not in unexplained
+            if (self._cannot_wait(signature) if budget.is_spent else cases)
+            and signature not in unexplained
         ]:
-            signature = min(due, key=lambda each: self._waiting[each].taken)
+            signature = min(due, key=self._place_in_line)
             case, finding = self._waiting[signature].take(), self._findings[signature]
             if not self._is_open(finding):
                 del self._waiting[signature]
@@ -196,7 +214,7 @@ class SightingTriage:
 
     def _judge_case(self, finding: Finding, case: Case) -> Ruling | None:
         signature = finding.signature
-        tries_needs = self._waiting[signature].taken % _TRY_NEEDS_EVERY == 1
+        tries_needs = self._waiting[signature].taken % _TRY_NEEDS_EVERY == 2
         engine, trace = self._cheapest(signature, case.trace)
         ruling = self._judge_on(engine).rule(signature, trace, tries_needs)
         own = trace if engine is self._engine else case.trace

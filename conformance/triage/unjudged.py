@@ -8,6 +8,7 @@ from conformance.trace.model import Trace
 from conformance.triage.needs import traits
 
 _MOST = 30
+_START = 60  # transitions that cost as much as starting an engine
 
 
 class Case(NamedTuple):
@@ -16,7 +17,7 @@ class Case(NamedTuple):
     traits: frozenset[str]
 
 
-class Waiting:
+class Unjudged:
     def __init__(self) -> None:
         self.urgent: deque[Case] = deque()  # these are judged whatever the budget
         self.taken = 0
@@ -32,14 +33,18 @@ class Waiting:
         )
 
     def take(self) -> Case:
-        """The one least like those before, since another fault is likeliest in another setting."""
+        """The one least like those before, for what it costs to replay.
+
+        Another fault is likeliest in another setting.
+        """
         if self.urgent:
             case = self.urgent.popleft()
         else:
-            self._others.remove(case := max(self._others, key=self._novelty))
+            self._others.remove(case := max(self._others, key=self._worth))
         self._judged.append(case.traits)
         self.taken += 1
         return case
 
-    def _novelty(self, case: Case) -> int:
-        return min((len(case.traits ^ judged) for judged in self._judged), default=0)
+    def _worth(self, case: Case) -> float:
+        novelty = min((len(case.traits ^ judged) for judged in self._judged), default=0)
+        return (1 + novelty) / (_START + case.sighting.transition)

@@ -1,144 +1,117 @@
-"""What the harness costs. All on vLLM 0.34.0 with `jamba`, unless a row says otherwise, and with
-nothing else running. [What the search finds](search.md) is measured apart.
+"""Each run is `fuzz --backend sim --time 60` on vLLM 0.35.0 with `nemotron-h`, the newest release
+that both commits support. The two commits take turns, with nothing else running. The rate is
+`transitions` over `seconds`, which leaves out starting engines. The whole run has all that the
+command did, loading vLLM included.
+
+A lookalike is a planted one-line regression with the signature of a known bug. It is caught if a
+search of a minute, with nothing pinned and one worker, reports that signature as new. Triage was
+tuned with these ten in view. These searches ran two at a time.
 """
 
 import argparse
-import tomllib
-from concurrent.futures import ProcessPoolExecutor
+import json
+import shutil
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.measure import costs, memory, rates, shapes, tables
+from conformance.process.supervisor.supervised import PATCH_VARIABLE
+from conformance.trace.fixtures import shipped_fixtures
+from tests.faults.lookalikes import LOOKALIKES, RELEASE
+from tests.harness import command_json, python_of
+from tests.measure import tables
 
-NOTES = tomllib.loads(Path(__file__).with_name("benchmark_notes.toml").read_text())
-times, share, plain = "{:.2f}x".format, "{:.0%}".format, "{:.0f}".format
-
-
-def measure_costs(traffic, crowd):
-    """These need an idle machine."""
-    jobs = {
-        "rates": (rates.measure, 30, range(1, 5)),
-        "sim": (costs.overhead, "sim", 200),
-        "cpu": (costs.overhead, "cpu", 20),
-        "traffic": (costs.overhead_of, traffic),
-        "growth": (costs.growth,),
-        "run-time": (costs.by_run_time, 200),
-        "limits": (memory.at_the_limits,),
-        "crowd": (memory.of_replay, crowd),
-        "shapes": (shapes.measure,),
-    }
-    return _parts(jobs)
+EARLIER = "001734a"
+_PROJECT = Path(__file__).parents[2]
+_KEPT = tables.REPORTS / "parts"
 
 
-def _parts(jobs):
-    # A process for each part, so that none inherits another's memory.
-    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
-        futures = {name: pool.submit(tables.part, name, *job) for name, job in jobs.items()}
-    return {name: future.result() for name, future in futures.items()}
+def _search(source, seed, workers, lookalike=None):
+    """`python -m` takes the package from the folder that it runs in."""
+    flags = (f"--vllm={RELEASE}", "--backend=sim", "--model=nemotron-h", "--time=60")
+    planted = {PATCH_VARIABLE: f"{source}/tests/faults/plant.py::like {lookalike}"}
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory() as out:
+        own = (f"--seed={seed}", f"--workers={workers}", f"--out={out}", "--shrink-time=1s")
+        _, result = command_json("fuzz", *flags, *own, cwd=source, env=lookalike and planted)
+    return result | {"wall": time.monotonic() - began}
 
 
-def cost_targets(parts):
-    early, late = parts["run-time"]
-    sim, cpu, traffic = (parts[name] for name in ("sim", "cpu", "traffic"))
-    at_most = (
-        ("time over a bare engine, `cpu`", cpu["checked"] / cpu["bare"], 1.25, times),
-        ("time over a bare engine, `sim`", sim["checked"] / sim["bare"], 2, times),
-        ("the same, for production traffic", traffic["checked"] / traffic["bare"], 2, times),
-        *(
-            (f"time per transition, with ten times the {what}", large / small, 1.2, times)
-            for what, (small, large) in parts["growth"].items()
-        ),
-        ("MB in the command, with 2,000 requests at once", parts["crowd"][0], 100, plain),
-        *(
-            (f"MB in all processes, for {what}", together, 2000, plain)
-            for what, (_, together, _) in parts["limits"].items()
-        ),
-        ("time per transition, 200 s of search against 20 s", late[1] / early[1], 1.2, times),
-        ("peak memory, the same search", late[2] / early[2], 1.2, times),
+def _kept(commit, source, *search):
+    path = _KEPT / f"{'-'.join(map(str, (commit, *search)))}.json"
+    if not path.exists():
+        path.write_text(json.dumps(_search(source, *search)))
+    return json.loads(path.read_text())
+
+
+def _speed(sources, seeds, workers):
+    runs = [[_kept(*each, seed, workers) for each in sources.items()] for seed in seeds]
+    columns = []
+    for own in zip(*runs, strict=True):
+        transitions, seconds, triage, wall = (
+            sum(run[key] for run in own)
+            for key in ("transitions", "seconds", "triage_seconds", "wall")
+        )
+        judged = sum(finding["checked"] for run in own for finding in run["findings"])
+        columns.append(
+            (transitions / seconds, transitions / wall, 100 * triage / seconds, judged / len(own))
+        )
+    measures = (
+        "transitions a second",
+        "transitions a second of the whole run",
+        "triage, in % of the search's time",
+        "sightings of known bugs that a run judged",
     )
-    at_least = (
-        *(
-            (f"`sim` search rate over {rates.FIRST_RELEASE}'s, {mix}", ours / first, 2, times)
-            for mix, (first, ours) in parts["rates"].items()
-        ),
-        ("share of a `sim` search inside vLLM", sim["bare"] / sim["search"], 0.4, share),
-    )
-    return _rows(at_most, at_least)
-
-
-def _rows(at_most, at_least):
     return [
-        [
-            what,
-            show(value),
-            f"{bound} {show(goal)}",
-            "yes" if sign * value <= sign * goal else "**no**",
-        ]
-        for group, bound, sign in ((at_most, "at most", 1), (at_least, "at least", -1))
-        for what, value, goal, show in group
+        [workers, what, f"{earlier:.0f}", f"{now:.0f}", f"{now / earlier:.2f}"]
+        for what, earlier, now in zip(measures, *columns, strict=True)
     ]
 
 
-def profile(parts):
-    stages = {
-        "vLLM's add, abort and step": ("bare", None),
-        "probes and the snapshot": ("probed", "bare"),
-        "the ledger, the invariants and the log": ("checked", "probed"),
-        "Hypothesis, resets and the drain's checks": ("search", "checked"),
-    }
-
-    def cell(seconds, stage, before):
-        if stage not in seconds:
-            return ""
-        return f"{(seconds[stage] - seconds.get(before, 0)) / seconds['transitions'] * 1e6:.0f}"
-
-    rows = [
-        [what, *(cell(parts[column], *ends) for column in ("sim", "cpu", "traffic"))]
-        for what, ends in stages.items()
-    ]
-    header = ["microseconds for each transition", "`sim`", "`cpu`", "production traffic"]
-    return tables.table(header, rows)
-
-
-def rate_table(parts):
-    rows = [[mix, *(f"{rate:.0f}" for rate in both)] for mix, both in parts["rates"].items()]
-    return tables.table(["transitions a second", rates.FIRST_RELEASE, "now"], rows)
-
-
-def shape_tables(measured):
-    speeds = [[name, f"{speed:.0f}"] for name, speed in measured["speeds"].items()]
-    faults = [
-        [name, f"{found[0]:.1f}", found[1], f"{found[2]} of 10"]
-        if found
-        else [name, "missed", "", ""]
-        for name, found in measured["faults"].items()
-    ]
-    return (
-        NOTES["text"]["shapes"].strip(),
-        tables.table(["shape", "transitions a second"], speeds),
-        tables.table(["planted fault", "search, s", "operations", "replays that fail"], faults),
-        f"A worker killed in a step is a finding in {measured['killed']:.0f} s, start-up included.",
+def _is_caught(commit, source, seed, lookalike):
+    expect = shipped_fixtures()[lookalike].expect
+    return any(
+        (each["invariant"], each["kind"], each["cause"], bool(each["known"]))
+        == (expect.invariant, expect.kind, expect.cause, False)
+        for each in _kept(commit, source, seed, 1, lookalike)["findings"]
     )
+
+
+def _lookalikes(sources, seed):
+    with ThreadPoolExecutor(2) as pool:
+        futures = {
+            name: [pool.submit(_is_caught, *each, seed, name) for each in sources.items()]
+            for name in LOOKALIKES
+        }
+    caught = {name: [each.result() for each in both] for name, both in futures.items()}
+    rows = [[f"`{name}`", *("yes" if c else "no" for c in both)] for name, both in caught.items()]
+    return [*rows, ["all", *map(sum, zip(*caught.values(), strict=True))]]
 
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("traffic", help="a trace of production traffic")
-    parser.add_argument("crowd", help="a trace that adds 2,000 requests at once")
-    parser.add_argument("--resume", action="store_true")
+    parser.add_argument("seeds", type=int, nargs="+", help="the first also serves the lookalikes")
+    parser.add_argument("--resume", action="store_true", help="keep the runs in reports/parts")
     given = parser.parse_args()
-    parts = measure_costs(given.traffic, given.crowd)
+    if not given.resume:
+        shutil.rmtree(_KEPT, ignore_errors=True)
+    _KEPT.mkdir(exist_ok=True)
+    python_of(RELEASE)
+    with tempfile.TemporaryDirectory() as earlier:
+        archive = subprocess.check_output(["git", "archive", EARLIER], cwd=_PROJECT)
+        subprocess.run(["tar", "-x"], input=archive, cwd=earlier, check=True)
+        sources = {EARLIER: earlier, "now": _PROJECT}
+        speed = _speed(sources, given.seeds, 1) + _speed(sources, given.seeds[:1], 2)
+        caught = _lookalikes(sources, given.seeds[0])
     tables.write(
         "benchmark",
         "Benchmark",
         __doc__,
-        tables.table(["measure", "result", "target", "met"], cost_targets(parts)),
-        "## Where the time goes",
-        profile(parts),
-        NOTES["text"]["profile"].strip(),
-        rate_table(parts),
-        NOTES["text"]["rates"].strip(),
-        "## A server's shapes",
-        *shape_tables(parts["shapes"]),
+        f"The seeds are {', '.join(map(str, given.seeds))}. Two workers had only the first.",
+        tables.table(["workers", "measure", *sources, "ratio"], speed),
+        tables.table(["lookalike of", *sources], caught),
     )
 
 

@@ -56,4 +56,5 @@ def install(with_kernels: bool = True) -> None:
         block_copies.install()
         startup.keep_what_engines_share()
         startup.skip_full_collections()
+        startup.sleep_between_polls()
         startup.inspect_models_in_process()

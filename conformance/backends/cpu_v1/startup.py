@@ -3,11 +3,14 @@
 import contextlib
 import gc
 import importlib
+import time
 from collections.abc import Iterator
+from functools import partial
 from types import SimpleNamespace
 
 from conformance.backends.patching import replace
 
+_POLL_SECONDS = 0.0001
 _LOADED_LATE = (
     "model_executor.layers.mamba.mamba_mixer2",
     "model_executor.layers.quantization.online.base",
@@ -97,6 +100,13 @@ def skip_full_collections() -> None:
     for module in map(importlib.import_module, _MODULES_THAT_COLLECT):
         if hasattr(module, "gc"):
             replace(module, gc=idle)
+
+
+def sleep_between_polls() -> None:
+    """Workers spin while they wait for a step, on cores that the engine's other processes need."""
+    module = importlib.import_module("vllm.distributed.device_communicators.shm_broadcast")
+    if hasattr(module, "sched_yield"):
+        replace(module, sched_yield=partial(time.sleep, _POLL_SECONDS))
 
 
 def inspect_models_in_process() -> None:

@@ -26,7 +26,6 @@ class Load:
 
 class AnyConnector(Transfers):
     kind = ANY_CONNECTOR
-    takes_time = True
     hears_endings = True
 
     def __init__(self, profile: Profile) -> None:
@@ -143,7 +142,6 @@ class Scripted(AnyConnector):
     """Ours. A transfer ends on a worker only once the trace has said so."""
 
     kind = SCRIPTED
-    takes_time = False
 
     def _begin(self, request: Request, blocks: Units) -> None:
         super()._begin(request, blocks)

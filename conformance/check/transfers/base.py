@@ -26,7 +26,6 @@ class Completion(NamedTuple):
 class Transfers:
     KINDS: ClassVar[dict[str, type["Transfers"]]] = {}
     kind: ClassVar[str] = ""  # as the probe names it in the `Profile`
-    takes_time: ClassVar[bool] = False  # on the clock, and not in steps
     # Steps, since a device copies in its own time while empty steps follow one another quickly.
     patience: ClassVar[int] = 500
     hears_endings: ClassVar[bool] = False  # we see when it is told of one

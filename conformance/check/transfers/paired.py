@@ -17,7 +17,6 @@ class Arrival(Load):
 
 class Paired(AnyConnector):
     kind = PAIRED
-    takes_time = False
     patience = 16
 
     def __init__(self, profile: Profile) -> None:

@@ -104,6 +104,8 @@ def params_for(add: Add, profile: Profile, engine: Any) -> Any:
         arguments["skip_reading_prefix_cache"] = True
     if add.penalties:
         arguments |= {"frequency_penalty": PENALTY, "presence_penalty": PENALTY}
+    # As the API server does, since nothing else uses these.
+    arguments["skip_clone"] = True
     return SamplingParams(**arguments, output_kind=_OUTPUT_KINDS[add.outputs])
 
 

@@ -5,9 +5,17 @@ from typing import Any
 from conformance.drive import settings
 from conformance.drive.setup import Setup
 from conformance.drive.v1.front import AVAILABLE
-from conformance.observation.profile import Feature, Profile
+from conformance.observation.profile import ANY_CONNECTOR, Feature, Profile
 from conformance.probes.v1.profile import profile_of
-from conformance.trace.model import PRESETS, PRESETS_WITH_EAGLE
+from conformance.trace.model import (
+    NIXL_CONNECTORS,
+    PRESETS,
+    PRESETS_WITH_EAGLE,
+    SIMPLE_OFFLOADER,
+    connector_in,
+)
+
+_OVER_STAND_INS = (SIMPLE_OFFLOADER, *NIXL_CONNECTORS)
 
 
 def driven_profile(core: Any, setup: Setup, computes: bool, takes_logit_bias: bool) -> Profile:
@@ -23,10 +31,13 @@ def driven_profile(core: Any, setup: Setup, computes: bool, takes_logit_bias: bo
     limits, speculation = config.scheduler_config, config.speculative_config
     has_fixed_drafts = bool(speculation) and not speculation.num_speculative_tokens_per_batch_size
     configs = limits, config.cache_config, config.model_config
+    is_stand_in = config.device_config.device.type == "cpu"
+    has_our_copier = is_stand_in and connector_in(setup.settings) in _OVER_STAND_INS
     resolved = {"scheduling_policy": limits.policy}
     return profile._replace(
         features=profile.features - {each for each in is_lacking if is_lacking[each]},
         altered=settings.altered(setup.settings, AVAILABLE, configs, resolved),
+        copies_take_time=profile.connector == ANY_CONNECTOR and not has_our_copier,
         makes_up_tokens=not computes,
         always_drafts=profile.always_drafts or (has_fixed_drafts and not computes),
         fits_eagle_head=setup.model in PRESETS_WITH_EAGLE,

@@ -18,7 +18,7 @@ class _Prices(NamedTuple):
 
 
 _PRICES = {
-    "sim": _Prices(1.0, 0.05, 0.0005, 4096),
+    "sim": _Prices(0.5, 0.06, 0.0005, 4096),
     "cpu": _Prices(1.0, 0.2, 0.005, 512),
     "gpu": _Prices(30.0, 5.0, 0.01, 4096),  # a guess: none has been measured
 }
@@ -30,12 +30,17 @@ class Effort:
 
     def __init__(self) -> None:
         self.seconds = 0.0
+        self.starting = 0.0  # the part of those that went on new processes and engines
 
     def count_process(self, backend: str) -> None:
-        self.seconds += _PRICES[backend].process
+        self._count_starting(_PRICES[backend].process)
 
     def count_start(self, setup: Setup, build: Build) -> None:
-        self.seconds += _PRICES[build.backend].start * _slowness(setup, build)
+        self._count_starting(_PRICES[build.backend].start * _slowness(setup, build))
+
+    def _count_starting(self, seconds: float) -> None:
+        self.seconds += seconds
+        self.starting += seconds
 
     @staticmethod
     def of_transition(setup: Setup, build: Build, profile: Profile) -> float:

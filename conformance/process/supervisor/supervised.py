@@ -125,6 +125,11 @@ class SupervisedEngine:
         assert self._profile, "no engine has been started"
         return self._profile
 
+    @property
+    def needs_start(self) -> bool:
+        """Whether the engine has failed, or been changed, since it started."""
+        return self._needs_start
+
     def start(self, setup: Setup) -> None:
         """Make this the engine that runs, unless it already is."""
         if setup == self._setup and not self._needs_start:
