@@ -12,7 +12,14 @@ from tests.harness import engine_on
 # A worker takes a whole file at a time, so the two end together only if the long ones go first.
 _LONGEST = (
     *("test_trees", "test_planted_faults", "test_triage", "test_campaign", "test_export"),
-    *("test_backends", "test_fixes", "test_gpu_path", "test_suite", "test_supervision"),
+    *(
+        "test_backends",
+        "test_watch",
+        "test_fixes",
+        "test_gpu_path",
+        "test_suite",
+        "test_supervision",
+    ),
 )
 
 

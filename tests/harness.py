@@ -17,7 +17,7 @@ from tests import beside
 
 COMMAND = [sys.executable, "-m", "conformance"]
 # The releases that we keep free of unexplained findings. CI has the first, and each night all.
-NEWEST, *BEFORE_NEWEST = "0.36.0", "0.35.0", "0.34.0"
+NEWEST, *BEFORE_NEWEST = catalog.VERSIONS[:-4:-1]
 
 # For a search that is to stay in one process.
 IN_PROCESS = {"front": "sync", "pinned": {"tensor_parallel_size": 1}}

@@ -9,7 +9,7 @@ from random import Random
 import pytest
 
 from conformance.campaign import corpus_folder
-from conformance.drive.setup import Setup
+from conformance.drive.setup import Build, Setup
 from conformance.findings.results import Coverage, Result, summed
 from conformance.observation.profile import Feature, Group, Profile
 from conformance.report import html
@@ -24,6 +24,7 @@ from conformance.search.corpus import Corpus
 from conformance.search.feature_pairs import Mixes
 from conformance.search.mutation import Mutator
 from conformance.search.search import Plan
+from conformance.search.settings import varied
 from conformance.search.shapes import PICKS, Children, Shape
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
@@ -70,6 +71,15 @@ def test_every_mutant_can_be_saved_and_read(tmp_path):
         assert read_trace(path).ops == mutant
         differing += mutant != ops
     assert differing > 3 * len(parents)
+
+
+def test_a_varied_budget_stays_at_or_above_the_scheduled_tokens():
+    profile = Profile(4, 48, 4, 8, 8, 20, 4, (Group("attention", 4),), frozenset(), "pending")
+    build = Build("0.36.0", "sim", ("sync",), (), frozenset(), frozenset(), False)
+    settings = {"max_num_batched_tokens": 17, "max_num_scheduled_tokens": 16}
+    drawn = (varied(Random(seed), build, profile, settings, {}) for seed in range(100))
+    budgets = {each["max_num_batched_tokens"] for each in drawn if each.keys() == settings.keys()}
+    assert budgets - {17} == {16, 18, 19}
 
 
 def test_the_folder_keeps_a_bounded_corpus_and_outlives_damage(tmp_path):

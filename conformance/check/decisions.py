@@ -13,9 +13,9 @@ def review(ledger: Ledger, order: SchedulingOrder, event: Executed) -> None:
     batch = [(ledger.latest_request[work.name], work) for work in event.work]
     admitted = [request for request, work in batch if work.tokens is not None]
     if admitted:
-        last.out_of_turn += tuple(order.of_admissions(admitted, ledger.decisions))
+        last.out_of_turn += order.of_admissions(admitted, ledger.decisions)
     for request, work in batch:
-        last.out_of_turn += tuple(order.of_work(request, work, event.skips_drafts))
+        last.out_of_turn += order.of_work(request, work, event.skips_drafts)
     _keep_limits(ledger, batch, admitted)
     could_run = ledger.runnable + len(last.preempted) > len(event.work)
     if not ledger.paused and (
@@ -23,17 +23,17 @@ def review(ledger: Ledger, order: SchedulingOrder, event: Executed) -> None:
     ):
         free = (last.before.blocks.free_count or 0) - last.acquired
         if last.preempted:
-            last.out_of_turn += tuple(order.of_victims(last.preempted, free))
+            last.out_of_turn += order.of_victims(last.preempted, free)
         else:
-            last.out_of_turn += tuple(order.of_batch(event.work, admitted, free))
+            last.out_of_turn += order.of_batch(event.work, admitted, free)
 
 
 def _keep_limits(
     ledger: Ledger, batch: list[tuple[Request, Work]], admitted: list[Request]
 ) -> None:
     last, profile = ledger.last, ledger.profile
-    last.excesses += tuple(limits.of_batch(profile, batch))
+    last.excesses += limits.of_batch(profile, batch)
     # A load and a session have had their blocks since an earlier decision.
     if admitted and not (profile.connector or any(r.call.facts.resumable for r in admitted)):
         free = (last.before.blocks.free_count or 0) + last.freed
-        last.excesses += tuple(limits.of_admissions(profile, batch, free))
+        last.excesses += limits.of_admissions(profile, batch, free)

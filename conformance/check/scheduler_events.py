@@ -67,7 +67,7 @@ def _preempted(ledger: Ledger, event: Preempted) -> None:
     # A reset or a failed load names its own victims.
     is_chosen = ledger.last.decided and not (ledger.last.is_resetting or ledger.last.is_answered)
     if ledger.order and is_chosen:
-        ledger.last.out_of_turn += tuple(ledger.order.of_preemption(request, reached))
+        ledger.last.out_of_turn += ledger.order.of_preemption(request, reached)
     request.preempted_in = ledger.decisions
     if request.phase is not Phase.ENDED:
         ledger.move(request, Phase.PREEMPTED)
@@ -234,7 +234,7 @@ def _loading(ledger: Ledger, event: Loading) -> None:
     request.has_awaited_load = True
     last, under_way = ledger.last, len(ledger.transfers.loading)
     last.loads_begun += 1
-    last.excesses += tuple(limits.of_load(ledger.profile, request, last.loads_begun, under_way))
+    last.excesses += limits.of_load(ledger.profile, request, last.loads_begun, under_way)
     if request.phase is not Phase.ENDED:
         ledger.move(request, Phase.WAITING)
 

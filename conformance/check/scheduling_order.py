@@ -140,12 +140,7 @@ class SchedulingOrder:
             self._least_chunk > 1 and facts.prompt > (profile.match_unit or self._least_chunk)
         ):
             return False
-        return free >= sum(
-            -(-(facts.prompt + profile.lookahead) // cache.block_size) + 1
-            if cache.grows
-            else cache.most_blocks(request)
-            for cache in self._caches
-        )
+        return free >= self._most_blocks(request, facts.prompt)
 
     def _passed_over(self, names: Container[str], free: int) -> Iterator[OutOfTurn]:
         profile = self._profile
@@ -166,8 +161,12 @@ class SchedulingOrder:
         profile = self._profile
         is_decoding = request.phase is Phase.DECODE and not request.preemptions
         tokens = 1 + profile.lookahead if is_decoding else profile.token_budget
+        return self._most_blocks(request, tokens)
+
+    def _most_blocks(self, request: Request, tokens: int) -> int:
+        """That it may take, to compute so many more."""
         return sum(
-            -(-(tokens + profile.lookahead) // cache.block_size) + 1
+            -(-(tokens + self._profile.lookahead) // cache.block_size) + 1
             if cache.grows
             else cache.most_blocks(request)
             for cache in self._caches

@@ -83,8 +83,6 @@ class Transition:
     short_repeats: tuple[LostHit, ...] = ()
     short_reloads: tuple[LostHit, ...] = ()
     early_evictions: tuple[EarlyEviction, ...] = ()
-    out_of_turn: tuple[OutOfTurn, ...] = ()
-    excesses: tuple[Excess, ...] = ()
     unzeroed: tuple[tuple[str, int], ...] = ()  # a request, and a block
     preempted: tuple[Request, ...] = ()
     moved: tuple[Moved, ...] = ()
@@ -103,6 +101,8 @@ class Transition:
     def __init__(self, op: EngineCall, before: Snapshot, tokens: Tokens = ()) -> None:
         self.op, self.before, self.tokens = op, before, tokens
         self.work: list[Work] = []
+        self.out_of_turn: list[OutOfTurn] = []
+        self.excesses: list[Excess] = []
         self.answers: list[Answer] = []
         self.ended: list[Request] = []
         self.delivered: list[tuple[str, Request | None]] = []

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-# Four times the greatest error in reports/rounding.md, rounded up. A test holds them to that.
+# At least four times the greatest error measured against float32: 0.019 in float16, 0.14 in
+# bfloat16.
 TOLERANCES = {"torch.float32": 0.005, "torch.float16": 0.08, "torch.bfloat16": 0.6}
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 

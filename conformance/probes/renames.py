@@ -12,8 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from conformance.errors import BadInput, EngineError, shown
-from conformance.probes.names.survey import REMOVED, Survey
-from conformance.probes.names.survey import Rename as Rename
+from conformance.probes.names.survey import REMOVED, Rename, Survey
 
 _old_names: dict[str, str] = {}
 _parameters: dict[tuple[str, tuple[str, ...]], dict[str, str | None]] = {}

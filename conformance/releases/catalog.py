@@ -7,6 +7,7 @@ from typing import NamedTuple
 from packaging.version import InvalidVersion, Version
 
 from conformance.errors import BadInput, unknown
+from conformance.probes.names import lock_files
 from conformance.trace.model import PRESETS
 from conformance.versions import in_range, may_be_in_range
 
@@ -33,8 +34,16 @@ class Release(NamedTuple):
 
 
 _MAMBA_1 = ("jamba", "mamba")
-_BEFORE_GEMMA_4 = tuple(each for each in PRESETS if each != "gemma4")
-_AFTER_MAMBA_1 = tuple(each for each in PRESETS if each not in _MAMBA_1)
+
+
+def _v1_release(version: str) -> Release:
+    """One is supported once it has a lock of its private names."""
+    lacks: tuple[str, ...] = ("gemma4",) if in_range(version, ["<0.28"]) else ()
+    lacks = _MAMBA_1 if in_range(version, [">=0.35"]) else lacks
+    presets = tuple(each for each in PRESETS if each not in lacks)
+    return Release(version, None, presets, False, is_sim_only=in_range(version, ["<0.34"]))
+
+
 SUPPORTED = (
     Release("0.5.1", "2024-07-25", ("jamba",), True, 3.0, 6.0),
     Release("0.5.2", "2024-07-25", ("jamba",), True, 3.0, 6.0),
@@ -44,19 +53,7 @@ SUPPORTED = (
     Release("0.6.5", "2024-12-22", _MAMBA_1, True, 3.5, 7.0),
     Release("0.7.3", "2025-03-01", _MAMBA_1, True, 3.5, 7.5),
     Release("0.10.2", "2025-09-20", (*_MAMBA_1, "mamba2"), True, 5.0, 10.0),
-    *(
-        Release(
-            f"0.{minor}.0",
-            None,
-            _BEFORE_GEMMA_4 if minor < 28 else PRESETS,
-            False,
-            is_sim_only=True,
-        )
-        for minor in range(26, 34)
-    ),
-    Release("0.34.0", None, PRESETS, False),
-    Release("0.35.0", None, _AFTER_MAMBA_1, False),
-    Release("0.36.0", None, _AFTER_MAMBA_1, False),
+    *map(_v1_release, lock_files.versions()),
 )
 VERSIONS = tuple(release.version for release in SUPPORTED)
 _MAINTAINED = VERSIONS[-3:]

@@ -54,10 +54,8 @@ class PairRun(Run):
         self._compile_all()
         while pair.has_work and self._can_go_on():
             self._let_all_go_on(self.apply)
-        if pair.is_deadlocked and not self.stopped:
-            self._note([progress.deadlock(self._ledgers())], needs_drain=True)
-        if pair.copies_for_ever and not self.stopped:
-            self._note([progress.endless_copies(self._ledgers())], needs_drain=True)
+        if not self.stopped:
+            self._note(progress.of_pair(pair), needs_drain=True)
         self.stopped |= not self._can_go_on()
 
     def _perform(self, op: Op) -> None:

@@ -224,7 +224,10 @@ def varied(
         and random.random() < 0.4
         and isinstance(size := settings[name := random.choice(sizes)], int)
     ):
-        return {**settings, name: max(1, size + random.choice((-2, -1, -1, 1, 2)))}
+        # vLLM documents `max_num_scheduled_tokens` as at most the budget, and does not check it.
+        least = settings.get("max_num_scheduled_tokens") if name == _BUDGET else None
+        size += random.choice((-2, -1, -1, 1, 2))
+        return {**settings, name: max(least if isinstance(least, int) else 1, size)}
     # The pool follows from the others, and the rest depend on one another.
     kept = {name: value for name, value in settings.items() if name in _KEPT}
     kept = {name: value for name, value in kept.items() if random.random() < 0.85}

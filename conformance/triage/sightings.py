@@ -34,7 +34,7 @@ from conformance.triage.unjudged import Case, Unjudged
 
 # Judging may take this share of the work that the search's transitions took. A short search gets
 # a greater one, up to so many seconds, or it would judge too few.
-_SHARE, _EARLY_SHARE, _EARLY_SECONDS = 0.12, 0.2, 20.0
+_SHARE, _EARLY_SHARE, _EARLY_SECONDS = 0.12, 0.22, 20.0
 # Each round of judging costs a new process, so budget is saved up for it. A round before the last
 # leaves a part of the budget, for the signatures that are still to come.
 _LEAST_FOR_A_ROUND, _PART_FOR_A_ROUND = 4.0, 0.6

@@ -5,6 +5,7 @@ That branch asserts what the other does not, so it decides whether a bug is a cr
 
 import ctypes
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -38,5 +39,10 @@ def install() -> None:
 def rehearse(copies: Any, blocks: int) -> None:
     """For a worker with no cache: put them through vLLM's function, with a byte for a block."""
     if copies and HAS_CUDA_BRANCH:
-        transfers.allow_copies(cache := torch.zeros(blocks, 1, dtype=torch.uint8))
-        utils.copy_kv_cache_blocks_inplace([cache], blocks, copies)
+        utils.copy_kv_cache_blocks_inplace([_tiny_cache(blocks)], blocks, copies)
+
+
+@lru_cache(maxsize=2)
+def _tiny_cache(blocks: int) -> torch.Tensor:
+    transfers.allow_copies(cache := torch.zeros(blocks, 1, dtype=torch.uint8))
+    return cache

@@ -11,10 +11,11 @@ place and its blocks, and others may have to wait for them; and, for the same re
 transfer waits for the trace: to end it, or in a pair to step the other engine or let time pass.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 from conformance.check import causes
 from conformance.check.ledger import Ledger
+from conformance.check.pair import Pair
 from conformance.check.registry import on_snapshot
 from conformance.check.requests import Phase, Request
 from conformance.check.violations import Signature, Violation
@@ -69,16 +70,15 @@ def _keeps_borrowed_block(ledger: Ledger) -> bool:
     return any(when <= long_ago for when in taken)
 
 
-def deadlock(ledgers: Iterable[Ledger]) -> Violation:
-    labels = tuple(request.label for ledger in ledgers for request in ledger.live())
-    cause = "each engine waits for the other, past every time-out"
-    return Violation(Signature("progress", "stalled", cause), cause, labels)
-
-
-def endless_copies(ledgers: Iterable[Ledger]) -> Violation:
-    labels = tuple(request.label for ledger in ledgers for request in ledger.live())
-    cause = "the same blocks are copied between the engines again and again"
-    return Violation(Signature("progress", "livelock", cause), cause, labels)
+def of_pair(pair: Pair) -> Iterator[Violation]:
+    """Once both engines have been let go on for as long as either would."""
+    labels = tuple(each.label for ledger in (pair.prefill, pair.decode) for each in ledger.live())
+    if pair.is_deadlocked:
+        cause = "each engine waits for the other, past every time-out"
+        yield Violation(Signature("progress", "stalled", cause), cause, labels)
+    if pair.copies_for_ever:
+        cause = "the same blocks are copied between the engines again and again"
+        yield Violation(Signature("progress", "livelock", cause), cause, labels)
 
 
 @on_snapshot(order=90)

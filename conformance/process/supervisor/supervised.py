@@ -21,7 +21,7 @@ from conformance.extensions import ADDED
 from conformance.observation.profile import Profile
 from conformance.patching.edits import Edit
 from conformance.probes.names import RENAMES_VARIABLE, VERSION_VARIABLE
-from conformance.probes.renames import Rename
+from conformance.probes.names.survey import Rename
 from conformance.process.supervisor.child import Child, ChildLost
 from conformance.process.supervisor.effort import Effort
 from conformance.process.supervisor.remote_call import BRIEF_CALL_HANGS, Visit
