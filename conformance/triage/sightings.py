@@ -38,8 +38,9 @@ _SHARE, _EARLY_SHARE, _EARLY_SECONDS = 0.12, 0.22, 20.0
 # Each round of judging costs a new process, so budget is saved up for it. A round before the last
 # leaves a part of the budget, for the signatures that are still to come.
 _LEAST_FOR_A_ROUND, _PART_FOR_A_ROUND = 4.0, 0.6
-# For one sighting in so many, each need of the known bug is taken away in turn, to confirm that
-# the finding goes away. That costs a replay for each, and catches what a fix cures by chance.
+# For a stored trace, and for one other sighting in so many, each need of the known bug is taken
+# away in turn, to confirm that the finding goes away. That costs a replay for each, and catches
+# what a fix cures by chance.
 _TRY_NEEDS_EVERY = 4
 # How often a finding that is pre-existing, or did not replay, may give way to a later sighting.
 _MOST_PURSUITS = 8
@@ -205,16 +206,17 @@ class SightingTriage:
             and signature not in unexplained
         ]:
             signature = min(due, key=self._place_in_line)
-            case, finding = self._waiting[signature].take(), self._findings[signature]
+            cases, finding = self._waiting[signature], self._findings[signature]
+            tries_needs = bool(cases.urgent) or cases.taken % _TRY_NEEDS_EVERY == 1
+            case = cases.take()
             if not self._is_open(finding):
                 del self._waiting[signature]
-            elif ruling := self._judge_case(finding, case):
+            elif ruling := self._judge_case(finding, case, tries_needs):
                 unexplained[signature] = case.sighting, ruling
         return unexplained
 
-    def _judge_case(self, finding: Finding, case: Case) -> Ruling | None:
+    def _judge_case(self, finding: Finding, case: Case, tries_needs: bool) -> Ruling | None:
         signature = finding.signature
-        tries_needs = self._waiting[signature].taken % _TRY_NEEDS_EVERY == 2
         engine, trace = self._cheapest(signature, case.trace)
         ruling = self._judge_on(engine).rule(signature, trace, tries_needs)
         own = trace if engine is self._engine else case.trace
