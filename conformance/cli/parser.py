@@ -153,6 +153,7 @@ def build_parser() -> ArgumentParser:
     _engine_flags(replay)
 
     bisect = _command(commands, "bisect", "find the ranges of vLLM releases that a trace affects")
+    bisect.epilog = "exit codes: 0 no release is affected; 1 one is; 2 bad input; 3 none ran"
     bisect.add_argument("trace", metavar="TRACE", help=_ONE_TRACE)
     bisect.add_argument(
         "--releases",
@@ -182,6 +183,7 @@ def build_parser() -> ArgumentParser:
     _engine_flags(export, "--vllm", "--model", "--backend", "--assume-version", "--rename")
 
     run = _command(commands, "exec", "run an exported script on a backend")
+    run.epilog = "exit codes: 0 the bug did not show; 1 it did; 2 bad input; 3 it did not run"
     run.add_argument("script", type=Path, metavar="SCRIPT", help="as written by export")
     _engine_flags(run, "--vllm", "--model", "--backend", "--assume-version", "--strict", "--json")
 
@@ -195,6 +197,7 @@ def build_parser() -> ArgumentParser:
     doctor.set_defaults(backend="auto")
 
     envs = _command(commands, "envs", "list or remove the cached environments of vLLM releases")
+    envs.epilog = "exit codes: 0 done; 2 bad input"
     envs.add_argument("action", nargs="?", choices=("list", "prune"), default="list")
     envs.add_argument("versions", nargs="*", metavar="VERSION", help="to prune (default: all)")
     return parser
