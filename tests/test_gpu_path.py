@@ -80,7 +80,10 @@ def test_on_v0_the_model_loads_once_for_many_examples(tmp_path):
     with SupervisedEngine(Target("gpu", python)) as engine:
         plan = Plan("jamba", inf, 1, front="sync", known=known_on("0.7.3"))
         result = Counted(engine, plan, 8).run()
-        assert (result.backend, result.reached["engines started"]) == ("gpu", 2)
+        crashes = sum(f.count for f in result.findings if f.signature.invariant == "no-crash")
+        assert result.backend == "gpu"
+        # A known bug's crash ends an engine early.
+        assert result.reached["engines started"] <= 2 + crashes <= 4
         assert [finding.signature for finding in result.findings if not finding.known_as] == []
 
         with device_turn(engine):

@@ -12,6 +12,8 @@ from conformance.check.invariants import INVARIANTS
 from conformance.check.violations import Signature, Violation
 from conformance.errors import BadInput
 from conformance.findings.results import Finding
+from conformance.observation.calls import PAUSE_MODES
+from conformance.observation.facts import OUTPUT_KINDS
 from conformance.observation.tokens import GrowingHash, MadeUpTokens
 from conformance.process.supervisor.effort import Effort
 from conformance.run.record import Sighting
@@ -46,7 +48,7 @@ def adds(draw, ids):
     images = (ops.Image(draw(sizes), 3 * at, draw(st.integers(1, 3))) for at in sorted(starts))
     add = replace(add, images=tuple(images), grammar=draw(flags)).with_prompt(add.prompt)
     add = replace(add, stop_on=draw(st.sampled_from(ops.STOP_KINDS)))
-    outputs = draw(st.sampled_from(ops.OUTPUT_KINDS))
+    outputs = draw(st.sampled_from(OUTPUT_KINDS))
     return replace(add, n=draw(st.integers(1, 3)), reads=draw(flags), outputs=outputs)
 
 
@@ -71,7 +73,7 @@ def operations(ids):
         "load_adapter": st.builds(ops.LoadAdapter, sizes),
         "remove_adapter": st.builds(ops.RemoveAdapter, sizes),
         "reset_prefix_cache": st.builds(ops.ResetPrefixCache, flags, flags),
-        "pause": st.builds(ops.Pause, st.sampled_from(ops.PAUSE_MODES)),
+        "pause": st.builds(ops.Pause, st.sampled_from(PAUSE_MODES)),
         "resume": st.just(ops.Resume()),
     }
     assert kinds.keys() == ops.OPS.keys()

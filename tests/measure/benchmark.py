@@ -9,6 +9,7 @@ tuned with these ten in view. These searches ran two at a time.
 """
 
 import argparse
+import compileall
 import json
 import shutil
 import subprocess
@@ -103,6 +104,8 @@ def main():
         archive = subprocess.check_output(["git", "archive", EARLIER], cwd=_PROJECT)
         subprocess.run(["tar", "-x"], input=archive, cwd=earlier, check=True)
         sources = {EARLIER: earlier, "now": _PROJECT}
+        for source in sources.values():
+            compileall.compile_dir(Path(source, "conformance"), quiet=1)
         speed = _speed(sources, given.seeds, 1) + _speed(sources, given.seeds[:1], 2)
         caught = _lookalikes(sources, given.seeds[0])
     tables.write(
