@@ -1,16 +1,17 @@
-"""Each run is `fuzz --backend sim --time 60` on vLLM 0.35.0 with `nemotron-h`, the newest release
-that both commits support. The two commits take turns, with nothing else running. The rate is
-`transitions` over `seconds`, which leaves out starting engines. The whole run has all that the
-command did, loading vLLM included.
+"""Each run is `fuzz --backend sim --time 60 --workers 1` on vLLM 0.35.0 with `nemotron-h`, the
+newest release that both commits support. The two commits run at the same time, each held to a core
+of its own, as the shards of a search have. The rate is `transitions` over `seconds`, which leaves
+out starting engines. The whole run has all that the command did, loading vLLM included.
 
-A lookalike is a planted one-line regression with the signature of a known bug. It is caught if a
-search of a minute, with nothing pinned and one worker, reports that signature as new. Triage was
-tuned with these ten in view. These searches ran two at a time.
+A lookalike is a planted one-line regression with the signature of a known bug. It is caught if such
+a search, with no setting pinned, reports that signature as new. Triage was tuned with these ten in
+view.
 """
 
 import argparse
 import compileall
 import json
+import os
 import shutil
 import subprocess
 import tempfile
@@ -29,13 +30,13 @@ _PROJECT = Path(__file__).parents[2]
 _KEPT = tables.REPORTS / "parts"
 
 
-def _search(source, seed, workers, lookalike=None):
+def _search(source, seed, lookalike=None):
     """`python -m` takes the package from the folder that it runs in."""
     flags = (f"--vllm={RELEASE}", "--backend=sim", "--model=nemotron-h", "--time=60")
     planted = {PATCH_VARIABLE: f"{source}/tests/faults/plant.py::like {lookalike}"}
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as out:
-        own = (f"--seed={seed}", f"--workers={workers}", f"--out={out}", "--shrink-time=1s")
+        own = (f"--seed={seed}", "--workers=1", f"--out={out}", "--shrink-time=1s")
         _, result = command_json("fuzz", *flags, *own, cwd=source, env=lookalike and planted)
     return result | {"wall": time.monotonic() - began}
 
@@ -47,8 +48,18 @@ def _kept(commit, source, *search):
     return json.loads(path.read_text())
 
 
-def _speed(sources, seeds, workers):
-    runs = [[_kept(*each, seed, workers) for each in sources.items()] for seed in seeds]
+def _side_by_side(sources, *search):
+    def on_core(core, each):
+        # It holds for this thread, and for the processes that it starts.
+        os.sched_setaffinity(0, {core})
+        return _kept(*each, *search)
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(on_core, sorted(os.sched_getaffinity(0)), sources.items()))
+
+
+def _speed(sources, seeds):
+    runs = [_side_by_side(sources, seed) for seed in seeds]
     columns = []
     for own in zip(*runs, strict=True):
         transitions, seconds, triage, wall = (
@@ -66,27 +77,25 @@ def _speed(sources, seeds, workers):
         "sightings of known bugs that a run judged",
     )
     return [
-        [workers, what, f"{earlier:.0f}", f"{now:.0f}", f"{now / earlier:.2f}"]
+        [what, f"{earlier:.0f}", f"{now:.0f}", f"{now / earlier:.2f}"]
         for what, earlier, now in zip(measures, *columns, strict=True)
     ]
 
 
-def _is_caught(commit, source, seed, lookalike):
+def _is_caught(lookalike, result):
     expect = shipped_fixtures()[lookalike].expect
     return any(
         (each["invariant"], each["kind"], each["cause"], bool(each["known"]))
         == (expect.invariant, expect.kind, expect.cause, False)
-        for each in _kept(commit, source, seed, 1, lookalike)["findings"]
+        for each in result["findings"]
     )
 
 
 def _lookalikes(sources, seed):
-    with ThreadPoolExecutor(2) as pool:
-        futures = {
-            name: [pool.submit(_is_caught, *each, seed, name) for each in sources.items()]
-            for name in LOOKALIKES
-        }
-    caught = {name: [each.result() for each in both] for name, both in futures.items()}
+    caught = {
+        name: [_is_caught(name, each) for each in _side_by_side(sources, seed, name)]
+        for name in LOOKALIKES
+    }
     rows = [[f"`{name}`", *("yes" if c else "no" for c in both)] for name, both in caught.items()]
     return [*rows, ["all", *map(sum, zip(*caught.values(), strict=True))]]
 
@@ -106,14 +115,14 @@ def main():
         sources = {EARLIER: earlier, "now": _PROJECT}
         for source in sources.values():
             compileall.compile_dir(Path(source, "conformance"), quiet=1)
-        speed = _speed(sources, given.seeds, 1) + _speed(sources, given.seeds[:1], 2)
+        speed = _speed(sources, given.seeds)
         caught = _lookalikes(sources, given.seeds[0])
     tables.write(
         "benchmark",
         "Benchmark",
         __doc__,
-        f"The seeds are {', '.join(map(str, given.seeds))}. Two workers had only the first.",
-        tables.table(["workers", "measure", *sources, "ratio"], speed),
+        f"The seeds are {', '.join(map(str, given.seeds))}. The lookalikes had only the first.",
+        tables.table(["measure", *sources, "ratio"], speed),
         tables.table(["lookalike of", *sources], caught),
     )
 
