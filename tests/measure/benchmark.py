@@ -1,7 +1,9 @@
 """Each run is `fuzz --backend sim --time 60 --workers 1` on vLLM 0.35.0 with `nemotron-h`, the
 newest release that both commits support. The two commits run at the same time, each held to a core
-of its own, as the shards of a search have. The rate is `transitions` over `seconds`, which leaves
-out starting engines. The whole run has all that the command did, loading vLLM included.
+of its own, as the shards of a search have. For the rates they swap cores every two seconds, since
+a shared machine's cores differ by a quarter from one minute to the next. The rate is `transitions`
+over `seconds`, which leaves out starting engines. The whole run has all that the command did,
+loading vLLM included.
 
 A lookalike is a planted one-line regression with the signature of a known bug. It is caught if such
 a search, with no setting pinned, reports that signature as new. Triage was tuned with these ten in
@@ -16,8 +18,11 @@ import shutil
 import subprocess
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from conformance.process.supervisor.supervised import PATCH_VARIABLE
 from conformance.trace.fixtures import shipped_fixtures
@@ -27,6 +32,7 @@ from tests.measure import tables
 
 EARLIER = "001734a"
 _PROJECT = Path(__file__).parents[2]
+_TURN_SECONDS = 2
 _KEPT = tables.REPORTS / "parts"
 
 
@@ -48,18 +54,36 @@ def _kept(commit, source, *search):
     return json.loads(path.read_text())
 
 
-def _side_by_side(sources, *search):
+def _side_by_side(sources, *search, swaps=False):
+    cores = sorted(os.sched_getaffinity(0))[:2]
+
     def on_core(core, each):
         # It holds for this thread, and for the processes that it starts.
         os.sched_setaffinity(0, {core})
         return _kept(*each, *search)
 
     with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(on_core, sorted(os.sched_getaffinity(0)), sources.items()))
+        runs = [pool.submit(on_core, *each) for each in zip(cores, sources.items(), strict=True)]
+        while swaps and wait(runs, timeout=_TURN_SECONDS).not_done:
+            cores.reverse()
+            _move(
+                {Path(source): core for source, core in zip(sources.values(), cores, strict=True)}
+            )
+    return [each.result() for each in runs]
+
+
+def _move(core_by_folder):
+    for command in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            core = core_by_folder[Path(command.cwd())]
+            for process in (command, *command.children(recursive=True)):
+                with suppress(psutil.NoSuchProcess, ProcessLookupError):
+                    for thread in process.threads():
+                        os.sched_setaffinity(thread.id, {core})
 
 
 def _speed(sources, seeds):
-    runs = [_side_by_side(sources, seed) for seed in seeds]
+    runs = [_side_by_side(sources, seed, swaps=True) for seed in seeds]
     columns = []
     for own in zip(*runs, strict=True):
         transitions, seconds, triage, wall = (
