@@ -58,7 +58,9 @@ def test_affects_exits_with_1_and_tells_no_secret(version):
     done = command(
         "affects", "--vllm", version, "--json", "--config", f"vllm serve llama --api-key {SECRET}"
     )
-    bugs = {bug["name"]: bug["affected"] for bug in json.loads(done.stdout)["bugs"]}
+    listed = json.loads(done.stdout)["bugs"]
+    assert listed[0].keys() >= {"name", "affected", "reason", "title", "avoid", "impact", "source"}
+    bugs = {bug["name"]: bug["affected"] for bug in listed}
     assert (done.returncode, bugs["parallel-sampling-abort-keeps-parent"]) == (1, "yes")
     assert SECRET not in done.stdout + done.stderr
 
