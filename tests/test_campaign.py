@@ -149,13 +149,15 @@ def test_a_killed_engine_and_a_killed_shard_are_ours_and_are_replaced(tmp_path):
     with running(*words, "--engine=max_num_seqs=4", log=tmp_path / "log") as fuzz:
         wait_for(lambda: fuzz.said("Searching") and transitions_in(tmp_path))
         # One that dies as it replays for triage only spoils that replay, and is not reported.
-        while "Killed in unknown" not in ours_in(tmp_path):
+        for _ in range(10):
             for server in wait_for(fuzz.engine_servers):
                 with suppress(psutil.NoSuchProcess):
                     server.kill()
             enough = transitions_in(tmp_path) + 500
             wait_for(lambda enough=enough: transitions_in(tmp_path) > enough)
-            assert enough < 10_000
+            if is_reported := "Killed in unknown" in ours_in(tmp_path):
+                break
+        assert is_reported
         fuzz.shards()[0].send_signal(signal.SIGSEGV)
         wait_for(lambda: "a campaign's worker" in ours_in(tmp_path))
         before = transitions_in(tmp_path)

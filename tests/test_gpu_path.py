@@ -78,7 +78,9 @@ def test_on_v0_the_model_loads_once_for_many_examples(tmp_path):
     before = set(psutil.Process().children())
 
     with SupervisedEngine(Target("gpu", python)) as engine:
-        plan = Plan("jamba", inf, 1, front="sync", known=known_on("0.7.3"))
+        # With no device, V0 cannot capture a graph.
+        pinned = {"enforce_eager": True}
+        plan = Plan("jamba", inf, 1, front="sync", pinned=pinned, known=known_on("0.7.3"))
         result = Counted(engine, plan, 8).run()
         crashes = sum(f.count for f in result.findings if f.signature.invariant == "no-crash")
         assert result.backend == "gpu"
