@@ -1,0 +1,36 @@
+"""Real fixes from vLLM's history, each of which can be undone in memory on one release.
+
+A file in `fixes/` is named after the test of vLLM's that came with the fix. Nobody chooses that
+name, so nobody chooses the half that its hash puts it in.
+"""
+
+import tomllib
+from hashlib import sha256
+from pathlib import Path
+from typing import NamedTuple
+
+from conformance.patching.edits import Edit
+
+RELEASE = "0.36.0"
+
+
+class Fix(NamedTuple):
+    name: str
+    harm: str  # what a user met before the fix
+    area: str
+    fixed_in: str
+    test: str  # in RELEASE's source distribution
+    undoing: tuple[Edit, ...]
+
+    @property
+    def half(self):
+        return ("tune", "report")[sha256(self.name.encode()).digest()[0] % 2]
+
+
+def fixes():
+    found = {}
+    for path in sorted(Path(__file__).with_name("fixes").glob("*.toml")):
+        keys = tomllib.loads(path.read_text("utf-8"))
+        undoing = tuple(Edit(**each) for each in keys.pop("undo"))
+        found[path.stem] = Fix(path.stem, undoing=undoing, **keys)
+    return found
