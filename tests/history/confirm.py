@@ -23,7 +23,7 @@ from tests.harness import python_of
 from tests.history import RELEASE, fixes
 
 INDEX = "https://pypi.org/simple/vllm/"
-PACKAGES = ("pytest", "pytest-asyncio", "tblib")
+PACKAGES = ("pytest", "pytest-asyncio", "tblib", "msgpack", "ray")
 VARIABLES = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_NO_USAGE_STATS": "1",
