@@ -5,13 +5,15 @@ name, so nobody chooses the half that its hash puts it in.
 """
 
 import tomllib
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
-from conformance.patching.edits import Edit
+from conformance.patching.edits import Changes, Edit
 
 RELEASE = "0.36.0"
+UNDONE = Changes()
 
 
 class Fix(NamedTuple):
@@ -27,6 +29,7 @@ class Fix(NamedTuple):
         return ("tune", "report")[sha256(self.name.encode()).digest()[0] % 2]
 
 
+@cache
 def fixes():
     found = {}
     for path in sorted(Path(__file__).with_name("fixes").glob("*.toml")):
