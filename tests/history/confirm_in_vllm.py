@@ -9,6 +9,7 @@ from contextlib import suppress
 from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -26,19 +27,26 @@ def write_stand_in_models():
     for name, config in {
         "facebook/opt-125m": hf.OPTConfig(architectures=["OPTForCausalLM"]),
         "Qwen/Qwen3-0.6B": hf.Qwen3Config(architectures=["Qwen3ForCausalLM"]),
+        "Qwen/Qwen3.5-0.8B": hf.Qwen3Config(architectures=["Qwen3ForCausalLM"]),
+        "meta-llama/Llama-3.2-1B": hf.LlamaConfig(architectures=["LlamaForCausalLM"]),
+        "vllm/tiny-random-LlamaForCausalLM": hf.LlamaConfig(architectures=["LlamaForCausalLM"]),
     }.items():
         config.save_pretrained(name)
         tokenizer.save_pretrained(name)
 
-    name = "llava-hf/llava-1.5-7b-hf"
-    tokenizer.add_tokens(["<image>"], special_tokens=True)
-    hf.LlavaConfig(
-        architectures=["LlavaForConditionalGeneration"],
-        image_token_index=len(tokenizer) - 1,
-        text_config={"model_type": "llama", "max_position_embeddings": 4096},
-    ).save_pretrained(name)
     images = hf.CLIPImageProcessor(size={"shortest_edge": 336}, crop_size=336)
-    hf.LlavaProcessor(images, tokenizer, patch_size=14).save_pretrained(name)
+    for name, token in {
+        "llava-hf/llava-1.5-7b-hf": "<image>",
+        "llava-hf/llava-onevision-qwen2-0.5b-ov-hf": "<image>",
+        "hf-internal-testing/tiny-random-Qwen2VLForConditionalGeneration": "<|image_pad|>",
+    }.items():
+        tokenizer.add_tokens([token], special_tokens=True)
+        hf.LlavaConfig(
+            architectures=["LlavaForConditionalGeneration"],
+            image_token_index=len(tokenizer) - 1,
+            text_config={"model_type": "llama", "max_position_embeddings": 4096},
+        ).save_pretrained(name)
+        hf.LlavaProcessor(images, tokenizer, patch_size=14, image_token=token).save_pretrained(name)
 
 
 def load_vllm():
@@ -77,6 +85,10 @@ def outcome_of(test, undoing):
         Changes().apply(Edit(*edit) for edit in undoing)
     except (DoesNotApply, SyntaxError) as error:
         return "broke", repr(error)
+    if test.startswith("tests/v1/engine/test_engine_core.py::"):
+        # The file skips itself without a GPU, although some of its tests use only mocks.
+        with patch("pytest.skip"):
+            import_module("tests.v1.engine.test_engine_core")
     seen = Outcomes()
     pytest.main([test, "-xq", "-rs", "--tb=short", "-p", "no:cacheprovider"], plugins=[seen])
     if seen.broken:
