@@ -10,7 +10,8 @@ import pytest
 
 from conformance.process.supervisor.supervised import PATCH_VARIABLE, SupervisedEngine, Target
 from conformance.releases import catalog, environments
-from conformance.search.search import Plan, Search
+from conformance.search.plan import Plan
+from conformance.search.search import Search
 from conformance.triage.known import known_for
 from conformance.triage.shrink import shrink
 from tests import beside

@@ -9,7 +9,8 @@ from conformance.bugs.records import fixes
 from conformance.errors import SettingsRefused
 from conformance.patching.edits import Edit
 from conformance.run.replay import replay
-from conformance.search.search import Plan, Search
+from conformance.search.plan import Plan
+from conformance.search.search import Search
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, ResetPrefixCache, Step

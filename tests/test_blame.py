@@ -9,7 +9,8 @@ import pytest
 from conformance.errors import EngineError, SettingsRefused, StandInFault, Unsupported
 from conformance.probes import failures
 from conformance.run.replay import replay
-from conformance.search.search import Plan, Search
+from conformance.search.plan import Plan
+from conformance.search.search import Search
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Finish, Step
 from conformance.triage.known import Known

@@ -19,7 +19,8 @@ from conformance.campaign.messages import ShardTask
 from conformance.cli.report import exit_status
 from conformance.process.supervisor.supervised import PATCH_VARIABLE
 from conformance.releases.catalog import release_for
-from conformance.search.search import Plan, Search
+from conformance.search.plan import Plan
+from conformance.search.search import Search
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Step
 from tests.faults.catalog import patch_for

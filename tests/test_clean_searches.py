@@ -5,7 +5,8 @@ from math import inf
 import pytest
 
 from conformance.observation.profile import SCRIPTED_CONNECTOR
-from conformance.search.search import Plan, Search
+from conformance.search.plan import Plan
+from conformance.search.search import Search
 from conformance.trace.model import NIXL, NIXL_PUSH
 from tests.harness import IN_PROCESS, NEWEST, known_on, nightly
 

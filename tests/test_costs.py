@@ -5,14 +5,15 @@ from dataclasses import replace
 from math import inf
 
 import pytest
+from conformance.run.request_costs import Cost, exceeds, totals
+from conformance.triage.costs import CHEAPER, COMPARED, COSTLIER, LEFT_OUT, Costs
 
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import replay, start_for
-from conformance.run.request_costs import Cost, exceeds, totals
-from conformance.search.search import Plan, Search
+from conformance.search.plan import Plan
+from conformance.search.search import Search
 from conformance.trace.model import Expect, Trace
 from conformance.trace.ops import Add, Finish, Prefix, Step
-from conformance.triage.costs import CHEAPER, COMPARED, COSTLIER, LEFT_OUT, Costs
 from conformance.triage.known import known_for
 from conformance.triage.replays import compare_costs
 from tests.changed import baseline_of

@@ -16,7 +16,8 @@ from conformance.observation.profile import Feature
 from conformance.process.supervisor.supervised import SupervisedEngine, Target, device_report
 from conformance.releases.environments import CACHE_VARIABLE
 from conformance.run.replay import replay, start_for
-from conformance.search.search import Plan, Search
+from conformance.search.plan import Plan
+from conformance.search.search import Search
 from conformance.suite.devices import device_turn
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Finish, Prefix

@@ -7,7 +7,8 @@ from conformance.drive.setup import Build
 from conformance.errors import BadInput, SettingsRefused
 from conformance.releases import catalog, choice
 from conformance.run.model_choice import choose_model, choose_models
-from conformance.search.search import Plan, Search
+from conformance.search.plan import Plan
+from conformance.search.search import Search
 from conformance.trace import values
 from tests.harness import BEFORE_NEWEST, IN_PROCESS, NEWEST, known_on
 

@@ -9,7 +9,8 @@ from conformance.findings.results import Result
 from conformance.observation.profile import SCRIPTED_CONNECTOR
 from conformance.process.supervisor.supervised import Target
 from conformance.run.replay import start_for
-from conformance.search.search import Plan, Search
+from conformance.search.plan import Plan
+from conformance.search.search import Search
 from conformance.trace.model import NIXL, NIXL_PUSH, SIMPLE_OFFLOADER, Trace
 from conformance.trace.ops import Add, Finish
 from conformance.trace.write import dumps

@@ -13,7 +13,8 @@ from conformance.process.supervisor import watchdog
 from conformance.run import in_engine_server
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import replay
-from conformance.search.search import Plan, Search
+from conformance.search.plan import Plan
+from conformance.search.search import Search
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Finish, Step
 from tests.beside import apply_directly, die_in_the_next_transition

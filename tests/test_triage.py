@@ -14,7 +14,8 @@ from conformance.patching.edits import Edit
 from conformance.process.supervisor.supervised import PATCH_VARIABLE
 from conformance.run.record import Sighting
 from conformance.run.replay import replay
-from conformance.search.search import Plan, Search
+from conformance.search.plan import Plan
+from conformance.search.search import Search
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, ResetPrefixCache, Step

@@ -8,13 +8,13 @@ _RANK = 4
 
 
 def serve_seeded_adapters(manager: Any) -> None:
-    """`manager` is a model runner's. An adapter's weights follow from its number."""
+    """`manager` is a model runner's. An adapter's weights follow from the number in its path."""
 
     def load(request: Any) -> Any:
-        number = request.lora_int_id
         adapter = manager._adapter_manager.create_dummy_lora(
-            number, _RANK, manager.embedding_modules
+            request.lora_int_id, _RANK, manager.embedding_modules
         )
+        number = int(request.lora_path.rpartition("-")[2])
         generator = torch.Generator(device="cpu").manual_seed(number)
         for layer in adapter.loras.values():
             for halves in (layer.lora_a, layer.lora_b):

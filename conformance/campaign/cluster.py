@@ -20,7 +20,6 @@ from conformance.errors import EngineError
 SILENT_SECONDS = 180
 _CONNECT_SECONDS = 600
 _EXIT_SECONDS = 20.0
-_LISTENING_SECONDS = 2
 # pytest-xdist's working folder on a remote host, so that a `--tx` spec means the same to both.
 _REMOTE_FOLDER = "pyexecnetcache"
 _START = """
@@ -45,7 +44,7 @@ class _Link:
         self._channel: execnet.Channel | None = None
         threading.Thread(target=self._listen, args=(shard.next_task(),), daemon=True).start()
 
-    def send(self, message: str | bytes) -> None:
+    def send(self, message: str) -> None:
         if self._channel:
             with suppress(OSError):
                 self._channel.send(message)
@@ -132,16 +131,6 @@ class Cluster:
     def ask_to_stop(self) -> None:
         for link in self._links:
             link.send("stop")
-
-    def send_to_others(self, shard: Shard, what: object) -> None:
-        for link in self._links:
-            # A process that has stopped reading would block the sender too.
-            if (
-                link.shard is not shard
-                and link.shard.status
-                and link.silent_seconds < _LISTENING_SECONDS
-            ):
-                link.send(pickle.dumps(what))
 
     def _connect(self, shard: Shard) -> None:
         self._links.append(_Link(shard, [each.spec for each in self._shards], self._inbox))

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from heapq import nlargest
 from pathlib import Path
 
 from conformance.campaign import corpus_folder
@@ -11,16 +10,14 @@ from conformance.campaign.cluster import Cluster
 from conformance.campaign.folder import Folder
 from conformance.campaign.merge import merged
 from conformance.campaign.messages import ShardTask
-from conformance.campaign.shards import Shard
-from conformance.errors import BadInput, EngineError
+from conformance.campaign.shards import Shard, raise_if_one_failed
 from conformance.findings.results import Outcome, Result, now
 from conformance.report import formats
 from conformance.report.wording import replay_flags
-from conformance.search.corpus import Entry
 from conformance.trace.model import PRESETS, Trace
 from conformance.triage.known import quiet_entries
 
-_SAVE_SECONDS, _CORPUS_SECONDS = 20.0, 600.0
+_SAVE_SECONDS = 20.0
 _UNFINISHED = "it was still running, or was killed"
 
 
@@ -33,8 +30,7 @@ class Campaign:
         extra_settings: Collection[str] = (),
         is_repeatable: bool = False,
     ) -> None:
-        """In a repeatable run, no shard gets the corpus of earlier runs or of other shards."""
-        self._is_repeatable = is_repeatable
+        """A repeatable run does not replay the folder's corpus."""
         self.outcome: Outcome | None = None
         self._task, self._strict = task, strict
         self._folder = Folder(folder)
@@ -57,8 +53,6 @@ class Campaign:
         stored = [] if is_repeatable else corpus_folder.read(folder, extra_settings)
         # Sorted so that traces with the same settings go to one shard, and share an engine.
         self._stored = sorted(stored, key=lambda trace: repr((trace.engine, trace.model)))
-        self._entries: list[Entry] = []
-        self._corpus_due = time.monotonic() + _CORPUS_SECONDS
 
     @property
     def notes(self) -> list[str]:
@@ -91,7 +85,7 @@ class Campaign:
         problem: str | None = "it was interrupted"
         try:
             self._cluster.run()
-            self._raise_if_a_shard_failed()
+            raise_if_one_failed(self._shards)
             problem = None
         except Exception as error:
             problem = str(error)
@@ -109,24 +103,10 @@ class Campaign:
         assert outcome
         return outcome
 
-    def _raise_if_a_shard_failed(self) -> None:
-        for shard in self._shards:
-            if error := shard.error:
-                if all(str(other.error) == str(error) for other in self._shards):
-                    raise error
-                kind = BadInput if isinstance(error, BadInput) else EngineError
-                raise kind(f"shard {shard.number + 1} ({shard.spec}): {error}")
-
     def _on_status(self, shard: Shard) -> None:
         assert shard.status
         if shard.status.result:
             self._releases.add(shard.status.release)
-        if entries := shard.status.new_entries:
-            self._entries = nlargest(
-                corpus_folder.MOST_FROM_A_RUN, self._entries + entries, key=lambda each: each.worth
-            )
-            if not self._is_repeatable:
-                self._cluster.send_to_others(shard, entries)
         for line in shard.status.lines:
             # Several shards may send the same line.
             if line not in self._said:
@@ -181,9 +161,6 @@ class Campaign:
             folder.keep(outcome, {path for shard in self._shards for path in shard.replayed})
             if is_last or self._saved is None or outcome.new:
                 formats.write_all(outcome, folder.path)
-            if is_last or time.monotonic() >= self._corpus_due:
-                corpus_folder.add(folder.path, (entry.trace for entry in self._entries))
-                self._corpus_due = time.monotonic() + _CORPUS_SECONDS
         except OSError as error:
             note = f"not everything could be saved in {folder.path}: {error.strerror}"
             outcome.result.notes.append(note)

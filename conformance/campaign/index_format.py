@@ -113,6 +113,7 @@ class _Run(msgspec.Struct):
     growth: list[tuple[float, int]] = []
     proven: list[str] = []
     unproven: dict[str, str] = {}
+    combinations: dict[str, tuple[int, int]] = {}
 
 
 class _Index(msgspec.Struct):

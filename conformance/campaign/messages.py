@@ -7,7 +7,6 @@ from pathlib import Path
 from conformance.findings.results import KnownEntry, Result
 from conformance.probes.names.survey import Rename
 from conformance.releases.catalog import Release
-from conformance.search.corpus import Entry
 from conformance.trace.model import Settings, Trace
 
 
@@ -36,6 +35,8 @@ class ShardTask:
     corpus: tuple[Trace, ...] = ()  # this shard's share of the stored corpus
     # With --config: the sizes to which findings are lifted. No feature is then drawn.
     deployed_sizes: Settings | None = None
+    compares: bool = False  # with the baseline, in place of judging findings
+    only_replays: bool = False  # the earlier traces
     # Identifies the shard, across the processes that replace one another.
     name: str = ""
 
@@ -53,6 +54,5 @@ class ShardStatus:
     unplayable: tuple[int, ...] = ()  # the indices of those that could not run
     # The trace and stacks in the crash log of the process that this one replaces.
     previous_crash: tuple[Trace | None, str] | None = None
-    new_entries: list[Entry] = field(default_factory=list)  # corpus entries, each sent once
     error: Exception | None = None
     is_last: bool = False

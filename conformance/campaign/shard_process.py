@@ -18,7 +18,10 @@ from conformance.errors import BadInput, EngineError
 from conformance.process.supervisor.supervised import SupervisedEngine, Target
 from conformance.releases import catalog, choice
 from conformance.run.model_choice import choose_models
-from conformance.search.search import Plan, Search
+from conformance.search.comparison import Comparison
+from conformance.search.loop import ExampleLoop
+from conformance.search.plan import Plan
+from conformance.search.search import Search
 from conformance.trace.model import ALL_PRESETS
 from conformance.trace.write import dumps
 from conformance.triage.baseline import Baseline
@@ -41,11 +44,10 @@ class _ShardProcess:
         self._status = ShardStatus(os.getpid())
         self._due = 0.0
         self._findings = 0
-        self._searching: Search | None = None
         self._is_asked_to_stop = False
 
     def run(self, given: bytes) -> None:
-        self._channel.setcallback(self._receive)
+        self._channel.setcallback(self._stop)
         crash_log = None
         try:
             task: ShardTask = pickle.loads(given)
@@ -72,7 +74,14 @@ class _ShardProcess:
         extensions.load(task.plugins)
         release = choice.choose_for_all(task.vllm, task.models)
         self._status.release = release.as_flag if release else None
-        like = Target(task.backend, None, task.hang_seconds, task.patch, renames=task.renames)
+        like = Target(
+            task.backend,
+            None,
+            task.hang_seconds,
+            task.patch,
+            renames=task.renames,
+            is_shown=task.compares,
+        )
         target = choice.target_for(release, like, self._say)
         self._status.activity = "loading vLLM"
         with SupervisedEngine(target, self._send_if_due, crash_log.log) as engine:
@@ -83,7 +92,7 @@ class _ShardProcess:
             version = task.assumed_version or engine.build.version
             plan = Plan(
                 model,
-                task.seconds,
+                0 if task.only_replays else task.seconds,
                 task.seed,
                 task.pinned,
                 task.front,
@@ -97,8 +106,12 @@ class _ShardProcess:
                 task.deployed_sizes,
                 ALL_PRESETS in task.models,
             )
-            search = self._searching = Search(engine, plan, self._on_progress, baseline)
-            search.result.notes += (notes := catalog.notes_on_age(version))
+            search = (
+                Comparison(engine, plan, self._on_progress, baseline)
+                if task.compares and baseline
+                else Search(engine, plan, self._on_progress, baseline)
+            )
+            search.result.notes += (notes := [] if task.compares else catalog.notes_on_age(version))
             self._status.lines += [f"Note: {note}" for note in notes]
             self._status.result = search.result
             self._send_status()
@@ -107,24 +120,17 @@ class _ShardProcess:
         self._status.activity = "confirming on the cpu backend"
         confirm(search.result, target, self._send_if_due)
 
-    def _on_progress(self, search: Search) -> None:
+    def _on_progress(self, search: ExampleLoop) -> None:
         status, findings = self._status, len(search.result.findings)
         if (search.activity, findings) != (status.activity, self._findings):
             self._due = 0.0
         status.activity, self._findings = search.activity, findings
         status.replayed, status.unplayable = search.replayed, search.unplayable
-        if search.guide:
-            status.new_entries += search.guide.unshared
-            search.guide.unshared = []
         self._send_if_due()
         search.is_over = self._is_asked_to_stop
 
-    def _receive(self, message: bytes | None) -> None:
-        """A message holds other shards' corpus entries, or else asks this shard to stop."""
-        if not isinstance(message, bytes):
-            self._is_asked_to_stop = True
-        elif self._searching:
-            self._searching.from_other_shards.append(pickle.loads(message))
+    def _stop(self, _: object) -> None:
+        self._is_asked_to_stop = True
 
     def _say(self, line: str) -> None:
         self._status.lines.append(line)
@@ -140,5 +146,5 @@ class _ShardProcess:
         except OSError:
             # The campaign has been stopped, or is gone.
             raise KeyboardInterrupt from None
-        self._status.lines, self._status.previous_crash, self._status.new_entries = [], None, []
+        self._status.lines, self._status.previous_crash = [], None
         self._due = time.monotonic() + _STATUS_SECONDS

@@ -1,6 +1,7 @@
 """A campaign's record of one shard: its results, its remaining budget and its lost processes."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -8,7 +9,7 @@ from random import Random
 from conformance.campaign.crash_log import CrashLog
 from conformance.campaign.messages import ShardStatus, ShardTask
 from conformance.check.violations import Signature, Violation
-from conformance.errors import EngineError
+from conformance.errors import BadInput, EngineError
 from conformance.findings.results import Finding, Result
 from conformance.trace.model import Trace
 
@@ -96,3 +97,12 @@ class Shard:
         finding.known_as = next(reasons, None)
         finding.is_ours = not finding.known_as
         return finding
+
+
+def raise_if_one_failed(shards: Sequence[Shard]) -> None:
+    for shard in shards:
+        if error := shard.error:
+            if all(str(other.error) == str(error) for other in shards):
+                raise error
+            kind = BadInput if isinstance(error, BadInput) else EngineError
+            raise kind(f"shard {shard.number + 1} ({shard.spec}): {error}")

@@ -8,11 +8,15 @@ from conformance.check.requests import Call, Phase
 from conformance.check.transition import Answer, Transition
 from conformance.observation.calls import (
     ABORT_ALL,
+    KEEP,
+    MEMORIES,
     AbortRequests,
     AddRequest,
     Append,
     Compile,
     EndInput,
+    LoadAdapter,
+    MethodCalled,
     Pause,
     Read,
     Resume,
@@ -65,6 +69,8 @@ def _called(ledger: Ledger, event: Called) -> None:
         _pausing(ledger, op)
     elif type(op) is Transfer:
         ledger.transfers.let_end(op)
+    elif type(op) is MethodCalled:
+        last.may_be_refused = op.may_refuse
 
 
 def _pausing(ledger: Ledger, pause: Pause) -> None:
@@ -100,8 +106,18 @@ def complete_call(ledger: Ledger) -> None:
         for request in call.requests:
             if request.phase is Phase.AWAITING:
                 ledger.move(request, Phase.WAITING)
-    elif isinstance(op, Pause | Resume):
-        ledger.paused = isinstance(op, Pause)
+    elif type(op) is Pause:
+        ledger.paused = True
+        ledger.asleep = frozenset(MEMORIES) if op.discards else ledger.asleep
+        ledger.rejects_adds = op.mode != KEEP if op.generation else ledger.rejects_adds
+    elif type(op) is Resume:
+        ledger.asleep = ledger.asleep - {op.only} if op.only else frozenset()
+        ledger.paused = bool(ledger.asleep)
+        ledger.rejects_adds &= ledger.paused
+    elif type(op) is MethodCalled and op.discards:
+        ledger.asleep |= {op.discards}
+    elif type(op) is LoadAdapter:
+        ledger.adapters[op.adapter] = op
 
 
 def _count_step(ledger: Ledger) -> None:

@@ -6,7 +6,9 @@ proportion to its events, however many requests there are. The `*_events` files 
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
+from zlib import crc32
 
+from conformance.check.accounts import Accounts, Router
 from conformance.check.caches import caches_of
 from conformance.check.caches.local import Local
 from conformance.check.encoder import EncoderCache
@@ -16,11 +18,17 @@ from conformance.check.scheduling_order import SchedulingOrder
 from conformance.check.shadow_memory import Awaiting, Shadow
 from conformance.check.transfers import transfers_of
 from conformance.check.transition import Transition
-from conformance.observation.calls import Pause, Step
+from conformance.observation.calls import LoadAdapter, Pause, Step
 from conformance.observation.facts import RequestFacts
 from conformance.observation.profile import Feature, Profile
 from conformance.observation.snapshot import Pool, Snapshot
 from conformance.observation.tokens import Tokens
+
+
+def _key_of(loaded: LoadAdapter) -> int:
+    """vLLM shares a prefix between two IDs that have the same name and the same weights."""
+    name, weights = loaded.identity
+    return weights if name == f"adapter-{weights}" else crc32(repr(loaded.identity).encode())
 
 
 class Ledger:
@@ -46,6 +54,12 @@ class Ledger:
         self.runnable = 0
         self.paused = False
         self.clearing: Pause | None = None  # a pause whose reset is still to come
+        self.asleep: frozenset[str] = frozenset()  # the parts of its memory that are gone
+        self.rejects_adds = False  # by a pause of generation
+        self.adapters: dict[int, LoadAdapter] = {}  # what was last loaded under each ID
+        self.accounts = Accounts() if Feature.STATISTICS in profile.features else None
+        self.router: Router | None = None
+        self.forgotten = False  # any call
         self.holds_outputs = False
         self.decisions = 0
         self.executed_decision = 0
@@ -91,6 +105,9 @@ class Ledger:
     def begin_call(self, facts: RequestFacts, tokens: Tokens) -> Call:
         uses, last = self._uses[facts.id], self.last
         label = f"{facts.id}#{uses + 1}" if uses else facts.id
+        if (loaded := self.adapters.get(facts.adapter)) and loaded != LoadAdapter(facts.adapter):
+            facts = facts._replace(adapter_key=_key_of(loaded))
+        last.may_be_refused = bool(facts.params or self.rejects_adds or self.profile.may_refuse)
         last.call = Call(facts, label + self.mark, tokens, self._calls_so_far)
         last.legal = self.profile.admits(facts.prompt)
         if facts.images:
@@ -131,7 +148,7 @@ class Ledger:
 
     def forget(self, calls: Iterable[Call]) -> None:
         """They have settled. Whatever comes for one of them later is for an unknown request."""
-        gone = set(calls)
+        gone, self.forgotten = set(calls), True
         self.calls = [call for call in self.calls if call not in gone]
         for call in gone:
             if self.first_call.get(name := call.facts.id) is call:

@@ -54,6 +54,12 @@ def _blocks_to_come(profile: Profile, admission: Work) -> int:
     )
 
 
+def of_queue(profile: Profile, request: Request, live: int) -> Iterator[Excess]:
+    if live > profile.limits.queued:
+        what = f"has {live} requests to choose from, where {profile.limits.queued} may be let in"
+        yield Excess("max_num_queued_reqs", what, request)
+
+
 def of_load(profile: Profile, request: Request, begun: int, under_way: int) -> Iterator[Excess]:
     limits = profile.limits
     if begun > limits.loads_in_a_step > 0:

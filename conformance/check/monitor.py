@@ -6,7 +6,13 @@ vLLM's, and does not know who drives the engine.
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from conformance.check import client_events, connector_events, registry, scheduler_events
+from conformance.check import (
+    accounting_events,
+    client_events,
+    connector_events,
+    registry,
+    scheduler_events,
+)
 from conformance.check import invariants as invariants  # each registers its checks
 from conformance.check.ledger import Ledger
 from conformance.check.requests import Call, Phase
@@ -19,6 +25,7 @@ from conformance.observation.snapshot import Snapshot
 # Each of the engine's tables that has any of these IDs, and which.
 FindTables = Callable[[Collection[str]], Mapping[str, tuple[str, ...]]]
 _HANDLERS = client_events.HANDLERS | scheduler_events.HANDLERS | connector_events.HANDLERS
+_HANDLERS |= accounting_events.HANDLERS
 # So many settled calls are remembered, so that a late output or a second free names its request.
 # As many are forgotten at once, since that takes a walk of the engine's objects.
 REMEMBERED = 256

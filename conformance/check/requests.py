@@ -157,7 +157,6 @@ class Request:
     preempted_in: int = -1  # the decisions begun by then
     place: int = 0  # among all admissions, of its latest
     first_hit: int | None = None  # in tokens, where its first admission began
-    computed: int = 0  # tokens, however often
     reached: int = 0  # the furthest token computed since it was last admitted
     furthest: int = 0  # and ever
     loaded: int = 0  # the tokens for which a connector was given blocks, since then

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from conformance.check import decisions, limits
+from conformance.check import accounting_events, decisions, limits
 from conformance.check.encoder import EncoderCache
 from conformance.check.ledger import Ledger
 from conformance.check.requests import Phase, Request
@@ -42,6 +42,8 @@ def _admitted(ledger: Ledger, event: Admitted) -> None:
     ledger.unsettled[request] = ledger.in_phase[request.phase][request] = None
     ledger.unsettled_uses.setdefault(event.name, []).append(request)
     ledger.runnable += 1
+    if ledger.profile.limits.queued:
+        ledger.last.excesses += limits.of_queue(ledger.profile, request, len(ledger.live()))
     if call.is_compiling:
         ledger.move(request, Phase.COMPILING)
 
@@ -52,6 +54,7 @@ def _ended(ledger: Ledger, event: Ended) -> None:
             request.ended_while = request.phase
             if ledger.reuse:
                 ledger.reuse.hits.interrupt(event.name)
+                ledger.reuse.calm.is_calm &= event.reason in ("length", "stop")
             request.ended_by, request.ended_after = event.reason, ledger.decisions
             ledger.move(request, Phase.ENDED)
             ledger.last.ended.append(request)
@@ -62,6 +65,8 @@ def _preempted(ledger: Ledger, event: Preempted) -> None:
     request = ledger.latest_request[event.name]
     reached, request.reached, request.loaded = request.reached, 0, 0
     request.preemptions += 1
+    if ledger.accounts:
+        ledger.accounts.preempted += 1
     if ledger.reuse:
         ledger.reuse.hits.interrupt(event.name)
     # A reset or a failed load names its own victims.
@@ -103,10 +108,12 @@ def _cleared(ledger: Ledger, event: Cleared) -> None:
         if ledger.reuse:
             ledger.reuse.cleared(ledger.last.op, not ledger.runnable)
         ledger.for_shadow(event)
+    elif ledger.reuse:
+        ledger.reuse.calm.is_calm = False
 
 
 def _encoder_cleared(ledger: Ledger, event: EncoderCleared) -> None:
-    ledger.clearing = None
+    ledger.clearing, ledger.last.has_cleared = None, True
     if ledger.encoder:
         ledger.encoder.clear()
 
@@ -138,7 +145,8 @@ def _executed(ledger: Ledger, event: Executed) -> None:
         # Otherwise a decision that lasts several steps still runs an earlier use of the name.
         if request.admitted_after != ledger.decisions:
             last.work.append(work)
-            request.computed += work.length
+            if ledger.accounts:
+                accounting_events.scheduled(ledger, request, work)
             if work.tokens is not None and not request.on_worker:
                 request.first_hit = work.start
             if ledger.reuse:
@@ -178,6 +186,8 @@ def _deliver(ledger: Ledger, name: str) -> None:
 
 def _sampled(ledger: Ledger, event: Sampled) -> None:
     ledger.last.is_answered = True
+    if ledger.accounts:
+        accounting_events.sampled(ledger, event)
     for name, tokens in event.tokens.items():
         ledger.latest_request[name].sampled += tokens
         if ledger.reuse and tokens:
@@ -232,6 +242,8 @@ def _loading(ledger: Ledger, event: Loading) -> None:
     ledger.transfers.begin_load(request)
     ledger.loads_in_vain += request.has_awaited_load
     request.has_awaited_load = True
+    if ledger.accounts:
+        ledger.accounts.admissions += 1
     last, under_way = ledger.last, len(ledger.transfers.loading)
     last.loads_begun += 1
     last.excesses += limits.of_load(ledger.profile, request, last.loads_begun, under_way)

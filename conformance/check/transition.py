@@ -19,9 +19,12 @@ from conformance.observation.calls import (
     Step,
 )
 from conformance.observation.events import (
+    Counted,
     Event,
     Failed,
     FreeCalled,
+    Logged,
+    Metrics,
     Moved,
     Output,
     Received,
@@ -53,15 +56,26 @@ class Answer(NamedTuple):
     answered: int  # inputs, before it
 
 
+class Gauges(NamedTuple):
+    """The scheduler's, and what the ledger had at that moment."""
+
+    counted: Counted
+    live: int
+    running: int | None  # None where it cannot tell
+    held: int  # blocks
+
+
 class Transition:
     """What the latest operation did. What is rare has its default on the class, which is cheap."""
 
     call: Call | None = None  # that was added, or given input
     aborted: tuple[Call, ...] = ()
     legal = True
+    may_be_refused = False  # though it is legal, if vLLM gives a reason
     is_silent = False  # no probe fired, though the call may have failed
     failure: Failed | None = None
     is_resetting = False  # the prefix cache, and that has not returned
+    has_cleared = False  # the caches, for a pause
     decided = False
     is_answered = False  # the scheduler has had an output since it last decided
     executed = False  # the worker received a batch, which may be empty
@@ -97,6 +111,11 @@ class Transition:
     strays: tuple[Output, ...] = ()
     over_released: tuple[tuple[Released, int], ...] = ()
     repeated_frees: tuple[FreeCalled, ...] = ()
+    gauges: tuple[Gauges, ...] = ()
+    logged: tuple[Logged, ...] = ()
+    metrics: Metrics | None = None
+    cache_events = 0
+    misrouted: tuple[tuple[str, str], ...] = ()  # by cache events: each kind and cause
 
     def __init__(self, op: EngineCall, before: Snapshot, tokens: Tokens = ()) -> None:
         self.op, self.before, self.tokens = op, before, tokens
@@ -106,6 +125,14 @@ class Transition:
         self.answers: list[Answer] = []
         self.ended: list[Request] = []
         self.delivered: list[tuple[str, Request | None]] = []
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether vLLM had the right to raise what it did."""
+        failure = self.failure
+        if not (failure and failure.how == "exception" and self.is_silent):
+            return False
+        return not self.legal or (self.may_be_refused and failure.is_deliberate)
 
     @property
     def at_fault(self) -> EngineCall:

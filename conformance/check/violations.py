@@ -23,6 +23,11 @@ class Violation:
     severity: Literal["error", "warning"] = "error"
     detail: str = ""
 
+    @property
+    def spoils_the_run(self) -> bool:
+        """Whether what comes after it could be its aftermath."""
+        return self.severity == "error" and self.signature.invariant != "accounting"
+
 
 class ViolationFilter:
     """A leak stays wrong at every later transition, and is one leak still."""

@@ -1,9 +1,10 @@
-"""`vllm-conformance doctor`: say whether this machine can run each backend."""
+"""`vllm-conformance doctor`: say whether this machine can run each backend, and what is driven."""
 
 import json
 import os
 import platform
 from argparse import Namespace
+from collections.abc import Iterator
 from importlib.metadata import version
 
 import psutil
@@ -11,6 +12,7 @@ import psutil
 from conformance.cli import NO_ENGINE
 from conformance.cli.flags import EngineFlags
 from conformance.cli.output import show
+from conformance.drive.surface import Names, Surface
 from conformance.printable import one_line
 from conformance.releases import catalog, choice, environments, installed
 from conformance.releases.catalog import Release
@@ -33,15 +35,29 @@ def run(options: Namespace) -> int:
         "cached": ", ".join(cached) or "no release",
         "tried": str(release or f"the vLLM in {installed.installed_folder()}"),
     }
-    answers = try_backends(release)
+    answers, surface = try_backends(release)
     if options.json:
         backends = {name: answer._asdict() for name, answer in answers.items()}
-        show(json.dumps({"machine": machine, "backends": backends}, indent=1))
+        parts = surface and {part: names._asdict() for part, names in _parts(surface).items()}
+        show(json.dumps({"machine": machine, "backends": backends, "surface": parts}, indent=1))
     else:
         verdicts = {name: f"{_WORDS[can]}: {why}" for name, (can, why) in answers.items()}
         rows = (machine | verdicts).items()
-        show("\n".join(f"{name:<9}{one_line(' '.join(what.split()))}" for name, what in rows))
+        lines = [f"{name:<9}{one_line(' '.join(what.split()))}" for name, what in rows]
+        show("\n".join([*lines, *(_describe(surface) if surface else ())]))
     return NO_ENGINE if all(answer.can_run is False for answer in answers.values()) else 0
+
+
+def _parts(surface: Surface) -> dict[str, Names]:
+    return {part: names for part, names in surface._asdict().items() if isinstance(names, Names)}
+
+
+def _describe(surface: Surface) -> Iterator[str]:
+    yield "\nWhat a search drives of this build (--json has every name, and each reason):"
+    parts = {"scheduler and cache settings": surface.settings.among(surface.of_scheduling)}
+    for part, names in (parts | _parts(surface)).items():
+        line = f"  {part.replace('_', ' ')}: {len(names.driven)} of {sum(map(len, names))}"
+        yield one_line(f"{line}; unknown: {', '.join(names.unknown)}" if names.unknown else line)
 
 
 def _release_to_try(cached: list[str]) -> Release | None:

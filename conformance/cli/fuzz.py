@@ -1,109 +1,30 @@
 """`vllm-conformance fuzz`: search for violations, and shrink each to a short trace."""
 
-import secrets
 from argparse import Namespace
-from math import inf
+from dataclasses import replace
 
 from conformance.campaign.fuzz import Campaign
-from conformance.campaign.messages import ShardTask
-from conformance.campaign.specs import given_specs, local_specs
 from conformance.cli import FOUND
-from conformance.cli.flags import EngineFlags, parsed, say_backend_taken
 from conformance.cli.output import say
 from conformance.cli.progress import progress_display
 from conformance.cli.report import exit_status, show_outcome
-from conformance.drive.observable import refuse_unobservable
-from conformance.drive.served import BLOCK
-from conformance.drive.setup import Devices
-from conformance.drive.topology import devices_for
-from conformance.errors import BadInput, EngineError
+from conformance.cli.search_flags import SearchFlags
+from conformance.errors import EngineError
 from conformance.printable import one_line
-from conformance.process.supervisor.supervised import Target, device_report, patch_from_environment
-from conformance.releases import choice
-from conformance.releases.catalog import VERSIONS, Release
-from conformance.report.wording import counted
-from conformance.trace import values
-from conformance.trace.fixtures import fixture_paths
-from conformance.trace.model import ALL_PRESETS, FRONTS
-from conformance.trace.settings import parse_assignments
-from conformance.triage.known import read_known
-
-_SECONDS, _SHRINK_SECONDS_FOR_A_CHANGE = 60.0, 15.0
 
 
 def run(options: Namespace) -> int:
-    # Only this command takes several models.
-    models = parsed("--model", options.model, values.models) or ()
-    flags = EngineFlags(Namespace(**{**vars(options), "model": None}))
-    transitions = parsed("--transitions", options.transitions, lambda n: values.whole(n, 1))
-    asked_seconds = parsed("--time", options.time, values.seconds)
-    seconds = asked_seconds or (inf if transitions else _SECONDS)
-    shrink_seconds = parsed("--shrink-time", options.shrink_time, values.seconds) or (
-        _SHRINK_SECONDS_FOR_A_CHANGE if flags.baseline else _SECONDS
+    asked = SearchFlags(options, shrink_seconds=15.0 if options.baseline else 60.0)
+    task = replace(
+        asked.task, ends_at_first_failure=bool(options.baseline and not asked.has_budget)
     )
-    with values.at("--engine"):
-        pinned = parse_assignments(options.engine, flags.extra_settings)
-    with values.at("--seed"):
-        seed = secrets.randbits(32) if options.seed is None else values.whole(options.seed, 0)
-    with values.at("--tx"):
-        given = given_specs(options.tx)
-    workers = parsed(
-        "--workers", options.workers, lambda n: values.whole(n, 0 if given else 1, 4096)
-    )
-    front = parsed("--front", options.front, lambda name: values.choice(name, "front", FRONTS))
-    known = read_known(options.known) if options.known else ()
-    refuse_unobservable(pinned)
-    if deployment := flags.deployment():
-        models = models or (deployment.preset,)
-        pinned = {"block_size": BLOCK} | deployment.features | pinned
-    release = choice.choose_for_all(flags.vllm, models)
-    flags.refuse_unfit(release)
-
-    task = ShardTask(
-        seconds,
-        seed,
-        flags.vllm,
-        flags.backend,
-        models,
-        flags.assumed,
-        flags.hang_seconds,
-        patch_from_environment(),
-        flags.plugins,
-        pinned,
-        front,
-        shrink_seconds,
-        not options.no_known,
-        known,
-        transitions=transitions or inf,
-        renames=flags.renames,
-        baseline=flags.baseline,
-        fixtures=tuple(fixture_paths()) if flags.baseline else (),
-        deployed_sizes=deployment.sizes if deployment else None,
-        ends_at_first_failure=bool(flags.baseline and not (asked_seconds or transitions)),
-    )
-    is_repeatable = options.seed is not None
-    campaign = Campaign(task, options.out, options.strict, flags.extra_settings, is_repeatable)
+    extra_settings = asked.flags.extra_settings
+    campaign = Campaign(task, options.out, options.strict, extra_settings, asked.is_repeatable)
     for note in campaign.notes:
         say(f"warning: {one_line(note)}")
-    if release and not flags.vllm and release.version != VERSIONS[-1]:
-        wanted = "every preset" if ALL_PRESETS in models else ", ".join(models)
-        say(
-            f"Taking vLLM {release.version}, the newest with {wanted}. "
-            f"The newest of all is --vllm {VERSIONS[-1]}"
-        )
-    local: list[str] = []
-    backend = asked = flags.backend_for(release)
-    if workers or not given:
-        choice.python_for(flags.baseline, say)
-        local, backend = _on_this_machine(
-            release, backend, workers, devices_for(pinned), is_repeatable
-        )
-    specs = [(spec, backend) for spec in local] + [(spec, asked) for spec in given]
-    budgets = [f"{seconds:g} s"] * (seconds < inf)
-    budgets += [counted(transitions, "transition")] if transitions else []
-    say(f"Searching for {' or '.join(budgets)} with seed {seed}, on {counted(len(specs), 'shard')}")
+    specs = asked.specs()
     try:
-        with progress_display(seconds, task.transitions) as on_progress:
+        with progress_display(task.seconds, task.transitions) as on_progress:
             outcome = campaign.run(specs, say, on_progress)
     except EngineError as error:
         # As in `report`, a new finding decides the exit code even if a shard failed.
@@ -117,25 +38,3 @@ def run(options: Namespace) -> int:
         ):
             show_outcome(so_far, options.json)
     return exit_status(outcome)
-
-
-def _on_this_machine(
-    release: Release | None,
-    backend: str,
-    workers: int | None,
-    devices_each: int,
-    is_repeatable: bool,
-) -> tuple[list[str], str]:
-    python = choice.python_for(release, say)
-    found = device_report(Target(backend, python)) if backend in ("auto", "gpu") else Devices(0)
-    devices = found.number
-    if backend == "auto":
-        backend = "gpu" if devices else "cpu"
-        say_backend_taken(found)
-    elif backend == "gpu" and not devices:
-        # One shard is enough to report that there is no GPU.
-        workers = 1
-    try:
-        return local_specs(workers, devices, devices_each, is_repeatable), backend
-    except BadInput as error:
-        raise BadInput(f"--workers: {error}") from None

@@ -40,64 +40,18 @@ def build_parser() -> ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     fuzz = _command(commands, "fuzz", "search for violations, and shrink each to a short trace")
-    fuzz.add_argument(
-        "--time",
-        help="search time, such as 90s, 10m or 8h; start-up, triage and shrinking come on top "
-        "(default: 60s, which with --baseline ends at the first finding that fails)",
+    folder = "the campaign's folder, for findings and reports; a later run carries on from it"
+    _search_flags(fuzz, "reports/latest", folder)
+
+    diff = _command(commands, "diff", "run the same traces on two builds, and show what differs")
+    diff.epilog = "exit codes: 0 the two behaved alike; 1 they differed; 2 bad input; 3 no verdict"
+    diff.add_argument(
+        "traces",
+        nargs="*",
+        metavar="TRACE",
+        help="compare these first; with no --time or --transitions, these alone",
     )
-    fuzz.add_argument(
-        "--transitions",
-        metavar="N",
-        help="stop after about this many, over all shards, however long that takes; "
-        "with --time too, at whichever comes first",
-    )
-    fuzz.add_argument(
-        "--seed",
-        metavar="N",
-        help="gives the same operations, and with --transitions the same verdict "
-        "(default: a new one)",
-    )
-    fuzz.add_argument(
-        "--out",
-        type=Path,
-        default=Path("reports/latest"),
-        metavar="DIR",
-        help="the campaign's folder, for findings and reports; a later run carries on from it "
-        "(default: %(default)s)",
-    )
-    fuzz.add_argument(
-        "--workers",
-        metavar="N",
-        help="shards on this machine, each a search with its own seed "
-        "(default: one for each core, or for each GPU on gpu; "
-        "with --tx, none)",
-    )
-    fuzz.add_argument(
-        "--tx",
-        action="append",
-        default=[],
-        metavar="SPEC",
-        help="one more shard, as pytest-xdist spells it, such as ssh=HOST; may be repeated",
-    )
-    fuzz.add_argument(
-        "--known", type=Path, metavar="FILE", help="your own known findings, each with a reason"
-    )
-    fuzz.add_argument("--no-known", action="store_true", help="ignore the fixtures: all is new")
-    fuzz.add_argument(
-        "--engine",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="pin one of vLLM's EngineArgs, which is otherwise drawn; may be repeated",
-    )
-    fuzz.add_argument("--front", metavar="sync|async", help="search one front (default: all)")
-    fuzz.add_argument(
-        "--shrink-time",
-        metavar="TIME",
-        help="the most work on shrinking each new finding, as an idle core's time "
-        "(default: 60s; with --baseline, 15s)",
-    )
-    _engine_flags(fuzz)
+    _search_flags(diff, "reports/diff", "the folder for the trace of each difference")
 
     affects = _command(commands, "affects", "list the open bugs that a deployment can meet")
     affects.epilog = "exit codes: 0 none was confirmed; 1 one was; 2 bad input; 3 no engine"
@@ -211,6 +165,66 @@ def _command(commands: "_SubParsersAction[ArgumentParser]", name: str, what: str
     return command
 
 
+def _search_flags(command: ArgumentParser, out: str, what_is_out: str) -> None:
+    command.add_argument(
+        "--time",
+        help="search time, such as 90s, 10m or 8h; start-up, triage and shrinking come on top "
+        "(default: 60s, which in fuzz with --baseline ends at the first finding that fails)",
+    )
+    command.add_argument(
+        "--transitions",
+        metavar="N",
+        help="stop after about this many, over all shards, however long that takes; "
+        "with --time too, at whichever comes first",
+    )
+    command.add_argument(
+        "--seed",
+        metavar="N",
+        help="gives the same operations, and with --transitions the same verdict "
+        "(default: a new one)",
+    )
+    command.add_argument(
+        "--out",
+        type=Path,
+        default=Path(out),
+        metavar="DIR",
+        help=f"{what_is_out} (default: %(default)s)",
+    )
+    command.add_argument(
+        "--workers",
+        metavar="N",
+        help="shards on this machine, each a search with its own seed "
+        "(default: one for each core, or for each GPU on gpu; "
+        "with --tx, none)",
+    )
+    command.add_argument(
+        "--tx",
+        action="append",
+        default=[],
+        metavar="SPEC",
+        help="one more shard, as pytest-xdist spells it, such as ssh=HOST; may be repeated",
+    )
+    command.add_argument(
+        "--known", type=Path, metavar="FILE", help="your own known findings, each with a reason"
+    )
+    command.add_argument("--no-known", action="store_true", help="ignore the fixtures: all is new")
+    command.add_argument(
+        "--engine",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="pin one of vLLM's EngineArgs, which is otherwise drawn; may be repeated",
+    )
+    command.add_argument("--front", metavar="sync|async", help="search one front (default: all)")
+    command.add_argument(
+        "--shrink-time",
+        metavar="TIME",
+        help="the most work on shrinking each new finding, as an idle core's time "
+        "(default: 60s; with --baseline, 15s)",
+    )
+    _engine_flags(command)
+
+
 def _engine_flags(command: ArgumentParser, *only: str) -> None:
     """Add the shared flags, or only those named. The others are set to None."""
 
@@ -229,7 +243,8 @@ def _engine_flags(command: ArgumentParser, *only: str) -> None:
     add(
         "--baseline",
         metavar="VERSION|PATH",
-        help="replay each finding there too, and fail only for what it lacks",
+        required=command.prog.endswith("diff"),
+        help="the build that a change started from; fuzz and replay fail only for what it lacks",
     )
     add(
         "--rename",
@@ -251,7 +266,7 @@ def _engine_flags(command: ArgumentParser, *only: str) -> None:
         metavar="NAME",
         help=f"{', '.join(PRESETS)}, a hub ID or a folder "
         "(default: the trace's; else jamba, or nemotron-h where the release has no Jamba); fuzz "
-        "takes several, with commas, or all for every preset that the release has",
+        "and diff take several, with commas, or all for every preset that the release has",
     )
     add(
         "--backend",

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from conformance.check.violations import Signature
 from conformance.cli.output import say
-from conformance.findings.results import Outcome
+from conformance.findings.results import COMPARED, Outcome
 from conformance.report.wording import signature_line
 
 _LOG_EVERY_SECONDS = 30
@@ -35,9 +35,11 @@ def progress_display(
                 announced.add(finding.signature)
                 say(f"Found {signature_line(finding.signature)}")
         result = outcome.result
+        found = f"{len(outcome.new)} new, {len(outcome.known)} known"
+        found = f"{len(result.differences)} differ" if COMPARED in result.reached else found
         status = (
             f"{result.seconds:.0f}{limit} s, {result.transitions:,} transitions, "
-            f"{len(outcome.new)} new, {len(outcome.known)} known: {activity}"
+            f"{found}: {activity}"
         )
         share = max(result.seconds / seconds, result.transitions / transitions)
         bar.update(task, completed=share, description=status)

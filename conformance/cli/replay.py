@@ -145,7 +145,6 @@ def _replays(
             triage.weigh_new(engine, done)
             if baseline:
                 triage.compare(baseline, done, path.stem)
-                triage.compare_costs(baseline, engine, done, flags.known(engine))
         done.path = path
         for finding in done.result.findings:
             finding.path = path

@@ -16,6 +16,8 @@ from typing import Literal, NamedTuple
 from conformance.bugs.records import bugs
 from conformance.check.caches import blocks_for_one
 from conformance.check.violations import Signature
+from conformance.deployment import fitting
+from conformance.deployment.mutation import Mutator
 from conformance.deployment.resolve import Deployment
 from conformance.drive.served import AMOUNTS, FEATURES
 from conformance.findings.impact import Impact
@@ -23,8 +25,7 @@ from conformance.observation.profile import SCRIPTED_CONNECTOR
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import CANNOT_RUN, start_for
-from conformance.search import fitting, moves
-from conformance.search.mutation import Mutator
+from conformance.search import moves
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Expect, Settings, Trace, connector_in
 from conformance.trace.ops import OPS
@@ -183,7 +184,7 @@ def _sightings(
                 start_for(engine, trace)
                 run = RemoteRun(engine)
                 run.queue(partial(moves.play, fitting.play, (ops,)))
-                run.drain(compare_outputs=expect.invariant == "output-isolation")
+                run.drain({expect.invariant or ""})
                 for signature, seen in run.sightings.items():
                     if signature[:2] == (expect.invariant, expect.kind):
                         yield signature, replace(trace, ops=seen.ops)

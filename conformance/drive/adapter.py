@@ -8,11 +8,11 @@ from conformance.drive.recipe import Recipe
 from conformance.errors import Unsupported
 from conformance.observation.events import Admitted, Called, Event, Failed, Observation
 from conformance.observation.profile import Feature, Profile
-from conformance.observation.snapshot import Snapshot
+from conformance.observation.snapshot import Census, Snapshot
 from conformance.observation.tokens import STOP_TOKEN, Tokens
 from conformance.probes import failures, request_tables
 from conformance.probes.outputs import OutputProbe
-from conformance.trace.ops import OP_NAMES, Add, Append, Op, as_call
+from conformance.trace.ops import OP_NAMES, Add, Append, CallMethod, Op, as_call
 
 # Two are enough to tell a near tie from a wrong token.
 LOGPROBS = 2
@@ -37,7 +37,9 @@ class Adapter(ABC):
             failure = self._failure(error)
             # An input that was turned down before any probe fired leaves an engine fit to go on.
             is_silent = len(self.events) == 1
-            refused = isinstance(op, Add | Append) and is_silent and failure.how != "exit"
+            refused = (
+                isinstance(op, Add | Append | CallMethod) and is_silent and failure.how != "exit"
+            )
             self.events.append(failure)
             return Observation(tuple(self.events), self._snapshot() if refused else None)
         if type(op) is Add and op.grammar:
@@ -53,6 +55,10 @@ class Adapter(ABC):
     def recipe(self) -> Recipe | None:
         """Where the scheduler is V1's, and in this process."""
         return None
+
+    def census(self) -> Census:
+        """Only where the profile has `Feature.CENSUS`."""
+        return {}
 
     def _failure(self, error: Exception) -> Failed:
         return failures.failed(error)

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from conformance.observation.events import Observation
 from conformance.observation.profile import Profile
-from conformance.observation.snapshot import Snapshot
+from conformance.observation.snapshot import Census, Snapshot
 from conformance.observation.tokens import Tokens
 from conformance.trace.ops import Op
 
@@ -25,3 +25,6 @@ class Engine(Protocol):
 
     def tables_holding(self, names: Collection[str]) -> dict[str, tuple[str, ...]]:
         """Each of the engine's tables that holds any of these requests, and which."""
+
+    def census(self, after_reset: bool = False) -> Census:
+        """With `after_reset`, its caches are reset first, and the run can go no further."""

@@ -13,6 +13,7 @@ from conformance.backends import accelerator, models, on_device, scaling
 from conformance.drive.adapter import Adapter
 from conformance.drive.served import Served, ServeLine
 from conformance.drive.setup import Build, Devices, Setup
+from conformance.drive.surface import Surface
 from conformance.errors import EngineError
 from conformance.patching import sources
 from conformance.patching.edits import Changes, DoesNotApply, Edit
@@ -78,7 +79,14 @@ class Loader:
         served: Served = reader.engine_settings(line)
         return served
 
-    def start(self, setup: Setup, probe: str | None, copies_at_once: bool) -> Adapter:
+    def surface(self) -> Surface | None:
+        """V0's is not read."""
+        is_v1 = self._generation == "v1"
+        return import_module("conformance.drive.v1.surface").surface() if is_v1 else None
+
+    def start(
+        self, setup: Setup, probe: str | None, copies_at_once: bool, is_shown: bool
+    ) -> Adapter:
         if self._generation == "v1" and self.build.backend != "gpu":
             import_module("conformance.backends.cpu_v1.transfers").copy_at_once(copies_at_once)
         with_tokenizer = setup.settings.get("skip_tokenizer_init") is False
@@ -93,7 +101,7 @@ class Loader:
             base |= on_device.defaults(
                 setup.model, self._generation, setup.settings, self.build.settings
             )
-        adapter: Adapter = self._adapter.start(setup, base, self.build.backend, probe)
+        adapter: Adapter = self._adapter.start(setup, base, self.build.backend, probe, is_shown)
         return adapter
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from conformance.drive.surface import Plain
 from conformance.trace.model import Settings
 
 
@@ -20,6 +21,7 @@ class Build(NamedTuple):
     root: str = ""  # the folder of its package
     notes: tuple[str, ...] = ()  # on the names that it has changed
     refusal: str | None = None  # if it has lost names that the probes need
+    plain: Plain = Plain()
 
 
 class Devices(NamedTuple):

@@ -41,7 +41,7 @@ def has_call(op: Op) -> bool:
             return op == Abort(op.id)
         case Pause():
             return op == Pause()
-    return isinstance(op, Finish | Append | ResetPrefixCache | Resume)
+    return isinstance(op, Finish | Append | ResetPrefixCache) or op == Resume()
 
 
 def for_client(ops: tuple[Op, ...], profile: Profile) -> Piece:

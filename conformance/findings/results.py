@@ -56,6 +56,18 @@ class Finding:
         return strict or self.violation.severity == "error"
 
 
+@dataclass
+class Difference:
+    """One way in which a build and its baseline behave differently, and a trace that shows it."""
+
+    what: str
+    trace: Trace
+    here: object = None
+    baseline: object = None
+    count: int = 1  # of the examples that showed it
+    path: Path | None = None
+
+
 class Coverage(NamedTuple):
     """The line coverage of one of vLLM's functions."""
 
@@ -82,15 +94,27 @@ class Result:
     baseline: str | None = None  # its version
     fixed: list[str] = field(default_factory=list)  # traces that fail only on the baseline
     coverage: dict[str, Coverage] = field(default_factory=dict)  # by file:function
-    # Pairs of a time in seconds and the number of branches and states reached by then.
+    # Pairs of a time in seconds and the number of lines and combinations reached by then.
     growth: list[tuple[float, int]] = field(default_factory=list)
     proven: list[str] = field(default_factory=list)  # features that their probes were shown to see
     unproven: dict[str, str] = field(default_factory=dict)  # feature: why that could not be shown
+    # The pairs and triples of features that were at work in one example. They are not stored.
+    together: set[tuple[str, ...]] = field(default_factory=set)
+    combinations: dict[str, tuple[int, int]] = field(
+        default_factory=dict
+    )  # how many, and of how many
+    differences: list[Difference] = field(default_factory=list)
+    varies: list[str] = field(default_factory=list)  # what differs between two runs of one build
 
     @property
     def changed_and_never_run(self) -> dict[str, list[int]]:
         lines = {name: sorted({*of.changed} & {*of.missed}) for name, of in self.coverage.items()}
         return {name: missed for name, missed in lines.items() if missed}
+
+    @property
+    def changed_and_run(self) -> dict[str, list[int]]:
+        lines = {name: sorted({*of.changed} - {*of.missed}) for name, of in self.coverage.items()}
+        return {name: run for name, run in lines.items() if run}
 
     @property
     def theirs(self) -> list[Finding]:
@@ -108,6 +132,8 @@ class Status(StrEnum):
     INCOMPLETE = "Incomplete"
 
 
+COMPARED = "transitions compared with the baseline's"
+COMBINATIONS = {2: "pairs", 3: "triples"}
 STARTED_WITH = "engines with "  # prefixes a feature's name in `reached`
 # A search passes only if it has reached all of these. Each maps to advice for reaching it.
 _SEARCH_LONGER = "search for longer"
@@ -239,10 +265,17 @@ def summed(results: Sequence[Result]) -> Result:
         for name, own in result.coverage.items():
             missed = set(total.coverage.get(name, own).missed).intersection(own.missed)
             total.coverage[name] = own._replace(missed=tuple(sorted(missed)))
+        total.together |= result.together
+        total.combinations |= result.combinations
+        total.differences += result.differences
+        total.varies = sorted({*total.varies, *result.varies})
         total.fixed = sorted({*total.fixed, *result.fixed})
         for sums, counts in ((total.reached, result.reached), (total.refused, result.refused)):
             for what, times in counts.items():
                 sums[what] = sums.get(what, 0) + times
+    for size, name in COMBINATIONS.items() if total.together else ():
+        met = sum(len(each) == size for each in total.together)
+        total.combinations[name] = met, total.combinations[name][1]
     # A feature that any shard failed to prove is unproven: hosts and models may differ.
     total.proven = sorted({name for each in results for name in each.proven} - {*total.unproven})
     return total

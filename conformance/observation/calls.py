@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from conformance.observation.facts import RequestFacts
 
 PAUSE_MODES = KEEP, WAIT, ABORT_ALL = "keep", "wait", "abort"
+MEMORIES = "weights", "kv_cache"  # what a sleeping engine has given up
 
 
 @dataclass(slots=True)
@@ -64,6 +65,7 @@ class FailCopy:
     """Offloading's next store fails, or its next load that is not synchronous."""
 
     loads: bool = False
+    lasting: bool = False  # and so does every one after it
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,15 @@ class Wait:
 
 @dataclass(frozen=True)
 class LoadAdapter:
+    """With a name or weights, it takes the place of what had that ID."""
+
     adapter: int
+    name: str = ""
+    weights: int = 0  # those of the adapter with this number
+
+    @property
+    def identity(self) -> tuple[str, int]:
+        return self.name or f"adapter-{self.adapter}", self.weights or self.adapter
 
 
 @dataclass(frozen=True)
@@ -102,16 +112,31 @@ class Pause:
     mode: str = KEEP
     clear_cache: bool = False
     sleep: bool = False
+    level: int = 1  # of a sleep
+    generation: bool = False  # by `AsyncLLM.pause_generation`
+
+    @property
+    def discards(self) -> bool:
+        return self.sleep and self.level > 0
 
     @property
     def clears(self) -> bool:
         """Once it has paused, the core makes a forced reset and empties the encoder's cache."""
-        return self.clear_cache or self.sleep
+        return self.discards if self.sleep else self.clear_cache
 
 
 @dataclass(frozen=True)
 class Resume:
-    pass
+    only: str = ""  # this one of `MEMORIES` wakes
+
+
+@dataclass(slots=True)
+class MethodCalled:
+    """Another of the engine's public methods, which leaves every request as it is."""
+
+    method: str
+    may_refuse: bool = False
+    discards: str = ""  # one of `MEMORIES`
 
 
 EngineCall = (
@@ -132,6 +157,7 @@ EngineCall = (
     | ResetPrefixCache
     | Pause
     | Resume
+    | MethodCalled
 )
 STEP = Step()
 
@@ -154,4 +180,5 @@ CALL_NAMES: dict[type, str] = {
     ResetPrefixCache: "reset_prefix_cache",
     Pause: "pause",
     Resume: "resume",
+    MethodCalled: "call",
 }

@@ -258,6 +258,10 @@ class Output(NamedTuple):
     cached: int | None = (
         None  # the tokens of its prompt that it says were hit. Given once `reason` is
     )
+    # Given once `reason` is, if they were asked for: the sum of its tokens' logprobs, and for each
+    # place in its prompt the token that was scored there and its logprob.
+    total_logprob: float | None = None
+    prompt_logprobs: tuple[tuple[int, float] | None, ...] | None = None
 
 
 class Received(NamedTuple):
@@ -277,6 +281,77 @@ class Failed(NamedTuple):
     message: str
     stack: str
     rank: int | None = None  # of the worker, where there are several
+    is_deliberate: bool = False  # vLLM raised it on purpose, and gave a reason
+
+
+class Lookups(NamedTuple):
+    requests: int = 0
+    tokens: int = 0
+    hits: int = 0
+
+
+class Counted(NamedTuple):
+    """The scheduler's statistics: its gauges now, and its counts since the last of these."""
+
+    running: int
+    waiting: int
+    usage: float
+    fetching: int  # requests at any stage of a load from another engine
+    preemptions: int | None  # None where the release counts them elsewhere
+    new: Lookups  # in the prefix cache
+    resumed: Lookups
+    remote: Lookups  # by a connector
+    drafts: int
+    accepted: int
+
+
+class FinishedStats(NamedTuple):
+    id: str
+    reason: str
+    prompt: int
+    generated: int
+    preemptions: int
+    least_seconds: float  # of its waiting, prefill and decode
+
+
+class Logged(NamedTuple):
+    """What the front end gave its loggers, of one batch of outputs."""
+
+    generated: int
+    prompt: int
+    prompt_by_source: int  # the sum of the parts into which it splits that
+    finished: tuple[FinishedStats, ...]
+    with_adapters: int  # running and waiting requests
+
+
+class Metrics(NamedTuple):
+    """Prometheus's counters and gauges, each summed over its labels."""
+
+    values: Mapping[str, float]
+
+
+class CacheEvent(NamedTuple):
+    kind: Literal["stored", "removed", "cleared"]
+    medium: str | None = None  # None for the device
+    group: int | None = None
+    keys: tuple[object, ...] = ()
+    parent: object = None
+    tokens: Tokens = ()
+    block_size: int = 0
+
+
+class Broadcast(NamedTuple):
+    """A step's cache events, and the group and key of each entry that the prefix cache then had."""
+
+    events: tuple[CacheEvent, ...]
+    cached: frozenset[tuple[int, object]] | None  # None for a pool that is too large to read
+
+
+class Shown(NamedTuple):
+    """One of vLLM's own objects as plain data. Only a comparison of two builds reads it."""
+
+    what: str
+    value: object
 
 
 class ConnectorRaised(NamedTuple):
@@ -316,6 +391,11 @@ Event = (
     | Moved
     | Output
     | Received
+    | Counted
+    | Logged
+    | Metrics
+    | Broadcast
+    | Shown
     | Failed
 )
 

@@ -1,10 +1,33 @@
 """What the checks need to know of a request, whoever has sent it."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 OUTPUT_KINDS = CUMULATIVE, DELTA, FINAL = "cumulative", "delta", "final"
+OF_PROMPT_LOGPROBS = frozenset({"prompt_logprobs", "prompt_logprob_start"})
+# These change neither a request's tokens nor where it ends. Any other of vLLM's fields may.
+_KEEP_THE_ANSWER = OF_PROMPT_LOGPROBS | {
+    *("detokenize", "flat_logprobs", "include_stop_str_in_output", "logprobs", "skip_clone"),
+    *("routed_experts_prompt_start", "skip_special_tokens", "spaces_between_special_tokens"),
+    "stream_interval",
+}
+
+
+@lru_cache(maxsize=1024)
+def decoded(params: str) -> Mapping[str, Any]:
+    """A request's plain fields are kept as JSON, so that it can be hashed and stored."""
+    return dict(json.loads(params or "{}"))
+
+
+def encoded(params: Mapping[str, object]) -> str:
+    return json.dumps(params, sort_keys=True) if params else ""
+
+
+def may_change_answer(params: str) -> bool:
+    return not _KEEP_THE_ANSWER.issuperset(decoded(params))
 
 
 @dataclass(frozen=True)
@@ -58,10 +81,19 @@ class RequestFacts(NamedTuple):
     skips_cache: bool = False
     remote: int = 0  # tokens that it tells a connector to load
     prefill: bool = False  # it goes from a prefill engine to a decode engine
+    params: str = ""  # vLLM's other fields, as `encoded`
+    adapter_key: int = 0  # where its adapter was loaded under another name, or with other weights
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether nothing is known of its answer but its limit."""
+        return bool(self.params) and may_change_answer(self.params)
 
     @property
     def has_own_cache_rules(self) -> bool:
         """What it hits does not follow from its prompt's tokens alone."""
+        if self.params and (self.is_opaque or "prompt_logprobs" in decoded(self.params)):
+            return True
         return bool(self.resumable or self.insets or self.per_token or self.skips_cache)
 
     @property
@@ -71,7 +103,7 @@ class RequestFacts(NamedTuple):
     @property
     def cache_key(self) -> int:
         """Requests may share cached state only if this is equal."""
-        return self.salt << 32 | self.adapter
+        return self.salt << 32 | (self.adapter_key or self.adapter)
 
     @property
     def stops_at(self) -> int | None:

@@ -48,6 +48,7 @@ class Limits(NamedTuple):
     admits_whole_prompts: bool = False  # only those that the free blocks could hold
     loads_in_a_step: int = 0
     loads_in_flight: int = 0
+    queued: int = 0  # requests that the async front has open
 
 
 class Feature(StrEnum):
@@ -59,6 +60,12 @@ class Feature(StrEnum):
     CACHE_RESET = "a prefix cache to reset"
     PAUSE = "pausing"
     SLEEP = "sleeping, which takes V1, and on a GPU enable_sleep_mode = true"
+    DEEP_SLEEP = "sleep at level 2, which on a GPU would lose the weights"
+    METHODS = "other methods to call, which take V1"
+    PARAMS = "plain request fields, which take V1"
+    STATISTICS = "statistics, which take V1 and disable_log_stats = false"
+    ROUTING = "cache events that we follow, which take kv_events_config and prefix caching"
+    CENSUS = "the objects and settings that we know, which take V1"
     SALT = "cache salts"
     ADAPTERS = "LoRA adapters, which take V1 and enable_lora = true"
     SCRIPT = 'the scripted connector, which takes kv_connector = "ScriptedConnector"'
@@ -136,6 +143,8 @@ class Profile(NamedTuple):
     model_has_tokenizer: bool = False  # ours, whether or not it is loaded
     model_takes_adapters: bool = False
     max_adapters: int = 0  # in one batch
+    may_refuse: bool = False  # a lawful request, under a limit or a setting that is new to us
+    methods: tuple[str, ...] = ()  # those of its front that a trace may call
     # In images' tokens: what the encoder's cache holds, and what one step may encode.
     encoder_cache: int = 0
     encoder_budget: int = 0

@@ -1,6 +1,6 @@
 """An engine's pools, as they stand after a transition."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -81,3 +81,21 @@ class Snapshot(NamedTuple):
             and len(self.pools) == len(other.pools)
             and all(map(Pool.is_as, self.pools, other.pools))
         )
+
+
+class Held(NamedTuple):
+    """What one of vLLM's containers or gauges holds."""
+
+    size: int
+    is_cache: bool  # it may fill up, so long as a reset of the caches empties it
+
+
+Census = Mapping[str, Held]  # by `Class.attribute`
+
+
+def joined(parts: Iterable[Census]) -> Census:
+    whole: dict[str, Held] = {}
+    for name, held in chain.from_iterable(part.items() for part in parts):
+        size, is_cache = whole.get(name, (0, False))
+        whole[name] = Held(size + held.size, is_cache or held.is_cache)
+    return whole

@@ -124,6 +124,7 @@ def failed(error: BaseException) -> Failed:
         renames.as_we_know(inside[-1]) if inside else "unknown",
         str(error),
         "".join(traceback.format_exception(error)),
+        is_deliberate=bool(error.__traceback__) and _is_deliberate(error),
     )
 
 

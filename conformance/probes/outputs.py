@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from conformance.observation.events import Event, Output
+from conformance.observation.events import Event, Output, Shown
 from conformance.observation.facts import DELTA
+from conformance.observation.plain import as_plain
 from conformance.observation.tokens import Tokens
 
 # Of a pooled vector. A wrong state moves all of them.
@@ -13,7 +14,8 @@ _COMPONENTS = 8
 
 class OutputProbe:
     def __init__(self, events: list[Event]) -> None:
-        self.events = events
+        self.events, self.is_shown = events, False
+        self._prompt_logprobs: dict[str, Any] = {}  # a delta has them only the first time
         # For each request with delta outputs, each child's tokens and logprobs so far.
         self._deltas: dict[str, dict[int, tuple[Tokens, list[Any]]]] = {}
 
@@ -24,13 +26,19 @@ class OutputProbe:
 
     def forget(self, request_id: str) -> None:
         self._deltas.pop(request_id, None)
+        self._prompt_logprobs.pop(request_id, None)
 
     def note(self, request_outputs: Iterable[Any], are_pooled: bool) -> None:
+        if self.is_shown:
+            request_outputs = list(request_outputs)
+            self.events += (Shown("output", as_plain(each)) for each in request_outputs)
         if are_pooled:
             self.events += map(_pooled, request_outputs)
             return
         for output in request_outputs:
             so_far = self._deltas.get(output.request_id)
+            if so_far is not None and output.prompt_logprobs:
+                self._prompt_logprobs[output.request_id] = output.prompt_logprobs
             for child in output.outputs:
                 tokens, logprobs = tuple(child.token_ids), child.logprobs or ()
                 if so_far is not None:
@@ -41,7 +49,20 @@ class OutputProbe:
                 reason = child.finish_reason
                 finished = output.finished and child is output.outputs[-1]
                 given = Output(output.request_id, child.index, tokens, reason, finished)
-                self.events.append(_completed(given, output, logprobs) if reason else given)
+                if reason:
+                    of_prompt = self._prompt_logprobs.get(output.request_id, output.prompt_logprobs)
+                    given = _completed(given, output, logprobs)._replace(
+                        total_logprob=child.cumulative_logprob, prompt_logprobs=_scored(of_prompt)
+                    )
+                self.events.append(given)
+
+
+def _scored(places: Any) -> tuple[tuple[int, float] | None, ...] | None:
+    """At each place, vLLM lists the prompt's own token first."""
+    if places is None:
+        return None
+    firsts = (next(iter(top.items())) if top else None for top in places)
+    return tuple(each and (each[0], each[1].logprob) for each in firsts)
 
 
 def _completed(given: Output, output: Any, tops: Iterable[Any]) -> Output:

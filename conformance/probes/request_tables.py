@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 from inspect import isfunction
 from itertools import chain
 from typing import Any
@@ -15,7 +16,7 @@ _NOT_ENTERED = ("Config", "Module", "KVCacheBlock", "BlockPool", "Allocator", "P
 # vLLM's own code drops the oldest of these, at a length that no example reaches.
 _TRIMMED = {"CPUOffloadingManager._finished_req_ids"}
 _PACKAGES = ["vllm", "conformance.backends"]
-_CONTAINER, _TEXT, _ENTERED = "container", "text", "entered"
+CONTAINER, _TEXT, ENTERED = "container", "text", "entered"
 
 
 Tables = dict[str, tuple[str, ...]]  # a table's name, and the requests that it holds
@@ -35,18 +36,18 @@ def tables_holding(roots: Iterable[object], names: Collection[str]) -> Tables:
     queue = deque(roots)
     seen = {id(root) for root in queue}
     while queue:
-        owner = queue.popleft()
-        for attribute, value in _attributes(owner):
-            sort = _SORTS[type(value)]
-            if sort is _ENTERED:
+        kind: Any = type(owner := queue.popleft())
+        for attribute, value in attributes_of(owner):
+            sort = SORTS[type(value)]
+            if sort is ENTERED:
                 # A lone reference, such as the last batch's, is no table: it does not grow.
                 items: Sequence[object] = (value,)
-            elif sort is _CONTAINER and value:
+            elif sort is CONTAINER and value:
                 items = _members(value)
                 # Nor is a constant, such as the names of the tasks, which an ID may equal.
                 kept = wanted.intersection(chain(*map(_ids_of, items)))
                 if kept and not _is_constant(value):
-                    if not _is_bounded(table := _name(type(owner), attribute), value):
+                    if not _is_bounded(table := table_name(kind, attribute), value):
                         found.setdefault(table, set()).update(kept)
                     continue
             else:
@@ -69,7 +70,8 @@ def _is_bounded(table: str, value: object) -> bool:
     return table in _TRIMMED or (isinstance(value, deque) and value.maxlen is not None)
 
 
-def _name(cls: type, attribute: str) -> str:
+@cache
+def table_name(cls: type, attribute: str) -> str:
     """After the class that makes the table, so that its subclasses share a signature."""
     for base in reversed(cls.__mro__):
         if isfunction(init := vars(base).get("__init__")) and attribute in init.__code__.co_names:
@@ -77,7 +79,7 @@ def _name(cls: type, attribute: str) -> str:
     return f"{as_we_know(cls.__name__)}.{as_we_know(attribute)}"
 
 
-def _attributes(owner: object) -> list[tuple[str, Any]]:
+def attributes_of(owner: object) -> list[tuple[str, Any]]:
     attributes = list(getattr(owner, "__dict__", {}).items())
     for slot in getattr(type(owner), "__slots__", ()):
         if hasattr(owner, slot):
@@ -89,7 +91,7 @@ def _members(container: Iterable[Any], depth: int = 3) -> list[object]:
     """The texts and the objects to enter."""
     members: list[object] = []
     for item in [*container, *container.values()] if isinstance(container, dict) else container:
-        if (sort := _SORTS[type(item)]) is _CONTAINER:
+        if (sort := SORTS[type(item)]) is CONTAINER:
             members += _members(item, depth - 1) if depth and item else ()
         elif sort:
             members.append(item)
@@ -108,7 +110,7 @@ def enter_package_of(cls: type) -> None:
     """A connector from elsewhere has tables too."""
     if not cls.__module__.startswith(tuple(_PACKAGES)):
         _PACKAGES.append(cls.__module__.partition(".")[0])
-        _SORTS.clear()
+        SORTS.clear()
 
 
 class _Sorts(dict[type, str | None]):
@@ -119,12 +121,12 @@ class _Sorts(dict[type, str | None]):
             base.__name__.endswith(_NOT_ENTERED) for base in cls.__mro__
         )
         if issubclass(cls, _CONTAINERS):
-            self[cls] = _CONTAINER
+            self[cls] = CONTAINER
         elif issubclass(cls, str):
             self[cls] = _TEXT
         else:
-            self[cls] = _ENTERED if is_entered and not issubclass(cls, int) else None
+            self[cls] = ENTERED if is_entered and not issubclass(cls, int) else None
         return self[cls]
 
 
-_SORTS = _Sorts()
+SORTS = _Sorts()

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from conformance.drive.surface import Surface
 from conformance.errors import EngineError
 from conformance.process.supervisor.supervised import SupervisedEngine, Target, device_report
 from conformance.releases import choice, environments
@@ -25,14 +26,16 @@ class Answer(NamedTuple):
     reason: str
 
 
-def try_backends(release: Release | None) -> dict[str, Answer]:
+def try_backends(release: Release | None) -> tuple[dict[str, Answer], Surface | None]:
     """None stands for the installed vLLM."""
     if release and not environments.is_cached(release.version):
-        return dict.fromkeys(BACKENDS, _before_installing(release))
+        return dict.fromkeys(BACKENDS, _before_installing(release)), None
     target = choice.target_for(release, Target(""), lambda _: None)
-    attempt = partial(_attempt, target, time.monotonic() + _SECONDS)
+    surfaces: list[Surface | None] = []
+    attempt = partial(_attempt, target, time.monotonic() + _SECONDS, surfaces)
     with ThreadPoolExecutor(len(BACKENDS)) as pool:
-        return dict(zip(BACKENDS, pool.map(attempt, BACKENDS), strict=True))
+        answers = dict(zip(BACKENDS, pool.map(attempt, BACKENDS), strict=True))
+    return answers, next(iter(surfaces), None)
 
 
 def _before_installing(release: Release) -> Answer:
@@ -45,7 +48,9 @@ def _before_installing(release: Release) -> Answer:
     return Answer(None if free >= release.disk_gb else False, reason)
 
 
-def _attempt(target: Target, deadline: float, backend: str) -> Answer:
+def _attempt(
+    target: Target, deadline: float, surfaces: list[Surface | None], backend: str
+) -> Answer:
     def give_up_if_late() -> None:
         if time.monotonic() > deadline:
             raise TimeoutError
@@ -56,6 +61,7 @@ def _attempt(target: Target, deadline: float, backend: str) -> Answer:
             device = device_report(target, give_up_if_late)
             return Answer(not device.problem, device.problem or f"vLLM would use {device.what}")
         with SupervisedEngine(replace(target, backend=backend), give_up_if_late) as engine:
+            surfaces.append(engine.surface())
             result = replay(engine, _ONE_REQUEST).result
         if errors := [f.violation.message for f in result.findings if f.fails(strict=False)]:
             raise EngineError(errors[0])

@@ -12,6 +12,7 @@ from conformance.findings.results import (
     Status,
     summed,
 )
+from conformance.report.wording import combinations
 
 FORMAT = 1
 
@@ -24,6 +25,7 @@ def search_json(outcome: Outcome) -> str:
         "harness_faults": list(map(_finding, outcome.result.ours)),
         "unjudged": list(map(_finding, outcome.unjudged)),
         "changed_and_never_run": outcome.result.changed_and_never_run,
+        "combinations": combinations(outcome.result),
         "seed": outcome.seed,
         "started": outcome.started,
         "workers": outcome.workers,

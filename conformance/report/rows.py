@@ -6,13 +6,14 @@ from itertools import groupby
 
 from conformance.findings.timeline import Row
 from conformance.observation.calls import KEEP
-from conformance.observation.facts import CUMULATIVE
+from conformance.observation.facts import CUMULATIVE, decoded
 from conformance.report.wording import counted
 from conformance.trace.ops import (
     OP_NAMES,
     Abort,
     Add,
     Append,
+    CallMethod,
     Compile,
     DeliverMessages,
     FailCopy,
@@ -20,6 +21,7 @@ from conformance.trace.ops import (
     Pause,
     RemoveAdapter,
     ResetPrefixCache,
+    Resume,
     Step,
     StepPrefill,
     Transfer,
@@ -72,6 +74,7 @@ def _operation(row: Row) -> str:
                 "skips the prefix cache" * op.skips_cache,
                 "hits reported as cache events" * op.reports_hits,
                 f"{op.outputs} outputs" * (op.outputs != CUMULATIVE),
+                *(f"{name}={value}" for name, value in decoded(op.params).items()),
             ]
             text = f"add {op.id} ({', '.join(filter(None, traits))})"
         case Step():
@@ -92,17 +95,25 @@ def _operation(row: Row) -> str:
             text = f"the transfer of {op.id} {'fails' if op.fails else 'ends'}"
             text += "" if op.rank is None else f" on rank {op.rank}"
         case FailCopy():
-            text = f"the next {'load' if op.loads else 'store'} is to fail"
+            which = "every" if op.lasting else "the next"
+            text = f"{which} {'load' if op.loads else 'store'} is to fail"
         case StepPrefill():
             text = "step_prefill" + " (nothing scheduled)" * (row.sort == "idle step")
         case DeliverMessages():
             text = f"the delayed messages {'are lost' if op.lost else 'arrive'}"
         case Wait():
             text = f"wait {counted(op.seconds, 'second')}"
+        case LoadAdapter() if op != LoadAdapter(op.adapter):
+            text = "load_adapter {} (named {}, weights {})".format(op.adapter, *op.identity)
+        case CallMethod():
+            text = f"call {op.method}"
+        case Resume() if op.only:
+            text = f"wake the {op.only} alone"
         case LoadAdapter() | RemoveAdapter():
             text = f"{OP_NAMES[type(op)]} {op.adapter}"
         case Pause():
-            text = ("sleep" if op.sleep else "pause") + f" ({op.mode})" * (op.mode != KEEP)
+            text = "sleep" if op.sleep else "pause_generation" if op.generation else "pause"
+            text += f" at level {op.level}" * (op.level != 1) + f" ({op.mode})" * (op.mode != KEEP)
             text += ", clearing the caches" * op.clear_cache
         case _:
             text = OP_NAMES[type(op)] + (f" {op.id}" if hasattr(op, "id") else "")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from conformance.check.violations import Signature
 from conformance.errors import BadInput
-from conformance.findings.results import Finding
+from conformance.findings.results import Difference, Finding
 from conformance.report import atomic_files
 from conformance.trace.model import Expect, Trace
 from conformance.trace.write import dumps
@@ -34,6 +34,13 @@ def save(finding: Finding, folder: Path) -> bool:
         atomic_files.write(path, text)
     finding.path = path
     return is_new
+
+
+def save_difference(difference: Difference, folder: Path) -> None:
+    text = dumps(replace(difference.trace, title=f"{difference.what} differs", expect=None))
+    digest = sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
+    difference.path = folder / f"difference-{digest}.toml"
+    atomic_files.write(difference.path, text)
 
 
 class Saver:

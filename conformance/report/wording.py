@@ -1,7 +1,7 @@
 """The phrases that all report formats share. Nothing here is escaped: each format does that."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -94,13 +94,21 @@ def lists(outcome: Outcome) -> dict[str, list[str]]:
         UNJUDGED: [_with_trace(f, signature_line(f.signature)) for f in outcome.unjudged],
         FIXED: result.fixed,
         PRE_EXISTING: [_with_trace(f, signature_line(f.signature)) for f in outcome.pre_existing],
-        NEVER_RUN: [
-            f"{function}, {'line' if len(lines) == 1 else 'lines'} {', '.join(map(str, lines))}"
-            for function, lines in result.changed_and_never_run.items()
-        ],
+        NEVER_RUN: line_lists(result.changed_and_never_run),
         REFUSED: [f"{times:,} x {reason}" for reason, times in refusals],
     }
     return {title: lines for title, lines in every.items() if lines}
+
+
+def line_lists(by_function: Mapping[str, Sequence[int]]) -> list[str]:
+    return [
+        f"{function}, {'line' if len(lines) == 1 else 'lines'} {', '.join(map(str, lines))}"
+        for function, lines in by_function.items()
+    ]
+
+
+def combinations(result: Result) -> dict[str, dict[str, int]]:
+    return {name: {"met": met, "of": of} for name, (met, of) in result.combinations.items()}
 
 
 def _with_trace(finding: Finding, line: str) -> str:
@@ -185,7 +193,9 @@ def gone_line(finding: Finding) -> str:
 
 def remarks(result: Result) -> list[str]:
     skips = [f"Not checked: {name}, as {why}" for name, why in result.skipped.items()]
-    return [*(f"Note: {note}" for note in result.notes), *skips]
+    shares = [f"{met:,} of {of:,} {name}" for name, (met, of) in result.combinations.items()]
+    together = [f"Features at work in one example: {' and '.join(shares)}"] * bool(shares)
+    return [*together, *(f"Note: {note}" for note in result.notes), *skips]
 
 
 def effort(outcome: Outcome) -> str:

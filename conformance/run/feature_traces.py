@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from conformance.check.invariants import skipped
 from conformance.observation.facts import Image
 from conformance.observation.profile import ANY_CONNECTOR, Feature, Profile
+from conformance.run.experiments import ALONE, PLAIN_ANSWERS
 from conformance.trace.model import SIMPLE_OFFLOADER, Settings, connector_in
 from conformance.trace.ops import (
     AT_ONCE,
@@ -48,7 +49,7 @@ class Effect(NamedTuple):
     expected: str
     situations: tuple[str, ...]  # as `reach` counts them
     operations: Callable[[Profile], _Ops]
-    compares_outputs: bool = False
+    experiments: tuple[str, ...] = ()
 
     def missing_from(self, reached: Mapping[str, int]) -> tuple[str, ...]:
         return tuple(each for each in self.situations if not reached.get(each))
@@ -88,7 +89,20 @@ def effects_of(profile: Profile, settings: Settings) -> Iterator[Effect]:
         yield Effect("sessions", resumes, ("session resumed",), _resume_a_session)
     if "output-isolation" not in skipped(profile):
         alone = "an answer should be compared with that of the request alone"
-        yield Effect("output comparison", alone, ("outputs compared",), _ask_again, True)
+        yield Effect("output comparison", alone, ("outputs compared",), _ask_again, (ALONE,))
+    if "setting-neutrality" not in skipped(profile):
+        plain = "an answer should be compared with a plain engine's"
+        compared = ("outputs compared with a plain engine's",)
+        yield Effect("the plain engine", plain, compared, _ask_again, (PLAIN_ANSWERS,))
+    if Feature.STATISTICS in features:
+        counts = "the scheduler and the front end should count a request"
+        yield Effect(
+            "statistics", counts, ("statistics: counted", "statistics: logged"), _ask_again
+        )
+    if Feature.ROUTING in features:
+        yield Effect(
+            "cache events", "a cached block should be announced", ("cache events",), _ask_again
+        )
 
 
 def with_room(settings: Settings, profile: Profile) -> Settings:

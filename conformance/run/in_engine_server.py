@@ -1,76 +1,110 @@
 """In the engine server: keep the current `Run`, and do to it what the supervisor has sent."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from conformance.check.invariants import output_isolation
+from conformance.check.invariants import output_isolation, returns_to_rest
+from conformance.errors import BadInput, Unsupported
+from conformance.observation.snapshot import Census
 from conformance.run.fatal_calls import Hazards, Situation
-from conformance.run.novelty import Explorer, Novelty
+from conformance.run.line_tracer import Line, LineTracer
 from conformance.run.pair import PairRun
-from conformance.run.request_costs import Bill, bill_of
-from conformance.run.run import LoneRun, Run
+from conformance.run.run import LoneRun, Run, needs
 from conformance.run.timeline import Rows
-from conformance.trace.ops import STEP, Op, Step
+from conformance.run.transcript import Moment
+from conformance.trace.ops import STEP, Add, Op, Step, renamed
 
 Action = Callable[[Run], Any]  # it is pickled, so it is made of what a module names
 
 
-class Exploring(NamedTuple):
+class Tracing(NamedTuple):
     search: str  # no other has this name
     root: str
-    more_files: tuple[str, ...]
-    traces_branches: bool
+    changed: Mapping[str, Collection[int]]
+    only_changed: bool
 
 
 class Opening(NamedTuple):
     go_on: bool
     rows: Rows | None
     has_own_checks: bool
-    exploring: Exploring | None = None
+    is_shown: bool = False
+    tracing: Tracing | None = None
 
 
 class Standing(NamedTuple):
     answer: Any  # of the last action
     stopped: bool
     reached: Counter[str]
-    found: dict[Novelty, int]
     hazards: Hazards
+    # Since the last call.
+    lines: list[Line]
+    moments: list[Moment]
 
 
 def act(server: Any, opening: Opening | None, actions: Sequence[Action]) -> Standing:
     if opening:
-        own_checks = server.ask if opening.has_own_checks else None
-        exploring = opening.exploring
+        tracing = opening.tracing
         server.kept = (PairRun if server.profile.pairing else Run)(
             server,
             server.empty,
             server.log,
             go_on=opening.go_on,
             rows=opening.rows,
-            own_checks=own_checks,
-            explorer=exploring and _explorer(server, exploring),
-            traces_branches=bool(exploring and exploring.traces_branches),
+            own_checks=server.ask if opening.has_own_checks else None,
+            is_shown=opening.is_shown,
+            apply=tracing and _tracer(server, tracing).tracing(server.apply, tracing.only_changed),
         )
     run, answer = server.kept, None
     for action in actions:
         answer = action(run)
-    found = run.explorer.found if run.explorer else {}
-    return Standing(answer, run.stopped, run.reached, found, run.hazards)
+    lines = server.lasting[1].take_new() if server.lasting[1] else []
+    moments, run.moments = run.moments or [], None if run.moments is None else []
+    return Standing(answer, run.stopped, run.reached, run.hazards, lines, moments)
 
 
 def avoid(run: Run, situations: frozenset[Situation]) -> None:
     run.hazards.avoided = situations
 
 
-def _explorer(server: Any, exploring: Exploring) -> Explorer:
+def _tracer(server: Any, tracing: Tracing) -> LineTracer:
     """One serves all of a search's examples in this process, so that it tells only what is new."""
-    search, root, more_files, _ = exploring
-    if server.lasting[0] != search:
-        server.lasting = search, Explorer(root, more_files)
-    explorer: Explorer = server.lasting[1]
-    explorer.begin()
-    return explorer
+    if server.lasting[0] != tracing.search:
+        server.lasting = tracing.search, LineTracer(tracing.root, tracing.changed)
+    tracer: LineTracer = server.lasting[1]
+    return tracer
+
+
+def play_if_able(run: Run, ops: Sequence[Op]) -> bool:
+    """For operations that were made on another engine. True if one could not be applied."""
+    with suppress(BadInput, Unsupported):
+        run.play(ops)
+        return False
+    run.stopped = True
+    return True
+
+
+def repeat(run: Run, ops: Sequence[Op]) -> tuple[list[Census], Census] | None:
+    """The census at the start and after each round, and then after a reset of the caches."""
+    rounds = [run.census_when_empty]
+    while len(rounds) <= returns_to_rest.ROUNDS:
+        play_if_able(run, [renamed(op, lambda name: f"{len(rounds)}:{name}") for op in ops])
+        run.come_to_rest()
+        if run.stopped or not returns_to_rest.moving(rounds := [*rounds, run.census()]):
+            return None
+    return rounds, run.census(after_reset=True)
+
+
+def calm_hits(run: Run, ops: Sequence[Op]) -> dict[str, int]:
+    """Operations for a connector are left out, on an engine that has none."""
+    features = run.profile.features
+    plain = (replace(op, unsure=0, sends=False) if isinstance(op, Add) else op for op in ops)
+    play_if_able(run, [op for op in plain if isinstance(op, Add) or features.issuperset(needs(op))])
+    run.settle()
+    return run.ledger.reuse.calm.hits if run.ledger.reuse else {}
 
 
 def serve(run: Run, ops: Sequence[Op]) -> None:
@@ -84,13 +118,6 @@ def serve(run: Run, ops: Sequence[Op]) -> None:
                 break
             run.apply(STEP)
             run.forget_settled()
-
-
-def bill(run: Run, ops: Sequence[Op] = ()) -> Bill | None:
-    """Once these are played and all has ended, unless the run has an error."""
-    run.play(ops)
-    run.settle()
-    return None if run.stopped else bill_of(run.ledger)
 
 
 def held(run: Run) -> list[tuple[str, int, int]]:

@@ -16,6 +16,7 @@ from conformance.check.violations import Violation
 from conformance.findings.timeline import Row
 from conformance.observation.events import Observation
 from conformance.observation.facts import CUMULATIVE
+from conformance.observation.snapshot import Census, joined
 from conformance.observation.tokens import Tokens
 from conformance.run import situations
 from conformance.run.run import Run
@@ -57,6 +58,20 @@ class PairRun(Run):
         if not self.stopped:
             self._note(progress.of_pair(pair), needs_drain=True)
         self.stopped |= not self._can_go_on()
+
+    def census(self, after_reset: bool = False) -> Census:
+        self._engine.turn_to(prefill=True)
+        of_prefill = super().census(after_reset)
+        self._engine.turn_to(prefill=False)
+        return joined((of_prefill, super().census(after_reset)))
+
+    def come_to_rest(self) -> None:
+        """Records that wait for a time-out are let reach it."""
+        super().come_to_rest()
+        assert self.profile.pairing
+        self.apply(Wait(self.profile.pairing.timeout + 1))
+        with self._on_prefill():
+            self._pass_fresh_request()
 
     def _perform(self, op: Op) -> None:
         match op:

@@ -1,138 +1,25 @@
-"""The supervisor's handle on a `Run`. A hang or a crash of the engine is a sighting like any other.
+"""A run in the engine server, from its first operation to the experiments that follow its drain."""
 
-What is queued goes to the engine server with the next call, or ahead of it, so an example takes one
-round trip.
-"""
-
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any
 
-from conformance.check.invariants import no_crash, output_isolation
-from conformance.check.transition import sort_of
-from conformance.check.violations import Signature, Violation
-from conformance.errors import EngineLost
 from conformance.extensions import ADDED
-from conformance.findings.timeline import Row
-from conformance.observation.events import Failed, Output
-from conformance.observation.tokens import Tokens
-from conformance.process.supervisor.remote_call import IN_THE_RUN
-from conformance.process.supervisor.supervised import SupervisedEngine
-from conformance.run import in_engine_server, plugin_invariants
-from conformance.run.fatal_calls import Hazards
-from conformance.run.in_engine_server import Action, Exploring, Opening
-from conformance.run.novelty import Novelty
-from conformance.run.record import Attempt, Record
+from conformance.run.experiments import AGAIN, ALONE, EXPERIMENTS, PLAIN_ANSWERS, Experiments
+from conformance.run.handle import Handle
 from conformance.run.run import Run
-from conformance.run.timeline import Rows
-from conformance.trace.ops import Add, Op, as_call
 
 
-class RemoteRun(Record):
-    """It empties the engine, and is of no more use once anything else has used that."""
-
-    def __init__(
+class RemoteRun(Handle):
+    def drain(
         self,
-        engine: SupervisedEngine,
-        *,
-        go_on: bool = False,
-        rows: Rows | None = None,
-        exploring: Exploring | None = None,
+        experiments: Collection[str] = EXPERIMENTS,
+        is_due: Callable[[list[str]], bool] = bool,
     ) -> None:
-        super().__init__()
-        engine.reset()
-        self.profile = engine.profile
-        self.stopped = False
-        self.reached: Counter[str] = Counter()
-        self.found: dict[Novelty, int] = {}
-        self.hazards = Hazards()
-        self._engine = engine
-        self._opening: Opening | None = Opening(go_on, rows, bool(ADDED.invariants), exploring)
-        self._has_rows = rows is not None
-        self._queued: list[Action] = []
-        self._is_gone = self._is_ahead = False
-
-    def queue(self, action: Action) -> None:
-        self._queued.append(action)
-
-    def send_ahead(self) -> None:
-        """Let the engine begin on what is queued. A plugin's checks could not be answered.
-
-        Only a run's first message goes ahead: the engine is then reading, so sending cannot block.
-        """
-        if self._opening and not ADDED.invariants:
-            self._engine.visit_ahead(in_engine_server.act, self._opening, self._queued)
-            self._opening, self._queued, self._is_ahead = None, [], True
-
-    def call(self, action: Action | None = None) -> Any:
-        """Do what is queued, and then this. Gives its answer, or None if the engine was lost."""
-        actions, self._queued = [*self._queued, *filter(None, [action])], []
-        if self._is_gone or not (actions or self._is_ahead):
-            return None
-        self._is_ahead = False
-        opening, self._opening, self.attempt = self._opening, None, None
-        try:
-            answer, self.stopped, self.reached, self.found, self.hazards = self._engine.visit(
-                self.take, _own_checks, in_engine_server.act, opening, actions
-            )
-        except EngineLost as lost:
-            self._is_gone = self.stopped = True
-            if lost.during != IN_THE_RUN or not self.attempt:
-                raise
-            self._note_loss(self.attempt, lost.failure)
-            return None
-        return answer
-
-    def play(self, ops: Iterable[Op], until: Signature | None = None) -> None:
-        """With `until`, only as far as the operation that shows it."""
-        self.call(partial(Run.play, ops=tuple(ops), until=until))
-
-    def apply(self, op: Op) -> None:
-        self.play([op])
-
-    def settle(self) -> None:
-        self.call(Run.settle)
-
-    def fail(self, violation: Violation) -> None:
-        self.call(partial(Run.fail, violation=violation))
-
-    def drain(self, compare_outputs: bool = True) -> None:
+        """`experiments` names their invariants. `is_due` says whether what is left merits one."""
         for violation in ADDED.check_machine(self) if ADDED.check_machine else ():
             self.fail(violation)
-        lone_runs = self.call(partial(Run.drain, compare_outputs=compare_outputs))
+        compares = ALONE in experiments or PLAIN_ANSWERS in experiments
+        found = self.call(partial(Run.drain, compares=compares, counts=AGAIN in experiments))
         self._is_gone = True
-        for add, request in lone_runs or ():
-            alone, lone = run_alone(self._engine, add, request.prompt)
-            for signature, sighting in lone.sightings.items():
-                self.sightings.setdefault(signature, replace(sighting, transition=-1))
-            if alone is None:
-                self.reached["outputs not compared: the lone run failed"] += 1
-            else:
-                self.reached["outputs compared"] += 1
-                self.note(output_isolation.compare(request, alone, self.profile.tolerance), True)
-
-    def _note_loss(self, attempt: Attempt, failure: Failed) -> None:
-        op, circumstance, culprits = attempt
-        if self._has_rows and len(self.rows) == self.transitions - 1:
-            self.rows.append(_unfinished(op, self.rows[-1] if self.rows else None))
-        self.note([no_crash.in_transition(as_call(op), failure, circumstance, culprits)])
-
-
-def _own_checks(row: Row) -> list[Violation]:
-    return list(plugin_invariants.check(row))
-
-
-def _unfinished(op: Op, before: Row | None) -> Row:
-    row = before or Row(op, "", False, (), (), (), (), ())
-    lanes = tuple(lane._replace(computed=0) for lane in row.lanes)
-    return row._replace(op=op, sort=sort_of(as_call(op)), delivered=(), lanes=lanes)
-
-
-def run_alone(
-    engine: SupervisedEngine, add: Add, prompt: Tokens
-) -> tuple[Output | None, RemoteRun]:
-    """The same request on the emptied engine. It has no output if that run fails."""
-    lone = RemoteRun(engine)
-    return lone.call(partial(Run.play_alone, add=add, prompt=prompt)), lone
+        if found:
+            Experiments(self._engine, self, found).make(experiments, is_due)

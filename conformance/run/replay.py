@@ -65,7 +65,7 @@ def add_timelines(
         run = RemoteRun(engine, go_on=True, rows=rows)
         run.play(trace.ops, until=findings[-1].signature)
         if any(finding.signature not in run.sightings for finding in findings):
-            run.drain(any(each.signature.invariant == "output-isolation" for each in findings))
+            run.drain({each.signature.invariant for each in findings})
         for finding in findings:
             if sighting := run.sightings.get(finding.signature):
                 finding.timeline = _rows_up_to(sighting, run.rows)
@@ -90,7 +90,7 @@ def sightings_until(
         run = RemoteRun(engine, go_on=True)
         run.play(trace.ops, until=signature)
         if signature not in run.sightings:
-            run.drain(compare_outputs=signature.invariant == "output-isolation")
+            run.drain({signature.invariant})
     except CRASHES as crash:
         sighting = sighting_of(crash)
         return {sighting.violation.signature: sighting}

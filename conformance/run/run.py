@@ -1,7 +1,7 @@
 """Apply an operation, observe, update the ledger and check every invariant.
 
 Fuzzing, replaying and shrinking all go through `Run`, so none can disagree with another. It runs
-beside the engine, and logs each thing before it does it. `RemoteRun` is the supervisor's handle.
+beside the engine, and logs each thing before it does it. `Handle` is the supervisor's handle.
 """
 
 import time
@@ -9,10 +9,10 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from conformance.check import causes
-from conformance.check.invariants import output_isolation, progress
+from conformance.check.invariants import output_isolation, progress, returns_to_rest
 from conformance.check.invariants.output_isolation import Comparable
 from conformance.check.ledger import Ledger
 from conformance.check.monitor import Monitor
@@ -25,18 +25,19 @@ from conformance.observation.calls import KEEP
 from conformance.observation.events import Observation, Output
 from conformance.observation.facts import CUMULATIVE
 from conformance.observation.profile import Feature
-from conformance.observation.snapshot import Snapshot
+from conformance.observation.snapshot import Census, Snapshot
 from conformance.observation.tokens import EMBEDDED_TOKEN, IMAGE_TOKEN, Tokens
 from conformance.run import record, situations
 from conformance.run.fatal_calls import Hazards
-from conformance.run.novelty import Explorer
 from conformance.run.record import AS_APPLIED, ONE_MORE_STEP, ONE_STEP, Attempt, Entry, Found
 from conformance.run.timeline import Rows, row_of
+from conformance.run.transcript import Moment, moment_of
 from conformance.trace.ops import (
     STEP,
     Abort,
     Add,
     Append,
+    CallMethod,
     Compile,
     EndInput,
     FailCopy,
@@ -54,6 +55,7 @@ from conformance.trace.ops import (
     as_call,
     tokens_of,
 )
+from conformance.trace.surface import CALLS
 
 _FOR_AN_ADD: tuple[tuple[Feature, Callable[[Add], object]], ...] = (
     (Feature.SAMPLING, lambda add: add.n > 1 or add.stop_after),
@@ -73,8 +75,14 @@ _FOR_AN_ADD: tuple[tuple[Feature, Callable[[Add], object]], ...] = (
     (Feature.PENALTIES, attrgetter("penalties")),
     (Feature.CACHE_EVENTS, attrgetter("reports_hits")),
     (Feature.CACHE_SKIP, attrgetter("skips_cache")),
+    (Feature.PARAMS, attrgetter("params")),
     (Feature.OUTPUT_KINDS, lambda add: add.outputs != CUMULATIVE),
 )
+_FOR_A_METHOD = {
+    "adapters": Feature.ADAPTERS,
+    "counting": Feature.STATISTICS,
+    "paused at rest": Feature.SLEEP,
+}
 # Empty steps follow one another faster than a thread or a device copies.
 _QUICK_POLLS, _POLL_SECONDS = 8, 0.01
 
@@ -88,10 +96,17 @@ def needs(op: Op) -> Iterable[Feature]:
         case ResetPrefixCache():
             return [Feature.CACHE_RESET]
         case Pause():
-            extras = {Feature.STREAMS: op.mode != KEEP, Feature.SLEEP: op.sleep}
+            extras = {
+                Feature.STREAMS: op.mode != KEEP or op.generation,
+                Feature.SLEEP: op.sleep,
+                Feature.DEEP_SLEEP: op.level == 2,
+            }
             return [Feature.PAUSE, *filter(extras.get, extras)]
         case Resume():
             return [Feature.PAUSE]
+        case CallMethod():
+            extra = _FOR_A_METHOD.get(CALLS[op.method].when)
+            return [Feature.METHODS, *filter(None, [extra])]
         case Transfer():
             return [Feature.HELD_TRANSFERS]
         case FailCopy():
@@ -104,6 +119,15 @@ def needs(op: Op) -> Iterable[Feature]:
 class LoneRun(NamedTuple):
     add: Add
     request: Comparable
+    adapter: LoadAdapter | None = None  # to load first
+
+
+class AtRest(NamedTuple):
+    """What a drain leaves for the experiments that follow it."""
+
+    lone_runs: list[LoneRun]
+    suspects: list[str]  # containers and gauges that hold more than they did
+    calm_hits: dict[str, int]
 
 
 class Run:
@@ -118,8 +142,8 @@ class Run:
         go_on: bool = False,
         rows: Rows | None = None,
         own_checks: Callable[[Row], list[Violation]] | None = None,
-        explorer: Explorer | None = None,
-        traces_branches: bool = False,
+        is_shown: bool = False,
+        apply: Callable[[Op, Tokens], Observation] | None = None,  # in place of the engine's
     ) -> None:
         self.profile = engine.profile
         self.monitor = Monitor(self.profile, empty)
@@ -129,10 +153,13 @@ class Run:
         self.operations = 0
         self.stopped = False
         self.hazards = Hazards()
+        self.focus: Any = None  # the search's
+        self.moments: list[Moment] | None = [] if is_shown else None
         self._engine, self._log = engine, log
         self._go_on, self._rows, self._own_checks = go_on, rows, own_checks
-        self.explorer = explorer
-        self._apply = explorer.tracing(engine.apply) if explorer and traces_branches else None
+        self._apply = apply or engine.apply
+        self._adapters: dict[Call, LoadAdapter] = {}  # what each call's adapter ID stood for
+        self.census_when_empty = self.census()
         self._transitions = 0
         self._applied: Op = STEP
         self._draining = self._has_failed = False
@@ -159,12 +186,16 @@ class Run:
             if until in self._reported.signatures:
                 return
 
-    def play_alone(self, add: Add, prompt: Tokens) -> Output | None:
+    def play_alone(self, lone_run: LoneRun) -> Output | None:
         """Its last output, unless the run fails."""
-        self._log(record.applied(add))
-        self._transition(add, prompt)
+        if lone_run.adapter:
+            self.apply(lone_run.adapter)
+        self._log(record.applied(lone_run.add))
+        self._transition(lone_run.add, lone_run.request.prompt)
         self.settle()
-        return None if self.stopped else self.ledger.calls[0].outputs.get(0)
+        return (
+            None if self.stopped or not self.ledger.calls else self.ledger.calls[0].outputs.get(0)
+        )
 
     def settle(self) -> None:
         """Let everything that is live come to its end, without an idle step."""
@@ -189,28 +220,42 @@ class Run:
             if call.has_unread:
                 self.apply(Read(call.facts.id))
 
-    def drain(self, compare_outputs: bool = True) -> list[LoneRun]:
-        """Finish what is live, pass one fresh request through, and check that nothing is left.
-
-        Gives the requests to run again alone, which takes the engine for other runs.
-        """
+    def drain(self, compares: bool = True, counts: bool = True) -> AtRest | None:
+        """Finish what is live, pass one fresh request through, and check that nothing is left."""
         ledger, before_drain = self.ledger, self.operations
         self._draining = True
         self.settle()
         violations = self._left_behind({*ledger.latest_request, *ledger.latest_call})
         if self.stopped:
-            return []
+            return None
         self._log(record.Drained(before_drain))
         self._note(violations, needs_drain=True)
         self.stopped = True
-        can_compare = compare_outputs and self.profile.features.issuperset(output_isolation.NEEDS)
-        return list(map(self.lone_run, output_isolation.comparable(ledger))) if can_compare else []
+        compares &= self.profile.features.issuperset(output_isolation.NEEDS)
+        counts &= before_drain <= returns_to_rest.LONGEST_TRACE and not self._has_failed
+        return AtRest(
+            list(map(self.lone_run, output_isolation.comparable(ledger))) if compares else [],
+            self._suspects() if counts and not ledger.forgotten else [],
+            ledger.reuse.calm.hits if ledger.reuse else {},
+        )
+
+    def census(self, after_reset: bool = False) -> Census:
+        return self._engine.census(after_reset) if Feature.CENSUS in self.profile.features else {}
+
+    def come_to_rest(self) -> None:
+        self.settle()
+        self._pass_fresh_request()
+
+    def _suspects(self) -> list[str]:
+        rounds = [self.census_when_empty, self.census()]
+        has_caches = any(rounds[-1][name].is_cache for name in returns_to_rest.moving(rounds))
+        return returns_to_rest.suspects(rounds, self.census(after_reset=True) if has_caches else {})
 
     def lone_run(self, request: Comparable) -> LoneRun:
-        facts, add = request.facts, self.adds[self.ledger.calls[request.number]]
+        facts, add = request.facts, self.adds[call := self.ledger.calls[request.number]]
         add = replace(add, prefix=None, reads=True, priority=0, outputs=CUMULATIVE)
         add = replace(add, prompt=facts.prompt, max_tokens=facts.max_tokens)
-        return LoneRun(replace(add, penalties=facts.penalties), request)
+        return LoneRun(replace(add, penalties=facts.penalties), request, self._adapters.get(call))
 
     def forget_settled(self) -> None:
         """For a run with no end, whose operations never name a request that has ended."""
@@ -295,7 +340,11 @@ class Run:
                 self._transition(op)
             case Transfer():
                 self._end_transfer(op)
-            case ResetPrefixCache() | LoadAdapter() | RemoveAdapter() | FailCopy():
+            case LoadAdapter():
+                self._load_adapter(op)
+            case CallMethod():
+                self._call_method(op)
+            case ResetPrefixCache() | RemoveAdapter() | FailCopy():
                 self._transition(op)
             case _:
                 assert isinstance(op, OfPair), op
@@ -304,7 +353,26 @@ class Run:
         calls = self.ledger.latest_call
         if not self.stopped and add.id in calls and calls[add.id].is_open:
             raise BadInput(f"{add.id!r} is added again before its earlier use has ended")
+        if self.ledger.rejects_adds and self.ledger.holds_outputs:
+            # Its refusal comes after those.
+            self._transition(STEP)
         self._transition(add, self._prompt_for(add))
+
+    def _load_adapter(self, op: LoadAdapter) -> None:
+        """An operator replaces an adapter only while nobody uses it."""
+        ledger = self.ledger
+        is_same = op.identity == ledger.adapters.get(op.adapter, LoadAdapter(op.adapter)).identity
+        if is_same or all(request.call.facts.adapter != op.adapter for request in ledger.unsettled):
+            self._transition(op)
+
+    def _call_method(self, op: CallMethod) -> None:
+        if op.method not in self.profile.methods:
+            raise Unsupported(f"this engine has no method {op.method}")
+        ledger, when = self.ledger, CALLS[op.method].when
+        is_at_rest = not (ledger.live() or ledger.clearing or ledger.is_transferring)
+        is_paused = ledger.paused and not (ledger.asleep or ledger.unsettled)
+        if {"at rest": is_at_rest, "paused at rest": is_at_rest and is_paused}.get(when, True):
+            self._transition(op)
 
     def _prompt_for(self, add: Add) -> Tokens:
         shared: Tokens = ()
@@ -382,13 +450,15 @@ class Run:
 
     def _observe(self, op: Op, tokens: Tokens) -> None:
         ledger = self.ledger
-        seen = (self._apply or self._engine.apply)(op, tokens)
+        seen = self._apply(op, tokens)
         self._record(seen)
         if type(op) is Add and ledger.last.call:
             self.adds[ledger.last.call] = op
+            if op.adapter in ledger.adapters:
+                self._adapters[ledger.last.call] = ledger.adapters[op.adapter]
         situations.count_after(ledger, self.reached)
-        if self.explorer:
-            self.explorer.note(ledger, self.operations)
+        if self.moments is not None:
+            self.moments.append(moment_of(self.operations, op, seen))
         if self._rows:
             if row := self._row(op):
                 self._log(row)
@@ -412,6 +482,6 @@ class Run:
 
     def _note(self, violations: Iterable[Violation], needs_drain: bool = False) -> None:
         if new := self._reported.only_new(violations):
-            self._has_failed |= any(violation.severity == "error" for violation in new)
+            self._has_failed |= any(violation.spoils_the_run for violation in new)
             self._log(Found(new, needs_drain))
             self.stopped |= self._has_failed and not self._go_on

@@ -7,12 +7,14 @@ from conformance.check.pair import Pair
 from conformance.check.requests import Phase
 from conformance.observation.calls import KEEP, AbortRequests, AddRequest
 from conformance.observation.events import Event, Filling, HandedOver, LookedUp, Reported
-from conformance.observation.facts import CUMULATIVE
+from conformance.observation.facts import CUMULATIVE, decoded
 from conformance.trace.ops import (
     Abort,
     Add,
+    CallMethod,
     Compile,
     DeliverMessages,
+    LoadAdapter,
     Op,
     Pause,
     Read,
@@ -38,7 +40,17 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
                 reached["hang-up" if call.reads else "hang-up: never read"] += 1
             if all(request.phase is Phase.ENDED for request in call.requests) and call.reads:
                 reached["abort: ended, its output on the way"] += 1
-    elif isinstance(op, Pause) and ledger.runnable:
+    elif isinstance(op, CallMethod):
+        reached[f"call: {op.method}"] += 1
+    elif isinstance(op, LoadAdapter) and op != LoadAdapter(op.adapter):
+        reached["load_adapter: under another name, or with other weights"] += 1
+    elif isinstance(op, Pause):
+        if op.sleep or op.generation:
+            reached[
+                f"pause: sleep at level {op.level}" if op.sleep else "pause: of generation"
+            ] += 1
+        if not ledger.runnable:
+            return
         if op.mode != KEEP:
             reached[f"pause: {op.mode}, with requests live"] += 1
         if op.clears:
@@ -65,6 +77,16 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
             reached["add: a stop string"] += 1
         if op.id in ledger.latest_call:
             reached["add: ID used again"] += 1
+        for name in decoded(op.params) if op.params else ():
+            reached[f"add: {name}"] += 1
+        if op.grammar:
+            reached["add: a grammar"] += 1
+        if op.salt:
+            reached["add: a salt"] += 1
+        if ledger.profile.policy == "priority" and any(
+            request.call.facts.priority != op.priority for request in ledger.live()
+        ):
+            reached["add: beside another priority"] += 1
         if op.n > 1:
             reached["add: n above 1"] += 1
         if op.outputs != CUMULATIVE:
@@ -79,6 +101,7 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
             if of.facts.adapter != op.adapter:
                 reached["add: a prefix under another adapter"] += 1
         if op.adapter:
+            reached["add: an adapter"] += 1
             adapters = {op.adapter, *(request.call.facts.adapter for request in ledger.live())}
             if len(adapters - {0}) > ledger.profile.max_adapters:
                 reached["add: more adapters than fit"] += 1
@@ -88,6 +111,8 @@ def count_after(ledger: Ledger, reached: Counter[str]) -> None:
     last = ledger.last
     if not last.legal:
         reached[ILLEGAL] += 1
+    elif last.failure and last.is_refusal:
+        reached[f"{last.sort}: refused, with a reason"] += 1
     elif (sort := last.sort) not in ("add", "abort", "step") and not last.failure:
         reached[sort] += 1
     for request in last.ended:
@@ -98,6 +123,12 @@ def count_after(ledger: Ledger, reached: Counter[str]) -> None:
             reached["preemption"] += 1
             if request.furthest < request.call.context:
                 reached["preemption: mid-prefill"] += 1
+    if last.gauges:
+        reached["statistics: counted"] += 1
+    if last.logged:
+        reached["statistics: logged"] += 1
+    if last.cache_events:
+        reached["cache events"] += last.cache_events
     if last.accepted_drafts:
         reached["drafts accepted"] += last.accepted_drafts
     if last.encoding and last.encoding.is_any_reused:
@@ -113,6 +144,10 @@ def count_after(ledger: Ledger, reached: Counter[str]) -> None:
         if work.tokens is not None and work.start:
             resumed = ledger.latest_request[work.name].call.answered
             reached["session resumed" if resumed else "prefix cache hit"] += 1
+            if work.start % ledger.profile.block_size and not resumed:
+                reached["prefix cache hit: inside a block"] += 1
+        if work.tokens is not None and work.start + work.length < len(work.tokens):
+            reached["prompts chunked"] += 1
         if work.drafts:
             reached["drafts verified"] += 1
             if work.drafts < ledger.profile.lookahead:

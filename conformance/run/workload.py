@@ -55,7 +55,7 @@ def replay_workload(engine: SupervisedEngine, setup: Setup, ops: Iterable[Op]) -
     some: Sequence[Op]
     while not run.stopped and (some := tuple(islice(rest, _OPERATIONS_AT_ONCE))):
         run.call(partial(in_engine_server.serve, ops=some))
-    run.drain(compare_outputs=False)
+    run.drain(experiments=())
     result = Result(engine.build.version, engine.build.backend, setup.model, notes=engine.notes)
     result.transitions, result.seconds = run.transitions, time.monotonic() - began
     result.reached, result.skipped = dict(run.reached), invariants.skipped(engine.profile)

@@ -4,13 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from conformance.check.requests import Call, Phase
-from conformance.observation.facts import CUMULATIVE, FINAL, Embeds
+from conformance.errors import BadInput
+from conformance.observation.facts import CUMULATIVE, FINAL, Embeds, decoded, encoded
 from conformance.observation.profile import Feature
 from conformance.run.fatal_calls import situations_of
 from conformance.run.pair import PairRun
 from conformance.run.run import Run, needs
 from conformance.search import routes
 from conformance.search.shapes import (
+    Asks,
     Begins,
     Children,
     Constrained,
@@ -21,6 +23,7 @@ from conformance.search.shapes import (
     NeverReads,
     Penalized,
     ReusesId,
+    Salted,
     Shape,
     Stops,
     Trait,
@@ -32,11 +35,13 @@ from conformance.search.shapes import (
     max_tokens_for,
     remote_for,
 )
+from conformance.trace.contradictions import refuse_contradictions
 from conformance.trace.ops import (
     STEP,
     Abort,
     Add,
     Append,
+    CallMethod,
     Compile,
     EndInput,
     Op,
@@ -59,13 +64,19 @@ def _embeds_beginning_as(earlier: Add, add: Add, differs: bool) -> tuple[Embeds,
     return (*(replace(first, id=first.id + differs) for first in embeds[:1]), *embeds[1:])
 
 
+def _as_session(add: Add, how: Converses) -> Add:
+    outputs = CUMULATIVE if add.outputs == FINAL else add.outputs
+    return replace(add, resumable=True, outputs=outputs, stop_after=2 if how.stops else None)
+
+
 class Client:
     def __init__(self, run: Run) -> None:
         self.run, self.profile, self.ledger = run, run.profile, run.ledger
         self.pair_run = run if isinstance(run, PairRun) else None
 
     def can(self, op: Op) -> bool:
-        return self.profile.features.issuperset(needs(op))
+        has_method = type(op) is not CallMethod or op.method in self.profile.methods
+        return has_method and self.profile.features.issuperset(needs(op))
 
     def do(self, *ops: Op) -> None:
         for op in ops:
@@ -149,6 +160,7 @@ class Client:
     ) -> Add:
         """Add a request of this shape, but for what is given. It may begin `like` that request."""
         profile = self.profile
+        shape, more = self.run.focus.applied_to(shape) if self.run.focus else (shape, [])
         prompt = length_for(profile, shape.prompt) if prompt is None else prompt
         prompt = max(1, min(prompt, longest_prompt(profile)))
         add = Add(
@@ -172,7 +184,17 @@ class Client:
             and not (add.insets or profile.pools)
         ):
             return self._converse(add, shape.trait, shape.link)
-        add = self.with_trait(add, shape.trait, like)
+        add, grammar = self.with_trait(add, shape.trait, like), shape.trait
+        session = next((each for each in more if isinstance(each, Converses)), None)
+        for trait in more:
+            if (
+                session
+                and trait is session
+                and self._is_lawful(as_session := _as_session(add, session))
+            ):
+                return self._converse(as_session, session, shape.link)
+            if self._is_lawful(richer := self.with_trait(add, trait)):
+                add, grammar = richer, trait if isinstance(trait, Constrained) else grammar
         if add.insets:
             add = add.with_prompt(add.prompt)
             while not profile.admits_images(add.images):
@@ -180,9 +202,16 @@ class Client:
         self.do(add := self.linked(add, shape.link))
         if add.prefill and profile.pairing:
             self.do(*routes.operations(add.id, shape.link.route, profile.pairing.lease))
-        if add.grammar and isinstance(shape.trait, Constrained):
-            self._compile(*shape.trait)
+        if add.grammar and isinstance(grammar, Constrained):
+            self._compile(*grammar)
         return add
+
+    def _is_lawful(self, add: Add) -> bool:
+        try:
+            refuse_contradictions(add)
+        except BadInput:
+            return False
+        return self.can(add)
 
     def _converse(self, whole: Add, how: Converses, link: Link) -> Add:
         """Inputs and answers that are together about as long as that request."""
@@ -190,7 +219,7 @@ class Client:
         tokens = whole.prompt - answer * (how.inputs - 1)
         first = max(1, tokens * how.first_share // 4)
         outputs = CUMULATIVE if whole.outputs == FINAL else whole.outputs
-        add = replace(whole, prompt=first, max_tokens=answer, resumable=True, outputs=outputs)
+        add = replace(whole.with_prompt(first), max_tokens=answer, resumable=True, outputs=outputs)
         add = self.linked(replace(add, stop_after=max(1, answer - 1) if how.stops else None), link)
         later = (tokens - first) // (how.inputs - 1)
         self.do(add, *[Append(add.id, later)] * (how.inputs - 1) * (later > 0), EndInput(add.id))
@@ -226,6 +255,10 @@ class Client:
             # Only a runner that computes does anything with them.
             case Penalized() if {Feature.PENALTIES, Feature.LOGPROBS} <= self.profile.features:
                 return replace(add, penalties=True)
+            case Salted(salt):
+                return replace(add, salt=salt)
+            case Asks(params):
+                return replace(add, params=encoded({**decoded(add.params), **decoded(params)}))
             case NeverReads() if self.can(Read(add.id)):
                 return replace(add, reads=False)
             # A session can have neither. Its stream lasts longest, so it reads late in their place.

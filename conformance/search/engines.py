@@ -1,15 +1,11 @@
 """Which engine serves the next example."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from itertools import chain
 from random import Random
 from typing import NamedTuple
 
-from conformance.check.caches import caches_of
 from conformance.drive.observable import NEED_OWN_WORKER
 from conformance.drive.setup import Build, Setup
 from conformance.drive.topology import EXTENSIBLE_CACHE, is_paired, is_small, needs_own_process
@@ -17,17 +13,20 @@ from conformance.errors import SettingsRefused, SettingUnsupported, StartCrashed
 from conformance.observation.profile import Profile
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.remote import RemoteRun
-from conformance.search.feature_pairs import Mixes
+from conformance.search.combinations import Combinations
+from conformance.search.features import ASYNC_FRONT, FEATURES, WORKERS, has_state, wants_of
+from conformance.search.plan import Plan
 from conformance.search.settings import (
     SIZES,
+    Leaning,
     Room,
     as_deployed,
     draw_settings,
     first_settings,
     may_draw_connector,
-    varied,
 )
 from conformance.trace.model import Settings, Trace
+from conformance.trace.settings import NONE
 from conformance.triage.needs import traits
 
 
@@ -56,16 +55,11 @@ _SPLITS = ("tensor_parallel_size", "pipeline_parallel_size")
 # Pipeline stages change what the scheduler does, and tensor parallelism only who hears of it.
 _SPLITS_IN_TURN = (*_SPLITS, _SPLITS[1])
 _ROOMS: tuple[Room, ...] = ("any", "tight", "any", "any", "tight", "ample")
-_MOST_REFUSALS = 4
-_DRAWS, _DRAWS_IF_SPREAD, _VARIANTS = 40, 6, 3
-# An engine is the rarest mix among so many draws. One in two is as drawn, as most deployments are.
-_RIVALS, _RIVALS_IF_COSTLY = (1, 4), 12
+_MOST_REFUSALS = 3
+_DRAWS, _DRAWS_IF_SPREAD = 40, 6
+_AIMS, _AIMS_IF_COSTLY = 4, 14  # features that an engine is drawn for
 # A model with a state has all of attention's ways to go wrong, and more.
 _WITH_STATE = 2
-
-
-def _has_state(profile: Profile) -> bool:
-    return not all(cache.grows for cache in caches_of(profile))
 
 
 class _Shape(NamedTuple):
@@ -83,34 +77,40 @@ class EngineRota:
     def __init__(
         self,
         engine: SupervisedEngine,
-        models: tuple[str, ...],
-        front: str | None,
-        pinned: Settings,
+        plan: Plan,
         random: Random,
-        seed: int,
-        on_crash: Callable[[StartCrashed], None],
+        combinations: Combinations,
+        favoured: frozenset[str],
+        on_crash: Callable[[StartCrashed], object],
         on_refusal: Callable[[SettingsRefused], bool],
-        draws_only_sizes: bool = False,
-        skips_unfit: bool = False,
     ) -> None:
         """Searches with consecutive seeds begin with different costly engines.
 
         `on_refusal` says whether the refusal is a finding.
         """
-        self._seed = seed
+        models, front, pinned = (plan.model, *plan.more_models), plan.front, plan.pinned
+        draws_only_sizes = plan.deployed_sizes is not None
+        self._seed, self._combinations, self._favoured = plan.seed, combinations, favoured
+        self.room: Room = "any"  # of the current engine
+        self.aimed_at = 0  # how many features it was drawn for
         self.started = self._drawn_so_far = 1
         self.refused: Counter[str] = Counter()  # by vLLM's reason
         # For each feature that was drawn, the engines that started with it.
         self.started_with: Counter[str] = Counter()
         self.wants_tight = False
-        self._mixes = Mixes()
         self._on_crash, self._on_refusal = on_crash, on_refusal
         self.firsts: dict[str, Profile] = {}
         self.notes: list[str] = []
+        if unknown := engine.build.plain.unknown:
+            self.notes.append(
+                f"these are new to us, and their types cannot be drawn: {', '.join(unknown)}"
+            )
         self._unfit: set[tuple[str, _Shape]] = set()
         self._beyond_backend: defaultdict[str, set[str]] = defaultdict(set)  # each model's settings
-        self._accepted: defaultdict[str, set[str]] = defaultdict(set)
-        self._named: Counter[tuple[str, str]] = Counter()  # in refusals, a model's setting
+        # For each model, settings with the `repr` of a value.
+        self._accepted: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
+        self._shunned: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
+        self._refusals: Counter[tuple[str, ...]] = Counter()
         self._engine, self._pinned, self._random = engine, pinned, random
         build = engine.build
         self._tunable = build.tunable & SIZES if draws_only_sizes else build.tunable
@@ -136,7 +136,9 @@ class EngineRota:
             except (SettingsRefused, Unsupported) as refusal:
                 is_finding = isinstance(refusal, SettingsRefused) and on_refusal(refusal)
                 unfit += not is_finding
-                if not is_finding and (not (skips_unfit and pinned) or unfit == len(models)):
+                if not is_finding and (
+                    not (plan.skips_unfit_models and pinned) or unfit == len(models)
+                ):
                     raise
                 self.notes.append(f"{model} was not searched, as {refusal}")
         self.models = tuple(model for model in models if model in self._first_setups)
@@ -169,30 +171,22 @@ class EngineRota:
         """Triage may have run others meanwhile."""
         self._engine.start(self._current)
 
-    def start_like(self, setup: Setup, varies: bool) -> bool:
-        """A trace's own engine, within what is pinned, and perhaps with other settings."""
-        model, front, settings = setup
-        if model not in self.models:
+    def start_like(self, trace: Trace) -> bool:
+        """A stored trace's own engine, within what is pinned."""
+        if trace.model not in self.models:
             return False
-        front = front if front in self._fronts else self._fronts[0]
-        within = self._within(model, front)
-        # An earlier run may have had another backend, or have pinned a connector of its user's.
-        is_ours = may_draw_connector(settings, within.backend)
+        assert trace.model
+        front = trace.front if trace.front in self._fronts else self._fronts[0]
+        within = self._within(front, trace.model)
+        # Its run may have had another backend, or have pinned a connector of its user's.
+        is_ours = may_draw_connector(trace.engine, within.backend)
         drawable = within.tunable if is_ours else within.tunable - {"kv_transfer_config"}
-        settings = {name: settings[name] for name in settings if name in drawable} | self._pinned
-        setup = Setup(model, front, settings)
-        variants = (
-            varied(self._random, within, self.firsts[model], settings, self._pinned)
-            for _ in range(_VARIANTS * varies)
-        )
-        for each in chain((setup._replace(settings=each) for each in variants), [setup]):
-            with suppress(Unsupported):
-                if not self._why_not(each):
-                    self._serve(each)
-                    return True
+        settings = {name: value for name, value in trace.engine.items() if name in drawable}
+        with suppress(Unsupported):
+            return not self._why_not(Setup(trace.model, front, settings | self._pinned))
         return False
 
-    def _within(self, model: str, front: str) -> Build:
+    def _within(self, front: str, model: str) -> Build:
         tunable = self._tunable - self._beyond_backend[model]
         return self._engine.build._replace(tunable=tunable, fronts=(front,))
 
@@ -250,9 +244,36 @@ class EngineRota:
             return "tight" if turn % 2 else "any"
         return _ROOMS[turn % len(_ROOMS)] if self._engine.build.has_core_process else "any"
 
+    def _aim(self, shape: _Shape) -> tuple[str, list[str]]:
+        """A model, and the features to switch on. Every other engine is left to chance."""
+        weights = [_WITH_STATE if has_state(self.firsts[each]) else 1 for each in self.models]
+        model = self._random.choices(self.models, weights)[0]
+        given = [ASYNC_FRONT] * (shape.front == "async") + [WORKERS] * bool(shape.split)
+        if not self._engine.build.has_core_process or not (given or self._drawn_so_far % 2):
+            return model, []
+
+        def on(model: str) -> tuple[str, list[str]]:
+            fitting = [
+                name
+                for name, feature in FEATURES.items()
+                if feature.fits(self.firsts[model]) and name not in (ASYNC_FRONT, WORKERS)
+            ]
+            size = _AIMS_IF_COSTLY if given else _AIMS
+            return model, self._combinations.choose(given, fitting, size, wants_of_all)
+
+        def wants_of_all(names: list[str]) -> bool:
+            return wants_of(names) is not None
+
+        model, aim = max(
+            map(on, self.models if given else [model]),
+            key=lambda each: self._combinations.worth(each[1]),
+        )
+        self._combinations.note_aim(aim)
+        return model, aim
+
     def _drawn(self) -> Setup:
-        weights = [_WITH_STATE if _has_state(self.firsts[each]) else 1 for each in self.models]
-        model, shape = self._random.choices(self.models, weights)[0], self._next_shape()
+        model, aim = self._aim(shape := self._next_shape())
+        self.aimed_at = min(len(aim), _AIMS)
         if (model, shape) in self._unfit:
             shape = _Shape(self._usual_fronts[0])
         build, first = self._engine.build, self._first_setups[model]
@@ -263,20 +284,15 @@ class EngineRota:
             if "num_gpu_blocks_override" in split:
                 split.pop(EXTENSIBLE_CACHE, None)
             plainest = plainest._replace(settings=split)
-        draws, rivals = (
-            _DRAWS,
-            _RIVALS[self._drawn_so_far // 2 % 2] if build.has_core_process else 1,
-        )
-        if needs_own_process(plainest, build):
-            draws, rivals = _DRAWS_IF_SPREAD, _RIVALS_IF_COSTLY
+        draws = _DRAWS_IF_SPREAD if needs_own_process(plainest, build) else _DRAWS
+        self.room = "tight" if "preemption" in aim else self._next_room()
         for _ in range(0 if shape.is_as_deployed else draws):
-            pinned = self._pinned | split
-            within = self._within(model, shape.front)
-            draw = partial(
-                draw_settings, self._random, within, self.firsts[model], pinned, self._next_room()
+            within, profile = self._within(shape.front, model), self.firsts[model]
+            leaning = Leaning(wants_of(aim) or {}, self._favoured, self._shunned[model])
+            settings = draw_settings(
+                self._random, within, profile, self._pinned | split, self.room, leaning
             )
-            drawn = self._mixes.rarest(Setup(model, shape.front, draw()) for _ in range(rivals))
-            if not self._why_not(drawn):
+            if not self._why_not(drawn := Setup(model, shape.front, settings)):
                 return drawn
         if reason := self._why_not(plainest):
             self._unfit.add((model, shape))
@@ -288,7 +304,6 @@ class EngineRota:
         """Start it, or say why it did not."""
         features = traits(Trace((), setup.settings, front=setup.front)).keys()
         self.started_with.update(dict.fromkeys(features, 0))
-        self._mixes.note(setup)
         try:
             self._engine.start(setup)
         except SettingsRefused as refusal:
@@ -303,15 +318,33 @@ class EngineRota:
         except StartCrashed as crash:
             self._on_crash(crash)
             return str(crash)
+        except Unsupported as lack:
+            # A setting that nobody has tried here may need a device.
+            if not (
+                untried := setup.settings.keys()
+                & self._engine.build.plain.new - self._pinned.keys()
+            ):
+                raise
+            self._beyond_backend[setup.model].update(untried)
+            self.notes.append(
+                f"{setup.model} was not searched with {', '.join(sorted(untried))}: {lack}"
+            )
+            return str(lack)
         self.started_with.update(features)
-        self._accepted[setup.model].update(setup.settings)
+        self._accepted[setup.model].update(_values_in(setup))
         return None
 
     def _note_refusal(self, setup: Setup, reason: str) -> None:
-        """A setting that vLLM keeps naming, and has never taken for this model, is let be."""
-        for name in sorted(setup.settings.keys() - self._accepted[setup.model] - SIZES):
-            if re.search(rf"\b{name}\b", reason) and name not in self._pinned:
-                self._named[setup.model, name] += 1
-                if self._named[setup.model, name] == _MOST_REFUSALS:
-                    self._beyond_backend[setup.model].add(name)
-                    self.notes.append(f"{setup.model} was not searched with {name}: {reason}")
+        """A value that is in several refusals for one reason, and has never started, is let be."""
+        model = setup.model
+        for name, value in sorted(_values_in(setup) - self._accepted[model]):
+            if name not in SIZES and name not in self._pinned:
+                self._refusals[model, name, value, reason] += 1
+                if self._refusals[model, name, value, reason] == _MOST_REFUSALS:
+                    self._shunned[model].add((name, value))
+
+
+def _values_in(setup: Setup) -> set[tuple[str, str]]:
+    return {
+        (name, repr(NONE if value is None else value)) for name, value in setup.settings.items()
+    }

@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
 
 from conformance.errors import EngineLost, StandInFault
 from conformance.process.supervisor.supervised import SupervisedEngine
-from conformance.run.in_engine_server import Action, Exploring
+from conformance.run.in_engine_server import Action, Tracing
 from conformance.run.remote import RemoteRun
 from conformance.search import moves, seeded
 from conformance.search.client import Client
@@ -56,8 +56,8 @@ class GeneratedRun(RemoteRun, Mover):
     is_generating = is_held_back = False
     fault: StandInFault | EngineLost | None = None  # it ends this example, and not the search
 
-    def __init__(self, engine: SupervisedEngine, exploring: Exploring | None = None) -> None:
-        RemoteRun.__init__(self, engine, exploring=exploring)
+    def __init__(self, engine: SupervisedEngine, tracing: Tracing | None = None) -> None:
+        RemoteRun.__init__(self, engine, tracing=tracing)
         Mover.__init__(self, self.queue)
 
     def queue(self, action: Action) -> None:

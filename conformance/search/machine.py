@@ -23,11 +23,13 @@ from conformance.search.shapes import Manner, Shape
 from conformance.search.strategies import (
     among,
     few_steps,
+    first_wakes,
     manners,
     once_in,
     pauses,
     picks,
     plain_shapes,
+    replacements,
     shapes,
     shapes_that_share,
     themes,
@@ -280,6 +282,18 @@ class Lifecycle(RuleBasedStateMachine):
     def change_adapters(self, change: type[LoadAdapter | RemoveAdapter], adapter: int) -> None:
         self._run.move(Client.do, change(adapter))
 
+    @rule(first=shapes, again=plain_shapes, load=replacements)
+    def replace_adapter(self, first: Shape, again: Shape, load: LoadAdapter) -> None:
+        self._run.move(moves.replace_adapter, self._named(first), self._named(again), load)
+
+    @rule(which=st.lists(picks, min_size=1, max_size=3), comes_to_rest=once_in(4))
+    def call_methods(self, which: list[int], comes_to_rest: bool) -> None:
+        self._run.move(moves.call_methods, which, comes_to_rest)
+
+    @rule(large=shapes, small=plain_shapes, apart=among(1, 1, 2), times=st.integers(4, 8))
+    def arrive_steadily(self, large: Shape, small: Shape, apart: int, times: int) -> None:
+        self._run.move(moves.arrive_steadily, self._named(large), self._named(small), apart, times)
+
     @rule(force=st.booleans(), offloaded=st.booleans())
     def reset_prefix_cache(self, force: bool, offloaded: bool) -> None:
         self._run.move(moves.reset_prefix_cache, force, offloaded)
@@ -309,8 +323,11 @@ class Lifecycle(RuleBasedStateMachine):
         which=picks,
         manner=manners,
         pause=pauses,
+        wakes=first_wakes,
     )
-    def interrupt(self, what: str, shape: Shape, which: int, manner: Manner, pause: Pause) -> None:
+    def interrupt(
+        self, what: str, shape: Shape, which: int, manner: Manner, pause: Pause, wakes: str
+    ) -> None:
         """The rarer things that a client or an operator does."""
         shape = self._named(shape)
         if what == "unknown abort":
@@ -318,6 +335,6 @@ class Lifecycle(RuleBasedStateMachine):
         elif what == "illegal add":
             self._run.move(moves.add_illegal, shape)
         elif what == "add while paused":
-            self._run.move(moves.while_paused, pause, Client.add, shape)
+            self._run.move(moves.while_paused, pause, wakes, Client.add, shape)
         else:
-            self._run.move(moves.while_paused, pause, Client.abort_one, None, which, manner)
+            self._run.move(moves.while_paused, pause, wakes, Client.abort_one, None, which, manner)

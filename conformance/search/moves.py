@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from conformance.check.requests import Phase
-from conformance.observation.calls import KEEP
+from conformance.observation.calls import KEEP, MEMORIES
 from conformance.observation.facts import CUMULATIVE, FINAL
 from conformance.observation.profile import Feature
 from conformance.run.run import Run
@@ -16,11 +16,14 @@ from conformance.trace.ops import (
     STEP,
     Add,
     Append,
+    CallMethod,
     EndInput,
     FailCopy,
     Finish,
     HandOver,
+    LoadAdapter,
     Pause,
+    Prefix,
     ResetPrefixCache,
     Resume,
     Step,
@@ -28,7 +31,7 @@ from conformance.trace.ops import (
 
 Victim = Literal["nobody", "preempted", "running", "anyone"]
 Disruption = Literal["reset", "reset of all", "pause", "rival"]
-_LONG_ANSWER = 8
+_LONG_ANSWER, _LASTING_EVERY = 8, 5
 
 
 def play(move: Callable[..., Any], arguments: tuple[Any, ...], run: Run) -> Any:
@@ -200,7 +203,7 @@ def meet_transfer(client: Client, shape: Shape, victim: bool, manner: Manner) ->
 
 
 def end_transfer(client: Client, which: int, on_one_rank: bool, fails: bool, steps: int) -> None:
-    client.do(FailCopy(loads=fails or on_one_rank))
+    client.do(FailCopy(loads=fails or on_one_rank, lasting=which % _LASTING_EVERY == 0))
     if client.ledger.transfers.awaited:
         client.end_transfer(which, on_one_rank, fails)
         client.do(*[STEP] * steps)
@@ -212,10 +215,44 @@ def add_illegal(client: Client, shape: Shape) -> None:
 
 
 def while_paused(
-    client: Client, pause: Pause, move: Callable[..., object], *arguments: object
+    client: Client, pause: Pause, wakes_first: str, move: Callable[..., object], *arguments: object
 ) -> None:
-    if client.can(Pause()):
-        plainer = (pause, replace(pause, mode=KEEP), Pause(clear_cache=pause.clears))
-        client.do(next(filter(client.can, plainer)), STEP)
-        move(client, *arguments)
-        client.do(STEP, Resume())
+    """A trainer's cycle: it changes the weights meanwhile, and may wake a part of memory first."""
+    if not client.can(Pause()):
+        return
+    plain = replace(pause, mode=KEEP, generation=False)
+    plainer = (pause, plain, replace(plain, level=1), Pause(clear_cache=pause.clears))
+    client.do(next(filter(client.can, plainer)), STEP)
+    if wakes_first:
+        client.do(CallMethod("release_kv_cache_memory"))
+        client.do(CallMethod("set_weight_version"), CallMethod("update_weight_version"))
+    if wakes_first in client.ledger.asleep and len(client.ledger.asleep) == len(MEMORIES):
+        client.do(Resume(wakes_first), STEP)
+    move(client, *arguments)
+    client.do(STEP, Resume())
+
+
+def call_methods(client: Client, picks: Sequence[int], comes_to_rest: bool) -> None:
+    if comes_to_rest:
+        client.run.settle()
+    for pick in picks if client.profile.methods else ():
+        client.do(CallMethod(chosen(client.profile.methods, pick)))
+
+
+def replace_adapter(client: Client, shape: Shape, again: Shape, load: LoadAdapter) -> None:
+    """One prompt, before and after an adapter comes under a name or an ID that another has had."""
+    if client.can(load):
+        name = serve(client, shape._replace(adapter=1)).id
+        client.do(STEP, load)
+        if call := client.ledger.latest_call.get(name):
+            add = Add(again.id, call.inputs[0], 1, prefix=Prefix(name, call.inputs[0]))
+            client.do(replace(add, adapter=load.adapter, salt=call.facts.salt))
+
+
+def arrive_steadily(client: Client, large: Shape, small: Shape, apart: int, times: int) -> None:
+    """Small requests keep coming, before and after one that needs much."""
+    for number in range(times):
+        client.add(small._replace(id=f"{small.id}{number}"), prompt=1 + (small.prompt + number) % 5)
+        if number == 1:
+            client.add(large, prompt=longest_prompt(client.profile) - large.prompt % 4)
+        client.step(apart)

@@ -4,8 +4,10 @@ They are small, so that limits are met within a few operations, and are sized fr
 engine resolved, since vLLM may raise the block size to fit a Mamba state.
 """
 
+import re
+from collections.abc import Collection, Mapping, Sequence
 from random import Random
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from conformance.check.caches import blocks_for_one, caches_of
 from conformance.check.caches.attention import Attention
@@ -16,12 +18,15 @@ from conformance.drive.setup import Build
 from conformance.drive.topology import EXTENSIBLE_CACHE, has_worker_processes, is_paired
 from conformance.observation.profile import SCRIPTED_CONNECTOR, Profile
 from conformance.trace.model import NIXL, NIXL_PUSH, SIMPLE_OFFLOADER, Settings, connector_in
+from conformance.trace.settings import NONE
 
 Room = Literal["tight", "any", "ample"]
 _WIDE = 256  # vLLM's long-standing default batch
 _BUDGET = "max_num_batched_tokens"
 _OFFLOADING_GIB = (2**-14, 2**-12, 2**-10)  # from a few of a preset's blocks to all of them
 _AMPLE_GIB = 2**-8
+_IMAGE_CACHE_GIB = (2**-17, 2**-10)  # for a few of the preset's images, and for all
+_LARGEST_IMAGE = 6  # as its processor makes them, in tokens
 # A lesser feature is on once in so many times. With the same odds for all engines, two seldom meet.
 _SELDOM = (12, 12, 3)
 SIZES = {
@@ -35,8 +40,32 @@ SIZES = {
     "skip_tokenizer_init",
     "enforce_eager",
 }
-# What a trace's operations most depend on.
-_KEPT = {"block_size", "max_model_len", "max_num_seqs", "scheduling_policy", "async_scheduling"}
+_PLAIN_SHARE, _NEW_SHARE, _FAVOURED_SHARE = 0.03, 0.35, 0.7  # of engines, for each such setting
+
+
+class Leaning(NamedTuple):
+    """How one draw departs from the usual odds."""
+
+    wants: Mapping[str, bool | str] = {}  # as a feature has them
+    favoured: frozenset[str] = frozenset()  # the words of a change
+    shunned: Collection[tuple[str, str]] = ()  # a name and a value's `repr`, which never start
+
+    def among(self, random: Random, name: str, options: Sequence[object]) -> Sequence[object]:
+        if self.shunned:
+            options = [each for each in options if (name, repr(each)) not in self.shunned] or [None]
+        if (want := self.wants.get(name)) is not None:
+            return [each for each in options if _is_as_wanted(each, want)] or options
+        if self.favoured and random.random() < _FAVOURED_SHARE:
+            return [each for each in options if self._is_favoured(name, each)] or options
+        return options
+
+    def _is_favoured(self, name: str, option: object) -> bool:
+        inside = re.findall(r"'(\w+_\w+)':", repr(option)) if isinstance(option, dict) else ()
+        return option is not None and not self.favoured.isdisjoint((name, *inside))
+
+
+def _is_as_wanted(option: object, want: bool | str) -> bool:
+    return bool(re.search(want, repr(option))) if isinstance(want, str) else bool(option) == want
 
 
 def first_settings(build: Build) -> Settings:
@@ -59,7 +88,12 @@ def as_deployed(build: Build) -> Settings:
 
 
 def draw_settings(
-    random: Random, build: Build, first: Profile, pinned: Settings, room: Room = "any"
+    random: Random,
+    build: Build,
+    first: Profile,
+    pinned: Settings,
+    room: Room = "any",
+    leaning: Leaning = Leaning(),  # noqa: B008
 ) -> Settings:
     """They are for the sync front, unless `build` lacks it.
 
@@ -72,9 +106,11 @@ def draw_settings(
 
     def draw(name: str, *options: object) -> object:
         """None leaves a setting to vLLM. Later draws go by the pinned value, if there is one."""
-        value = pinned.get(name, random.choice(options) if name in build.tunable else None)
+        value = pinned.get(name)
+        if name in build.tunable and name not in pinned:
+            value = random.choice(leaning.among(random, name, options))
         if value is not None:
-            settings[name] = value
+            settings[name] = None if value == NONE else value
         return value
 
     def seldom(name: str, *options: object) -> object:
@@ -148,7 +184,7 @@ def draw_settings(
         retains = any(type(cache) not in (Attention, ChunkedLocal) for cache in caches_of(first))
         if retains and not is_one_group:
             hit = block * max(group.block_size for group in first.groups) // first.block_size
-            draw("prefix_cache_retention_interval", None, None, None, hit, 2 * hit, 4 * hit)
+            draw("prefix_cache_retention_interval", None, None, None, NONE, hit, 2 * hit, 4 * hit)
         draw("enable_mamba_shared_prefix_checkpoint", None, True)
         if not policy and draw("cache_aware_admission_window", None, None, 2, 4):
             draw("cache_aware_admission_threshold", None, 0.0, 0.0)
@@ -158,7 +194,8 @@ def draw_settings(
     # A device's copies take their own time, so what it finds with them may not replay.
     may_offload = caching and build.backend != "gpu" and not has_worker_processes(pinned)
     may_offload = may_offload and "kv_transfer_config" not in pinned
-    if is_ample and not pinned.keys() & CONNECTOR_SETTINGS:
+    wants_other = leaning.wants.get("kv_offloading_size") is False
+    if is_ample and not (pinned.keys() & CONNECTOR_SETTINGS or wants_other):
         draw("kv_offloading_size", None, _AMPLE_GIB if may_offload else None)
     elif may_offload and draw("kv_offloading_size", *[None] * 4, random.choice(_OFFLOADING_GIB)):
         draw("kv_transfer_config", None, *[_offloading_options(random)] * 3)
@@ -176,7 +213,7 @@ def draw_settings(
         draw("max_async_kv_loads_per_step", 1, *[None] * 4)
 
     # A server keeps statistics. They slow a step down, and so only some engines do.
-    if build.has_core_process and draw("disable_log_stats", None, None, None, False) is False:
+    if build.has_core_process and draw("disable_log_stats", None, None, False) is False:
         if draw("kv_cache_metrics", None, True):
             draw("kv_cache_metrics_sample", 1.0)
         draw("enable_logging_iteration_details", None, True)
@@ -184,7 +221,7 @@ def draw_settings(
         if speculation:
             draw("per_request_spec_decode_metrics", None, "detailed")
     if build.has_core_process and caching:
-        seldom("kv_events_config", {"enable_kv_cache_events": True, "publisher": "null"})
+        draw("kv_events_config", *[None] * 3, {"enable_kv_cache_events": True, "publisher": "null"})
 
     if first.blocks and not pinned.get(EXTENSIBLE_CACHE):
         in_flight = budget * (depth if isinstance(depth, int) else 1)
@@ -206,32 +243,19 @@ def draw_settings(
         draw("max_cpu_loras", None, size("max_loras", 1, 2) + 1)
     if first.encoder_cache:
         draw("encoder_cache_size", None, block + 2, 2 * block, 3 * block)
-        if not caching:
+        draw("mm_processor_cache_gb", None, None, 0, *_IMAGE_CACHE_GIB)
+        if not caching or budget >= _LARGEST_IMAGE:
             draw("disable_chunked_mm_input", None, True)
     elif first.model_has_tokenizer:
         draw("skip_tokenizer_init", None, None, None, False)
         seldom("enable_prompt_embeds", True)
+    if settings.get("skip_tokenizer_init") is False:
+        draw("structured_outputs_config", None, None, {"backend": "guidance"})
+    for name, values in build.plain.settings.items():
+        share = _NEW_SHARE if name in build.plain.new else _PLAIN_SHARE
+        if random.random() < (_FAVOURED_SHARE if name in leaning.favoured else share):
+            draw(name, *(NONE if each is None else each for each in values))
     return {**settings, **pinned}
-
-
-def varied(
-    random: Random, build: Build, first: Profile, settings: Settings, pinned: Settings
-) -> Settings:
-    """With a slightly other pool or budget, or with some settings drawn again."""
-    sizes = sorted(settings.keys() & {"num_gpu_blocks_override", _BUDGET} - pinned.keys())
-    if (
-        sizes
-        and random.random() < 0.4
-        and isinstance(size := settings[name := random.choice(sizes)], int)
-    ):
-        # vLLM documents `max_num_scheduled_tokens` as at most the budget, and does not check it.
-        least = settings.get("max_num_scheduled_tokens") if name == _BUDGET else None
-        size += random.choice((-2, -1, -1, 1, 2))
-        return {**settings, name: max(least if isinstance(least, int) else 1, size)}
-    # The pool follows from the others, and the rest depend on one another.
-    kept = {name: value for name, value in settings.items() if name in _KEPT}
-    kept = {name: value for name, value in kept.items() if random.random() < 0.85}
-    return draw_settings(random, build, first, kept | pinned)
 
 
 def may_draw_connector(settings: Settings, backend: str) -> bool:

@@ -64,6 +64,16 @@ class ReusesId(NamedTuple):
     which: int  # a pick among the ended requests
 
 
+class Salted(NamedTuple):
+    salt: int
+
+
+class Asks(NamedTuple):
+    """For plain fields of vLLM's."""
+
+    params: str
+
+
 class NeverReads(NamedTuple):
     pass
 
@@ -82,6 +92,8 @@ Trait = (
     | Penalized
     | Children
     | ReusesId
+    | Salted
+    | Asks
     | NeverReads
     | HangsUp
     | None

@@ -1,38 +1,60 @@
 """vLLM's source, as far as the search follows it: its functions' lines, and what has changed."""
 
-from collections.abc import Collection, Iterable, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from difflib import SequenceMatcher
 from filecmp import cmp
 from functools import cache
 from inspect import CO_NEWLOCALS
 from pathlib import Path
+from typing import NamedTuple
 
 from conformance.findings.results import Coverage
 from conformance.patching.sources import nested_code
-from conformance.run.novelty import WATCHED, Branch, Novelty
+from conformance.run.line_tracer import WATCHED, Line
+
+# Where a request's state is handled. Models and kernels are most of vLLM, and are not.
+_FOLDERS = ("v1", "config", "lora", "multimodal", "renderers", "distributed/kv_transfer")
+_COMPARED = ("*.py", "distributed/kv_*.py", *(f"{folder}/**/*.py" for folder in _FOLDERS))
+# The condition that a changed line runs under is mostly among so many before it.
+_LINES_BEFORE = 5
 
 
-def changed_lines(root: str, base: str) -> dict[str, set[int]]:
-    """The lines of V1's functions that are new or differ, or that follow a deletion."""
-    changed: dict[str, set[int]] = {}
-    for path in sorted(Path(root, "v1").rglob("*.py")):
+class Changes(NamedTuple):
+    lines: Mapping[str, Collection[int]] = {}  # of functions: new, different or after a deletion
+    words: frozenset[str] = frozenset()  # in and just before all that has changed
+
+
+def changes(root: str, base: str) -> Changes:
+    changed, words = dict[str, set[int]](), set[str]()
+    for path in _files(Path(root)):
         old = Path(base, file := str(path.relative_to(root)))
         if old.exists() and cmp(path, old, shallow=False):
             continue
-        before = old.read_bytes().splitlines() if old.exists() else []
-        edits = SequenceMatcher(None, before, path.read_bytes().splitlines()).get_opcodes()
-        places = (range(at, max(end, at + 1)) for how, _, _, at, end in edits if how != "equal")
-        lines = {place + 1 for each in places for place in each}
+        before, now = (
+            old.read_bytes().splitlines() if old.exists() else [],
+            path.read_bytes().splitlines(),
+        )
+        lines = set[int]()
+        for how, was, was_end, at, end in SequenceMatcher(None, before, now).get_opcodes():
+            if how != "equal":
+                lines.update(range(at + 1, max(end, at + 1) + 1))
+                near = b" ".join(now[max(0, at - _LINES_BEFORE) : end] + before[was:was_end])
+                words.update(re.findall(r"\w+", near.decode(errors="replace")))
         if lines := lines & set().union(*_functions(path).values()):
             changed[file] = lines
-    return changed
+    return Changes(changed, frozenset(words))
+
+
+def _files(root: Path) -> Iterator[Path]:
+    for pattern in _COMPARED:
+        yield from sorted(root.glob(pattern))
 
 
 def coverage_of(
-    root: str, reached: Iterable[Novelty], changed: Mapping[str, Collection[int]]
+    root: str, run: Collection[Line], changed: Mapping[str, Collection[int]]
 ) -> dict[str, Coverage]:
     """For each function that is watched or has changed."""
-    run = {(each.file, each.target) for each in reached if isinstance(each, Branch)}
     places = (Path(root).glob(f"{at}**/*.py" if at.endswith("/") else at) for at in WATCHED)
     watched = {str(path.relative_to(root)) for paths in places for path in paths}
     found = {}

@@ -1,11 +1,12 @@
 """Strategies for the arguments of the machine's rules. Each shrinks toward the plainest."""
 
+from dataclasses import replace
 from itertools import cycle, product
 from typing import TypeVar, get_args
 
 from hypothesis import strategies as st
 
-from conformance.observation.calls import PAUSE_MODES
+from conformance.observation.calls import MEMORIES, PAUSE_MODES
 from conformance.observation.facts import CUMULATIVE, DELTA, FINAL
 from conformance.search.common_traits import Theme
 from conformance.search.routes import ROUTES
@@ -27,7 +28,7 @@ from conformance.search.shapes import (
     Stops,
     Trait,
 )
-from conformance.trace.ops import AT_ONCE, LATER, STRING, Pause
+from conformance.trace.ops import AT_ONCE, LATER, STRING, LoadAdapter, Pause
 
 _T = TypeVar("_T")
 
@@ -78,8 +79,16 @@ beginnings = among(
     *_BEGINNINGS * 2, *(each._replace(skips_cache=True) for each in _BEGINNINGS[::4])
 )
 manners = among(*(Manner(*each) for each in product((False, True), (False, False, True))))
-_CLEARINGS = ((False, False), (False, False), (True, False), (False, True))
-pauses = among(*(Pause(mode, *clearing) for clearing in _CLEARINGS for mode in PAUSE_MODES))
+_PAUSES = (
+    *(Pause(), Pause(generation=True), Pause(clear_cache=True)),
+    Pause(clear_cache=True, generation=True),
+    *(Pause(sleep=True, level=level) for level in range(3)),
+)
+pauses = among(*(replace(pause, mode=mode) for pause in _PAUSES for mode in PAUSE_MODES))
+first_wakes = among("", *MEMORIES)
+replacements = among(
+    *map(LoadAdapter, (1, 1, 2, 2), ("", "other", "adapter-1", "adapter-1"), (2, 0, 0, 1))
+)
 
 
 @st.composite

@@ -11,7 +11,8 @@ from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.releases.catalog import notes_on_age
 from conformance.report import text, traces, wording
 from conformance.run.model_choice import choose_model
-from conformance.search.search import Plan, Search
+from conformance.search.plan import Plan
+from conformance.search.search import Search
 from conformance.suite.options import Options
 from conformance.triage.baseline import Baseline
 from conformance.triage.known import Known

@@ -8,7 +8,13 @@ from itertools import chain, count, product
 from operator import attrgetter
 from string import ascii_lowercase
 
-from conformance.observation.calls import CALL_NAMES, AbortRequests, AddRequest, EngineCall
+from conformance.observation.calls import (
+    CALL_NAMES,
+    AbortRequests,
+    AddRequest,
+    EngineCall,
+    MethodCalled,
+)
 from conformance.observation.calls import STEP as STEP
 from conformance.observation.calls import Append as Append
 from conformance.observation.calls import Compile as Compile
@@ -25,7 +31,16 @@ from conformance.observation.calls import Resume as Resume
 from conformance.observation.calls import Step as Step
 from conformance.observation.calls import Transfer as Transfer
 from conformance.observation.calls import Wait as Wait
-from conformance.observation.facts import CUMULATIVE, Embeds, Image, Inset, RequestFacts
+from conformance.observation.facts import (
+    CUMULATIVE,
+    Embeds,
+    Image,
+    Inset,
+    RequestFacts,
+    decoded,
+    encoded,
+)
+from conformance.trace.surface import CALLS
 
 # Prompts stay clear of the special tokens, and inside the presets' vocabulary.
 _PROMPT_TOKENS = bytes(8 + byte % 248 for byte in range(256))
@@ -73,8 +88,10 @@ class Add:
     reports_hits: bool = False
     skips_cache: bool = False
     hash_tokens: int | None = None
+    params: str = ""  # as `facts.encoded`
 
     may_stop = False  # it is deaf to the end-of-text token
+    adapter_key = 0  # the ledger knows what was loaded
 
     @property
     def hangs_up(self) -> bool:
@@ -115,6 +132,10 @@ class Add:
         fitted = replace(self, prompt=length, prefix=prefix, images=images, embeds=embeds)
         ids = self.hash_ids[: -(-length // (self.hash_tokens or HASHED_TOKENS))]
         return replace(fitted, hash_ids=ids) if ids != self.hash_ids else fitted
+
+    def without_param(self, name: str) -> "Add":
+        rest = {key: value for key, value in decoded(self.params).items() if key != name}
+        return replace(self, params=encoded(rest))
 
     def continued_by(self, append: Append) -> "Add":
         """What that input asks for. With a limit of its own, it has no stop token."""
@@ -166,12 +187,17 @@ class AbortPrefill:
     id: str
 
 
+@dataclass(frozen=True)
+class CallMethod:
+    method: str
+
+
 Named = (
     Add | Abort | Read | Finish | Append | EndInput | Compile | Transfer | HandOver | AbortPrefill
 )
 OfPair = HandOver | StepPrefill | AbortPrefill | DelayMessages | DeliverMessages | Wait
 OfEngine = Step | ResetPrefixCache | Pause | Resume | LoadAdapter | RemoveAdapter | FailCopy
-Op = Named | OfPair | OfEngine
+Op = Named | OfPair | OfEngine | CallMethod
 
 OP_NAMES: dict[type[Op], str] = {
     Add: "add",
@@ -180,6 +206,7 @@ OP_NAMES: dict[type[Op], str] = {
     HandOver: "hand_over",
     StepPrefill: "step_prefill",
     AbortPrefill: "abort_prefill",
+    CallMethod: "call",
     **{kind: name for kind, name in CALL_NAMES.items() if issubclass(kind, Op)},
 }
 OPS = {name: kind for kind, name in OP_NAMES.items()}
@@ -192,6 +219,8 @@ def as_call(op: Op) -> EngineCall:
         return AddRequest(RequestFacts._make(_facts_of(op)))
     if type(op) is Abort:
         return AbortRequests((op.id,), op.hang_up, op.mid_step)
+    if type(op) is CallMethod:
+        return MethodCalled(op.method, CALLS[op.method].may_refuse, CALLS[op.method].discards)
     return op  # type: ignore[return-value]
 
 

@@ -3,30 +3,37 @@
 from collections.abc import Callable, Collection
 from dataclasses import MISSING, fields
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
 from conformance.errors import BadInput, shown
-from conformance.observation.calls import PAUSE_MODES
-from conformance.observation.facts import FINAL, OUTPUT_KINDS, Embeds, Image, Inset
+from conformance.observation.calls import MEMORIES, PAUSE_MODES
+from conformance.observation.facts import (
+    OUTPUT_KINDS,
+    Embeds,
+    Image,
+    Inset,
+    encoded,
+)
 from conformance.trace import document, values
+from conformance.trace.contradictions import refuse_contradictions
 from conformance.trace.model import BACKENDS, FORMAT, FRONTS, Expect, Trace
 from conformance.trace.ops import (
     LOADS,
     OPS,
     STOP_KINDS,
-    STRING,
     Add,
     Append,
     LoadAdapter,
     Op,
+    Pause,
     Prefix,
     RemoveAdapter,
     Step,
     StepPrefill,
     Wait,
 )
-from conformance.trace.settings import parse_settings
+from conformance.trace.settings import parse_settings, plain_value
+from conformance.trace.surface import CALLS, REQUEST_FIELDS
 
 MAX_OPERATIONS = 100_000
 MAX_LENGTH = 1_000_000
@@ -91,37 +98,9 @@ def read_op(entry: object) -> Op:
         refuse_contradictions(op)
     if isinstance(op, LoadAdapter | RemoveAdapter) and not op.adapter:
         raise BadInput("adapters are numbered from 1")
+    if isinstance(op, Pause) and (op.generation if op.sleep else op.level != 1):
+        raise BadInput("level is for a sleep, and generation for a pause that is no sleep")
     return op
-
-
-def refuse_contradictions(add: Add) -> None:
-    if add.prefix and add.prefix.tokens > add.prompt:
-        raise BadInput(f"a prefix of {add.prefix.tokens} does not fit a prompt of {add.prompt}")
-    if add.images and add.embeds:
-        raise BadInput("a request with images cannot have embeds")
-    inset = "image" if add.images else "run of embeddings"
-    for before, after in pairwise(add.insets):
-        if after.at < before.end:
-            raise BadInput(f"the {inset} at {after.at} overlaps the one at {before.at}")
-    if add.insets and (last := add.insets[-1]).end > add.prompt:
-        raise BadInput(f"the {inset} at {last.at} does not fit a prompt of {add.prompt}")
-    if add.stop_after and (add.grammar or add.penalties):
-        what = "a grammar" if add.grammar else "penalties"
-        raise BadInput(f"a request with {what} cannot have stop_after")
-    not_for_sessions = {
-        "n above 1": add.n > 1,
-        "only a final output": add.outputs == FINAL,
-        "images": add.images,
-        "embeds": add.embeds,
-        "a stop string": add.stop_on == STRING,
-        "a grammar": add.grammar,
-        "skips_cache": add.skips_cache,
-    }
-    for what, has_it in not_for_sessions.items() if add.resumable else ():
-        if has_it:
-            raise BadInput(f"a resumable request cannot have {what}")
-    if add.prefill and (add.n > 1 or add.insets):
-        raise BadInput("a request with prefill = true cannot have n above 1, images or embeds")
 
 
 def _insets(kind: type[Inset], given: object) -> tuple[Inset, ...]:
@@ -133,6 +112,19 @@ def _insets(kind: type[Inset], given: object) -> tuple[Inset, ...]:
 def _prefix(given: object) -> Prefix:
     parsers: dict[str, Callable[[object], object]] = {"of": values.request_id, "tokens": _length}
     return Prefix(**document.parsed(given, parsers, required=parsers))
+
+
+def _params(given: object) -> str:
+    params = {}
+    for name, value in values.table(given).items():
+        with values.at(name):
+            if name in REQUEST_FIELDS.by_hand:
+                raise BadInput("this is set by the request's other fields")
+            params[name] = plain_value(value)
+    try:
+        return encoded(params)
+    except TypeError:
+        raise BadInput("expected numbers, flags, text, lists and tables") from None
 
 
 def _length(value: object) -> int:
@@ -176,6 +168,13 @@ _FIELDS: dict[str, Callable[[object], object]] = {
     "fails": values.flag,
     "clear_cache": values.flag,
     "sleep": values.flag,
+    "level": lambda value: values.whole(value, 0, 2),
+    **dict.fromkeys(("generation", "lasting"), values.flag),
+    "only": lambda value: values.choice(value, "part of memory", MEMORIES),
+    "name": values.request_id,
+    "weights": _positive,
+    "method": lambda value: values.choice(value, "method", CALLS),
+    "params": _params,
     "times": _positive,
     **dict.fromkeys(("force", "offloaded", "reads", "hold", "hang_up", "mid_step"), values.flag),
 }

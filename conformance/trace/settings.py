@@ -1,15 +1,14 @@
 """Engine settings: vLLM's `EngineArgs` names, checked without loading vLLM."""
 
 import json
-import tomllib
 from collections.abc import Collection
-from functools import cache
-from pathlib import Path
 
 from conformance.errors import BadInput, shown, unknown
 from conformance.trace import values
 from conformance.trace.model import Settings
+from conformance.trace.surface import TYPES
 
+NONE = "None"  # TOML has no null, so it is spelled as on vLLM's command line
 _CHOICES = {
     "scheduling_policy": ("fcfs", "priority"),
     "preemption_mode": ("recompute", "swap"),
@@ -28,21 +27,14 @@ _AT_LEAST = {
 }
 
 
-@cache
-def _types() -> dict[str, str]:
-    """The type of each setting that any supported release has."""
-    by_type = tomllib.loads(Path(__file__).with_name("engine_args.toml").read_text())
-    return {name: kind for kind, names in by_type.items() for name in names.split()}
-
-
 def parse_settings(given: object, also: Collection[str] = ()) -> Settings:
     """Check a table of settings. `also` names those that only the vLLM under test has."""
     settings: Settings = {}
     for name, value in values.table(given).items():
         if name == "model":
             raise BadInput("give the model with --model, or as the trace's own `model` key")
-        if name not in _types() and name not in also:
-            raise BadInput(unknown("engine setting", name, {*_types(), *also}))
+        if name not in TYPES and name not in also:
+            raise BadInput(unknown("engine setting", name, {*TYPES, *also}))
         with values.at(name):
             settings[name] = _typed(name, value)
     return settings
@@ -65,21 +57,29 @@ def parse_assignments(assignments: list[str], also: Collection[str] = ()) -> Set
 def _typed(name: str, value: object) -> object:
     if name in _CHOICES:
         return values.choice(value, "value", _CHOICES[name])
-    kind = _types().get(name)
+    kind = TYPES.get(name)
+    if value is None or (isinstance(value, str) and value.strip() == NONE):
+        return None
     if kind == "int" or name in _AT_LEAST:
         return values.whole(value, _AT_LEAST.get(name))
     if kind == "bool":
         return values.flag(value)
     if kind == "str":
         return values.text(value)
-    plain = _unquoted(value.strip()) if isinstance(value, str) else value
+    plain = plain_value(value)
     if kind == "float" and type(plain) not in (int, float):
         raise BadInput(f"expected a number, got {shown(value)}")
     _refuse_nulls(plain)
     return plain
 
 
+def plain_value(value: object) -> object:
+    return _unquoted(value.strip()) if isinstance(value, str) else value
+
+
 def _unquoted(spelled: str) -> object:
+    if spelled == NONE:
+        return None
     if spelled.lower() in ("true", "false"):
         return spelled.lower() == "true"
     for number in (int, float):
@@ -92,7 +92,7 @@ def _unquoted(spelled: str) -> object:
 
 def _refuse_nulls(value: object) -> None:
     if value is None:
-        raise BadInput("a trace cannot hold null; leave that key out")
+        raise BadInput("a trace cannot hold null inside a setting; leave that key out")
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             _refuse_nulls(item)

@@ -4,9 +4,10 @@ from dataclasses import asdict, fields
 
 import tomli_w
 
-from conformance.observation.facts import Inset
+from conformance.observation.facts import Inset, decoded
 from conformance.trace.model import FORMAT, Trace
 from conformance.trace.ops import OP_NAMES, Op, Prefix
+from conformance.trace.settings import NONE
 
 
 def dumps(trace: Trace) -> str:
@@ -22,7 +23,8 @@ def dumps(trace: Trace) -> str:
     )
     if len(expect.get("vllm", ())) == 1:
         expect["vllm"] = expect["vllm"][0]
-    tables = {"engine": trace.engine, "expect": expect}
+    engine = {name: NONE if value is None else value for name, value in trace.engine.items()}
+    tables = {"engine": engine, "expect": expect}
     parts = [
         tomli_w.dumps({key: value for key, value in head.items() if value is not None}),
         "ops = [\n" + "".join(f"  {_inline(op)},\n" for op in trace.ops) + "]\n",
@@ -38,6 +40,8 @@ def _inline(item: Op | Prefix | Inset) -> str:
         value = getattr(item, field.name)
         if isinstance(value, Prefix):
             pairs.append(f"{field.name} = {_inline(value)}")
+        elif value and field.name == "params":
+            pairs.append(f"params = {_spelled(decoded(value))}")
         elif value and field.name == "hash_ids":
             pairs.append(f"{field.name} = {list(value)}")
         elif value and isinstance(value, tuple):
@@ -45,3 +49,16 @@ def _inline(item: Op | Prefix | Inset) -> str:
         elif value != field.default:
             pairs.append(tomli_w.dumps({field.name: value}).rstrip("\n"))
     return f"{{ {', '.join(pairs)} }}"
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, dict):
+        pairs = (f"{_key(key)} = {_spelled(item)}" for key, item in value.items())
+        return f"{{ {', '.join(pairs)} }}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_spelled, value))}]"
+    return tomli_w.dumps({"x": NONE if value is None else value}).removeprefix("x = ").rstrip("\n")
+
+
+def _key(key: str) -> str:
+    return tomli_w.dumps({key: 0}).removesuffix(" = 0\n")

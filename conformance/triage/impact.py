@@ -13,7 +13,8 @@ from conformance.observation.profile import Feature
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run import in_engine_server
 from conformance.run.budget import Budget
-from conformance.run.remote import RemoteRun, run_alone
+from conformance.run.experiments import run_alone
+from conformance.run.remote import RemoteRun
 from conformance.run.replay import CANNOT_RUN, start_for
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, Compile, Finish, Op, Read, ResetPrefixCache, Step
@@ -23,6 +24,8 @@ from conformance.triage.needs import PRESSURE, SIZES, still_shows
 _HARMS: dict[str, Harm] = {
     "state-provenance": "wrong output",
     "output-isolation": "wrong output",
+    "setting-neutrality": "wrong output",
+    "returns-to-rest": "leak",
     "no-crash": "crash",
     "progress": "stall",
     "slot-count": "leak",
@@ -32,6 +35,7 @@ _HARMS: dict[str, Harm] = {
 }
 _HARMS_BY_KIND: dict[str, Harm] = {
     "wrong-token": "wrong output",
+    "wrong-logprobs": "wrong output",
     "wrong-vectors": "wrong output",
     "never-reported": "stall",
     "raised": "crash",
@@ -40,7 +44,7 @@ _RESET = "reset_prefix_cache"
 _MOST_CROWDING = 200
 OF_THE_MODEL = {*SIZES, "hf_overrides", "runner", "enable_prompt_embeds"}
 # vLLM's server has these only among its development routes.
-_OF_ADMINISTRATORS = {_RESET, "pause", "resume"}
+_OF_ADMINISTRATORS = {_RESET, "pause", "resume", "call"}
 _OF_SESSIONS = {"add.resumable", "append"}
 # What a connector does, which no client decides.
 _OF_ANOTHER_PARTY = {"add.remote", "add.unsure", "add.sends", "transfer", "fail_copy"}
@@ -151,9 +155,9 @@ def logprob_shift(engine: SupervisedEngine, trace: Trace) -> float | None:
         plain = {**kept, "enable_prefix_caching": False}
         start_for(engine, replace(trace, front="sync", engine=plain))
         shifts = [
-            output_isolation.greatest_shift(request.output, alone)
-            for add, request in requests
-            if (alone := run_alone(engine, add, request.prompt)[0])
+            output_isolation.greatest_shift(each.request.output, alone)
+            for each in requests
+            if (alone := run_alone(engine, each)[0])
         ]
         return round(max(shifts), 4) if shifts else None
     return None

@@ -1,7 +1,8 @@
 """What a finding needs: take each setting and each sort of operation away, and replay.
 
 A trace's traits are spelled `scheduling_policy=priority`, `kv_offloading_size`, `abort`, `add.n`,
-`connector`, `async front` and `pool pressure`. Fixtures store them, so the spellings stay.
+`add.params.logprobs`, `connector`, `async front` and `pool pressure`. Fixtures store them, so the
+spellings stay.
 """
 
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ from typing import Any
 
 from conformance.check.violations import Signature
 from conformance.drive.observable import CONNECTOR_SETTINGS
+from conformance.observation.facts import decoded
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.budget import Budget
 from conformance.run.replay import CANNOT_RUN, shows
@@ -61,7 +63,7 @@ def _of_settings(settings: Settings) -> Iterator[tuple[str, Settings]]:
 
 def _spelled(name: str, value: object) -> str:
     """A choice is part of the trait, and an amount is not."""
-    return f"{name}={str(value).lower()}" if isinstance(value, bool | str) else name
+    return f"{name}={str(value).lower()}" if isinstance(value, bool | str | None) else name
 
 
 def _with_pauses(ops: tuple[Op, ...]) -> dict[str, tuple[Op, ...]]:
@@ -70,7 +72,10 @@ def _with_pauses(ops: tuple[Op, ...]) -> dict[str, tuple[Op, ...]]:
     if any(isinstance(op, Pause) and op.clears for op in ops):
         for trait in ("reset_prefix_cache", "reset_prefix_cache.force"):
             rest = found.get(trait, ops)
-            found[trait] = tuple(Pause(op.mode) if isinstance(op, Pause) else op for op in rest)
+            found[trait] = tuple(
+                Pause(op.mode, generation=op.generation) if isinstance(op, Pause) else op
+                for op in rest
+            )
     return found
 
 
@@ -81,13 +86,18 @@ def _of_operations(ops: tuple[Op, ...]) -> Iterator[tuple[str, tuple[Op, ...]]]:
         own = [(place, op) for place, op in enumerate(ops) if type(op) is kind]
         for field in fields(kind):
             name, plain = field.name, field.default
-            if name not in _REPEATS and isinstance(plain, int | str | tuple | None):
+            if name not in (*_REPEATS, "params") and isinstance(plain, int | str | tuple | None):
                 change: dict[str, Any] = {name: plain}
                 without = {
                     at: replace(op, **change) for at, op in own if getattr(op, name) != plain
                 }
                 if without:
                     yield f"{OP_NAMES[kind]}.{name}", tuple(map(without.get, count(), ops))
+    for name in dict.fromkeys(key for op in ops if type(op) is Add for key in decoded(op.params)):
+        yield (
+            f"add.params.{name}",
+            tuple(op.without_param(name) if type(op) is Add else op for op in ops),
+        )
 
 
 def still_shows(

@@ -102,7 +102,7 @@ def _tried(engine: SupervisedEngine, effect: Effect, trace: Trace) -> _Trial:
         trace = replace(trace, ops=effect.operations(engine.profile))
         run = RemoteRun(engine)
         run.play(trace.ops)
-        run.drain(effect.compares_outputs)
+        run.drain(effect.experiments)
     except CRASHES as crash:
         return _Trial(trace, errors=(sighting_of(crash),))
     except CANNOT_RUN as error:

@@ -7,7 +7,6 @@ from conformance.findings.results import Finding, Replay, Result
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.trace.model import Trace
 from conformance.triage.baseline import Baseline
-from conformance.triage.costs import can_compare, costlier_than
 from conformance.triage.evidence import Judge, needs_of_fixture
 from conformance.triage.impact import impact_of_fixture, weigh
 from conformance.triage.known import Known
@@ -77,14 +76,6 @@ def of_refusal(
     result = Result(engine.build.version, engine.build.backend, engine.setup.model, [finding])
     result.baseline, result.notes = baseline.version, engine.notes
     return Replay(trace, result, (), {})
-
-
-def compare_costs(baseline: Baseline, engine: SupervisedEngine, done: Replay, known: Known) -> None:
-    result, trace = done.result, done.trace
-    is_clean = can_compare(engine.build, trace) and not (result.findings or result.fixed)
-    if is_clean and (finding := costlier_than(baseline, engine, trace)):
-        finding.known_as = known.accepted.get(finding.signature)
-        result.findings.append(finding)
 
 
 def _copy_to_followers(result: Result) -> None:

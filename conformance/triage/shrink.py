@@ -1,12 +1,14 @@
 """Shrink a finding's trace: operations first, then settings, within a budget of work."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
+from typing import Generic, TypeVar
 
 from conformance.check.invariants import no_crash
-from conformance.findings.results import Finding
+from conformance.findings.results import Difference, Finding
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run import timeline
 from conformance.run.budget import Budget
@@ -28,6 +30,7 @@ from conformance.triage.needs import SIZES, without_setting
 NOT_AGAIN = "did not show again when its trace was replayed"
 # A further requirement on a shrunk trace, such as that the baseline passes it.
 Condition = Callable[[Trace], bool]
+_Subject = TypeVar("_Subject", Finding, Difference)
 
 
 class _OutOfBudget(Exception):
@@ -49,7 +52,7 @@ def shrink(
     """
     if not seconds:
         return []
-    shrinker = Shrinker(engine, finding, seconds, condition)
+    shrinker = _FindingShrinker(engine, finding, seconds, condition)
     if not shrinker.adopts(replace(finding.trace, ops=shrink_passes.merged(finding.trace.ops))):
         finding.confirmation = NOT_AGAIN
     else:
@@ -59,19 +62,15 @@ def shrink(
     return [] if no_crash.is_loss(finding.signature) else shrinker.losses
 
 
-class Shrinker:
-    def __init__(
-        self,
-        engine: SupervisedEngine,
-        finding: Finding,
-        seconds: float,
-        condition: Condition | None = None,
-    ) -> None:
-        self._engine, self._finding, self._budget = engine, finding, Budget(engine, seconds)
-        self._meets_condition = condition or (lambda _: True)
+class Shrinker(ABC, Generic[_Subject]):
+    def __init__(self, engine: SupervisedEngine, subject: _Subject, seconds: float) -> None:
+        self._subject: _Subject = subject
+        self._engine, self._budget = engine, Budget(engine, seconds)
         self._tried: set[str] = set()
-        self.shows_at = -1  # the transition, in the finding's trace
-        self.losses: list[tuple[Sighting, Trace]] = []
+
+    @abstractmethod
+    def adopts(self, trace: Trace, drains: bool = False) -> bool:
+        """Whether this trace shows it too, in which case it becomes the subject's."""
 
     def shrink(self, pinned: Settings, halves: bool = False) -> None:
         with suppress(_OutOfBudget):
@@ -82,8 +81,9 @@ class Shrinker:
                 pass
 
     def _shrink_ops(self) -> bool:
-        finding, at_start = self._finding, self._finding.trace
-        self._improves_to(shrink_passes.only_about(at_start.ops, finding.violation.requests))
+        finding, at_start = self._subject, self._subject.trace
+        if isinstance(finding, Finding):
+            self._improves_to(shrink_passes.only_about(at_start.ops, finding.violation.requests))
         while True:
             before = finding.trace
             for variants in shrink_passes.PASSES:
@@ -97,24 +97,24 @@ class Shrinker:
                 return before != at_start
 
     def _improves_to(self, ops: shrink_passes.Ops) -> bool:
-        trace = self._finding.trace
+        trace = self._subject.trace
         shorter = replace(trace, ops=shrink_passes.merged(ops))
-        return self._improves(shorter) and self._finding.trace != trace
+        return self._improves(shorter) and self._subject.trace != trace
 
     def _halve(self) -> None:
-        while any(self._improves(half, drains=True) for half in halved(self._finding.trace)):
+        while any(self._improves(half, drains=True) for half in halved(self._subject.trace)):
             pass
 
     def _shrink_settings(self, pinned: Settings) -> bool:
-        before = self._finding.trace
+        before = self._subject.trace
         for name in before.engine:
             if name not in pinned:
                 any(map(self._improves, self._plainer_engines(name)))
-        self._improves(replace(self._finding.trace, front="sync"))
-        return self._finding.trace != before
+        self._improves(replace(self._subject.trace, front="sync"))
+        return self._subject.trace != before
 
     def _plainer_engines(self, name: str) -> Iterator[Trace]:
-        trace = self._finding.trace
+        trace = self._subject.trace
         if name not in SIZES:
             yield replace(trace, engine=without_setting(trace.engine, name))
         elif name == "max_num_seqs" and isinstance(batch := trace.engine[name], int):
@@ -128,9 +128,22 @@ class Shrinker:
             raise _OutOfBudget
         return self.adopts(trace, drains)
 
+
+class _FindingShrinker(Shrinker[Finding]):
+    def __init__(
+        self,
+        engine: SupervisedEngine,
+        finding: Finding,
+        seconds: float,
+        condition: Condition | None,
+    ) -> None:
+        super().__init__(engine, finding, seconds)
+        self._meets_condition = condition or (lambda _: True)
+        self.shows_at = -1  # the transition, in the finding's trace
+        self.losses: list[tuple[Sighting, Trace]] = []
+
     def adopts(self, trace: Trace, drains: bool = False) -> bool:
-        """Whether this trace shows the finding too, in which case it becomes the finding's."""
-        finding = self._finding
+        finding = self._subject
         self._tried.add(repr(trace))
         try:
             start_for(self._engine, trace)
@@ -140,7 +153,7 @@ class Shrinker:
             run.play(trace.ops, until=finding.signature)
             # If the finding showed without a drain, a shrunk trace must not need one.
             if (drains or finding.needs_drain) and finding.signature not in run.sightings:
-                run.drain(compare_outputs=finding.signature.invariant == "output-isolation")
+                run.drain({finding.signature.invariant})
         except CRASHES as crash:
             seen = sighting_of(crash)
             is_it = seen.violation.signature == finding.signature and self._meets_condition(trace)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import MISSING, fields, replace
 from typing import Any
 
+from conformance.observation.facts import decoded
 from conformance.trace.ops import Add, Finish, Named, Op, Step, fresh_ids, renamed
 
 Ops = tuple[Op, ...]
@@ -88,6 +89,7 @@ def _plainer_ops(op: Op) -> Iterator[Op]:
             plainer = replace(op, **{field.name: small})  # type: ignore[arg-type]
             yield plainer.with_prompt(plainer.prompt) if isinstance(plainer, Add) else plainer
     if isinstance(op, Add):
+        yield from (op.without_param(name) for name in decoded(op.params))
         for place, inset in enumerate(insets := op.insets):
             smaller = ((replace(inset, tokens=tokens),) for tokens in _smaller(inset.tokens))
             for other in ((), *smaller):

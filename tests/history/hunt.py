@@ -7,12 +7,12 @@ from collections import Counter
 from math import inf
 from pathlib import Path
 
-from conformance.errors import EngineError
-from conformance.search.search import Plan, Search
+from conformance.search.plan import Plan
+from conformance.search.search import Search
 from conformance.triage.evidence import Judge
 from conformance.triage.known import known_for
 from conformance.triage.needs import still_shows
-from tests.history import RELEASE
+from tests.history import RELEASE, fixes
 
 _UNDO = Path(__file__).with_name("undo.py")
 # How often one signature is traced in vain before it is let be.
@@ -24,19 +24,20 @@ def undo(engine, names):
 
 
 def batches(engine, names):
-    """Each has undoings that apply together."""
-    try:
-        undo(engine, names)
-    except EngineError:
-        *together, _ = names
-        first, *others = batches(engine, together) if together else [[]]
-        try:
-            undo(engine, [*first, names[-1]])
-        except EngineError:
-            rest = [name for batch in others for name in batch]
-            return [first, *batches(engine, [*rest, names[-1]])]
-        return [[*first, names[-1]], *others]
-    return [names]
+    """Each has undoings that apply together. One in a module that cannot be imported is in none."""
+    found = [[]]
+    with engine.throwaway():
+        for name in names:
+            for batch in (*found, []):
+                if not engine.fix(tuple(edit for each in (*batch, name) for edit in _edits(each))):
+                    found += [] if batch in found else [batch]
+                    batch.append(name)
+                    break
+    return found
+
+
+def _edits(name):
+    return fixes()[name].undoing
 
 
 def culprits(engine, names, shows):

@@ -1,6 +1,6 @@
 """Run in the engine's process: undo the fixes that ARGUMENT names, with commas between.
 
-    VLLM_CONFORMANCE_PATCH=tests/history/undo.py::NAME vllm-conformance fuzz --vllm 0.36.0
+VLLM_CONFORMANCE_PATCH=tests/history/undo.py::NAME vllm-conformance fuzz --vllm 0.36.0
 """
 
 import sys

@@ -26,7 +26,8 @@ from conformance.probes.stand_in_errors import breach
 
 _LONGEST_STEPS = 3
 _now = SimpleNamespace(step=0, stream=None, is_instant=False)
-failing: set[bool] = set()  # the next store, with False, and the next load, with True
+# The next store, under False, and the next load, under True: whether the later ones fail too.
+failing: dict[bool, bool] = {}
 _storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -118,7 +119,8 @@ def _create_worker(spec: Any, kv_caches: Any) -> Any:
 
 def start_unless_failing(loads: bool, *arguments: Any, **options: object) -> None:
     if loads in failing:
-        failing.remove(loads)
+        if not failing[loads]:
+            del failing[loads]
         raise RuntimeError("the trace has made this copy fail")
     start_copy(*arguments, **options)
 

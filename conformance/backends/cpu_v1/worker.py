@@ -92,8 +92,8 @@ class StandInWorker(Worker):
         transfers.next_step()
         return super().execute_model(scheduler_output)
 
-    def fail_next_copy(self, loads: bool) -> None:
-        transfers.failing.add(loads)
+    def fail_next_copy(self, loads: bool, lasting: bool) -> None:
+        transfers.failing[loads] = lasting or transfers.failing.get(loads, False)
 
     def fail_no_copy(self) -> None:
         transfers.failing.clear()
@@ -103,6 +103,9 @@ class StandInWorker(Worker):
         with torch.inference_mode():
             for cache in self.model_runner.kv_caches:
                 cache.zero_()
+
+    def discard(self, tags: object) -> None:
+        self.sleep()
 
     def wake_up(self, tags: object = None) -> None:
         """No memory has to be mapped again."""

@@ -16,6 +16,7 @@ from vllm.v1.outputs import (
 )
 
 from conformance.backends.cpu_v1 import block_copies
+from conformance.backends.sim import logprobs
 from conformance.observation.tokens import GrowingHash, MadeUpTokens
 from conformance.probes.names import has
 from conformance.probes.stand_in_errors import breach
@@ -31,6 +32,13 @@ class _Sequence:
             prompt += new.prompt_embeds_offset
         self._generated = len(tokens) - prompt
         self._bias, self._min_tokens = params.logit_bias, params.min_tokens
+        self.logprobs, self.prompt_logprobs = params.num_logprobs, params.prompt_logprobs
+        # The real runner scores what it computes of a prompt, and only before the first token.
+        self.scored = []
+        if self.prompt_logprobs is not None and not self._generated:
+            has_start = has("SamplingParams.prompt_logprob_start")
+            start = max(new.num_computed_tokens, (has_start and params.prompt_logprob_start) or 0)
+            self.scored = tokens[start + 1 :]
         self._tokens = MadeUpTokens(params.seed or 0, tokens)
         self._for_drafts = GrowingHash(tokens) if has_drafts else None
 
@@ -103,6 +111,7 @@ class SimRunner:
         self._varies_drafts = bool(drafting and drafting.num_speculative_tokens_per_batch_size)
         self._pools = vllm_config.model_config.runner_type == "pooling"
         self._new: set[str] = set()
+        self._scoring: set[int] = set()  # the rows that ask for any logprobs
         self._sequences: dict[int, Any] = {}
         self._batch: dict[str, tuple[int, int]] = {}  # where each request's work ends, and drafts
 
@@ -148,9 +157,22 @@ class SimRunner:
 
     def sample_tokens(self, grammars: Any) -> Any:
         masks = self._first_masks(grammars) if grammars else {}
-        return self._output(
-            sampled_token_ids=[self._sample(name, masks.get(name)) for name in self._batch]
-        )
+        sampled = [self._sample(name, masks.get(name)) for name in self._batch]
+        scores = self._scores(sampled) if self._scoring else {}
+        return self._output(sampled_token_ids=sampled, **scores)
+
+    def _scores(self, sampled: list[list[int]]) -> dict[str, object]:
+        batch = {
+            name: self._sequences[self.req_states.req_id_to_index[name]] for name in self._batch
+        }
+        of_prompts = {}
+        for (name, sequence), tokens in zip(batch.items(), sampled, strict=True):
+            if tokens and sequence.scored:
+                of_prompts[name] = logprobs.of_prompt(sequence.scored, sequence.prompt_logprobs)
+                sequence.scored = []
+        asked = [each.logprobs for each in batch.values() if each.logprobs is not None]
+        of_sampled = logprobs.of_sampled(sampled, max(asked)) if asked else None
+        return {"logprobs": of_sampled, "prompt_logprobs_dict": of_prompts}
 
     def _output(self, **results: object) -> Any:
         names = list(self._batch)
@@ -177,14 +199,19 @@ class SimRunner:
             )
         row = rows.req_id_to_index[new.req_id] = rows.free_indices.pop()
         rows.index_to_req_id[row] = new.req_id
-        has_drafts = bool(self._draft_length)
-        self._sequences[row] = _Pooled(new) if self._pools else _Sequence(new, has_drafts)
+        if self._pools:
+            self._sequences[row] = _Pooled(new)
+            return
+        sequence = self._sequences[row] = _Sequence(new, bool(self._draft_length))
+        if sequence.scored or sequence.logprobs is not None:
+            self._scoring.add(row)
 
     def _remove_request(self, name: str) -> None:
         rows = self.req_states
         if (row := rows.req_id_to_index.pop(name, None)) is not None:
             del rows.index_to_req_id[row], self._sequences[row]
             rows.free_indices.append(row)
+            self._scoring.discard(row)
 
     def _first_masks(self, grammars: Any) -> dict[str, Any]:
         """Each request has a row for each of its drafts, or for as many as any may have."""

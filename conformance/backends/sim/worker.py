@@ -51,6 +51,12 @@ class SimWorker(StandInWorker):
     def remove_lora(self, lora_id: int) -> bool:
         return True
 
+    def pin_lora(self, lora_id: int) -> bool:
+        return True
+
+    def list_loras(self) -> set[int]:
+        return set()
+
     def reset_mm_cache(self) -> None:
         """No encoder runs."""
 

@@ -12,23 +12,44 @@ keeps what it has computed for each multiple of a retention interval. `num_cache
 request's first hit. A request that asks to skip the cache has none. All are warnings: they change
 no token.
 
-Not checked: with MTP, EAGLE or a connector, all but the prompt that begins with another, and with a
-head before 0.34.0 that too; answers with a sliding window, or with Mamba before 0.35.0; loads with
-options such as `store_threshold`, or once a copy may fail; sessions, images, embeddings and pooling
-by token; and which other states a Mamba or windowed group chooses to cache or to evict.
+With MTP, EAGLE or a connector, only the prompt that begins with another is modelled. For the rest
+the trace runs again on a plainer engine. Requests that come one at a time, before any eviction, hit
+as much with a connector as without it, and with a head at most one block less. So do they with a
+window that retains every block, beside an engine that takes all layers for full attention. A search
+does this for the first example of an engine with an ample pool.
+
+Not checked: a head before 0.34.0; answers with a window that retains less, or with Mamba before
+0.35.0; loads with options such as `store_threshold`, or once a copy may fail; sessions, images,
+embeddings and pooling by token; and which other states a Mamba or windowed group caches or evicts.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from math import lcm
 
 from conformance.check.ledger import Ledger
 from conformance.check.registry import on_snapshot
 from conformance.check.requests import Call
 from conformance.check.violations import Signature, Violation
 from conformance.observation.events import Output
-from conformance.observation.profile import Feature
+from conformance.observation.profile import Feature, Profile
 from conformance.observation.snapshot import Snapshot
 
 NEEDS = (Feature.PROVENANCE,)
+HEAD = "the draft head"
+
+
+def compare(
+    profile: Profile, hits: Mapping[str, int], plain: Mapping[str, int], without: str
+) -> Iterator[Violation]:
+    block = lcm(*(group.block_size for group in profile.groups))
+    for label in filter(plain.__contains__, hits):
+        if hits[label] < (plain[label] // block - (without == HEAD)) * block:
+            yield Violation(
+                Signature("cache-reuse", "lost-hit", f"beside an engine without {without}"),
+                f'"{label}" hit {hits[label]} tokens, and {plain[label]} without {without}',
+                (label,),
+                severity="warning",
+            )
 
 
 def _is_miscounted(ledger: Ledger, call: Call, output: Output) -> bool:

@@ -3,7 +3,9 @@
 An input is illegal if it is empty, or with its first token would pass the model's length. It
 may be refused with an exception, or be accepted and then ended without running, as V0 does.
 Nor may more input take a session past that length, or a batch have no real token for a request,
-or more adapters than fit. An engine starts, or vLLM refuses its settings on purpose.
+or more adapters than fit, or run while the engine sleeps. An engine starts, or vLLM refuses its
+settings on purpose. It may also refuse, with a reason and no change of state, a request that has
+plain fields, or that comes under a limit on the queue, a pause of generation or a new setting.
 
 What fails in a step in which a connector broke its contract is put down to that.
 """
@@ -25,10 +27,8 @@ from conformance.observation.snapshot import Snapshot
 def check(ledger: Ledger) -> Iterator[Violation]:
     last = ledger.last
     yield from _impossible_work(ledger)
-    if failure := last.failure:
-        is_refusal = not last.legal and failure.how == "exception" and last.is_silent
-        if not (is_refusal or any(connector_contract.check(ledger))):
-            yield in_transition(last.at_fault, failure, *causes.of_crash(ledger))
+    if (failure := last.failure) and not (last.is_refusal or any(connector_contract.check(ledger))):
+        yield in_transition(last.at_fault, failure, *causes.of_crash(ledger))
 
 
 def in_transition(
@@ -78,7 +78,7 @@ def _what_it_did(failure: Failed) -> str:
 @on_snapshot(order=20)
 def check_refusal(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     last = ledger.last
-    if last.failure and not last.legal and not seen.is_as(last.before):
+    if last.failure and (last.may_be_refused or not last.legal) and not seen.is_as(last.before):
         op = CALL_NAMES[type(last.op)]
         yield Violation(
             Signature("no-crash", "refusal-changed-state", f"{op}: {last.failure.where}"),
@@ -98,6 +98,11 @@ def _too_many_adapters(ledger: Ledger) -> Iterator[Violation]:
 
 
 def _impossible_work(ledger: Ledger) -> Iterator[Violation]:
+    if ledger.asleep and ledger.last.ran and not (ledger.clearing or ledger.last.has_cleared):
+        yield Violation(
+            Signature("no-crash", "impossible-batch", "step: the engine is asleep"),
+            f"the model was run without its {' and '.join(sorted(ledger.asleep))}",
+        )
     if ledger.profile.max_adapters:
         yield from _too_many_adapters(ledger)
     if (encoding := ledger.last.encoding) and encoding.encoded > ledger.profile.encoder_budget:

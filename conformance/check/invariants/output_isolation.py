@@ -8,9 +8,9 @@ follows the same tokens given as one prompt.
 The lone run is on the same engine, emptied, so a fault that spoils both alike is not seen. Only
 eight requests are compared: those that had a hit or were preempted, and then the latest. A search
 does so for each engine's first example, and for every third. Not checked: sampled children (n above
-1), resumable requests, requests that were aborted or ended on a forced stop token, and those whose
-lone run breaks another invariant, which is then the finding.
-Nothing is compared on a model that picks among experts in half precision.
+1), sessions, requests that were aborted, ended on a forced stop token or have `params` that
+may change the answer, and those whose lone run breaks another invariant, which is then the
+finding. Nothing is compared on a model that picks among experts in half precision.
 """
 
 import math
@@ -86,6 +86,8 @@ def _is_comparable(call: Call) -> bool:
         facts.n == 1 and not facts.resumable and facts.stop_after is None and not facts.grammar
     )
     output = call.outputs.get(0)
+    if facts.is_opaque:
+        return False
     if output and output.vectors:
         return True
     return bool(is_greedy and output and output.logprobs and _has_own_logprobs(output))
@@ -152,6 +154,10 @@ def first_difference(
     for position, gap in enumerate(_vector_gaps(together, alone), 1):
         if not gap <= tolerance:
             return f"has vector {position} off by {gap:.4f} from alone (tolerance {tolerance:g})"
+    scores = zip(together.prompt_logprobs or (), alone.prompt_logprobs or (), strict=False)
+    for position, (score, lone_score) in enumerate(scores, 1):
+        if score and lone_score and not abs(score[1] - lone_score[1]) <= tolerance:
+            return f"scored prompt token {position} {score[1]:.4f}, and {lone_score[1]:.4f} {when}"
     pairs = zip(together.tokens, together.logprobs, alone.tokens, alone.logprobs, strict=False)
     for position, (token, top, lone_token, lone_top) in enumerate(pairs, given + 1):
         # Each side's best logprob. Written so that a NaN is a difference.
@@ -161,7 +167,7 @@ def first_difference(
                 f"and {lone_top[lone_token]:.4f} {when} (tolerance {tolerance:g})"
             )
         if token != lone_token:
-            runner_up = min(lone_top.values())
+            runner_up = sorted(lone_top.values())[-2:][0]
             if lone_top[lone_token] - runner_up <= 2 * tolerance:
                 return None
             return f"chose {token} as token {position}, and {lone_token} {when}, at no tie"

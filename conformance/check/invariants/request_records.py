@@ -11,19 +11,21 @@ request in the scheduler, and after it comes at most one output, with reason abo
 aborts ends every request, and tells each client. A stop string ends its request in the scheduler
 too. Each token obeys its grammar, and a grammar that fails to compile ends its request with an
 error, as a failed load may where that is the policy. A pooling request gets one output, with one
-vector or one for each token of its prompt, and on `sim` each is checked. After the drain no table
-in the front end, core or worker keeps an ended request. Tables are found by walking the engine's
-objects.
+vector or one for each token of its prompt, and on `sim` each is checked. Logprobs that were
+asked for are there, one for each token, and add up to their total. After the drain no table in the
+front end, core or worker keeps an ended request. Tables are found by walking the engine's objects.
 
 Not checked: tables keyed by anything but a request's ID, such as V0's sequence numbers; which
 tokens V0 sampled, and when; and the exact length of a request that runs into the model's length,
-which releases count differently by one.
+which releases count differently by one. A request with `params` that may change its answer is held
+only to its limit, and to tokens that were sampled for it.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
 
+from conformance.check import logprobs
 from conformance.check.ledger import Ledger
 from conformance.check.registry import on_snapshot, when_over
 from conformance.check.requests import Call, Phase
@@ -31,7 +33,7 @@ from conformance.check.transition import Answer, Over
 from conformance.check.violations import Signature, Violation
 from conformance.observation.calls import AbortRequests
 from conformance.observation.events import Received
-from conformance.observation.facts import DELTA, FINAL
+from conformance.observation.facts import DELTA, FINAL, decoded
 from conformance.observation.profile import Feature
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import STOP_TOKEN, MadeUpTokens, grammatical
@@ -132,6 +134,14 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
         yield _violation("never-ended", cause, call, "met its stop string, and goes on running")
     yield from _check_content(ledger, answer)
     length, facts = len(output.tokens) - answer.answered_tokens, answer.asked
+    if facts.params:
+        for cause, what in logprobs.faults_in(call, output) if output.reason else ():
+            yield _violation("wrong-logprobs", cause, call, what)
+        if facts.is_opaque:
+            if length > facts.max_tokens:
+                what = f"has {length} tokens, and its limit is {facts.max_tokens}"
+                yield _violation("wrong-ending", "length: too long", call, what)
+            return
     room = ledger.profile.max_model_len - answer.context
     wanted = min(facts.stop_after or facts.max_tokens, facts.max_tokens)
     if output.reason is None and not output.finished and length < wanted and length <= room:
@@ -168,6 +178,8 @@ def _check_vectors(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
     if (call.is_dismissed or call.may_end_in_error) and not vectors:
         return
     yield from _check_content(ledger, answer)
+    if call.facts.is_opaque:
+        return
     due = call.prompt if call.facts.per_token else (MadeUpTokens(0, call.prompt).following(),)
     if len(vectors) != len(due) or not answer.output.finished:
         cause = f"pooling: too {'many' if len(vectors) > len(due) else 'few'} vectors"
@@ -199,17 +211,19 @@ def _check_tokens(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
 
 def _check_content(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
     call, output, profile = answer.call, answer.output, ledger.profile
-    if profile.stream_interval:
+    if interval := profile.stream_interval:
+        if call.facts.params:
+            interval = max(interval, decoded(call.facts.params).get("stream_interval") or 0)
         new = len(output.tokens) - len(answer.earlier)
         if not answer.was_sampled:
             what = "was given a token that the worker did not sample for it"
             yield _violation("foreign-token", "not among those sampled", call, what)
-        if new > profile.stream_interval + profile.lookahead and not call.has_lagged:
+        if new > interval + profile.lookahead and not call.has_lagged:
             what = f"got no output until {new} tokens had been sampled"
             yield _violation("withheld", "tokens came later than their step", call, what)
         is_paced = call.facts.outputs == DELTA and answer.earlier and not call.facts.resumable
-        if is_paced and 0 < new < profile.stream_interval and not output.reason:
-            what = f"got a delta of {new} tokens, and stream_interval is {profile.stream_interval}"
+        if is_paced and 0 < new < interval and not output.reason:
+            what = f"got a delta of {new} tokens, and stream_interval is {interval}"
             early = _violation("early-output", "before the stream interval is full", call, what)
             yield replace(early, severity="warning")
     if output.prompt is not None:

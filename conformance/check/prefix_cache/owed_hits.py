@@ -69,10 +69,12 @@ class OwedHits:
         """The copy may be the one that stays in the cache."""
         self._cached.update([target for source, target in copies if source in self._cached])
 
-    def reuse(self, blocks: tuple[int, ...]) -> None:
-        if not self._cached.isdisjoint(blocks):
+    def reuse(self, blocks: tuple[int, ...]) -> bool:
+        """Whether any of them was cached."""
+        if evicts := not self._cached.isdisjoint(blocks):
             self._cached.difference_update(blocks)
             self.forget_all()
+        return evicts
 
     def forget_all(self) -> None:
         self._prefilling.clear()

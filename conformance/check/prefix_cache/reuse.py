@@ -2,12 +2,19 @@
 
 from collections.abc import Iterable, Mapping
 
+from conformance.check.prefix_cache.calm_hits import CalmHits
 from conformance.check.prefix_cache.eviction import EvictionOrder, LostHit, is_followed
 from conformance.check.prefix_cache.owed_hits import OwedHits
 from conformance.check.prefix_cache.owed_loads import OwedLoads
 from conformance.check.requests import Request
 from conformance.check.transition import Transition
-from conformance.observation.calls import EngineCall, FailCopy, Pause, ResetPrefixCache
+from conformance.observation.calls import (
+    EngineCall,
+    FailCopy,
+    MethodCalled,
+    Pause,
+    ResetPrefixCache,
+)
 from conformance.observation.events import Acquired, Evicted, Published, Work
 from conformance.observation.profile import Feature, Profile
 
@@ -19,9 +26,15 @@ def can_follow(profile: Profile) -> bool:
     )
 
 
+def _empties_the_host(op: EngineCall) -> bool:
+    if type(op) is ResetPrefixCache:
+        return op.offloaded
+    return (type(op) is Pause and op.clears) or (type(op) is MethodCalled and bool(op.discards))
+
+
 class Reuse:
     def __init__(self, profile: Profile) -> None:
-        self.hits = OwedHits(profile)
+        self.hits, self.calm = OwedHits(profile), CalmHits()
         self.loads = OwedLoads(profile) if profile.host_blocks else None
         self._evictions = EvictionOrder(profile) if is_followed(profile) else None
         self._has_connector = bool(profile.connector)
@@ -32,12 +45,13 @@ class Reuse:
         assert loads
         if type(op) is FailCopy:
             loads.give_up()
-        elif (type(op) is Pause and op.clears) or (type(op) is ResetPrefixCache and op.offloaded):
+        elif _empties_the_host(op):
             loads.forget_all()
         elif is_at_rest:
             loads.rest()
 
     def admitted(self, request: Request, admission: Work, last: Transition) -> None:
+        self.calm.admitted(request, admission)
         if (owed := self.hits.owed(request, admission)) > admission.start:
             last.short_repeats += (LostHit(request.name, admission.start, owed),)
         if self.loads and (owed := self.loads.owed(request, admission)) > admission.start:
@@ -64,7 +78,7 @@ class Reuse:
 
     def evicted(self, event: Evicted) -> None:
         if event.are_reused or self._has_connector:
-            self.hits.reuse(event.units)
+            self.calm.is_calm &= not self.hits.reuse(event.units)
         if self._evictions:
             self._evictions.evict(event.units)
 
@@ -72,5 +86,6 @@ class Reuse:
         if self._evictions:
             self._evictions.clear()
         self.hits.clear()
+        self.calm.cleared(is_idle)
         if self.loads and type(op) is ResetPrefixCache and op.offloaded and is_idle:
             self.loads.empty_host()

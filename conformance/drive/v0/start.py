@@ -51,7 +51,9 @@ def describe(version: str, backend: str) -> Build:
     )
 
 
-def start(setup: Setup, base: dict[str, object], backend: str, probe: str | None) -> Adapter:
+def start(
+    setup: Setup, base: dict[str, object], backend: str, probe: str | None, is_shown: bool
+) -> Adapter:
     if probe:
         raise EngineError("a plugin's worker probe needs vLLM's V1 engine")
     return V0Adapter(setup, base)

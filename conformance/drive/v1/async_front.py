@@ -5,25 +5,26 @@ reach the front end's queue when the trace lets them.
 """
 
 import asyncio
+import inspect
 import pickle
-from collections.abc import Awaitable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from vllm import AsyncEngineArgs
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
-from vllm.v1.engine.output_processor import OutputProcessor
 
-from conformance.drive.adapter import Adapter, unhandled
+from conformance.drive.adapter import unhandled
 from conformance.drive.setup import Setup
 from conformance.drive.v1 import crash_file, front, step_control
-from conformance.drive.v1.streams import LateSession, Stream
+from conformance.drive.v1.either_front import V1Adapter
+from conformance.drive.v1.streams import Given, LateSession, Stream
 from conformance.observation.calls import ABORT_ALL, KEEP
 from conformance.observation.events import Event, Failed, Output
-from conformance.observation.snapshot import Snapshot
+from conformance.observation.snapshot import Census, Snapshot, joined
 from conformance.observation.tokens import Tokens
-from conformance.probes import failures, request_tables
+from conformance.probes import census, failures, request_tables
 from conformance.probes.hooks import recipes_of, watch
 from conformance.probes.names import whichever
 from conformance.probes.v1.worker import WorkerOptions
@@ -31,6 +32,7 @@ from conformance.trace.ops import (
     Abort,
     Add,
     Append,
+    CallMethod,
     Compile,
     EndInput,
     FailCopy,
@@ -44,6 +46,17 @@ from conformance.trace.ops import (
     Step,
     Transfer,
 )
+from conformance.trace.surface import CALLS
+
+
+class _LoopWithNoThreads(asyncio.SelectorEventLoop):
+    """What vLLM hands to a thread runs at the loop's next turn, so that a trace replays alike."""
+
+    def run_in_executor(self, executor: object, func: Callable[..., Any], *args: Any) -> Any:  # type: ignore[override]
+        async def call() -> Any:
+            return func(*args)
+
+        return self.create_task(call())
 
 
 def _lets_outputs_arrive(op: Op) -> bool:
@@ -54,21 +67,23 @@ def _lets_outputs_arrive(op: Op) -> bool:
     return isinstance(op, Abort) and op.mid_step
 
 
-class AsyncAdapter(Adapter):
+class AsyncAdapter(V1Adapter):
     _seen: Snapshot
 
     def __init__(self, setup: Setup, base: dict[str, object], options: WorkerOptions) -> None:
-        super().__init__()
+        super().__init__(setup, options)
         EngineCoreProc.run_engine_core = staticmethod(step_control.run_core)
-        self._loop = asyncio.new_event_loop()
+        self._loop = _LoopWithNoThreads()
         self._streams: dict[str, Stream] = {}
         self._background: list[asyncio.Future[Any]] = []
         self._in_transit: list[Any] = []
         self._pausing: asyncio.Future[Any] | None = None
-        self._has_sent = self._is_asleep = False
-        with recipes_of(OutputProcessor) as self._recipes:
+        self._has_sent = self._is_asleep = self._rejects_adds = False
+        with recipes_of(*self._made_anew) as self._recipes:
             arguments = AsyncEngineArgs(**front.engine_arguments(setup, base))
-            self._engine = AsyncLLM.from_engine_args(arguments)
+            self._engine = AsyncLLM.from_vllm_config(
+                arguments.create_engine_config(), disable_log_stats=arguments.disable_log_stats
+            )
         self._watch_link(self._engine.engine_core)
         takes_bias = front.takes_logit_bias(self._engine)
         for_profile = (setup, options.computes, takes_bias)
@@ -94,6 +109,9 @@ class AsyncAdapter(Adapter):
             (request_tables.tables_holding((self._engine,), names), in_core)
         )
 
+    def census(self) -> Census:
+        return joined((self._run(self._ask("census")), census.census_of((self._engine,))))
+
     def _watch_link(self, client: Any) -> None:
         self._client, self._dead = client, self._loop.create_future()
         (self._core_process,) = client.resources.engine_manager.processes
@@ -116,11 +134,15 @@ class AsyncAdapter(Adapter):
         await self._quiesce()
         _, self._seen = await self._ask("reset")
         self._streams, self._background = {}, []
-        self._pausing, self._is_asleep = None, False
+        self._pausing, self._is_asleep, self._rejects_adds = None, False, False
         self._in_transit.clear()
         self._engine.output_handler = None
-        self._engine.output_processor = self._recipes[OutputProcessor]()
-        front.restart_suffixes()
+        self._renew_front()
+        for number in self._adapters.forget():
+            await self._while_alive(self._engine.remove_lora(number))
+        if self._renders:
+            await self._while_alive(self._engine.reset_mm_cache())
+            self._engine.renderer.stat_mm_cache()
 
     def _call(self, op: Op, tokens: Tokens) -> None:
         self._run(self._transition(op, tokens))
@@ -138,7 +160,7 @@ class AsyncAdapter(Adapter):
         if self._pausing and not self._pausing.done():
             # The core ends a pause between two steps.
             self._take(await self._ask("observe"))
-        if _lets_outputs_arrive(op):
+        if _lets_outputs_arrive(op) or (self._rejects_adds and type(op) is Add):
             while self._in_transit:
                 self._hand_over(self._in_transit.pop(0))
         self._has_sent = False
@@ -154,11 +176,12 @@ class AsyncAdapter(Adapter):
         match op:
             case Add():
                 params = front.params_for(op, self.profile, self._engine)
+                given = Given(self._prompt_of(tokens, op), params, self._adapters.routing_of(op))
                 if earlier := self._streams.get(op.id):
                     # Left to the garbage collector, it would abort its ID in some later example.
                     self._background.append(earlier.task)
                 kind = LateSession if op.resumable and not op.reads else Stream
-                self._streams[op.id] = kind(self._engine, op, tokens, params, self._note_output)
+                self._streams[op.id] = kind(self._engine, op, tokens, given, self._note_output)
                 if op.hang_up_after is not None:
                     for _ in range(op.hang_up_after):
                         await asyncio.sleep(0)
@@ -176,7 +199,7 @@ class AsyncAdapter(Adapter):
             case FailCopy():
                 await self._ask("fail_copy", op)
             case LoadAdapter():
-                await self._while_alive(self._engine.add_lora(front.adapter_request(op.adapter)))
+                await self._while_alive(self._engine.add_lora(self._adapters.load(op)))
             case RemoveAdapter():
                 await self._while_alive(self._engine.remove_lora(op.adapter))
             case Read():
@@ -188,23 +211,37 @@ class AsyncAdapter(Adapter):
             case Abort():
                 await self._engine.abort(op.id)
             case ResetPrefixCache():
-                await self._while_alive(self._engine.reset_prefix_cache(op.force, op.offloaded))
+                asking = self._engine.reset_prefix_cache(op.force, op.offloaded)
+                self._note_answer("reset_prefix_cache", await self._while_alive(asking))
+            case CallMethod():
+                if inspect.isawaitable(answer := self._call_method(op)):
+                    answer = await self._while_alive(answer)
+                self._note_answer(op.method, answer)
+                self._is_asleep |= bool(CALLS[op.method].discards)
             case Pause():
                 # It is answered once the steps in flight are done, which later operations take.
                 self._background.append(pausing := asyncio.ensure_future(self._pause(op)))
                 self._pausing = pausing if op.clears else None
                 self._is_asleep |= op.sleep
+                self._rejects_adds = op.mode != KEEP if op.generation else self._rejects_adds
+            case Resume() if op.only:
+                self._note_answer(
+                    "wake_up", await self._while_alive(self._engine.wake_up([op.only]))
+                )
             case Resume() if self._is_asleep:
-                self._is_asleep = False
+                self._is_asleep = self._rejects_adds = False
                 await self._while_alive(self._engine.wake_up())
             case Resume():
+                self._rejects_adds = False
                 await self._while_alive(self._engine.resume_generation())
             case _:
                 raise unhandled(op)
 
     def _pause(self, op: Pause) -> Any:
         if op.sleep:
-            return self._client.sleep_async(level=1, mode=op.mode)
+            return self._engine.sleep(level=op.level, mode=op.mode)
+        if op.generation:
+            return self._engine.pause_generation(mode=op.mode, clear_cache=op.clear_cache)
         # The scheduler's own pause queues new requests in every mode, as a sleep does.
         pause = "pause_scheduler_async"
         if op.mode == KEEP:

@@ -5,6 +5,7 @@ from typing import Any
 
 from conformance.drive.v1.grammars import HeldCompiler
 from conformance.errors import LeftUnfit
+from conformance.probes.names import has
 from conformance.probes.v1.core import CoreProbe
 from conformance.trace.ops import FailCopy
 
@@ -16,11 +17,12 @@ class Emptier:
         self._core, self._new_scheduler, self._probe = core, new_scheduler, probe
         self._is_used = self._has_failing_copy = False
         self._unset: list[str] = []
+        self._weight_version = has("EngineCore.set_weight_version") and core.get_weight_version()
         self.compiler = HeldCompiler(core)
 
     def fail_copy(self, op: FailCopy) -> None:
         self._has_failing_copy = True
-        self._core.model_executor.collective_rpc("fail_next_copy", args=(op.loads,))
+        self._core.model_executor.collective_rpc("fail_next_copy", args=(op.loads, op.lasting))
 
     def empty(self) -> None:
         core = self._core
@@ -34,6 +36,9 @@ class Emptier:
                 core.batch_queue.pop()[0].result()
             if core.model_executor.is_sleeping:
                 core.model_executor.wake_up()
+            core.resume_scheduler()
+            if has("EngineCore.set_weight_version"):
+                core.set_weight_version(self._weight_version)
             if self._has_failing_copy:
                 self._has_failing_copy = False
                 core.model_executor.collective_rpc("fail_no_copy")

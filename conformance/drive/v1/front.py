@@ -3,14 +3,15 @@
 import itertools
 import sys
 from copy import deepcopy
+from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+from pydantic import PydanticSchemaGenerationError, TypeAdapter
 from vllm import EngineArgs, PoolingParams, SamplingParams
-from vllm.config import KVEventsConfig, KVTransferConfig
+from vllm.config import KVEventsConfig, KVTransferConfig, StructuredOutputsConfig
 from vllm.exceptions import VLLMValidationError
-from vllm.lora.request import LoRARequest
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine import input_processor
 
@@ -21,6 +22,9 @@ from conformance.drive.setup import Setup
 from conformance.drive.topology import has_worker_processes
 from conformance.drive.v1 import images
 from conformance.drive.v1.embeds import embedded_prompt
+from conformance.drive.v1.surface import fields_of_params
+from conformance.errors import BadInput, Unsupported
+from conformance.observation.facts import decoded
 from conformance.observation.profile import SCRIPTED_CONNECTOR, Profile
 from conformance.observation.tokens import PENALTY, STOP_TOKEN, Tokens
 from conformance.probes.v1 import worker
@@ -49,6 +53,8 @@ def engine_arguments(setup: Setup, base: dict[str, object]) -> dict[str, object]
         given["kv_transfer_config"] = KVTransferConfig(**implied | _importable(deepcopy(transfer)))
     if isinstance(events := given.get("kv_events_config"), dict):
         given["kv_events_config"] = KVEventsConfig(**events)
+    if isinstance(grammars := given.get("structured_outputs_config"), dict):
+        given["structured_outputs_config"] = StructuredOutputsConfig(**grammars)
     if isinstance(speculation := given.get("speculative_config"), dict):
         given["speculative_config"] = models.with_drafter(setup.model, speculation)
     if has_worker_processes(setup.settings):
@@ -66,7 +72,10 @@ def _importable(transfer: dict[str, Any]) -> dict[str, Any]:
     return transfer
 
 
-def prompt_of(tokens: Tokens, add: Add, engine: Any) -> dict[str, object]:
+def prompt_of(tokens: Tokens, add: Add, engine: Any, renders: bool = False) -> dict[str, object]:
+    """With `renders`, its images go through vLLM's processor, and the cache in front of that."""
+    if renders and add.images:
+        return images.rendered(tokens, add, engine.renderer)
     prompt: dict[str, object] = {"type": "token", "prompt_token_ids": list(tokens)}
     if add.embeds:
         prompt = embedded_prompt(tokens, add, engine.model_config)
@@ -75,19 +84,10 @@ def prompt_of(tokens: Tokens, add: Add, engine: Any) -> dict[str, object]:
     return prompt | images.prompt_fields(add.images) if add.images else prompt
 
 
-def routing_of(add: Add) -> dict[str, object]:
-    """The arguments that every way of adding a request takes."""
-    lora = adapter_request(add.adapter) if add.adapter else None
-    return {"priority": add.priority, "lora_request": lora}
-
-
-def adapter_request(number: int) -> Any:
-    return LoRARequest(name := f"adapter-{number}", number, lora_path=name)
-
-
 def params_for(add: Add, profile: Profile, engine: Any) -> Any:
     if profile.pools:
-        return PoolingParams(task="token_embed" if add.per_token else "embed")
+        task = "token_embed" if add.per_token else "embed"
+        return PoolingParams(task=task, **_plain_fields(add, PoolingParams))
     vocabulary = engine.model_config.get_vocab_size()
     arguments = sampling_arguments(add, profile, vocabulary, _stop_at)
     if add.stops_on_string:
@@ -106,7 +106,32 @@ def params_for(add: Add, profile: Profile, engine: Any) -> Any:
         arguments |= {"frequency_penalty": PENALTY, "presence_penalty": PENALTY}
     # As the API server does, since nothing else uses these.
     arguments["skip_clone"] = True
+    if add.params:
+        arguments |= _plain_fields(add, SamplingParams)
     return SamplingParams(**arguments, output_kind=_OUTPUT_KINDS[add.outputs])
+
+
+def _plain_fields(add: Add, params: type) -> dict[str, object]:
+    fields, given = fields_of_params(params), deepcopy(decoded(add.params))
+    if lacking := given.keys() - fields.keys():
+        raise Unsupported(f"this vLLM's {params.__name__} has no {min(lacking)}")
+    return {name: _as_declared(name, value, fields[name].kind) for name, value in given.items()}
+
+
+def _as_declared(name: str, value: object, kind: Any) -> object:
+    try:
+        return _validator(kind)(value)
+    except (TypeError, ValueError) as error:
+        raise BadInput(f"params: {name}: {error}") from None
+
+
+@cache
+def _validator(kind: Any) -> Any:
+    try:
+        return TypeAdapter(kind).validate_python
+    except PydanticSchemaGenerationError:
+        # A struct of msgspec's, which is given as a table.
+        return lambda value: value and get_args(kind)[0](**value)
 
 
 def _stop_at(position: int) -> dict[str, Any]:

@@ -1,7 +1,9 @@
-"""A prompt with images, as vLLM's renderer hands it to the engine."""
+"""A prompt with images: as vLLM's renderer hands it to the engine, or through that renderer."""
 
 from typing import Any
 
+import numpy
+import PIL.Image
 import torch
 from vllm.multimodal.inputs import (
     MultiModalFieldConfig,
@@ -10,9 +12,34 @@ from vllm.multimodal.inputs import (
 )
 
 from conformance.observation.facts import Image
+from conformance.observation.tokens import IMAGE_TOKEN, Tokens
+from conformance.trace.ops import Add
 
 # Of the preset: a token is two by two patches, each of three colours, two frames and four pixels.
 _SIDE, _VALUES_IN_A_PATCH = 2, 24
+_PIXELS_IN_A_SIDE = 4  # of a token
+_ANY_SIZE = {"size": {"shortest_edge": _PIXELS_IN_A_SIDE**2, "longest_edge": 1 << 24}}
+RENDERING = "mm_processor_cache_gb"  # an engine with this setting renders its images
+
+
+def rendered(tokens: Tokens, add: Add, renderer: Any) -> dict[str, object]:
+    """One token holds each image's place. An image with an odd ID is named by its client."""
+    short = list(tokens)
+    for image in reversed(add.images):
+        short[image.at : image.end] = [IMAGE_TOKEN]
+    prompt = {
+        "prompt_token_ids": short,
+        "multi_modal_data": {"image": list(map(_picture, add.images))},
+        "multi_modal_uuids": {"image": [each.name if each.id % 2 else None for each in add.images]},
+        "mm_processor_kwargs": _ANY_SIZE,
+    }
+    salted = prompt | {"cache_salt": str(add.salt)} if add.salt else prompt
+    return dict(renderer.render_cmpl([salted])[0])
+
+
+def _picture(image: Image) -> Any:
+    shape = (_PIXELS_IN_A_SIDE, _PIXELS_IN_A_SIDE * image.tokens, 3)
+    return PIL.Image.fromarray(numpy.random.RandomState(image.id).randint(0, 256, shape, "uint8"))
 
 
 def prompt_fields(images: tuple[Image, ...]) -> dict[str, object]:

@@ -2,9 +2,13 @@
 
 from typing import Any
 
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.llm_engine import LLMEngine
+
 from conformance.drive import settings
 from conformance.drive.setup import Setup
 from conformance.drive.v1.front import AVAILABLE
+from conformance.drive.v1.surface import callable_on, new_settings
 from conformance.observation.profile import ANY_CONNECTOR, Feature, Profile
 from conformance.probes.v1.profile import profile_of
 from conformance.trace.model import (
@@ -16,6 +20,7 @@ from conformance.trace.model import (
 )
 
 _OVER_STAND_INS = (SIMPLE_OFFLOADER, *NIXL_CONNECTORS)
+_QUEUE_LIMITS = {"max_num_queued_reqs", "max_num_queued_tokens"}
 
 
 def driven_profile(core: Any, setup: Setup, computes: bool, takes_logit_bias: bool) -> Profile:
@@ -34,7 +39,16 @@ def driven_profile(core: Any, setup: Setup, computes: bool, takes_logit_bias: bo
     is_stand_in = config.device_config.device.type == "cpu"
     has_our_copier = is_stand_in and connector_in(setup.settings) in _OVER_STAND_INS
     resolved = {"scheduling_policy": limits.policy}
+    is_async, given = setup.front == "async", setup.settings
+    queued = (
+        given.get("max_num_queued_reqs") if is_async and "max_num_queued_reqs" in AVAILABLE else 0
+    )
     return profile._replace(
+        limits=profile.limits._replace(queued=queued if isinstance(queued, int) else 0),
+        may_refuse=not given.keys().isdisjoint(
+            new_settings().union(_QUEUE_LIMITS if is_async else ())
+        ),
+        methods=callable_on(AsyncLLM if is_async else LLMEngine),
         features=profile.features - {each for each in is_lacking if is_lacking[each]},
         altered=settings.altered(setup.settings, AVAILABLE, configs, resolved),
         copies_take_time=profile.connector == ANY_CONNECTOR and not has_our_copier,

@@ -13,7 +13,7 @@ from conformance.drive.adapter import Adapter
 from conformance.drive.observable import CONNECTOR_SETTINGS
 from conformance.drive.setup import Build, Setup
 from conformance.drive.topology import is_paired
-from conformance.drive.v1 import crash_file
+from conformance.drive.v1 import crash_file, surface
 from conformance.drive.v1.async_front import AsyncAdapter
 from conformance.drive.v1.front import AVAILABLE
 from conformance.drive.v1.sync_front import SyncAdapter
@@ -48,6 +48,7 @@ def describe(version: str, backend: str) -> Build:
         slow_batches=backend == "cpu",
         has_core_process=True,
         most_workers={"sim": _MOST_SIM_WORKERS, "cpu": 1}.get(backend) or accelerator.count(),
+        plain=surface.plain(backend),
     )
 
 
@@ -58,10 +59,12 @@ def _seed_weights(of_model: bool, of_adapters: bool, worker: Any) -> None:
         serve_seeded_adapters(worker.model_runner.lora_manager)
 
 
-def start(setup: Setup, base: dict[str, object], backend: str, probe: str | None) -> Adapter:
+def start(
+    setup: Setup, base: dict[str, object], backend: str, probe: str | None, is_shown: bool
+) -> Adapter:
     computes = backend != "sim"
     seeding = partial(_seed_weights, base.get("load_format") == "dummy", not probe)
-    options = WorkerOptions(computes, probe, seeding if computes else None)
+    options = WorkerOptions(computes, probe, seeding if computes else None, is_shown)
     crash_file.listen()
     crash_file.leave_if_start_fails(WorkerProc)
     try:

@@ -21,7 +21,7 @@ from conformance.drive.v1.profile import driven_profile
 from conformance.errors import EngineError
 from conformance.observation.events import Event
 from conformance.observation.profile import Profile
-from conformance.observation.snapshot import Snapshot
+from conformance.observation.snapshot import Census, Snapshot
 from conformance.probes import failures
 from conformance.probes.hooks import recipes_of, watch
 from conformance.probes.names import whichever
@@ -99,6 +99,10 @@ class _StepControl:
     def tables_holding(self, names: Collection[str]) -> Tables:
         assert self._probe
         return self._probe.tables_holding(names)
+
+    def census(self) -> Census:
+        assert self._probe
+        return self._probe.census()
 
     def step(self, halts: bool) -> "Future[bytes] | None":
         """With `halts`, it answers while the model runs, and goes on at the next call."""

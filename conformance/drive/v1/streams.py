@@ -3,14 +3,14 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm import PoolingParams
 from vllm.engine.protocol import StreamingInput
 from vllm.exceptions import VLLMValidationError
 
 from conformance.drive.v1 import grammars
-from conformance.drive.v1.front import prompt_of, routing_of
+from conformance.drive.v1.front import prompt_of
 from conformance.observation.events import Received
 from conformance.observation.facts import DELTA
 from conformance.observation.tokens import Tokens
@@ -18,9 +18,17 @@ from conformance.probes.hooks import watch
 from conformance.trace.ops import Add
 
 
+class Given(NamedTuple):
+    """A request, in vLLM's terms."""
+
+    prompt: object
+    params: Any
+    routing: dict[str, object]
+
+
 class Stream:
     def __init__(
-        self, engine: Any, add: Add, tokens: Tokens, params: Any, on_output: Callable[[Any], None]
+        self, engine: Any, add: Add, tokens: Tokens, given: Given, on_output: Callable[[Any], None]
     ) -> None:
         self.add, self._engine = add, engine
         self.has_failed = False  # later releases raise a grammar's failure, and give no output
@@ -30,9 +38,9 @@ class Stream:
             self.read()
         if add.resumable:
             self.append(tokens, None)
-        prompt = self._more_input() if add.resumable else prompt_of(tokens, add, engine)
-        ask = engine.encode if isinstance(params, PoolingParams) else engine.generate
-        outputs = ask(prompt, params, add.id, **routing_of(add))
+        prompt = self._more_input() if add.resumable else given.prompt
+        ask = engine.encode if isinstance(given.params, PoolingParams) else engine.generate
+        outputs = ask(prompt, given.params, add.id, **given.routing)
         self.task = asyncio.create_task(self._take(outputs, on_output))
 
     def append(self, tokens: Tokens, params: Any) -> None:
@@ -74,13 +82,13 @@ class LateSession(Stream):
     """
 
     def __init__(
-        self, engine: Any, add: Add, tokens: Tokens, params: Any, on_output: Callable[[Any], None]
+        self, engine: Any, add: Add, tokens: Tokens, given: Given, on_output: Callable[[Any], None]
     ) -> None:
         self._on_output = on_output
         self._has_queue = False
         self._received = Received(add.id, 0, ())
         watch(engine.output_processor, "add_request", before=self._watch_queue)
-        super().__init__(engine, add, tokens, params, self._receive)
+        super().__init__(engine, add, tokens, given, self._receive)
 
     @property
     def received(self) -> Received | None:

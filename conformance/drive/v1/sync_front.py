@@ -7,17 +7,17 @@ from typing import Any
 from vllm import EngineArgs
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.llm_engine import LLMEngine
-from vllm.v1.engine.output_processor import OutputProcessor
 
-from conformance.drive.adapter import Adapter, unhandled
+from conformance.drive.adapter import unhandled
 from conformance.drive.recipe import Recipe
 from conformance.drive.setup import Setup
 from conformance.drive.v1 import front
+from conformance.drive.v1.either_front import V1Adapter
 from conformance.drive.v1.emptying import Emptier
 from conformance.drive.v1.profile import driven_profile
 from conformance.drive.v1.recipe import recipe_of
 from conformance.observation.events import Failed
-from conformance.observation.snapshot import Snapshot
+from conformance.observation.snapshot import Census, Snapshot
 from conformance.observation.tokens import Tokens
 from conformance.probes import request_tables
 from conformance.probes.hooks import recipes_of
@@ -27,6 +27,7 @@ from conformance.trace.ops import (
     Abort,
     Add,
     Append,
+    CallMethod,
     Compile,
     EndInput,
     FailCopy,
@@ -41,10 +42,10 @@ from conformance.trace.ops import (
 )
 
 
-class SyncAdapter(Adapter):
+class SyncAdapter(V1Adapter):
     def __init__(self, setup: Setup, base: dict[str, object], options: WorkerOptions) -> None:
-        super().__init__()
-        with recipes_of(Scheduler, OutputProcessor) as self._recipes:
+        super().__init__(setup, options)
+        with recipes_of(Scheduler, *self._made_anew) as self._recipes:
             arguments = EngineArgs(**front.engine_arguments(setup, base))
             self._engine = LLMEngine.from_engine_args(arguments)
         self._core = self._engine.engine_core.engine_core
@@ -57,8 +58,12 @@ class SyncAdapter(Adapter):
 
     def reset(self) -> Snapshot:
         self._emptier.empty()
-        self._engine.output_processor = self._recipes[OutputProcessor]()
-        front.restart_suffixes()
+        self._renew_front()
+        for number in self._adapters.forget():
+            self._engine.remove_lora(number)
+        if self._renders:
+            self._engine.reset_mm_cache()
+            self._engine.renderer.stat_mm_cache()
         self._sessions.clear()
         return self._snapshot()
 
@@ -71,6 +76,9 @@ class SyncAdapter(Adapter):
     def tables_holding(self, names: Collection[str]) -> request_tables.Tables:
         return self._probe.tables_holding(names, self._engine)
 
+    def census(self) -> Census:
+        return self._probe.census(self._engine)
+
     def _call(self, op: Op, tokens: Tokens) -> None:
         match op:
             case Step():
@@ -79,8 +87,8 @@ class SyncAdapter(Adapter):
                 self._send_input(op, tokens, name=None)
             case Add():
                 params = self._params_for(op)
-                prompt = front.prompt_of(tokens, op, self._engine)
-                self._engine.add_request(op.id, prompt, params, **front.routing_of(op))
+                prompt = self._prompt_of(tokens, op)
+                self._engine.add_request(op.id, prompt, params, **self._adapters.routing_of(op))
             case Append():
                 name, add = self._sessions[op.id]
                 self._send_input(add.continued_by(op), tokens, name)
@@ -95,17 +103,22 @@ class SyncAdapter(Adapter):
             case FailCopy():
                 self._emptier.fail_copy(op)
             case LoadAdapter():
-                self._engine.add_lora(front.adapter_request(op.adapter))
+                self._engine.add_lora(self._adapters.load(op))
             case RemoveAdapter():
                 self._engine.remove_lora(op.adapter)
             case Abort():
                 self._engine.abort_request([op.id])
             case ResetPrefixCache():
-                self._engine.reset_prefix_cache(op.force, op.offloaded)
+                answer = self._engine.reset_prefix_cache(op.force, op.offloaded)
+                self._note_answer("reset_prefix_cache", answer)
+            case CallMethod():
+                self._note_answer(op.method, self._call_method(op))
             case Pause(sleep=True):
-                self._engine.sleep(level=1, mode=op.mode)
+                self._engine.sleep(level=op.level, mode=op.mode)
             case Pause():
                 self._core.pause_scheduler(mode=op.mode, clear_cache=op.clear_cache)
+            case Resume() if op.only:
+                self._note_answer("wake_up", self._engine.wake_up([op.only]))
             case Resume() if self._core.model_executor.is_sleeping:
                 self._engine.wake_up()
             case Resume():
@@ -126,7 +139,7 @@ class SyncAdapter(Adapter):
             self._params_for(add),
             supported_tasks=engine.get_supported_tasks(),
             resumable=add.resumable,
-            **front.routing_of(add),
+            **self._adapters.routing_of(add),
         )
         if name is None:
             engine.input_processor.assign_request_id(request)

@@ -11,6 +11,13 @@ from conformance.observation.profile import Checkpoints, Group
 from conformance.probes.names import has, is_exactly, is_released_cache_class
 from conformance.probes.renames import as_we_know
 
+MODELLED = (
+    "MambaManager",
+    "FullAttentionManager",
+    "SlidingWindowManager",
+    "ChunkedLocalAttentionManager",
+)
+
 
 def groups_of(managers: Iterable[Any], layout: Any) -> tuple[Group, ...]:
     is_by_layer = has("KVCacheGroup.kv_cache_specs")

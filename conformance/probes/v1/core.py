@@ -6,9 +6,10 @@ from typing import Any
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from conformance.observation.events import EncoderCleared, Event
-from conformance.observation.snapshot import Snapshot
-from conformance.probes import request_tables
+from conformance.observation.snapshot import Census, Snapshot, joined
+from conformance.probes import census, request_tables
 from conformance.probes.hooks import watch
+from conformance.probes.v1 import shown, statistics
 from conformance.probes.v1.blocks import BlockProbe
 from conformance.probes.v1.connectors import SchedulerSide, probes_for
 from conformance.probes.v1.encoder import EncoderProbe
@@ -24,7 +25,7 @@ _SMALL_POOL, _SMALL_POOL_BESIDE_A_MODEL = 256, 2048
 class CoreProbe:
     def __init__(self, core: Any, options: WorkerOptions, events: list[Event]) -> None:
         """The core must be empty. It keeps its own scheduler, and all else."""
-        self._core, self._events = core, events
+        self._core, self._events, self._is_shown = core, events, options.is_shown
         self._small_pool = _SMALL_POOL_BESIDE_A_MODEL if options.computes else _SMALL_POOL
         executor = core.model_executor
         kind = WorkerProcesses if isinstance(executor, MultiprocExecutor) else OwnWorker
@@ -44,6 +45,12 @@ class CoreProbe:
         if scheduler.connector:
             probes = probes_for(self._core.vllm_config)
             self._connector = probes.SchedulerSide(scheduler, emit, for_connector)
+        if statistics.are_kept(scheduler):
+            statistics.watch_counts(scheduler, emit, self.scheduler.note_endings)
+        if statistics.are_broadcast(self._core.vllm_config):
+            statistics.watch_cache_events(scheduler, emit)
+        if self._is_shown:
+            shown.watch_all_that_leaves(scheduler, emit)
 
     def snapshot(self, whole: bool = False) -> Snapshot:
         for pace in self._paces if whole else ():
@@ -62,3 +69,7 @@ class CoreProbe:
         lingering = self._connector.lingering() if self._connector else set()
         own = request_tables.tables_holding((root or self._core,), set(names) - lingering)
         return request_tables.joined((own, self.workers.tables_holding(names)))
+
+    def census(self, *fronts: object) -> Census:
+        roots = (*fronts, self._core, self._core.scheduler.kv_cache_manager.block_pool)
+        return joined((self.workers.census(), census.census_of(roots)))

@@ -5,6 +5,7 @@ from typing import Any
 from conformance.observation.profile import OFFLOADING, SCRIPTED, Feature, Limits, Profile
 from conformance.probes.names import has
 from conformance.probes.precision import is_steady, tolerance_for
+from conformance.probes.v1 import statistics
 from conformance.probes.v1.blocks import managers_of
 from conformance.probes.v1.caches import caches_answers, groups_of
 from conformance.probes.v1.connectors import kind_of, offloading
@@ -65,6 +66,12 @@ def profile_of(core: Any) -> Profile:
         features.remove(Feature.TEXT)
     if not (model.enable_sleep_mode or is_stand_in):
         features.remove(Feature.SLEEP)
+    if not is_stand_in:
+        features.remove(Feature.DEEP_SLEEP)
+    if not statistics.are_broadcast(config):
+        features.remove(Feature.ROUTING)
+    if not statistics.are_kept(scheduler):
+        features.remove(Feature.STATISTICS)
     if not model.enable_prompt_embeds:
         features.remove(Feature.EMBEDS)
     if not config.kv_events_config:

@@ -9,8 +9,8 @@ import torch
 
 from conformance.errors import EngineError
 from conformance.observation.events import ConnectorRaised, Event, Executed, Failed
-from conformance.observation.snapshot import Pool
-from conformance.probes import failures, request_tables
+from conformance.observation.snapshot import Census, Pool
+from conformance.probes import census, failures, request_tables
 from conformance.probes.hooks import watch
 from conformance.probes.names import has
 from conformance.probes.v1.adapters import AdapterProbe
@@ -22,6 +22,7 @@ class WorkerOptions(NamedTuple):
     computes: bool
     slots_class: str | None = None  # a plugin's, in place of `_RunnerRows`
     prepare: Callable[[Any], None] | None = None  # what a driver does to each worker first
+    is_shown: bool = False  # all that can be seen is, for a comparison of two builds
 
 
 class _RunnerRows:
@@ -149,6 +150,9 @@ class WorkerProbe:
     def tables_holding(self, names: Collection[str]) -> dict[str, tuple[str, ...]]:
         return request_tables.tables_holding((self._receiver,), names)
 
+    def census(self) -> Census:
+        return census.census_of((self._receiver,))
+
 
 class Report(NamedTuple):
     """What one worker has been sent since it was last asked, and what it holds."""
@@ -190,3 +194,6 @@ class Extension:
 
     def conformance_tables(self, names: Collection[str]) -> dict[str, tuple[str, ...]]:
         return self._conformance_probe.tables_holding(names)
+
+    def conformance_census(self) -> Census:
+        return self._conformance_probe.census()

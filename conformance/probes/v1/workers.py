@@ -7,8 +7,9 @@ from itertools import zip_longest
 from typing import Any
 
 from conformance.errors import EngineError
+from conformance.observation import snapshot
 from conformance.observation.events import Event, Executed, Failed
-from conformance.observation.snapshot import Pool
+from conformance.observation.snapshot import Census, Pool
 from conformance.probes import failures
 from conformance.probes.hooks import watch
 from conformance.probes.request_tables import Tables, joined
@@ -23,7 +24,7 @@ class OwnWorker:
     def __init__(self, executor: Any, options: WorkerOptions, events: list[Event]) -> None:
         self._probe = WorkerProbe(executor.driver_worker.worker, options, events.append, None)
         self.reset, self.tables_holding = self._probe.reset, self._probe.tables_holding
-        self.pools = self._probe.pools
+        self.pools, self.census = self._probe.pools, self._probe.census
 
     def failure(self) -> Failed | None:
         return None
@@ -41,6 +42,9 @@ class WorkerProcesses:
 
     def tables_holding(self, names: Collection[str]) -> Tables:
         return joined(self._call("conformance_tables", names))
+
+    def census(self) -> Census:
+        return snapshot.joined(self._call("conformance_census"))
 
     def pools(self) -> tuple[Pool, ...]:
         """Also completes the events with what the workers have seen."""

@@ -17,18 +17,24 @@ from conformance.drive.adapter import Adapter
 from conformance.drive.recipe import Recipe
 from conformance.drive.served import Served, ServeLine
 from conformance.drive.setup import Build, Setup
+from conformance.drive.surface import Surface
 from conformance.errors import BadInput, EngineError, LeftUnfit, ResetRaised
 from conformance.observation.events import Observation
 from conformance.observation.profile import Profile
-from conformance.observation.snapshot import Snapshot
+from conformance.observation.snapshot import Census, Snapshot
 from conformance.observation.tokens import Tokens
 from conformance.probes import failures
 from conformance.process.engine_side import inherited, script_runner
 from conformance.process.wire import AHEAD, BACKEND_VARIABLE, Doing, HarnessFault, Question, Wire
-from conformance.trace.ops import Op
+from conformance.trace.ops import CallMethod, Op, ResetPrefixCache
 
 # With Python's 700, the collector takes a twentieth of a search on `sim`.
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
+_RESETS = (
+    ResetPrefixCache(offloaded=True),
+    CallMethod("reset_mm_cache"),
+    CallMethod("reset_encoder_cache"),
+)
 
 
 class EngineServer:
@@ -68,7 +74,12 @@ class EngineServer:
         os.environ[BACKEND_VARIABLE] = self._loader.build.backend
         return script_runner.run_script(path, output, self._loader.script_args(model))
 
-    def start(self, setup: Setup, probe: str | None, copies_at_once: bool) -> Profile:
+    def surface(self) -> Surface | None:
+        return self._loader.surface()
+
+    def start(
+        self, setup: Setup, probe: str | None, copies_at_once: bool, is_shown: bool
+    ) -> Profile:
         self.kept = None
         if hasattr(self, "_engine"):
             self._engine.close()
@@ -77,7 +88,7 @@ class EngineServer:
             gc.collect()
             self._stop_scanning()
         try:
-            self._engine = self._loader.start(setup, probe, copies_at_once)
+            self._engine = self._loader.start(setup, probe, copies_at_once, is_shown)
         except Exception as error:
             if "RepositoryNotFoundError" in traceback.format_exc():
                 raise BadInput(f"the hub has no model {setup.model!r}, or it is private") from None
@@ -150,6 +161,13 @@ class EngineServer:
     def tables_holding(self, names: Collection[str]) -> dict[str, tuple[str, ...]]:
         with self._reading("tables_holding"):
             return self._engine.tables_holding(names)
+
+    def census(self, after_reset: bool = False) -> Census:
+        with self._reading("census"):
+            for op in _RESETS if after_reset else ():
+                if self.is_spoilt or not self.apply(op, ()).snapshot:
+                    return {}
+            return self._engine.census()
 
     @contextmanager
     def _reading(self, what: str) -> Iterator[None]:

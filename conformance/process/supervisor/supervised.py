@@ -15,6 +15,7 @@ from conformance.drive.recipe import Recipe
 from conformance.drive.served import Served, ServeLine
 from conformance.drive.settings import explained
 from conformance.drive.setup import Build, Devices, Setup
+from conformance.drive.surface import Surface
 from conformance.drive.topology import needs_own_process
 from conformance.errors import EngineError, EngineLost, LeftUnfit, ResetRaised, SettingsRefused
 from conformance.extensions import ADDED
@@ -49,6 +50,7 @@ class Target:
     tree: Path | None = None  # it holds vllm/, which runs in place of the interpreter's
     tree_version: str | None = None
     renames: tuple[Rename, ...] = ()
+    is_shown: bool = False  # its runs keep a transcript, to compare with another build's
 
 
 def patch_from_environment() -> str | None:
@@ -87,7 +89,7 @@ class SupervisedEngine:
         self._has_server = False
         self._server_starts = self._starts_since_preload = 0
         self._fix: tuple[Edit, ...] = ()
-        self._was_fixed = False
+        self._was_fixed = self._was_on_detour = False
         self._copies_at_once = False
         self._sim: SupervisedEngine | None = None
         self._has_tried_sim = False
@@ -138,7 +140,8 @@ class SupervisedEngine:
         if self._has_server and self.build.refusal:
             raise EngineError(self.build.refusal)
         refuse_unfit(setup, self.build)
-        began, is_recovery = time.monotonic(), setup == self._setup
+        began, is_recovery = time.monotonic(), setup == self._setup and not self._was_on_detour
+        self._was_on_detour = False
         is_alone = needs_own_process(setup, self.build)
         self._setup, self._needs_start = setup, True
         try:
@@ -171,7 +174,8 @@ class SupervisedEngine:
         self._starts_since_preload += 1
         self.effort.count_start(self.setup, self.build)
         self._server_starts += _ENGINES_PER_SERVER if is_alone else 1
-        self._profile = self._call("start", self.setup, ADDED.worker_probe, self._copies_at_once)
+        options = ADDED.worker_probe, self._copies_at_once, self.target.is_shown
+        self._profile = self._call("start", self.setup, *options)
 
     def rehearsal(self) -> "SupervisedEngine | None":
         """Beside a device, the same vLLM on `sim`, if it loads there. It spares the device."""
@@ -234,6 +238,16 @@ class SupervisedEngine:
         finally:
             self._copies_at_once, self._needs_start = False, True
 
+    @contextmanager
+    def detour(self) -> Iterator[None]:
+        """Whatever is started inside, this engine is the current one again after it."""
+        setup, profile = self._setup, self._profile
+        try:
+            yield
+        finally:
+            self._setup, self._profile, self._needs_start = setup, profile, True
+            self._was_on_detour = True
+
     def discard(self) -> None:
         """End the engine's processes. The next `start` makes new ones."""
         if self._child:
@@ -246,6 +260,10 @@ class SupervisedEngine:
             self._new_server()
         served: Served = self._call("serve_settings", line)
         return served
+
+    def surface(self) -> Surface | None:
+        surface: Surface | None = self._call("surface")
+        return surface
 
     def recipe(self, setup: Setup) -> Recipe | None:
         self.start(setup)

@@ -1,4 +1,4 @@
-"""Make a trace like one of the corpus. What the engine cannot take is left out as it runs."""
+"""Make a trace like a fixture's, which may show its bug under a deployment's other features."""
 
 from collections.abc import Callable
 from dataclasses import fields, replace
@@ -8,6 +8,7 @@ from typing import Any
 from conformance.errors import BadInput
 from conformance.observation.profile import Feature, Profile
 from conformance.search.shapes import PICKS, length_for, longest_prompt, max_tokens_for
+from conformance.trace.contradictions import refuse_contradictions
 from conformance.trace.ops import (
     STEP,
     Abort,
@@ -32,7 +33,6 @@ from conformance.trace.ops import (
     fresh_ids,
     renamed,
 )
-from conformance.trace.read import refuse_contradictions
 
 _MOST_OPERATIONS, _LONGEST_ANSWER = 150, 40
 _FIXED = (Step, StepPrefill, Finish, HandOver)

@@ -1,0 +1,89 @@
+"""Count what every container and gauge holds that an engine's objects can reach.
+
+Whether a container is trimmed on purpose, and whether a number is a gauge, is read from the source
+of its class: the one has its length compared with something, and the other is decremented.
+"""
+
+import inspect
+import re
+import sys
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from conformance.observation.snapshot import Census, Held
+from conformance.probes.request_tables import CONTAINER, ENTERED, SORTS, attributes_of, table_name
+
+# A logger keeps what it is given until it prints, a tier stores blocks, and a counter makes IDs.
+_NOT_COUNTED = ("StatLoggerManager", "SecondaryTierManager", "AtomicCounter")
+# Each has a capacity, which `slot-count` holds it to. What a reset leaves of them still counts.
+_BOUNDED = ("BlockPool", "EncoderCacheManager", "LRUCache")
+
+
+def census_of(roots: Iterable[object]) -> Census:
+    found: dict[str, Held] = {}
+    queue = deque(roots)
+    seen = {id(root) for root in queue}
+    while queue:
+        kind: Any = type(owner := queue.popleft())
+        is_bounded, trimmed, gauges = _traits(kind)
+        for attribute, value in attributes_of(owner):
+            inside: list[Any] = []
+            if (sort := SORTS[type(value)]) is ENTERED:
+                inside, held = [value], None
+            elif sort is CONTAINER and value:
+                size, has_hashes = _measure(value, inside)
+                is_trimmed = attribute in trimmed or getattr(value, "maxlen", None)
+                held = None if is_trimmed else Held(size, is_bounded or has_hashes)
+            else:
+                held = Held(value, True) if attribute in gauges and type(value) is int else None
+            if held:
+                before = found.get(name := table_name(kind, attribute), Held(0, False))
+                found[name] = Held(before.size + held.size, before.is_cache or held.is_cache)
+            for item in inside:
+                if id(item) not in seen and _is_counted(item.__class__):
+                    seen.add(id(item))
+                    queue.append(item)
+    return found
+
+
+def _measure(container: Any, objects: list[Any], depth: int = 3) -> tuple[int, bool]:
+    size, has_hashes = len(container), False
+    for item in [*container, *container.values()] if isinstance(container, dict) else container:
+        if (sort := SORTS[type(item)]) is ENTERED:
+            objects.append(item)
+        elif sort is CONTAINER and depth and item:
+            more, has_more = _measure(item, objects, depth - 1)
+            size, has_hashes = size + more, has_hashes or has_more
+        elif isinstance(item, bytes):
+            has_hashes = True
+    return size, has_hashes
+
+
+def _derives_from(kind: type, names: tuple[str, ...]) -> bool:
+    return any(base.__name__ in names for base in kind.__mro__)
+
+
+@cache
+def _is_counted(kind: type) -> bool:
+    """What another package's connector stores for good cannot be told from what it leaks."""
+    return kind.__module__.startswith("vllm") and not _derives_from(kind, _NOT_COUNTED)
+
+
+@cache
+def _traits(kind: type) -> tuple[bool, frozenset[str], frozenset[str]]:
+    trimmed, gauges = zip(*(_read(base.__module__) for base in kind.__mro__), strict=True)
+    return _derives_from(kind, _BOUNDED), frozenset().union(*trimmed), frozenset().union(*gauges)
+
+
+@cache
+def _read(module: str) -> tuple[frozenset[str], frozenset[str]]:
+    source = ""
+    with suppress(OSError, TypeError):
+        source = inspect.getsource(sys.modules[module]) if module.startswith("vllm") else ""
+    limit = (
+        r"\b(?:while|if) len\(self\.(\w+)\) >=? (?![01]\b)[\w.]+:\n(?:.*\n){0,3}?.*\bself\.\1\.pop"
+    )
+    return frozenset(re.findall(limit, source)), frozenset(re.findall(r"\.(\w+) -= ", source))

@@ -1,0 +1,45 @@
+"""Which fields of a request rule one another out."""
+
+from itertools import pairwise
+
+from conformance.errors import BadInput
+from conformance.observation.facts import FINAL, OF_PROMPT_LOGPROBS, decoded, may_change_answer
+from conformance.trace.ops import STRING, Add
+
+
+def refuse_contradictions(add: Add) -> None:
+    if add.prefix and add.prefix.tokens > add.prompt:
+        raise BadInput(f"a prefix of {add.prefix.tokens} does not fit a prompt of {add.prompt}")
+    if add.images and add.embeds:
+        raise BadInput("a request with images cannot have embeds")
+    inset = "image" if add.images else "run of embeddings"
+    for before, after in pairwise(add.insets):
+        if after.at < before.end:
+            raise BadInput(f"the {inset} at {after.at} overlaps the one at {before.at}")
+    if add.insets and (last := add.insets[-1]).end > add.prompt:
+        raise BadInput(f"the {inset} at {last.at} does not fit a prompt of {add.prompt}")
+    if add.stop_after and (add.grammar or add.penalties):
+        what = "a grammar" if add.grammar else "penalties"
+        raise BadInput(f"a request with {what} cannot have stop_after")
+    if (add.stop_after or add.grammar or add.penalties) and may_change_answer(add.params):
+        raise BadInput(
+            "params that may change the answer rule out stop_after, grammar and penalties"
+        )
+    if add.stops_on_string and "detokenize" in decoded(add.params):
+        raise BadInput("a stop string sets detokenize itself")
+    not_for_sessions = {
+        "prompt logprobs": OF_PROMPT_LOGPROBS.intersection(decoded(add.params)),
+        "params that may change the answer": may_change_answer(add.params),
+        "n above 1": add.n > 1,
+        "only a final output": add.outputs == FINAL,
+        "images": add.images,
+        "embeds": add.embeds,
+        "a stop string": add.stop_on == STRING,
+        "a grammar": add.grammar,
+        "skips_cache": add.skips_cache,
+    }
+    for what, has_it in not_for_sessions.items() if add.resumable else ():
+        if has_it:
+            raise BadInput(f"a resumable request cannot have {what}")
+    if add.prefill and (add.n > 1 or add.insets):
+        raise BadInput("a request with prefill = true cannot have n above 1, images or embeds")
