@@ -61,8 +61,15 @@ class Router:
         if broadcast.cached is not None:
             if not broadcast.cached <= (+self._copies[None]).keys():
                 wrong.append(("missing-event", "a key is cached, and no event says so"))
-            if not self._last_stored <= broadcast.cached:
-                wrong.append(("missing-event", "a key has left the cache, and no event says so"))
+            if absent := self._last_stored - broadcast.cached:
+                self._last_stored -= absent
+                now = {(each.group, key) for each in broadcast.events for key in each.keys}
+                if absent & now:
+                    wrong.append(("wrong-event", "a key is announced that the cache does not have"))
+                if absent - now:
+                    wrong.append(
+                        ("missing-event", "a key has left the cache, and no event says so")
+                    )
         return wrong
 
     def _take(self, event: CacheEvent) -> list[tuple[str, str]]:

@@ -4,8 +4,8 @@ An object becomes a dict of its public fields, so that a field which only one bu
 from one that differs. All else becomes a tuple, a number, text or None.
 """
 
-from collections import deque
-from collections.abc import Callable, Mapping
+from array import array
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from typing import Any
@@ -68,16 +68,16 @@ def _reader_for(kind: Any) -> _Reader:
         return _fields(list(names))
     if is_dataclass(kind):
         return _fields([field.name for field in fields(kind)])
+    if plain := next((each for each in (str, bytes, float, int) if issubclass(kind, each)), None):
+        return lambda value, _: plain(value)
     for base, reader in (
         (Mapping, _mapping),
         (set | frozenset, _set),
-        (list | tuple | deque, _sequence),
+        (Sequence | array, _sequence),
     ):
         if issubclass(kind, base):
             return reader
-    if plain := next((each for each in (str, bytes, float, int) if issubclass(kind, each)), None):
-        return lambda value, _: plain(value)
-    if hasattr(kind, "tolist"):
+    if hasattr(kind, "reshape"):
         return _array
     if kind.__module__.startswith("vllm") and kind.__dictoffset__:
         return _attributes

@@ -22,9 +22,9 @@ _NOT_COUNTED = ("StatLoggerManager", "SecondaryTierManager", "AtomicCounter")
 _BOUNDED = ("BlockPool", "EncoderCacheManager", "LRUCache")
 
 
-def census_of(roots: Iterable[object]) -> Census:
+def census_of(roots: Iterable[Any]) -> Census:
     found: dict[str, Held] = {}
-    queue = deque(roots)
+    queue = deque(root for root in roots if _is_counted(root.__class__))
     seen = {id(root) for root in queue}
     while queue:
         kind: Any = type(owner := queue.popleft())

@@ -22,7 +22,9 @@ from conformance.observation.events import Failed
 from conformance.probes import renames, stand_in_errors
 
 _STAND_INS = "conformance.backends"
-_PROBES = tuple(f"conformance.{part}" for part in ("drive", "patching", "probes", "process"))
+_PROBES = tuple(
+    f"conformance.{part}" for part in ("drive", "observation", "patching", "probes", "process")
+)
 # torch has no type of exception for a missing device or compiled kernel, and vLLM asserts.
 _WANTS_DEVICE = re.compile(
     r"NVIDIA driver|No CUDA GPUs|compiled with CUDA|'_OpNamespace'|from the 'CPU' backend"

@@ -15,6 +15,7 @@ from conformance.check.invariants import (
     returns_to_rest,
     setting_neutrality,
 )
+from conformance.check.invariants.returns_to_rest import Suspects
 from conformance.drive.observable import CONNECTOR_SETTINGS
 from conformance.errors import BadInput, SettingsRefused, Unsupported
 from conformance.observation.events import Output
@@ -25,6 +26,7 @@ from conformance.run.handle import Handle
 from conformance.run.run import AtRest, LoneRun, Run
 from conformance.trace.model import Settings
 
+IsDue = Callable[[Suspects], bool]
 ALONE, AGAIN = "output-isolation", "returns-to-rest"
 PLAIN_ANSWERS, PLAIN_HITS = "setting-neutrality", "cache-reuse"
 EXPERIMENTS = frozenset({ALONE, AGAIN, PLAIN_ANSWERS, PLAIN_HITS})
@@ -39,21 +41,24 @@ _OF_DRAFTS = {"speculative_config", "per_request_spec_decode_metrics"}
 
 
 class Suspicions:
-    """A search repeats an example for what it has left only the 1st, 2nd, 4th, 8th... time."""
+    """A search repeats an example only if it leaves more somewhere than any that it repeated."""
 
     def __init__(self) -> None:
-        self._times: Counter[str] = Counter()
+        self._tried: Counter[str] = Counter()
 
-    def is_due(self, suspects: list[str]) -> bool:
-        self._times.update(suspects)
-        return any(self._times[name].bit_count() == 1 for name in suspects)
+    def is_due(self, suspects: Suspects) -> bool:
+        if is_due := any(left > self._tried[name] for name, left in suspects.items()):
+            self._tried |= Counter(
+                {name: left * (1 + (left > 3)) for name, left in suspects.items()}
+            )
+        return is_due
 
 
 class Experiments:
     def __init__(self, engine: SupervisedEngine, run: Handle, found: AtRest) -> None:
         self._engine, self._run, self._found = engine, run, found
 
-    def make(self, names: Collection[str], is_due: Callable[[list[str]], bool]) -> None:
+    def make(self, names: Collection[str], is_due: IsDue) -> None:
         found, run = self._found, self._run
         for lone_run in found.lone_runs if ALONE in names else ():
             self._compare_alone(lone_run)
@@ -78,9 +83,10 @@ class Experiments:
     def _repeat(self) -> None:
         run = self._run
         run.reached["traffic repeated, to see whether it returns to rest"] += 1
-        if counted := Handle(self._engine).call(
-            partial(in_engine_server.repeat, ops=tuple(run.ops))
-        ):
+        repeating = partial(
+            in_engine_server.repeat, ops=tuple(run.ops), suspects=self._found.suspects
+        )
+        if counted := Handle(self._engine).call(repeating):
             run.note(returns_to_rest.check(*counted), True)
 
     def _compare_answers(self) -> None:
@@ -132,7 +138,9 @@ def plain_settings(settings: Settings, of_scheduling: frozenset[str]) -> Setting
 
 
 def _plainer(profile: Profile, settings: Settings) -> Iterator[tuple[str, Settings]]:
-    if profile.connector and not profile.pairing:
+    if profile.pairing:
+        return
+    if profile.connector:
         yield "the connector", _without(settings, _OF_CONNECTORS)
     if profile.has_drafter_cache:
         yield cache_reuse.HEAD, _without(settings, _OF_DRAFTS)

@@ -65,7 +65,7 @@ class Handle(Record):
         Only a run's first message goes ahead: the engine is then reading, so sending cannot block.
         """
         if self._opening and not ADDED.invariants:
-            self._engine.visit_ahead(in_engine_server.act, self._opening, self._queued)
+            self._engine.visit_ahead(in_engine_server.act_ahead, self._opening, self._queued)
             self._opening, self._queued, self._is_ahead = None, [], True
 
     def call(self, action: Action | None = None) -> Any:

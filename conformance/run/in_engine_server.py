@@ -46,6 +46,13 @@ class Standing(NamedTuple):
 
 
 def act(server: Any, opening: Opening | None, actions: Sequence[Action]) -> Standing:
+    answer, run = act_ahead(server, opening, actions), server.kept
+    lines = server.lasting[1].take_new() if server.lasting[1] else []
+    moments, run.moments = run.moments or [], None if run.moments is None else []
+    return Standing(answer, run.stopped, run.reached, run.hazards, lines, moments)
+
+
+def act_ahead(server: Any, opening: Opening | None, actions: Sequence[Action]) -> Any:
     if opening:
         tracing = opening.tracing
         server.kept = (PairRun if server.profile.pairing else Run)(
@@ -61,9 +68,7 @@ def act(server: Any, opening: Opening | None, actions: Sequence[Action]) -> Stan
     run, answer = server.kept, None
     for action in actions:
         answer = action(run)
-    lines = server.lasting[1].take_new() if server.lasting[1] else []
-    moments, run.moments = run.moments or [], None if run.moments is None else []
-    return Standing(answer, run.stopped, run.reached, run.hazards, lines, moments)
+    return answer
 
 
 def avoid(run: Run, situations: frozenset[Situation]) -> None:
@@ -87,13 +92,16 @@ def play_if_able(run: Run, ops: Sequence[Op]) -> bool:
     return True
 
 
-def repeat(run: Run, ops: Sequence[Op]) -> tuple[list[Census], Census] | None:
+def repeat(
+    run: Run, ops: Sequence[Op], suspects: Collection[str]
+) -> tuple[list[Census], Census] | None:
     """The census at the start and after each round, and then after a reset of the caches."""
     rounds = [run.census_when_empty]
     while len(rounds) <= returns_to_rest.ROUNDS:
         play_if_able(run, [renamed(op, lambda name: f"{len(rounds)}:{name}") for op in ops])
         run.come_to_rest()
-        if run.stopped or not returns_to_rest.moving(rounds := [*rounds, run.census()]):
+        rounds.append({} if run.stopped else run.census())
+        if not any(name in suspects for name in returns_to_rest.moving(rounds)):
             return None
     return rounds, run.census(after_reset=True)
 

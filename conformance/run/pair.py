@@ -105,6 +105,13 @@ class PairRun(Run):
         if add.id in self.pair.prefill.latest_call:
             self.unhanded[add.id] = add, prompt
 
+    def _on_every_engine(self, op: Op) -> None:
+        """An adapter is not replaced under a request that is between the two."""
+        if not any(add.adapter for add, _ in self.unhanded.values()):
+            self._transition(op)
+            with self._on_prefill():
+                self._transition(op)
+
     def _hand_over(self, name: str) -> None:
         if name not in self.unhanded:
             return

@@ -1,10 +1,10 @@
 """A run in the engine server, from its first operation to the experiments that follow its drain."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
 
 from conformance.extensions import ADDED
-from conformance.run.experiments import AGAIN, ALONE, EXPERIMENTS, PLAIN_ANSWERS, Experiments
+from conformance.run.experiments import AGAIN, ALONE, EXPERIMENTS, PLAIN_ANSWERS, Experiments, IsDue
 from conformance.run.handle import Handle
 from conformance.run.run import Run
 
@@ -13,7 +13,7 @@ class RemoteRun(Handle):
     def drain(
         self,
         experiments: Collection[str] = EXPERIMENTS,
-        is_due: Callable[[list[str]], bool] = bool,
+        is_due: IsDue = bool,
     ) -> None:
         """`experiments` names their invariants. `is_due` says whether what is left merits one."""
         for violation in ADDED.check_machine(self) if ADDED.check_machine else ():

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from conformance.check import causes
 from conformance.check.invariants import output_isolation, progress, returns_to_rest
 from conformance.check.invariants.output_isolation import Comparable
+from conformance.check.invariants.returns_to_rest import Suspects
 from conformance.check.ledger import Ledger
 from conformance.check.monitor import Monitor
 from conformance.check.requests import Call, Phase
@@ -126,7 +127,7 @@ class AtRest(NamedTuple):
     """What a drain leaves for the experiments that follow it."""
 
     lone_runs: list[LoneRun]
-    suspects: list[str]  # containers and gauges that hold more than they did
+    suspects: Suspects
     calm_hits: dict[str, int]
 
 
@@ -235,7 +236,7 @@ class Run:
         counts &= before_drain <= returns_to_rest.LONGEST_TRACE and not self._has_failed
         return AtRest(
             list(map(self.lone_run, output_isolation.comparable(ledger))) if compares else [],
-            self._suspects() if counts and not ledger.forgotten else [],
+            self._suspects() if counts and not ledger.forgotten else {},
             ledger.reuse.calm.hits if ledger.reuse else {},
         )
 
@@ -246,7 +247,7 @@ class Run:
         self.settle()
         self._pass_fresh_request()
 
-    def _suspects(self) -> list[str]:
+    def _suspects(self) -> Suspects:
         rounds = [self.census_when_empty, self.census()]
         has_caches = any(rounds[-1][name].is_cache for name in returns_to_rest.moving(rounds))
         return returns_to_rest.suspects(rounds, self.census(after_reset=True) if has_caches else {})
@@ -362,8 +363,12 @@ class Run:
         """An operator replaces an adapter only while nobody uses it."""
         ledger = self.ledger
         is_same = op.identity == ledger.adapters.get(op.adapter, LoadAdapter(op.adapter)).identity
-        if is_same or all(request.call.facts.adapter != op.adapter for request in ledger.unsettled):
-            self._transition(op)
+        users = (request.call.facts for each in self._ledgers() for request in each.unsettled)
+        if is_same or all(facts.adapter != op.adapter for facts in users):
+            self._on_every_engine(op)
+
+    def _on_every_engine(self, op: Op) -> None:
+        self._transition(op)
 
     def _call_method(self, op: CallMethod) -> None:
         if op.method not in self.profile.methods:

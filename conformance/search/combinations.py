@@ -52,9 +52,11 @@ class Combinations:
         gains = {name: self._gain(name, chosen) for name in left}
         # The first also needs a partner.
         for name in left:
-            gains[name] += max(
-                (self._want(name, other) for other in left if other != name), default=0
+            wants = sorted((-self._want(name, other), other) for other in left if other != name)
+            partners = (
+                -want for want, other in wants if want and can_go_together([*given, name, other])
             )
+            gains[name] += next(partners, 0)
         while gains and len(chosen) < len(given) + size:
             del gains[best := max(gains, key=gains.__getitem__)]
             if can_go_together([*chosen, best]):

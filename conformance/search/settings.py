@@ -213,7 +213,7 @@ def draw_settings(
         draw("max_async_kv_loads_per_step", 1, *[None] * 4)
 
     # A server keeps statistics. They slow a step down, and so only some engines do.
-    if build.has_core_process and draw("disable_log_stats", None, None, False) is False:
+    if build.has_core_process and draw("disable_log_stats", None, None, None, False) is False:
         if draw("kv_cache_metrics", None, True):
             draw("kv_cache_metrics_sample", 1.0)
         draw("enable_logging_iteration_details", None, True)
@@ -249,8 +249,6 @@ def draw_settings(
     elif first.model_has_tokenizer:
         draw("skip_tokenizer_init", None, None, None, False)
         seldom("enable_prompt_embeds", True)
-    if settings.get("skip_tokenizer_init") is False:
-        draw("structured_outputs_config", None, None, {"backend": "guidance"})
     for name, values in build.plain.settings.items():
         share = _NEW_SHARE if name in build.plain.new else _PLAIN_SHARE
         if random.random() < (_FAVOURED_SHARE if name in leaning.favoured else share):

@@ -91,5 +91,5 @@ def _is_alike(one: Any, other: Any, tolerance: float, by_sign: bool) -> bool:
     if type(one) is type(other) is float:
         if by_sign or math.isnan(one + other):
             return (one > 0, one < 0) == (other > 0, other < 0)
-        return math.isclose(one, other, abs_tol=tolerance)
+        return math.isclose(one, other, rel_tol=0, abs_tol=tolerance)
     return bool(one == other or (by_sign and type(one) is type(other) in (str, bytes)))

@@ -9,7 +9,7 @@ from conformance.errors import SettingsRefused, Unsupported
 from conformance.findings.results import COMPARED, Difference, Result
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run import in_engine_server
-from conformance.run.experiments import AGAIN, Suspicions
+from conformance.run.experiments import AGAIN, IsDue, Suspicions
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import CRASHES, start_for
 from conformance.run.transcript import Moment, Transcript
@@ -23,6 +23,7 @@ UNSTEADY = "examples that one build ran in two ways"
 BEYOND_BASELINE = "examples that the baseline could not run to their end"
 # Two releases differ in hundreds of ways, and nobody reads that many.
 MOST_KINDS = 20
+_REPLAYS = 2  # in each of which a shrunk trace must differ again
 
 
 class TwoBuilds:
@@ -77,32 +78,48 @@ class TwoBuilds:
 
     def _confirm(self, trace: Trace) -> None:
         self._report("confirming a difference")
+        # Most that seems to differ is a time or an ID, which a second engine is enough to show.
+        if not (self._new_in(trace, False) and (new := self._new_in(trace, True))):
+            return
+        shrinker = _DifferenceShrinker(
+            self, self._engine, Difference(new.what, trace), self._shrink_seconds
+        )
+        difference = shrinker.take(trace, new)
+        self._report("shrinking a difference")
+        try:
+            shrinker.shrink(self._pinned)
+        except KeyboardInterrupt:
+            self._result.differences.append(difference)
+            raise
+        if all(self.divergence(difference.trace, new.what) for _ in range(_REPLAYS)):
+            self._result.differences.append(difference)
+        else:
+            self._count(UNSTEADY, 1)
+
+    def _new_in(self, trace: Trace, in_new_process: bool) -> Divergence | None:
+        """What follows from one change shows in several places at once, so the first will do."""
         with self._baseline.engine() as other:
-            there = self._steadily(other, trace)
-        here = self._steadily(self._engine, trace)
+            there = self._steadily(other, trace, in_new_process)
+        here = self._steadily(self._engine, trace, in_new_process)
         self._result.varies = sorted(self._differ.noise)
         if not (here and there):
             self._count(UNSTEADY, 1)
-            return
+            return None
         known = {each.what for each in self._result.differences}
         found = self._differ.between(here, there, self._tolerance)
-        # What follows from one change shows in several places at once, so one will do.
-        if new := next((each for each in found if each.what not in known), None):
-            self._result.differences.append(difference := Difference(new.what, trace))
-            shrinker = _DifferenceShrinker(self, self._engine, difference, self._shrink_seconds)
-            shrinker.take(trace, new)
-            self._report("shrinking a difference")
-            shrinker.shrink(self._pinned)
+        return next((each for each in found if each.what not in known), None)
 
-    def _steadily(self, engine: SupervisedEngine, trace: Trace) -> Transcript | None:
-        """Run twice, the second time in a new process, to learn what varies by itself."""
+    def _steadily(
+        self, engine: SupervisedEngine, trace: Trace, in_new_process: bool
+    ) -> Transcript | None:
+        """Run it twice, to learn what varies by itself."""
         once = self._seen(engine, trace)
-        engine.discard()
+        if in_new_process:
+            engine.discard()
+        engine.expire()
         return once if self._differ.learn(once, self._seen(engine, trace)) else None
 
-    def _seen(
-        self, engine: SupervisedEngine, trace: Trace, is_due: Callable[[list[str]], bool] = bool
-    ) -> Transcript:
+    def _seen(self, engine: SupervisedEngine, trace: Trace, is_due: IsDue = bool) -> Transcript:
         try:
             start_for(engine, trace)
             run = RemoteRun(engine)
@@ -128,12 +145,13 @@ class _DifferenceShrinker(Shrinker[Difference]):
         super().__init__(engine, difference, seconds)
         self._builds = builds
 
-    def take(self, trace: Trace, found: Divergence) -> None:
+    def take(self, trace: Trace, found: Divergence) -> Difference:
         difference, ops = self._subject, trace.ops
         # One that shows in the drain takes all of the trace.
         shown = ops[: found.operations] if found.operations or found.steers else ops
         difference.trace = replace(trace, ops=shrink_passes.merged(shown))
         difference.here, difference.baseline = found.here, found.there
+        return difference
 
     def adopts(self, trace: Trace, drains: bool = False) -> bool:
         self._tried.add(repr(trace))

@@ -7,6 +7,7 @@ from collections import Counter
 from math import inf
 from pathlib import Path
 
+from conformance.search.comparison import Comparison
 from conformance.search.plan import Plan
 from conformance.search.search import Search
 from conformance.triage.evidence import Judge
@@ -119,3 +120,16 @@ class Fuzzing(Hunt, Search):
         self.result.findings.remove(self._triage._findings.pop(signature))
         self._triage._waiting.pop(signature, None)
         del self._triage._pursuits[signature]
+
+
+class Diffing(Hunt, Comparison):
+    def _news(self):
+        return [(each.what, each.trace, {"as": each.what}) for each in self.result.differences]
+
+    def _shows(self, what, trace):
+        return bool(self._builds.divergence(trace, what))
+
+    _is_new = _shows
+
+    def _forget(self, what):
+        self.result.differences[:] = [d for d in self.result.differences if d.what != what]

@@ -19,6 +19,7 @@ from conformance.observation.snapshot import Census, Held
 
 NEEDS = (Feature.CENSUS,)
 ROUNDS, LONGEST_TRACE = 6, 2000
+Suspects = dict[str, int]  # containers and gauges, and how far each has moved
 _NOTHING = Held(0, True)
 
 
@@ -35,14 +36,14 @@ def moving(rounds: Sequence[Census]) -> list[str]:
     ]
 
 
-def suspects(rounds: Sequence[Census], after_reset: Census) -> list[str]:
+def suspects(rounds: Sequence[Census], after_reset: Census) -> Suspects:
     """`rounds` begins with the empty engine's."""
-    return [
-        name
+    return {
+        name: abs(rounds[-1][name].size - _sizes(name, rounds)[0])
         for name in moving(rounds)
         if not rounds[-1][name].is_cache
         or abs(after_reset.get(name, _NOTHING).size) > abs(_sizes(name, rounds)[-2])
-    ]
+    }
 
 
 def check(rounds: Sequence[Census], after_reset: Census) -> Iterator[Violation]:

@@ -242,6 +242,7 @@ class AsyncAdapter(V1Adapter):
             return self._engine.sleep(level=op.level, mode=op.mode)
         if op.generation:
             return self._engine.pause_generation(mode=op.mode, clear_cache=op.clear_cache)
+        self._before_core_pauses(op)
         # The scheduler's own pause queues new requests in every mode, as a sleep does.
         pause = "pause_scheduler_async"
         if op.mode == KEEP:

@@ -15,7 +15,7 @@ from conformance.observation.plain import as_plain
 from conformance.observation.tokens import Tokens
 from conformance.probes.v1 import statistics
 from conformance.probes.v1.worker import WorkerOptions
-from conformance.trace.ops import Add, CallMethod
+from conformance.trace.ops import Add, CallMethod, Pause
 from conformance.trace.surface import CALLS
 
 
@@ -40,6 +40,11 @@ class V1Adapter(Adapter):
 
     def _prompt_of(self, tokens: Tokens, add: Add) -> dict[str, object]:
         return front.prompt_of(tokens, add, self._engine, self._renders)
+
+    def _before_core_pauses(self, op: Pause) -> None:
+        """The front end's own calls empty its images with the core's, and so must we."""
+        if op.clear_cache and self._renders:
+            self._engine.renderer.clear_mm_cache()
 
     def _call_method(self, op: CallMethod) -> Any:
         return getattr(self._engine, op.method)(*CALLS[op.method].arguments)

@@ -116,6 +116,7 @@ class SyncAdapter(V1Adapter):
             case Pause(sleep=True):
                 self._engine.sleep(level=op.level, mode=op.mode)
             case Pause():
+                self._before_core_pauses(op)
                 self._core.pause_scheduler(mode=op.mode, clear_cache=op.clear_cache)
             case Resume() if op.only:
                 self._note_answer("wake_up", self._engine.wake_up([op.only]))

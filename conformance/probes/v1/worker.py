@@ -118,6 +118,7 @@ class WorkerProbe:
         if options.computes and worker.vllm_config.lora_config and not options.slots_class:
             self._adapters = AdapterProbe(worker.model_runner, rank)
         self._transfers: WorkerSide | None = None
+        self._worker = worker
         if worker.vllm_config.kv_transfer_config:
             probes = probes_for(worker.vllm_config)
             self._transfers = probes.WorkerSide(worker.model_runner, options.computes, emit)
@@ -151,7 +152,9 @@ class WorkerProbe:
         return request_tables.tables_holding((self._receiver,), names)
 
     def census(self) -> Census:
-        return census.census_of((self._receiver,))
+        runner = self._worker.model_runner
+        # The runner of `sim` is ours, and its connector is vLLM's.
+        return census.census_of((self._receiver, self._transfers and runner.kv_connector))
 
 
 class Report(NamedTuple):

@@ -248,6 +248,10 @@ class SupervisedEngine:
             self._setup, self._profile, self._needs_start = setup, profile, True
             self._was_on_detour = True
 
+    def expire(self) -> None:
+        """The next `start` makes a new engine, whatever its settings."""
+        self._needs_start = True
+
     def discard(self) -> None:
         """End the engine's processes. The next `start` makes new ones."""
         if self._child:
