@@ -24,6 +24,11 @@ def of_batch(profile: Profile, batch: list[tuple[Request, Work]]) -> Iterator[Ex
     if len(batch) > limits.running > 0:
         what = f"ran {len(batch)} requests, where {limits.running} may run"
         yield Excess("max_num_active_seqs", what, batch[-1][0])
+    for request, work in batch if limits.keeps_images_whole else ():
+        if any(
+            image.at < work.start + work.length < image.end for image in request.call.facts.images
+        ):
+            yield Excess("disable_chunked_mm_input", "ended a chunk inside an image", request)
     for request, work in batch if limits.chunk and len(batch) > 1 else ():
         if work.length > limits.chunk:
             what = f"gave one of several requests {work.length} tokens, where it may {limits.chunk}"

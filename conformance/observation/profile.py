@@ -48,6 +48,7 @@ class Limits(NamedTuple):
     admits_whole_prompts: bool = False  # only those that the free blocks could hold
     loads_in_a_step: int = 0
     loads_in_flight: int = 0
+    keeps_images_whole: bool = False
     queued: int = 0  # requests that the async front has open
 
 

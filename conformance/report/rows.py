@@ -69,6 +69,7 @@ def _operation(row: Row) -> str:
                 "" if op.bad_block is None else f"loaded block {op.bad_block} fails",
                 "sent when it ends" * op.sends,
                 "to the prefill engine" * op.prefill,
+                "each send waits" * op.slow_send,
                 "grammar" * op.grammar,
                 "penalties" * op.penalties,
                 "skips the prefix cache" * op.skips_cache,

@@ -64,7 +64,7 @@ _FOR_AN_ADD: tuple[tuple[Feature, Callable[[Add], object]], ...] = (
     (Feature.EMBEDS, attrgetter("embeds")),
     (Feature.PRIORITY, attrgetter("priority")),
     (Feature.RESUMABLE, attrgetter("resumable")),
-    (Feature.STREAMS, lambda add: not add.reads or add.hang_up_after is not None),
+    (Feature.STREAMS, lambda add: not add.reads or add.hangs_up or add.slow_send),
     (Feature.LATE_STOP, lambda add: (add.stops_at or 0) > 1 or add.stops_on_string),
     (Feature.SALT, attrgetter("salt")),
     (Feature.ADAPTERS, attrgetter("adapter")),

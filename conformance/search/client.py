@@ -264,8 +264,8 @@ class Client:
             # A session can have neither. Its stream lasts longest, so it reads late in their place.
             case Constrained() | Children() if add.resumable and self.can(Read(add.id)):
                 return replace(add, reads=False)
-            case HangsUp(turns) if self.can(Read(add.id)):
-                return replace(add, hang_up_after=turns)
+            case HangsUp(turns, slow_send) if self.can(Read(add.id)):
+                return replace(add, hang_up_after=turns, slow_send=slow_send)
             case Children(n) if not add.resumable:
                 return replace(add, n=min(n, self.profile.max_num_seqs))
             case ReusesId(which) if ended := self.calls(Phase.ENDED):

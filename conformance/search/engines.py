@@ -14,7 +14,7 @@ from conformance.observation.profile import Profile
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.remote import RemoteRun
 from conformance.search.combinations import Combinations
-from conformance.search.features import ASYNC_FRONT, FEATURES, WORKERS, has_state, wants_of
+from conformance.search.features import ASYNC_FRONT, FEATURES, PAIR, WORKERS, has_state, wants_of
 from conformance.search.plan import Plan
 from conformance.search.settings import (
     SIZES,
@@ -56,6 +56,7 @@ _SPLITS = ("tensor_parallel_size", "pipeline_parallel_size")
 _SPLITS_IN_TURN = (*_SPLITS, _SPLITS[1])
 _ROOMS: tuple[Room, ...] = ("any", "tight", "any", "any", "tight", "ample")
 _MOST_REFUSALS = 3
+_SHARE_OF_PAIRS = 0.15  # two engines take many transitions over one request
 _DRAWS, _DRAWS_IF_SPREAD = 40, 6
 _AIMS, _AIMS_IF_COSTLY = 4, 14  # features that an engine is drawn for
 # A model with a state has all of attention's ways to go wrong, and more.
@@ -98,6 +99,7 @@ class EngineRota:
         # For each feature that was drawn, the engines that started with it.
         self.started_with: Counter[str] = Counter()
         self.wants_tight = False
+        self._transitions: Counter[bool] = Counter()  # by whether a pair of engines made them
         self._on_crash, self._on_refusal = on_crash, on_refusal
         self.firsts: dict[str, Profile] = {}
         self.notes: list[str] = []
@@ -149,6 +151,11 @@ class EngineRota:
         # With no model to run, an add costs as much as a step.
         steps = run.transitions if self._engine.build.backend == "sim" else run.steps
         self._steps_left -= max(steps, 1)
+        self._transitions[bool(run.profile.pairing)] += run.transitions
+
+    @property
+    def _may_pair(self) -> bool:
+        return self._transitions[True] <= _SHARE_OF_PAIRS * self._transitions.total()
 
     def hurry(self) -> None:
         """It has shown only what was seen before."""
@@ -252,11 +259,13 @@ class EngineRota:
         if not self._engine.build.has_core_process or not (given or self._drawn_so_far % 2):
             return model, []
 
+        out_of_reach = {ASYNC_FRONT, WORKERS, *[PAIR] * (bool(given) or not self._may_pair)}
+
         def on(model: str) -> tuple[str, list[str]]:
             fitting = [
                 name
                 for name, feature in FEATURES.items()
-                if feature.fits(self.firsts[model]) and name not in (ASYNC_FRONT, WORKERS)
+                if feature.fits(self.firsts[model]) and name not in out_of_reach
             ]
             size = _AIMS_IF_COSTLY if given else _AIMS
             return model, self._combinations.choose(given, fitting, size, wants_of_all)
@@ -288,7 +297,9 @@ class EngineRota:
         self.room = "tight" if "preemption" in aim else self._next_room()
         for _ in range(0 if shape.is_as_deployed else draws):
             within, profile = self._within(shape.front, model), self.firsts[model]
-            leaning = Leaning(wants_of(aim) or {}, self._favoured, self._shunned[model])
+            leaning = Leaning(
+                wants_of(aim) or {}, self._favoured, self._shunned[model], self._may_pair
+            )
             settings = draw_settings(
                 self._random, within, profile, self._pinned | split, self.room, leaning
             )

@@ -38,6 +38,7 @@ _CACHING = {"enable_prefix_caching": True}
 _SAMPLING = {"runner": False}
 _TEXT: dict[str, bool | str] = {"skip_tokenizer_init": "False", **_SAMPLING}
 _FAILURES = ("offloading: failed load", "offloading: failed store", "pair: copy fails")
+PAIR = "prefill and decode"
 ASYNC_FRONT, WORKERS = "async front", "several workers"
 FEATURES = {
     "prefix hit": Searched(("prefix cache hit",), lambda p: p.caches_prefixes, _CACHING),
@@ -80,7 +81,7 @@ FEATURES = {
         _has(Feature.SCRIPT, Feature.SAMPLING),
         {"kv_offloading_size": False, "kv_transfer_config": "Scripted", **_SAMPLING},
     ),
-    "prefill and decode": Searched(
+    PAIR: Searched(
         ("pair: copy ends",),
         _has(Feature.PAIR),
         {"kv_offloading_size": False, "kv_transfer_config": "Nixl", **_SAMPLING},

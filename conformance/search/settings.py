@@ -17,7 +17,15 @@ from conformance.drive.observable import CONNECTOR_SETTINGS
 from conformance.drive.setup import Build
 from conformance.drive.topology import EXTENSIBLE_CACHE, has_worker_processes, is_paired
 from conformance.observation.profile import SCRIPTED_CONNECTOR, Profile
-from conformance.trace.model import NIXL, NIXL_PUSH, SIMPLE_OFFLOADER, Settings, connector_in
+from conformance.trace.model import (
+    MULTI_CONNECTOR,
+    NIXL,
+    NIXL_PUSH,
+    OFFLOADER,
+    SIMPLE_OFFLOADER,
+    Settings,
+    connectors_in,
+)
 from conformance.trace.settings import NONE
 
 Room = Literal["tight", "any", "ample"]
@@ -49,6 +57,7 @@ class Leaning(NamedTuple):
     wants: Mapping[str, bool | str] = {}  # as a feature has them
     favoured: frozenset[str] = frozenset()  # the words of a change
     shunned: Collection[tuple[str, str]] = ()  # a name and a value's `repr`, which never start
+    may_pair: bool = True
 
     def among(self, random: Random, name: str, options: Sequence[object]) -> Sequence[object]:
         if self.shunned:
@@ -203,11 +212,16 @@ def draw_settings(
         connectors = [_scripted_connector(random)] * 3
         # The simple offloader counts by a group of full attention.
         has_attention = any(type(cache) is Attention for cache in caches_of(first))
-        connectors += [_simple_offloader(random)] * bool(may_offload and has_attention)
+        if may_offload and has_attention:
+            connectors += [
+                _simple_offloader(random),
+                _simple_offloader(random),
+                _both_offloaders(random),
+            ]
         if build.backend != "gpu" and "sync" in build.fronts and not has_worker_processes(pinned):
-            connectors += [_nixl(random)] * 2
+            connectors += [_nixl(random)] * 2 * leaning.may_pair
         # They say little of a real runner, so there they get less of the time.
-        draw("kv_transfer_config", *[None] * (12 if build.backend == "sim" else 30), *connectors)
+        draw("kv_transfer_config", *[None] * (14 if build.backend == "sim" else 30), *connectors)
     if "kv_transfer_config" in settings:
         draw("max_num_inflight_kv_loads", 1, 2, *[None] * 6)
         draw("max_async_kv_loads_per_step", 1, *[None] * 4)
@@ -258,7 +272,7 @@ def draw_settings(
 
 def may_draw_connector(settings: Settings, backend: str) -> bool:
     with_stand_ins = () if backend == "gpu" else (NIXL, NIXL_PUSH, SIMPLE_OFFLOADER)
-    return connector_in(settings) in (None, SCRIPTED_CONNECTOR, *with_stand_ins)
+    return connectors_in(settings) <= {None, SCRIPTED_CONNECTOR, *with_stand_ins}
 
 
 def _scripted_connector(random: Random) -> dict[str, object]:
@@ -273,7 +287,12 @@ def _scripted_connector(random: Random) -> dict[str, object]:
 
 def _nixl(random: Random) -> dict[str, object]:
     config: dict[str, object] = {"kv_connector": random.choice((NIXL, NIXL_PUSH))}
-    return config | {"kv_load_failure_policy": random.choice(("fail", "recompute"))}
+    config["kv_load_failure_policy"] = random.choice(("fail", "recompute"))
+    # With vLLM's own time-outs, one wait takes hundreds of steps.
+    options: dict[str, object] = {"decoder_kv_blocks_ttl": 40} if random.random() < 0.9 else {}
+    lesser = {"engine_ttl": 20, "mamba_checkpoint_backoff": True}
+    options |= {name: value for name, value in lesser.items() if random.random() < 0.25}
+    return config | {"kv_connector_extra_config": options}
 
 
 def _simple_offloader(random: Random) -> dict[str, object]:
@@ -286,17 +305,34 @@ def _simple_offloader(random: Random) -> dict[str, object]:
     }
 
 
+def _both_offloaders(random: Random) -> dict[str, object]:
+    options = {"cpu_bytes_to_use": int(random.choice(_OFFLOADING_GIB[1:]) * 2**30)}
+    other = {"kv_connector": OFFLOADER, "kv_role": "kv_both", "kv_connector_extra_config": options}
+    both = {"connectors": random.sample([_simple_offloader(random), other], 2)}
+    return {
+        "kv_connector": MULTI_CONNECTOR,
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": both,
+    }
+
+
 def _offloading_options(random: Random) -> dict[str, object]:
     options = {
         "blocks_per_chunk": 2,
         "eviction_policy": "arc",
         "offload_prompt_only": False,
+        "self_describing_kv_events": True,
         "store_threshold": 2,
         "sync_load_budget_bytes": 1 << 30,
     }
     names = random.sample(sorted(options), random.randint(1, 2))
     policy = {"kv_load_failure_policy": "recompute"} if random.random() < 0.6 else {}
-    return {"kv_connector_extra_config": {name: options[name] for name in names}, **policy}
+    chosen = {name: options[name] for name in names}
+    if "store_threshold" not in chosen and random.random() < 0.25:
+        # The tier that keeps its blocks in this process, with no thread that polls it.
+        tiers = {"secondary_tiers": [{"type": "example"}], "tier_poll_interval_s": 0}
+        chosen |= {"spec_name": "TieringOffloadingSpec", **tiers}
+    return {"kv_connector_extra_config": chosen, **policy}
 
 
 def _drafters(random: Random, first: Profile) -> list[dict[str, object]]:

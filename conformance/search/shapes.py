@@ -82,6 +82,7 @@ class HangsUp(NamedTuple):
     """While it is being added."""
 
     turns: int
+    slow_send: bool = False
 
 
 Trait = (

@@ -58,7 +58,7 @@ _TRAITS: list[Trait] = [
     *map(ReusesId, range(24)),
     *[NeverReads()] * 24,
     *_SESSIONS,
-    *list(map(HangsUp, range(4))) * 4,
+    *[HangsUp(*each) for each in product(range(4), (False, True))] * 3,
 ]
 _PICTURES = [Picture(which, after) for which in range(4) for after in get_args(Gap)]
 _LAYOUTS = [

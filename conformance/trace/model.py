@@ -1,6 +1,7 @@
 """A trace: operations, and the engine to apply them to."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from conformance.check.violations import Signature
 from conformance.trace.ops import Op
@@ -30,7 +31,8 @@ PRESETS_WITH_EAGLE = (
 )  # as wide as our one head
 ALL_PRESETS = "all"  # among the models of a search
 
-SIMPLE_OFFLOADER = "SimpleCPUOffloadConnector"
+OFFLOADER, SIMPLE_OFFLOADER = "OffloadingConnector", "SimpleCPUOffloadConnector"
+MULTI_CONNECTOR = "MultiConnector"
 NIXL_CONNECTORS = NIXL, NIXL_PUSH, _ = "NixlConnector", "NixlPushConnector", "NixlPullConnector"
 
 Settings = dict[str, object]
@@ -39,6 +41,15 @@ Settings = dict[str, object]
 def connector_in(settings: Settings) -> str | None:
     transfer = settings.get("kv_transfer_config")
     return transfer.get("kv_connector") if isinstance(transfer, dict) else None
+
+
+def connectors_in(settings: Settings) -> set[str | None]:
+    """Those that do the work, where it has several."""
+    transfer: Any = settings.get("kv_transfer_config")
+    if connector_in(settings) != MULTI_CONNECTOR:
+        return {connector_in(settings)}
+    inside = transfer.get("kv_connector_extra_config", {}).get("connectors", ())
+    return {connector_in({"kv_transfer_config": each}) for each in inside}
 
 
 def takes_eagle_head(model: str | None, speculation: object) -> bool:

@@ -88,6 +88,7 @@ class Add:
     reports_hits: bool = False
     skips_cache: bool = False
     hash_tokens: int | None = None
+    slow_send: bool = False
     params: str = ""  # as `facts.encoded`
 
     may_stop = False  # it is deaf to the end-of-text token

@@ -169,7 +169,7 @@ _FIELDS: dict[str, Callable[[object], object]] = {
     "clear_cache": values.flag,
     "sleep": values.flag,
     "level": lambda value: values.whole(value, 0, 2),
-    **dict.fromkeys(("generation", "lasting"), values.flag),
+    **dict.fromkeys(("generation", "lasting", "slow_send"), values.flag),
     "only": lambda value: values.choice(value, "part of memory", MEMORIES),
     "name": values.request_id,
     "weights": _positive,

@@ -17,7 +17,7 @@ from conformance.observation.facts import decoded
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.budget import Budget
 from conformance.run.replay import CANNOT_RUN, shows
-from conformance.trace.model import Settings, Trace
+from conformance.trace.model import OFFLOADER, Settings, Trace, connectors_in
 from conformance.trace.ops import OP_NAMES, Add, Finish, Op, Pause, Step
 
 _POOL, PRESSURE = "num_gpu_blocks_override", "pool pressure"
@@ -48,6 +48,8 @@ def traits(trace: Trace) -> dict[str, Trace]:
 def _of_settings(settings: Settings) -> Iterator[tuple[str, Settings]]:
     if not CONNECTOR_SETTINGS.isdisjoint(settings):
         yield CONNECTOR, without_setting(settings, "kv_offloading_size")
+    if OFFLOADER in connectors_in(settings):
+        yield "kv_offloading_size", without_setting(settings, "kv_offloading_size")
     for name, value in settings.items():
         if name == _POOL and isinstance(value, int):
             yield PRESSURE, {**settings, name: _ROOMY_TIMES * value}

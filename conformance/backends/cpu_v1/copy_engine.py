@@ -14,6 +14,7 @@ from vllm.v1.kv_offload.cpu.engines import torch as engines
 from vllm.v1.kv_offload.cpu.platforms.base import DeviceRuntime, RuntimeCapabilities
 from vllm.v1.kv_offload.cpu.platforms.factory import DeviceRuntimeFactory
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
+from vllm.v1.kv_offload.tiering.spec import TieringOffloadingSpec
 
 from conformance.backends import streams
 from conformance.backends.cpu_v1 import transfers
@@ -41,8 +42,11 @@ def install() -> None:
     accelerator = SimpleNamespace(current_stream=_ComputeStream)
     stand_ins = {"Event": transfers.Event, "accelerator": accelerator}
     replace(engines, torch=SimpleNamespace(**vars(torch) | stand_ins))
-    create_worker = CPUOffloadingSpec.create_worker
+    for spec in (CPUOffloadingSpec, TieringOffloadingSpec):
+        replace(spec, create_worker=_allowing_copies(spec.create_worker))
 
+
+def _allowing_copies(create_worker: Any) -> Any:
     def allowing_copies(spec: Any, kv_caches: Any) -> Any:
         worker = create_worker(spec, kv_caches)
         on_device = [each.tensor for each in kv_caches.tensors]
@@ -53,4 +57,4 @@ def install() -> None:
         synchronous.config = dataclasses.replace(synchronous.config, copy_fn=transfers.start_copy)
         return worker
 
-    replace(CPUOffloadingSpec, create_worker=allowing_copies)
+    return allowing_copies

@@ -10,8 +10,8 @@ speculation, none gets a step beyond its `max_tokens`. With it, a request that d
 drafts if there is room for them, and the drafter is skipped only where no request can use any.
 
 A decision keeps to the token budget, `long_prefill_token_threshold`, `max_num_active_seqs`,
-`watermark`, `scheduler_reserve_full_isl`, `max_async_kv_loads_per_step` and
-`max_num_inflight_kv_loads`, and the async front to `max_num_queued_reqs`.
+`watermark`, `scheduler_reserve_full_isl`, `disable_chunked_mm_input`, `max_async_kv_loads_per_step`
+and `max_num_inflight_kv_loads`, and the async front to `max_num_queued_reqs`.
 
 All are warnings: they cost time, and change no output. That a preemption frees its blocks is
 `slot-count`'s part.

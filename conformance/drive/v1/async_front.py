@@ -78,7 +78,7 @@ class AsyncAdapter(V1Adapter):
         self._background: list[asyncio.Future[Any]] = []
         self._in_transit: list[Any] = []
         self._pausing: asyncio.Future[Any] | None = None
-        self._has_sent = self._is_asleep = self._rejects_adds = False
+        self._has_sent = self._is_asleep = self._rejects_adds = self._sends_slowly = False
         with recipes_of(*self._made_anew) as self._recipes:
             arguments = AsyncEngineArgs(**front.engine_arguments(setup, base))
             self._engine = AsyncLLM.from_vllm_config(
@@ -125,6 +125,15 @@ class AsyncAdapter(V1Adapter):
 
         client.outputs_queue.put_nowait = arriving
         watch(client, "_send_input", before=lambda: setattr(self, "_has_sent", True))
+        send = client.add_request_async
+
+        async def sending(*args: Any, **kwargs: Any) -> None:
+            await send(*args, **kwargs)
+            # As when the core's socket is full: the request is on its way, and its sender waits.
+            if self._sends_slowly:
+                await asyncio.sleep(0)
+
+        client.add_request_async = sending
 
     async def _reset(self) -> None:
         for stream in self._streams.values():
@@ -148,7 +157,7 @@ class AsyncAdapter(V1Adapter):
         self._run(self._transition(op, tokens))
 
     async def _transition(self, op: Op, tokens: Tokens) -> None:
-        observed = None
+        observed, self._sends_slowly = None, type(op) is Add and op.slow_send
         if isinstance(op, Step):
             observed = await self._ask("step", False)
         else:

@@ -13,13 +13,14 @@ from conformance.observation.profile import ANY_CONNECTOR, Feature, Profile
 from conformance.probes.v1.profile import profile_of
 from conformance.trace.model import (
     NIXL_CONNECTORS,
+    OFFLOADER,
     PRESETS,
     PRESETS_WITH_EAGLE,
     SIMPLE_OFFLOADER,
-    connector_in,
+    connectors_in,
 )
 
-_OVER_STAND_INS = (SIMPLE_OFFLOADER, *NIXL_CONNECTORS)
+_OVER_STAND_INS = {OFFLOADER, SIMPLE_OFFLOADER, *NIXL_CONNECTORS}
 _QUEUE_LIMITS = {"max_num_queued_reqs", "max_num_queued_tokens"}
 
 
@@ -37,7 +38,7 @@ def driven_profile(core: Any, setup: Setup, computes: bool, takes_logit_bias: bo
     has_fixed_drafts = bool(speculation) and not speculation.num_speculative_tokens_per_batch_size
     configs = limits, config.cache_config, config.model_config
     is_stand_in = config.device_config.device.type == "cpu"
-    has_our_copier = is_stand_in and connector_in(setup.settings) in _OVER_STAND_INS
+    has_our_copier = is_stand_in and connectors_in(setup.settings) <= _OVER_STAND_INS
     resolved = {"scheduling_policy": limits.policy}
     is_async, given = setup.front == "async", setup.settings
     queued = (

@@ -40,6 +40,7 @@ def _limits_of(config: Any, blocks: int) -> Limits:
         running=given("max_num_active_seqs"),
         watermark=int(config.watermark * blocks),
         admits_whole_prompts=config.scheduler_reserve_full_isl,
+        keeps_images_whole=config.disable_chunked_mm_input,
         loads_in_a_step=given("max_async_kv_loads_per_step"),
         loads_in_flight=given("max_num_inflight_kv_loads"),
     )
