@@ -5,9 +5,10 @@ from functools import partial
 
 import pytest
 
+from conformance.deployment import fitting
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import replay, start_for
-from conformance.search import cache_readers, fitting, moves
+from conformance.search import cache_readers, moves
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
 from conformance.trace.ops import Abort, Add, FailCopy, Finish, Prefix, ResetPrefixCache, Step

@@ -162,7 +162,7 @@ def _output(ledger: Ledger, event: Output) -> None:
             call.now_asked,
             call.context,
             call.answered_tokens,
-            has_request and call.requests[child].take_sampled(new),
+            (has_request and call.requests[child].take_sampled(new)) or not new,
             call.made_up(event, len(earlier)) if ledger.profile.makes_up_tokens else (),
             call.answered >= len(call.inputs) - 1,
             call.answered,

@@ -1,6 +1,6 @@
 """Where two transcripts of one trace differ.
 
-A difference is named by its path, such as `decision.scheduled_new_reqs.num_computed_tokens`. A
+A difference is named by its path, such as `work.work.start`. A
 field that only one build has is passed over. Which paths vary by themselves, as times do, is learnt
 by running one build twice. Of those, numbers are then compared by their sign, or not at all.
 """

@@ -736,6 +736,40 @@ FORGETFUL_FAULTS = {
         "1 + 16 * num_hash_lookahead_tokens",
     ),
 }
+# Only a check that needs no knowledge of the feature sees these.
+UNFORESEEN_FAULTS = {
+    "hit-is-counted-as-one-token": _fault(
+        "accounting", "v1.metrics.stats:PrefixCacheStats.record", "hits += num_hits", "hits += 1"
+    ),
+    "usage-counts-the-null-block": _fault(
+        "accounting", f"{_POOL}.get_usage", "self.num_gpu_blocks - 1", "self.num_gpu_blocks"
+    ),
+    "eviction-is-not-announced": _fault(
+        "accounting",
+        f"{_POOL}._maybe_evict_cached_block",
+        "self._emit_block_removed_events(evicted_hashes)",
+        "pass",
+    ),
+    "table-grows-under-other-keys": _fault(
+        "returns-to-rest",
+        f"{_SCHEDULER}._free_request",
+        "self.finished_req_ids.add(",
+        "vars(self).setdefault('ends', {})[request.arrival_time] = 1; self.finished_req_ids.add(",
+    ),
+    "later-chunk-starts-from-no-state": _fault(
+        "setting-neutrality",
+        "v1.attention.backends.mamba_attn:BaseMambaAttentionMetadataBuilder._compute_common_metadata",
+        "num_computed_tokens[num_reqs - num_prefills : num_reqs] > 0",
+        "num_computed_tokens[num_reqs - num_prefills : num_reqs] < 0",
+    ),
+    "head-keeps-no-answer": _fault(
+        "cache-reuse",
+        "v1.core.kv_cache_coordinator:KVCacheCoordinator.cache_blocks",
+        "self.get_num_cacheable_tokens(num_computed_tokens)",
+        "self.get_num_cacheable_tokens(min(num_computed_tokens, request.num_prompt_tokens) "
+        "if self.block_pool.num_hash_lookahead_tokens else num_computed_tokens)",
+    ),
+}
 # Each takes a real runner.
 ADAPTER_SLOT_FAULTS = {
     "removed-adapter-keeps-its-slot": _fault(
@@ -771,6 +805,7 @@ NAMED_FAULTS = {
     **HEEDLESS_FAULTS,
     **QUIET_FAULTS,
     **FORGETFUL_FAULTS,
+    **UNFORESEEN_FAULTS,
 }
 
 

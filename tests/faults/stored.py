@@ -13,7 +13,7 @@ FOLDER = Path(__file__).parents[1] / "stored/faults"
 
 # A plain replay cannot show these. The tests of what they take plant them.
 WITH_NO_TRACE = (
-    "cached-prefix-does-not-go-first",  # it takes a baseline to compare costs with
+    "cached-prefix-does-not-go-first",  # it breaks no invariant, and takes `diff`
     "crash-once",  # no replay shows it, by design
     "endless-loop",  # these two take a watchdog with short limits
     "memory-hog",

@@ -23,6 +23,7 @@ class Fix(NamedTuple):
     fixed_in: str
     test: str  # in RELEASE's source distribution
     undoing: tuple[Edit, ...]
+    lacking: str = ""  # in our search, if it misses this
 
     @property
     def half(self):

@@ -4,15 +4,20 @@ A fix that is caught is put back, and the same search goes on. So all share one 
 """
 
 from collections import Counter
+from dataclasses import replace
 from math import inf
 from pathlib import Path
 
 from conformance.search.comparison import Comparison
+from conformance.search.machine import Lifecycle
 from conformance.search.plan import Plan
 from conformance.search.search import Search
+from conformance.trace.write import dumps
+from conformance.triage.baseline import Baseline
 from conformance.triage.evidence import Judge
 from conformance.triage.known import known_for
 from conformance.triage.needs import still_shows
+from tests.harness import engine_on
 from tests.history import RELEASE, fixes
 
 _UNDO = Path(__file__).with_name("undo.py")
@@ -133,3 +138,21 @@ class Diffing(Hunt, Comparison):
 
     def _forget(self, what):
         self.result.differences[:] = [d for d in self.result.differences if d.what != what]
+
+
+def shard(kind, backend, half, seed, transitions, machine=Lifecycle):
+    """What one search caught of a half, and the known bugs' signatures that it met besides."""
+    names = [name for name, fix in fixes().items() if fix.half == half]
+    with engine_on(RELEASE, backend, is_shown=kind == "diff") as engine:
+        batch, *others = batches(engine, names)
+        assert not others, "a half must fit one search, or it would get more than its budget"
+        baseline = [Baseline(replace(engine.target, patch=None), engine)] * (kind == "diff")
+        chosen = type("Chosen", (Diffing if baseline else Fuzzing,), {"machine": machine})
+        result = (search := chosen(engine, batch, seed, transitions, *baseline)).run()
+    return {
+        "caught": search.caught,
+        "known": sorted(": ".join(each.signature) for each in result.findings if each.known_as),
+        "on_stock": {str(key): dumps(trace) for key, trace in search.on_stock.items()},
+        "together": sorted(result.together),
+        "combinations": result.combinations,
+    }

@@ -12,9 +12,7 @@ view.
 
 import argparse
 import compileall
-import json
 import os
-import shutil
 import subprocess
 import tempfile
 import time
@@ -28,12 +26,12 @@ from conformance.process.supervisor.supervised import PATCH_VARIABLE
 from conformance.trace.fixtures import shipped_fixtures
 from tests.faults.lookalikes import LOOKALIKES, RELEASE
 from tests.harness import command_json, python_of
-from tests.measure import tables
+from tests.measure import parts, tables
 
 EARLIER = "001734a"
 _PROJECT = Path(__file__).parents[2]
 _TURN_SECONDS = 2
-_KEPT = tables.REPORTS / "parts"
+_KEPT = tables.REPORTS / "parts/benchmark"
 
 
 def _search(source, seed, lookalike=None):
@@ -49,9 +47,7 @@ def _search(source, seed, lookalike=None):
 
 def _kept(commit, source, *search):
     path = _KEPT / f"{'-'.join(map(str, (commit, *search)))}.json"
-    if not path.exists():
-        path.write_text(json.dumps(_search(source, *search)))
-    return json.loads(path.read_text())
+    return parts.kept(path, _search, source, *search)
 
 
 def _side_by_side(sources, *search, swaps=False):
@@ -129,9 +125,7 @@ def main():
     parser.add_argument("seeds", type=int, nargs="+", help="the first also serves the lookalikes")
     parser.add_argument("--resume", action="store_true", help="keep the runs in reports/parts")
     given = parser.parse_args()
-    if not given.resume:
-        shutil.rmtree(_KEPT, ignore_errors=True)
-    _KEPT.mkdir(exist_ok=True)
+    parts.folder_for(_KEPT.name, given.resume)
     python_of(RELEASE)
     with tempfile.TemporaryDirectory() as earlier:
         archive = subprocess.check_output(["git", "archive", EARLIER], cwd=_PROJECT)

@@ -105,6 +105,10 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
         return
     if call.may_end_in_error and output.reason == "error":
         return
+    if output.reason == "error" and not call.requests:
+        what = "is valid, and ended with an error before the scheduler had it"
+        yield _violation("wrong-ending", "an error on arrival", call, what)
+        return
     if ledger.profile.pools:
         yield from _check_vectors(ledger, answer)
         return

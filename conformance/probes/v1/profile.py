@@ -81,7 +81,8 @@ def profile_of(core: Any) -> Profile:
     if not is_steady(model):
         features.remove(Feature.STEADY_LOGPROBS)
     speculation = config.speculative_config
-    if speculation and not speculation.method.startswith(_MODELLED_DRAFTERS):
+    replays_states = _value(config.cache_config, "CacheConfig.use_replayssm")
+    if speculation and (replays_states or not speculation.method.startswith(_MODELLED_DRAFTERS)):
         features.remove(Feature.PROVENANCE)
     bounds = _limits_of(limits, cache.block_pool.num_gpu_blocks)
     budget = limits.max_num_batched_tokens

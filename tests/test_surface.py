@@ -1,0 +1,106 @@
+"""What is read from the build under test, and which values are drawn for it."""
+
+from enum import Enum
+from types import SimpleNamespace
+from typing import Literal
+
+import pytest
+
+from conformance.drive.surface import Field, sorted_out, values_of
+from conformance.observation.facts import encoded
+from conformance.run.replay import replay
+from conformance.trace.model import Trace
+from conformance.trace.ops import (
+    Add,
+    CallMethod,
+    FailCopy,
+    Finish,
+    LoadAdapter,
+    Pause,
+    Prefix,
+    Resume,
+    Step,
+)
+from conformance.trace.read import read_trace
+from conformance.trace.write import dumps
+from tests import trees
+from tests.harness import NEWEST, command_json, engine_on
+
+_Mode = Enum("_Mode", {"ONE": "one", "TWO": "two"})
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "values"),
+    [
+        ("eager", Field(bool, False), (True,)),
+        ("eager", Field(bool | None, True), (False, None)),
+        ("mode", Field(Literal["a", "b", "c"], "b"), ("a", "c")),
+        ("mode", Field(_Mode, "one"), ("two",)),
+        ("depth", Field(int, 2, (SimpleNamespace(ge=0, le=3),)), (1, 3, 0)),
+        ("share", Field(float, 0.5, (SimpleNamespace(gt=0.3, lt=1),)), (0.9,)),
+        ("cache_gb", Field(float, 4.0), (2**-10,)),
+        ("cache_gb", Field(int, 4), ()),
+        ("name", Field(str | None, None), ()),
+        ("trust_remote_code", Field(bool, False), ()),
+        ("master_port", Field(int, 0), ()),
+    ],
+)
+def test_only_flags_numbers_and_choices_are_drawn_within_their_bounds(name, field, values):
+    assert values_of(name, field) == values
+
+
+def test_a_name_is_driven_or_has_a_reason_or_is_unknown():
+    assert sorted_out("abc", "ax", {"b": "why", "y": "gone"}) == (("a",), {"b": "why"}, ("c",))
+
+
+_TRAINER = Trace(
+    (
+        LoadAdapter(1, name=2, weights=1),
+        Add("a", 9, 3, adapter=1, params=encoded({"logprobs": 2, "seed": None})),
+        Finish("a"),
+        Pause(generation=True),
+        Resume(),
+        Pause(sleep=True, level=2),
+        Resume(only="weights"),
+        CallMethod("is_sleeping"),
+        Resume(),
+        Add("b", 9, 1, adapter=1, prefix=Prefix("a", 8), slow_send=True),
+        Step(),
+    ),
+    {"enable_lora": True, "block_size": 4, "long_prefill_token_threshold": 4},
+    "llama",
+    "async",
+)
+
+
+def test_none_and_each_field_survive_a_file(tmp_path):
+    ops = (*_TRAINER.ops, FailCopy(lasting=True))
+    trace = Trace(ops, {"prefix_cache_retention_interval": None}, "llama", "async")
+    (path := tmp_path / "trace.toml").write_text(dumps(trace))
+    assert read_trace(path) == trace
+
+
+def test_a_trainers_cycle_is_clean(engine_for):
+    result = replay(engine_for(NEWEST, "sim"), _TRAINER).result
+    assert (result.findings, result.reached["pause: sleep at level 2"]) == ([], 1)
+
+
+@pytest.mark.vllm
+def test_doctor_knows_every_name_of_the_newest_release():
+    _, result = command_json("doctor", f"--vllm={NEWEST}")
+    surface = result["surface"]
+    assert {part: names["unknown"] for part, names in surface.items() if names["unknown"]} == {}
+    assert {"min_tokens", "prompt_logprobs"} <= set(surface["request_fields"]["driven"])
+    assert "trust_remote_code" in surface["settings"]["left_out"]
+
+
+@pytest.mark.vllm
+def test_a_setting_that_a_change_adds_is_drawn_or_named(tmp_path):
+    tree = trees.copy_of(NEWEST, tmp_path / "tree")
+    path = tree / "vllm/engine/arg_utils.py"
+    first = "    model: str = ModelConfig.model\n"
+    added = "    skips_a_beat: bool = False\n    beat_names: list[str] | None = None\n"
+    path.write_text(path.read_text().replace(first, first + added, 1))
+    with engine_on(NEWEST, "sim", tree=tree) as engine:
+        plain = engine.build.plain
+    assert (plain.settings["skips_a_beat"], plain.unknown) == ((True,), ("beat_names",))
