@@ -138,9 +138,9 @@ def test_an_error_in_our_reset_is_shown_and_not_hidden_by_a_restart(engine_for, 
     engine = engine_for(VERSION, "sim")
     engine.patch(str(patch))
     try:
-        replay(engine, Trace(PLAIN, {}, MODEL))
         with pytest.raises(EngineError, match=r"not callable \(in conformance\..*emptying"):
-            replay(engine, Trace(PLAIN, {}, MODEL))
+            for _ in range(2):
+                replay(engine, Trace(PLAIN, {}, MODEL))
     finally:
         engine.discard()
 

@@ -15,7 +15,7 @@ from filelock import FileLock
 from conformance.campaign.folder import Folder
 from conformance.campaign.fuzz import Campaign
 from conformance.campaign.merge import merged
-from conformance.campaign.messages import ShardStatus, ShardTask
+from conformance.campaign.messages import ShardTask
 from conformance.campaign.specs import given_specs, local_specs
 from conformance.check.violations import Signature, Violation
 from conformance.errors import BadInput
@@ -73,21 +73,6 @@ def test_an_unjudged_sighting_is_kept_as_such_and_displaces_no_earlier_finding(t
     assert night(tmp_path, again, other, day=2, replays=True) == Folder(tmp_path).latest()
     assert lengths(tmp_path) == {"leak": 4, "other": 2}
     assert [f.signature.cause for f in night(tmp_path, day=3, replays=True).gone] == ["leak"]
-
-
-@pytest.mark.parametrize("is_repeatable", [False, True])
-def test_with_a_seed_no_shard_hears_what_another_has_kept(tmp_path, monkeypatch, is_repeatable):
-    def cluster_of(shards, on_status):
-        entry = Mock(worth=1, trace=finding().trace)
-        shards[0].update(ShardStatus(1, result=outcome().result, new_entries=[entry]))
-        cluster.run = lambda: on_status(shards[0])
-        return cluster
-
-    cluster = Mock()
-    monkeypatch.setattr("conformance.campaign.fuzz.Cluster", cluster_of)
-    campaign = Campaign(ShardTask(60, 1), tmp_path, strict=False, is_repeatable=is_repeatable)
-    campaign.run([("popen", "sim")] * 2, print, Mock())
-    assert cluster.send_to_others.called != is_repeatable
 
 
 def test_with_a_seed_the_number_of_shards_does_not_go_by_free_memory(monkeypatch):

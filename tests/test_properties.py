@@ -20,6 +20,7 @@ from conformance.run.record import Sighting
 from conformance.trace import ops, values
 from conformance.trace.model import BACKENDS, FRONTS, PRESETS, Expect, Trace
 from conformance.trace.read import read_trace
+from conformance.trace.surface import CALLS
 from conformance.trace.write import dumps
 from conformance.triage import shrink, shrink_passes
 
@@ -75,6 +76,7 @@ def operations(ids):
         "reset_prefix_cache": st.builds(ops.ResetPrefixCache, flags, flags),
         "pause": st.builds(ops.Pause, st.sampled_from(PAUSE_MODES)),
         "resume": st.just(ops.Resume()),
+        "call": st.builds(ops.CallMethod, st.sampled_from(sorted(CALLS))),
     }
     assert kinds.keys() == ops.OPS.keys()
     return st.lists(st.one_of(*kinds.values()), max_size=10).map(tuple)

@@ -25,9 +25,9 @@ def of_batch(profile: Profile, batch: list[tuple[Request, Work]]) -> Iterator[Ex
         what = f"ran {len(batch)} requests, where {limits.running} may run"
         yield Excess("max_num_active_seqs", what, batch[-1][0])
     for request, work in batch if limits.keeps_images_whole else ():
-        if any(
-            image.at < work.start + work.length < image.end for image in request.call.facts.images
-        ):
+        end, most = work.start + work.length, min(limits.chunk or limits.tokens, limits.tokens)
+        # One that fits no chunk can only be split, or never run.
+        if any(i.at < end < i.end and i.tokens <= most for i in request.call.facts.images):
             yield Excess("disable_chunked_mm_input", "ended a chunk inside an image", request)
     for request, work in batch if limits.chunk and len(batch) > 1 else ():
         if work.length > limits.chunk:

@@ -35,8 +35,9 @@ def census_of(roots: Iterable[Any]) -> Census:
                 inside, held = [value], None
             elif sort is CONTAINER and value:
                 size, has_hashes = _measure(value, inside)
+                is_spare = attribute.lstrip("_").startswith("free_")  # a pool's free list
                 is_trimmed = attribute in trimmed or getattr(value, "maxlen", None)
-                held = None if is_trimmed else Held(size, is_bounded or has_hashes)
+                held = None if is_trimmed else Held(size, is_bounded or has_hashes or is_spare)
             else:
                 held = Held(value, True) if attribute in gauges and type(value) is int else None
             if held:

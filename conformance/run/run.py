@@ -246,6 +246,8 @@ class Run:
     def come_to_rest(self) -> None:
         self.settle()
         self._pass_fresh_request()
+        # What waits for the core to be idle is called only once the worker has heard of the end.
+        self.apply(Step(self.profile.in_flight + 1))
 
     def _suspects(self) -> Suspects:
         rounds = [self.census_when_empty, self.census()]

@@ -94,7 +94,7 @@ def _caller(
         return "administrator"
     if needs & _OF_SESSIONS:
         return "Python code"
-    if "delay_messages" in needs:
+    if needs & {"delay_messages", "add.slow_send"}:
         return "network"
     if needs & _OF_ANOTHER_PARTY or is_paired(trace.engine):
         return None

@@ -1,6 +1,6 @@
 """What each compound rule of the state machine adds to a search of the tuning half of
 [vLLM's undone fixes](history.md). There are 16 searches on `sim`, each of 25,000 transitions and
-with a seed of its own. Each rule is in eight of them, and any two rules are together in four, so the
+with a seed of its own. Each rule is in eight of them, and any two are together in four, so the
 other rules cancel out. A real bug is an undone fix that was caught, or a signature of a known bug
 that is open in that release.
 """
