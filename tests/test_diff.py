@@ -46,8 +46,8 @@ def test_a_difference_is_named_by_its_path_and_a_field_of_one_build_is_none():
 
 
 def test_nothing_is_compared_once_two_builds_take_different_courses():
-    here, there = (_seen({"work": [{"n": n}]}, {"output": [{"text": n}]}) for n in (1, 2))
-    assert _kinds(Differ(), here, there) == ["work.n"]
+    here, there = (_seen({"work": [n]}, {"output": [{"text": n}]}) for n in (1, 2))
+    assert _kinds(Differ(), here, there) == ["work"]
 
 
 def test_a_time_varies_by_itself_and_its_sign_still_counts():
@@ -60,9 +60,9 @@ def test_a_time_varies_by_itself_and_its_sign_still_counts():
 
 
 def test_a_decision_is_never_learnt_to_vary():
-    differ, (one, other) = Differ(), (_seen({"work": [{"n": n}]}) for n in (1, 2))
+    differ, (one, other) = Differ(), (_seen({"work": [n]}) for n in (1, 2))
     assert not differ.learn(one, other)
-    assert _kinds(differ, one, other) == ["work.n"]
+    assert _kinds(differ, one, other) == ["work"]
 
 
 @pytest.fixture(scope="module")

@@ -25,13 +25,15 @@ NOT_VLLMS = """
 __file__ cancel exitcode not_empty put_nowait queue result value wait_for get_default
 Generator RandomState from_numpy inference_mode manual_seed randn random shape standard_normal
 tensor tolist type zero_ zeros
+Image __struct_fields__ annotation default fromarray metadata name randint validate_python
 SchedulerSide WorkerSide block end forget
 """
 # vLLM's documented interface for building an input. It cannot be lost without an error.
 PUBLIC = """
 CUMULATIVE DELTA FINAL_ONLY batched decode extra_args flat_from_sizes from_hf_inputs
 get_supported_archs finished ignore_eos lora_int_id n output_kind stop stop_token_ids
-skip_reading_prefix_cache structured_outputs
+skip_reading_prefix_cache structured_outputs EmbedsPrompt TextPrompt TokensPrompt
+create_engine_config disable_log_stats enable_kv_cache_events events
 """
 # These read a model's own config, which differs from model to model, a dataclass's default, and
 # modules whose collections are only spared for speed.

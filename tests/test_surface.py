@@ -55,7 +55,7 @@ def test_a_name_is_driven_or_has_a_reason_or_is_unknown():
 
 _TRAINER = Trace(
     (
-        LoadAdapter(1, name=2, weights=1),
+        LoadAdapter(1, name="other", weights=1),
         Add("a", 9, 3, adapter=1, params=encoded({"logprobs": 2, "seed": None})),
         Finish("a"),
         Pause(generation=True),
@@ -82,7 +82,8 @@ def test_none_and_each_field_survive_a_file(tmp_path):
 
 def test_a_trainers_cycle_is_clean(engine_for):
     result = replay(engine_for(NEWEST, "sim"), _TRAINER).result
-    assert (result.findings, result.reached["pause: sleep at level 2"]) == ([], 1)
+    assert [finding.violation for finding in result.findings] == []
+    assert result.reached["pause: sleep at level 2"] == 1
 
 
 @pytest.mark.vllm

@@ -739,7 +739,10 @@ FORGETFUL_FAULTS = {
 # Only a check that needs no knowledge of the feature sees these.
 UNFORESEEN_FAULTS = {
     "hit-is-counted-as-one-token": _fault(
-        "accounting", "v1.metrics.stats:PrefixCacheStats.record", "self.hits += num_hits", "self.hits += 1"
+        "accounting",
+        "v1.metrics.stats:PrefixCacheStats.record",
+        "self.hits += num_hits",
+        "self.hits += 1",
     ),
     "usage-counts-the-null-block": _fault(
         "accounting", f"{_POOL}.get_usage", "self.num_gpu_blocks - 1", "self.num_gpu_blocks"

@@ -105,7 +105,9 @@ def _check_answer(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
         return
     if call.may_end_in_error and output.reason == "error":
         return
-    if output.reason == "error" and not call.requests:
+    # A pooling output has no reason, and its error is to have no vectors.
+    is_empty = ledger.profile.pools and not (output.vectors or call.is_dismissed)
+    if not call.requests and (output.reason == "error" or (is_empty and not call.may_end_in_error)):
         what = "is valid, and ended with an error before the scheduler had it"
         yield _violation("wrong-ending", "an error on arrival", call, what)
         return
