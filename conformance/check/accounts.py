@@ -19,7 +19,7 @@ class Accounts:
         self.preemptions = self.drafts = self.accepted = 0
         self.generated = self.prompt = 0
         self.finished: Counter[str] = Counter()
-        self.with_adapters, self.counts_preemptions = 0, False
+        self.counts_preemptions = False
         # Ours.
         self.first_lookups = self.later_lookups = Lookups()
         self.admissions = self.preempted = 0
@@ -38,7 +38,6 @@ class Accounts:
     def log(self, logged: Logged) -> None:
         self.generated += logged.generated
         self.prompt += logged.prompt
-        self.with_adapters = logged.with_adapters
         for each in logged.finished:
             self.finished[each.id] += 1
 

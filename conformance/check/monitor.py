@@ -18,7 +18,7 @@ from conformance.check.ledger import Ledger
 from conformance.check.requests import Call, Phase
 from conformance.check.transition import Drained, Over
 from conformance.check.violations import Violation
-from conformance.observation.events import Observation
+from conformance.observation.events import Observation, is_silent
 from conformance.observation.profile import Profile
 from conformance.observation.snapshot import Snapshot
 
@@ -50,7 +50,7 @@ class Monitor:
         for event in seen.events:
             _HANDLERS[type(event)](ledger, event)
         last = ledger.last
-        last.is_silent = len(seen.events) <= 2
+        last.is_silent = bool(last.failure) and is_silent(seen.events)
         if not last.failure:
             client_events.complete_call(ledger)
         if seen.snapshot:

@@ -6,7 +6,7 @@ from typing import Any
 
 from conformance.drive.recipe import Recipe
 from conformance.errors import Unsupported
-from conformance.observation.events import Admitted, Called, Event, Failed, Observation
+from conformance.observation.events import Admitted, Called, Event, Failed, Observation, is_silent
 from conformance.observation.profile import Feature, Profile
 from conformance.observation.snapshot import Census, Snapshot
 from conformance.observation.tokens import STOP_TOKEN, Tokens
@@ -36,10 +36,8 @@ class Adapter(ABC):
         except Exception as error:  # noqa: BLE001 - whatever vLLM raises is the observation
             failure = self._failure(error)
             # An input that was turned down before any probe fired leaves an engine fit to go on.
-            is_silent = len(self.events) == 1
-            refused = (
-                isinstance(op, Add | Append | CallMethod) and is_silent and failure.how != "exit"
-            )
+            is_input = isinstance(op, Add | Append | CallMethod)
+            refused = is_input and is_silent(self.events) and failure.how != "exit"
             self.events.append(failure)
             return Observation(tuple(self.events), self._snapshot() if refused else None)
         if type(op) is Add and op.grammar:

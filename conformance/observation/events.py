@@ -3,7 +3,7 @@
 A `name` is the engine's own ID for a request, which may differ from the client's.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
@@ -321,7 +321,6 @@ class Logged(NamedTuple):
     prompt: int
     prompt_by_source: int  # the sum of the parts into which it splits that
     finished: tuple[FinishedStats, ...]
-    with_adapters: int  # running and waiting requests
 
 
 class Metrics(NamedTuple):
@@ -398,6 +397,11 @@ Event = (
     | Shown
     | Failed
 )
+
+
+def is_silent(events: Iterable[Event]) -> bool:
+    """Whether nothing happened to a request or a pool. A refusal too is counted and shown."""
+    return all(type(each) in (Called, Failed, Counted, Logged, Shown) for each in events)
 
 
 class Observation(NamedTuple):

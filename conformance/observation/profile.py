@@ -144,6 +144,7 @@ class Profile(NamedTuple):
     model_has_tokenizer: bool = False  # ours, whether or not it is loaded
     model_takes_adapters: bool = False
     max_adapters: int = 0  # in one batch
+    hashes_images: bool = True  # or it takes two copies of one for two images
     may_refuse: bool = False  # a lawful request, under a limit or a setting that is new to us
     methods: tuple[str, ...] = ()  # those of its front that a trace may call
     # In images' tokens: what the encoder's cache holds, and what one step may encode.
@@ -169,7 +170,10 @@ class Profile(NamedTuple):
 
     def admits_images(self, images: Iterable[Image]) -> bool:
         """A prompt that is not chunked needs all of its images at once."""
-        return self.chunks_prompts or tokens_of_distinct(images) <= self.largest_image
+        if self.chunks_prompts:
+            return True
+        tokens = tokens_of_distinct(images) if self.hashes_images else sum(i.tokens for i in images)
+        return tokens <= self.largest_image
 
     def admits(self, prompt: int) -> bool:
         return 0 < prompt <= self.longest_prompt

@@ -24,20 +24,26 @@ _BOUNDED = ("BlockPool", "EncoderCacheManager", "LRUCache")
 
 def census_of(roots: Iterable[Any]) -> Census:
     found: dict[str, Held] = {}
-    queue = deque(root for root in roots if _is_counted(root.__class__))
-    seen = {id(root) for root in queue}
+    queue = deque((root, False) for root in roots if _is_counted(root.__class__))
+    seen = {id(root) for root, _ in queue}
     while queue:
-        kind: Any = type(owner := queue.popleft())
+        owner, is_entry = queue.popleft()  # of a cache
+        kind: Any = type(owner)
         is_bounded, trimmed, gauges = _traits(kind)
         for attribute, value in attributes_of(owner):
             inside: list[Any] = []
+            has_hashes = False
             if (sort := SORTS[type(value)]) is ENTERED:
                 inside, held = [value], None
             elif sort is CONTAINER and value:
                 size, has_hashes = _measure(value, inside)
                 is_spare = attribute.lstrip("_").startswith("free_")  # a pool's free list
                 is_trimmed = attribute in trimmed or getattr(value, "maxlen", None)
-                held = None if is_trimmed else Held(size, is_bounded or has_hashes or is_spare)
+                held = (
+                    None
+                    if is_trimmed
+                    else Held(size, is_bounded or is_entry or has_hashes or is_spare)
+                )
             else:
                 held = Held(value, True) if attribute in gauges and type(value) is int else None
             if held:
@@ -46,7 +52,7 @@ def census_of(roots: Iterable[Any]) -> Census:
             for item in inside:
                 if id(item) not in seen and _is_counted(item.__class__):
                     seen.add(id(item))
-                    queue.append(item)
+                    queue.append((item, is_entry or has_hashes))
     return found
 
 

@@ -112,6 +112,9 @@ def _stand_in_functions() -> Iterator[str]:
                 yield each.__qualname__
 
 
+_OF_CALLERS = ("builtins", "vllm.exceptions")
+
+
 def failed(error: BaseException) -> Failed:
     raise_if_ours(error)
     # V0's model runner re-raises everything from a wrapper, which would be the cause of all.
@@ -120,13 +123,15 @@ def failed(error: BaseException) -> Failed:
         raise_if_ours(error)
     functions = (entry.tb_frame.f_code.co_name for entry in _entries(error) if _is_vllms(entry))
     inside = [function for function in functions if not function.startswith("<")]
+    # One that a part of the engine defines for itself is no answer to a caller.
+    is_for_callers = isinstance(error, ValueError) or type(error).__module__ in _OF_CALLERS
     return Failed(
         "exception",
         type(error).__name__,
         renames.as_we_know(inside[-1]) if inside else "unknown",
         str(error),
         "".join(traceback.format_exception(error)),
-        is_deliberate=bool(error.__traceback__) and _is_deliberate(error),
+        is_deliberate=bool(error.__traceback__) and _is_deliberate(error) and is_for_callers,
     )
 
 

@@ -27,6 +27,7 @@ SIZES = {"block_size", "max_model_len", "max_num_seqs", _POOL}
 # Each is a shorter way to write several operations.
 _REPEATS = {"count", "times"}
 _OPTIONS, _POLICY = "kv_connector_extra_config", "kv_load_failure_policy"
+_TRANSFER, _INSIDE = "kv_transfer_config", "connectors"
 CONNECTOR = "connector"
 
 
@@ -53,14 +54,24 @@ def _of_settings(settings: Settings) -> Iterator[tuple[str, Settings]]:
     for name, value in settings.items():
         if name == _POOL and isinstance(value, int):
             yield PRESSURE, {**settings, name: _ROOMY_TIMES * value}
-        elif name == "kv_transfer_config" and isinstance(value, dict):
+        elif name == _TRANSFER and isinstance(value, dict):
             if policy := value.get(_POLICY):
                 yield _spelled(_POLICY, policy), {**settings, name: without_setting(value, _POLICY)}
             for option, chosen in value.get(_OPTIONS, {}).items():
                 rest = {**value, _OPTIONS: without_setting(value[_OPTIONS], option)}
                 yield _spelled(option, chosen), {**settings, name: rest}
+            for trait, inside in _of_each(value.get(_OPTIONS, {}).get(_INSIDE, ())):
+                yield trait, {**settings, name: {**value, _OPTIONS: {_INSIDE: inside}}}
         elif name not in SIZES:
             yield _spelled(name, value), without_setting(settings, name)
+
+
+def _of_each(connectors: list[Settings]) -> Iterator[tuple[str, list[object]]]:
+    """The options of a `MultiConnector`'s connectors."""
+    for place, connector in enumerate(connectors):
+        for trait, rest in _of_settings({_TRANSFER: connector}):
+            if _TRANSFER in rest:
+                yield trait, [*connectors[:place], rest[_TRANSFER], *connectors[place + 1 :]]
 
 
 def _spelled(name: str, value: object) -> str:

@@ -5,9 +5,9 @@ a shared machine's cores differ by a quarter from one minute to the next. The ra
 over `seconds`, which leaves out starting engines. The whole run has all that the command did,
 loading vLLM included.
 
-A lookalike is a planted one-line regression with the signature of a known bug. It is caught if such
-a search, with no setting pinned, reports that signature as new. Triage was tuned with these ten in
-view.
+A lookalike is a planted one-line regression with the signature of a known bug. It is caught once a
+search of that release and model, with no setting pinned, reports that signature as new, within
+100,000 transitions. Triage was tuned with these ten in view.
 """
 
 import argparse
@@ -18,14 +18,17 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from math import inf
 from pathlib import Path
 
 import psutil
 
-from conformance.process.supervisor.supervised import PATCH_VARIABLE
+from conformance.search.plan import Plan
+from conformance.search.search import Search
 from conformance.trace.fixtures import shipped_fixtures
+from tests.faults.catalog import patch_for
 from tests.faults.lookalikes import LOOKALIKES, RELEASE
-from tests.harness import command_json, python_of
+from tests.harness import command_json, engine_on, known_on, python_of
 from tests.measure import parts, tables
 
 EARLIER = "001734a"
@@ -34,33 +37,31 @@ _TURN_SECONDS = 2
 _KEPT = tables.REPORTS / "parts/benchmark"
 
 
-def _search(source, seed, lookalike=None):
+def _search(source, seed):
     """`python -m` takes the package from the folder that it runs in."""
     flags = (f"--vllm={RELEASE}", "--backend=sim", "--model=nemotron-h", "--time=60")
-    planted = {PATCH_VARIABLE: f"{source}/tests/faults/plant.py::like {lookalike}"}
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as out:
         own = (f"--seed={seed}", "--workers=1", f"--out={out}", "--shrink-time=1s")
-        _, result = command_json("fuzz", *flags, *own, cwd=source, env=lookalike and planted)
+        _, result = command_json("fuzz", *flags, *own, cwd=source)
     return result | {"wall": time.monotonic() - began}
 
 
-def _kept(commit, source, *search):
-    path = _KEPT / f"{'-'.join(map(str, (commit, *search)))}.json"
-    return parts.kept(path, _search, source, *search)
+def _kept(commit, source, seed):
+    return parts.kept(_KEPT / f"{commit}-{seed}.json", _search, source, seed)
 
 
-def _side_by_side(sources, *search, swaps=False):
+def _side_by_side(sources, seed):
     cores = sorted(os.sched_getaffinity(0))[:2]
 
     def on_core(core, each):
         # It holds for this thread, and for the processes that it starts.
         os.sched_setaffinity(0, {core})
-        return _kept(*each, *search)
+        return _kept(*each, seed)
 
     with ThreadPoolExecutor(2) as pool:
         runs = [pool.submit(on_core, *each) for each in zip(cores, sources.items(), strict=True)]
-        while swaps and wait(runs, timeout=_TURN_SECONDS).not_done:
+        while wait(runs, timeout=_TURN_SECONDS).not_done:
             cores.reverse()
             _move(
                 {Path(source): core for source, core in zip(sources.values(), cores, strict=True)}
@@ -79,7 +80,7 @@ def _move(core_by_folder):
 
 
 def _speed(sources, seeds):
-    runs = [_side_by_side(sources, seed, swaps=True) for seed in seeds]
+    runs = [_side_by_side(sources, seed) for seed in seeds]
     columns = []
     for own in zip(*runs, strict=True):
         transitions, seconds, triage, wall = (
@@ -102,22 +103,20 @@ def _speed(sources, seeds):
     ]
 
 
-def _is_caught(lookalike, result):
+def _to_catch(lookalike, seed):
     expect = shipped_fixtures()[lookalike].expect
-    return any(
-        (each["invariant"], each["kind"], each["cause"], bool(each["known"]))
-        == (expect.invariant, expect.kind, expect.cause, False)
-        for each in result["findings"]
-    )
 
+    def check(search):
+        search.is_over = any(
+            f.is_new and expect.matches(f.signature) for f in search.result.findings
+        )
 
-def _lookalikes(sources, seed):
-    caught = {
-        name: [_is_caught(name, each) for each in _side_by_side(sources, seed, name)]
-        for name in LOOKALIKES
-    }
-    rows = [[f"`{name}`", *("yes" if c else "no" for c in both)] for name, both in caught.items()]
-    return [*rows, ["all", *map(sum, zip(*caught.values(), strict=True))]]
+    known = known_on(RELEASE)
+    plan = Plan("nemotron-h", inf, seed, known=known, shrink_seconds=0, transitions=100_000)
+    with engine_on(RELEASE, "sim", patch=patch_for(f"like {lookalike}")) as engine:
+        result = (search := Search(engine, plan, check)).run()
+    check(search)
+    return search.is_over and result.transitions
 
 
 def main():
@@ -134,14 +133,17 @@ def main():
         for source in sources.values():
             compileall.compile_dir(Path(source, "conformance"), quiet=1)
         speed = _speed(sources, given.seeds)
-        caught = _lookalikes(sources, given.seeds[0])
+    caught = parts.on_all_cores(_KEPT, _to_catch, [(name, given.seeds[0]) for name in LOOKALIKES])
     tables.write(
         "benchmark",
         "Benchmark",
         __doc__,
         f"The seeds are {', '.join(map(str, given.seeds))}. The lookalikes had only the first.",
         tables.table(["measure", *sources, "ratio"], speed),
-        tables.table(["lookalike of", *sources], caught),
+        tables.table(
+            ["lookalike of", "transitions until caught"],
+            [[f"`{name}`", f"{n:,}" if n else "missed"] for (name, _), n in caught.items()],
+        ),
     )
 
 

@@ -169,4 +169,3 @@ def _totals(ledger: Ledger, accounts: Accounts) -> Iterator[tuple[str, int, int,
     for name, ended in Counter(call.facts.id for call, _ in answered).items():
         most = sum(call.facts.n for call in ledger.calls if call.facts.id == name)
         yield "finished requests", accounts.finished[name], ended, most
-    yield "requests with an adapter, at rest", accounts.with_adapters, 0, 0

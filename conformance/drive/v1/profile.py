@@ -7,6 +7,7 @@ from vllm.v1.engine.llm_engine import LLMEngine
 
 from conformance.drive import settings
 from conformance.drive.setup import Setup
+from conformance.drive.v1 import images
 from conformance.drive.v1.front import AVAILABLE
 from conformance.drive.v1.surface import callable_on, new_settings
 from conformance.observation.profile import ANY_CONNECTOR, Feature, Profile
@@ -49,6 +50,7 @@ def driven_profile(core: Any, setup: Setup, computes: bool, takes_logit_bias: bo
         may_refuse=not given.keys().isdisjoint(
             new_settings().union(_QUEUE_LIMITS if is_async else ())
         ),
+        hashes_images=profile.caches_prefixes or given.get(images.RENDERING) != 0,
         methods=callable_on(AsyncLLM if is_async else LLMEngine),
         features=profile.features - {each for each in is_lacking if is_lacking[each]},
         altered=settings.altered(setup.settings, AVAILABLE, configs, resolved),

@@ -29,6 +29,7 @@ from conformance.probes.request_tables import Tables
 from conformance.probes.v1.core import CoreProbe
 from conformance.probes.v1.worker import WorkerOptions
 from conformance.trace.ops import FailCopy, Transfer
+from conformance.trace.surface import CALLS
 
 CALL = "conformance_call"
 _run_engine_core = EngineCoreProc.run_engine_core
@@ -64,7 +65,8 @@ class _StepControl:
         self._deferred_inputs = core._deferred_inputs if in_step == "_wait_for_output" else ()
         setattr(core, CALL, self._call)
         pausing = ("pause_scheduler", "_reset_caches", "sleep", "wake_up")
-        for method in ("run_busy_loop", "reset_prefix_cache", *pausing, CALL):
+        refusing = (name for name in dir(core) if name in CALLS and CALLS[name].may_refuse)
+        for method in ("run_busy_loop", "reset_prefix_cache", *pausing, *refusing, CALL):
             self._leave_word_from(method)
 
     def attach(self, options: WorkerOptions, *for_profile: Any) -> Profile:

@@ -67,21 +67,14 @@ def _lookups(stats: Any) -> Lookups:
 
 
 def logged(scheduler_stats: Any, iteration_stats: Any) -> Logged:
-    by_adapter = (
-        (scheduler_stats.waiting_lora_adapters, scheduler_stats.running_lora_adapters)
-        if scheduler_stats
-        else ()
-    )
-    with_adapters = sum(sum(each.values()) for each in by_adapter)
     if not iteration_stats:
-        return Logged(0, 0, 0, (), with_adapters)
+        return Logged(0, 0, 0, ())
     prompts = iteration_stats.prompt_token_stats
     return Logged(
         iteration_stats.num_generation_tokens,
         prompts.total,
         prompts.computed + prompts.local_cache_hit + prompts.external_kv_transfer,
         tuple(map(_finished, iteration_stats.finished_requests)),
-        with_adapters,
     )
 
 
