@@ -66,8 +66,10 @@ class CoreProbe:
 
     def tables_holding(self, names: Collection[str], root: object = None) -> request_tables.Tables:
         """`root` is a front end that has the core in its own process."""
-        lingering = self._connector.lingering() if self._connector else set()
-        own = request_tables.tables_holding((root or self._core,), set(names) - lingering)
+        own = request_tables.tables_holding(roots := (root or self._core,), names)
+        # From 0.36.0, one that the host had no room for is offered until its blocks are reused.
+        if offered := own.get("OffloadingConnectorScheduler._draining_req_ids"):
+            own = request_tables.tables_holding(roots, set(names).difference(offered))
         return request_tables.joined((own, self.workers.tables_holding(names)))
 
     def census(self, *fronts: object) -> Census:

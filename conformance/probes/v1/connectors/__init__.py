@@ -21,9 +21,6 @@ class SchedulerSide(Protocol):
     def borrowed(self) -> Units:
         """The cache blocks to which the connector holds references of its own."""
 
-    def lingering(self) -> set[str]:
-        """The IDs of ended requests whose records it keeps on purpose."""
-
 
 class WorkerSide(Protocol):
     """Made from the model runner, whether that computes, and a function that takes events."""

@@ -101,9 +101,6 @@ class SchedulerSide:
     def borrowed(self) -> Units:
         return tuple(self._borrowed.elements())
 
-    def lingering(self) -> set[str]:
-        return set()
-
     def _arriving(self, request: Any) -> None:
         self._prompt = request.num_prompt_tokens
 

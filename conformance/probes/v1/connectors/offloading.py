@@ -61,11 +61,6 @@ class SchedulerSide:
     def borrowed(self) -> Units:
         return ()
 
-    def lingering(self) -> set[str]:
-        """From 0.36.0, one that the host had no room for is offered until its blocks are reused."""
-        drains = has("OffloadingConnectorScheduler._draining_req_ids")
-        return set(self._connector._draining_req_ids) if drains else set()
-
     def pools(self) -> tuple[Pool, ...]:
         """Only a transfer holds a chunk. One that is merely cached is free."""
         manager = self._connector.manager
