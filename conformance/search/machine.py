@@ -13,12 +13,11 @@ from typing import Any
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, initialize, multiple, rule
 
-from conformance.check.requests import Phase
 from conformance.search import moves
 from conformance.search.client import Client
 from conformance.search.common_traits import Theme
 from conformance.search.examples import Mover
-from conformance.search.moves import Disruption, Victim
+from conformance.search.moves import Victim
 from conformance.search.shapes import Manner, Shape
 from conformance.search.strategies import (
     among,
@@ -31,12 +30,9 @@ from conformance.search.strategies import (
     plain_shapes,
     replacements,
     shapes,
-    shapes_that_share,
     themes,
 )
 from conformance.trace.ops import STEP, Finish, LoadAdapter, Pause, RemoveAdapter, Step
-
-PHASES = (Phase.WAITING, Phase.PREFILL, Phase.DECODE, Phase.ENDED)
 
 
 class Lifecycle(RuleBasedStateMachine):
@@ -85,19 +81,6 @@ class Lifecycle(RuleBasedStateMachine):
         if step_after:
             self._run.move(Client.do, STEP)
 
-    @rule(phase=among(*PHASES), shape=shapes, which=picks, manner=manners, steps=few_steps)
-    def abort_in_phase(
-        self, phase: Phase, shape: Shape, which: int, manner: Manner, steps: int
-    ) -> None:
-        """If no request is in that phase, one of this shape is brought there."""
-        self._run.move(moves.abort_in_phase, phase, self._named(shape), which, manner)
-        self._run.move(Client.step, steps)
-
-    @rule(first=shapes, again=plain_shapes, steps=few_steps, which=picks, manner=manners)
-    def retry(self, first: Shape, again: Shape, steps: int, which: int, manner: Manner) -> None:
-        """Give up on a request, and send another under the same ID at once."""
-        self._run.move(moves.retry, self._named(first), again, steps, which, manner)
-
     @rule(
         shape=shapes,
         max_tokens=st.integers(1, 3),
@@ -111,30 +94,6 @@ class Lifecycle(RuleBasedStateMachine):
         """Abort as a request ends. With streams, the front end may not yet know that it has."""
         self._run.move(moves.give_up_late, self._named(shape), max_tokens, manner, adds_again)
         self._run.move(Client.step, steps)
-
-    @rule(
-        target=requests,
-        crowd=st.lists(shapes, min_size=2, max_size=3),
-        stagger=few_steps,
-        victim=among("nobody", "preempted", "anyone"),
-        which=picks,
-        manner=manners,
-        steps=few_steps,
-    )
-    def crowd(
-        self,
-        crowd: list[Shape],
-        stagger: int,
-        victim: Victim,
-        which: int,
-        manner: Manner,
-        steps: int,
-    ) -> Any:
-        """Requests that fill the pool together and then outgrow it, the last most urgent."""
-        self._run.move(moves.crowd, crowd := self._all_named(crowd), stagger)
-        self._run.move(moves.abort_victim, victim, which, manner)
-        self._run.move(Client.step, steps)
-        return multiple(*(shape.id for shape in crowd))
 
     @rule(
         target=requests,
@@ -164,54 +123,6 @@ class Lifecycle(RuleBasedStateMachine):
         self._run.move(moves.abort_victim, victim, which, manner)
         self._run.move(Client.step, steps)
         return multiple(*(shape.id for shape in rivals))
-
-    @rule(
-        target=requests,
-        trunk=shapes,
-        head_start=among(0, 1, 2, 3, None, None),
-        left=shapes_that_share,
-        right=shapes_that_share,
-        steps=st.integers(1, 3),
-    )
-    def branch(
-        self, trunk: Shape, head_start: int | None, left: Shape, right: Shape, steps: int
-    ) -> Any:
-        """Requests that begin as another does, and come together while or after it runs."""
-        trunk, left, right = self._all_named((trunk, left, right))
-        self._run.move(moves.serve if head_start is None else Client.add, trunk)
-        self._run.move(Client.step, head_start or 0)
-        self._run.move(Client.add, left)
-        self._run.move(Client.add, right)
-        self._run.move(Client.step, steps)
-        return multiple(left.id, right.id)
-
-    @rule(
-        target=requests,
-        first=shapes,
-        evicted_by=st.integers(1, 4) | plain_shapes,
-        returning=st.lists(shapes_that_share, min_size=1, max_size=2),
-        steps=st.integers(0, 4),
-        victim=among("nobody", "nobody", "anyone"),
-        which=picks,
-        manner=manners,
-    )
-    def come_back(
-        self,
-        first: Shape,
-        evicted_by: Shape | int,
-        returning: list[Shape],
-        steps: int,
-        victim: Victim,
-        which: int,
-        manner: Manner,
-    ) -> Any:
-        """Requests that begin as an earlier one did, once its blocks have left the cache."""
-        first, *returning = self._all_named((first, *returning))
-        evictor = self._named(evicted_by) if isinstance(evicted_by, Shape) else evicted_by
-        self._run.move(moves.come_back, first, evictor, returning)
-        self._run.move(Client.step, steps)
-        self._run.move(moves.abort_victim, victim, which, manner)
-        return multiple(*(shape.id for shape in returning))
 
     @rule(
         capacity=among("batch", "slots", "half the slots"),
@@ -297,25 +208,6 @@ class Lifecycle(RuleBasedStateMachine):
     @rule(force=st.booleans(), offloaded=st.booleans())
     def reset_prefix_cache(self, force: bool, offloaded: bool) -> None:
         self._run.move(moves.reset_prefix_cache, force, offloaded)
-
-    @rule(
-        target=requests,
-        victim=shapes,
-        phase=among(Phase.PREFILL, Phase.DECODE, Phase.DECODE),
-        by=among("reset", "reset", "reset of all", "pause", "rival"),
-        rival=plain_shapes,
-        times=st.integers(2, 4),
-        apart=among(1, 1, 1, 2),
-    )
-    def harass(
-        self, victim: Shape, phase: Phase, by: Disruption, rival: Shape, times: int, apart: int
-    ) -> str:
-        """Disrupt a running request again, before the steps that were in flight have returned."""
-        self._run.move(moves.start_long_answer, victim := self._named(victim), phase)
-        for _ in range(times):
-            self._run.move(moves.disrupt, by, self._named(rival))
-            self._run.move(Client.step, apart)
-        return victim.id
 
     @rule(
         what=among("unknown abort", "illegal add", "add while paused", "abort while paused"),

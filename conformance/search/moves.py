@@ -30,8 +30,7 @@ from conformance.trace.ops import (
 )
 
 Victim = Literal["nobody", "preempted", "running", "anyone"]
-Disruption = Literal["reset", "reset of all", "pause", "rival"]
-_LONG_ANSWER, _LASTING_EVERY = 8, 5
+_LASTING_EVERY = 5
 
 
 def play(move: Callable[..., Any], arguments: tuple[Any, ...], run: Run) -> Any:
@@ -58,17 +57,6 @@ def abort_in_phase(client: Client, phase: Phase, shape: Shape, which: int, manne
         )
         client.step_until(lambda: client.calls(phase))
     client.abort_one(phase, which, manner)
-
-
-def retry(
-    client: Client, first: Shape, again: Shape, steps: int, which: int, manner: Manner
-) -> None:
-    if not client.calls(Phase.DECODE):
-        client.add(first)
-        client.step(steps)
-    if name := client.abort_one(None, which, manner):
-        add_again(client, again._replace(id=name))
-        client.step(steps)
 
 
 def give_up_late(
@@ -120,19 +108,6 @@ def abort_victim(client: Client, victim: Victim, which: int, manner: Manner) -> 
         client.abort_one(phases[victim], which, manner)
 
 
-def come_back(
-    client: Client, first: Shape, evicted_by: Shape | int, returning: Sequence[Shape]
-) -> None:
-    """`evicted_by` is a request that fills the pool, or the idle steps before a reset."""
-    name = serve(client, first).id
-    if isinstance(evicted_by, Shape):
-        serve(client, evicted_by, client.free_tokens())
-    else:
-        client.do(Step(evicted_by), ResetPrefixCache())
-    for shape in returning:
-        client.add(shape, like=name)
-
-
 def burst(client: Client, name: str, capacity: str, excess: int, max_tokens: int) -> None:
     batch, slots = client.profile.max_num_seqs, client.profile.slots
     size = {"batch": batch, "slots": slots, "half the slots": slots // 2 + 1}[capacity]
@@ -165,27 +140,6 @@ def end_a_sessions_input(client: Client) -> None:
 
 def reset_prefix_cache(client: Client, force: bool, offloaded: bool) -> None:
     client.do(ResetPrefixCache(force, offloaded and bool(client.profile.connector)))
-
-
-def start_long_answer(client: Client, shape: Shape, phase: Phase) -> None:
-    """To decode again between two disruptions, it must be short enough for one step."""
-    most = (
-        longest_prompt(client.profile) // 2 if phase is Phase.PREFILL else client.profile.chunk // 2
-    )
-    prompt = min(length_for(client.profile, shape.prompt), most)
-    client.add(shape, prompt=prompt, max_tokens=_LONG_ANSWER + shape.output % _LONG_ANSWER)
-    client.step_until(lambda: client.calls(phase) or client.calls(Phase.DECODE))
-    client.step(shape.output % (1 + client.profile.in_flight))
-
-
-def disrupt(client: Client, how: Disruption, rival: Shape) -> None:
-    """Each preempts what runs, where the engine has the means."""
-    if how == "rival":
-        client.add(rival._replace(priority=-1), prompt=client.free_tokens(), max_tokens=2)
-    elif how == "pause":
-        client.do(Pause(clear_cache=True), Resume())
-    else:
-        reset_prefix_cache(client, force=True, offloaded=how == "reset of all")
 
 
 def meet_transfer(client: Client, shape: Shape, victim: bool, manner: Manner) -> None:

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from random import Random
 
+from conformance.check.requests import Phase
 from conformance.search import moves
 from conformance.search.client import Client
 from conformance.search.examples import Mover
-from conformance.search.machine import PHASES
 from conformance.search.shapes import PICKS, Manner, Shape, Stops
 from conformance.trace.ops import STEP, fresh_ids
 
@@ -29,7 +29,7 @@ def steer(run: Mover, missing: Collection[str], random: Random) -> None:
         run.move(moves.run_out_of_blocks, [shape(), shape()])
         run.move(moves.abort_victim, "preempted", 0, Manner())
         run.move(Client.step, 1)
-    for phase in PHASES:
+    for phase in (Phase.WAITING, Phase.PREFILL, Phase.DECODE, Phase.ENDED):
         if f"abort: {phase}" in missing:
             run.move(moves.abort_in_phase, phase, shape(), 0, Manner())
     if "ended: stop" in missing:

@@ -75,9 +75,6 @@ _LINKS = product(_HAS, _LOADS, _UNSURE, _BAD_BLOCKS, (False, False, True))
 _links = among(*(Link(*each)._replace(route=route) for each, route in zip(_LINKS, cycle(ROUTES))))
 picks = st.integers(0, PICKS - 1)
 few_steps = st.integers(0, 3)
-beginnings = among(
-    *_BEGINNINGS * 2, *(each._replace(skips_cache=True) for each in _BEGINNINGS[::4])
-)
 manners = among(*(Manner(*each) for each in product((False, True), (False, False, True))))
 _PAUSES = (
     *(Pause(), Pause(generation=True), Pause(clear_cache=True)),
@@ -102,7 +99,6 @@ def _shapes(draw: st.DrawFn, traits: st.SearchStrategy[Trait]) -> Shape:
 _options = among(*product(range(3), (CUMULATIVE, CUMULATIVE, DELTA, FINAL), range(4)))
 shapes = _shapes(among(*_TRAITS))
 plain_shapes = _shapes(st.none())
-shapes_that_share = _shapes(beginnings)
 _SHARED_TRAITS: list[Trait] = [
     *[None] * 108,
     *_BEGINNINGS * 3,

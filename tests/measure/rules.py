@@ -1,5 +1,7 @@
-"""What each compound rule of the state machine adds to a search of the tuning half of
-[vLLM's undone fixes](history.md). There are 16 searches on `sim`, each of 25,000 transitions and
+"""Print what each compound rule of the state machine adds to a search of the tuning half of vLLM's
+undone fixes. A rule that gains less than a tenth in both columns goes.
+
+There are 16 searches on `sim`, each of 25,000 transitions and
 with a seed of its own. Each rule is in eight of them, and any two are together in four, so the
 other rules cancel out. A real bug is an undone fix that was caught, or a signature of a known bug
 that is open in that release.
@@ -15,9 +17,9 @@ from tests.history import hunt
 from tests.measure import parts, tables
 
 _SEARCHES, _TRANSITIONS = 16, 25_000
-# The four of a request's life, and those without which some operation would never be made.
+# The four of a request's life, and those without which some operation or field would never be made.
 _NOT_COMPOUND = {
-    *("add", "step", "abort", "finish"),
+    *("add", "step", "abort", "finish", "give_up_late", "burst"),
     *("converse", "transfer", "interrupt", "call_methods", "change_adapters", "reset_prefix_cache"),
 }
 _RULES = [
@@ -61,8 +63,7 @@ def main():
     errors = (f"{100 * stdev(each) / 2 / mean(each):.0f}%" for each in columns.values())
     rows += [["standard error", *errors]]
     rows += [["mean of a search", *(f"{mean(each):.1f}" for each in columns.values())]]
-    table = tables.table(["gain of", *columns], rows)
-    tables.write("rules", "The compound rules", __doc__, f"The first seed is {given.seed}.", table)
+    print(tables.table(["gain of", *columns], rows))
 
 
 if __name__ == "__main__":
