@@ -4,13 +4,12 @@ Whether a container is trimmed on purpose, and whether a number is a gauge, is r
 of its class: the one has its length compared with something, and the other is decremented.
 """
 
-import inspect
 import re
 import sys
 from collections import deque
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from conformance.observation.snapshot import Census, Held
@@ -87,10 +86,9 @@ def _traits(kind: type) -> tuple[bool, frozenset[str], frozenset[str]]:
 
 @cache
 def _read(module: str) -> tuple[frozenset[str], frozenset[str]]:
-    source = ""
-    with suppress(OSError, TypeError):
-        source = inspect.getsource(sys.modules[module]) if module.startswith("vllm") else ""
-    limit = (
-        r"\b(?:while|if) len\(self\.(\w+)\) >=? (?![01]\b)[\w.]+:\n(?:.*\n){0,3}?.*\bself\.\1\.pop"
-    )
-    return frozenset(re.findall(limit, source)), frozenset(re.findall(r"\.(\w+) -= ", source))
+    file = module.startswith("vllm") and sys.modules[module].__file__
+    source = Path(file).read_text("utf-8") if file else ""
+    # Each begins with plain text, which is many times faster to search for.
+    limit = r" len\(self\.(\w+)\) >=? (?![01]\b)[\w.]+:\n(?:.*\n){0,3}?.*\bself\.\1\.pop"
+    decremented = (before[-80:].rpartition(".")[2] for before in source.split(" -= ")[:-1])
+    return frozenset(re.findall(limit, source)), frozenset(filter(str.isidentifier, decremented))

@@ -49,7 +49,7 @@ class Suspicions:
     def is_due(self, suspects: Suspects) -> bool:
         if is_due := any(left > self._tried[name] for name, left in suspects.items()):
             self._tried |= Counter(
-                {name: left * (1 + (left > 3)) for name, left in suspects.items()}
+                {name: 4 * left if left > 3 else left for name, left in suspects.items()}
             )
         return is_due
 

@@ -356,6 +356,8 @@ class Run:
         calls = self.ledger.latest_call
         if not self.stopped and add.id in calls and calls[add.id].is_open:
             raise BadInput(f"{add.id!r} is added again before its earlier use has ended")
+        if self.ledger.rejects_adds and add.is_scripted:
+            raise Unsupported("a refusal that a connector hears of is not modelled")
         if self.ledger.rejects_adds and self.ledger.holds_outputs:
             # Its refusal comes after those.
             self._transition(STEP)

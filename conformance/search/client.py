@@ -228,7 +228,8 @@ class Client:
     def linked(self, add: Add, link: Link) -> Add:
         if self.pair_run and link.route.is_prefilled and not (add.n > 1 or add.insets):
             return replace(add, prefill=True)
-        if not {Feature.SCRIPT, Feature.SAMPLING} <= self.profile.features:
+        has_script = {Feature.SCRIPT, Feature.SAMPLING} <= self.profile.features
+        if not has_script or self.ledger.rejects_adds:
             return add
         add = replace(add, unsure=link.unsure, sends=link.sends)
         if remote := remote_for(self.profile, add.prompt, link):

@@ -1,6 +1,7 @@
 """Searches of stock vLLM, and comparisons that should show nothing. Each runs the command on `sim`
-with `--model all`, a seed of its own and one shard. A new finding on stock vLLM is a false alarm
-until it has been traced to vLLM's code and recorded. The refactorings are those of
+with `--model all`, a seed of its own and one shard. Each finding that was new is replayed when
+this report is written. If it is known by then, it was traced to vLLM's code and recorded. If it is
+gone, it was a false alarm that has been mended. The refactorings are those of
 `tests/refactorings.py`, made in a copy of the release.
 """
 
@@ -11,18 +12,19 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tests import refactorings, trees
-from tests.harness import BEFORE_NEWEST, NEWEST, as_json, command
+from tests.harness import BEFORE_NEWEST, NEWEST, as_json, command, command_json
 from tests.measure import parts, tables
 
+_SIM = "--backend=sim"
 _RELEASES = NEWEST, BEFORE_NEWEST[0]
-_SEARCHES, _SEARCHED = 4, 250_000  # for each release
+_SEARCHES, _SEARCHED = 5, 200_000  # for each release
 _COMPARED = {"itself": 40_000, refactorings.all_six.__name__: 40_000}
 _COMPARED |= {each.__name__: 5_000 for each in refactorings.REFACTORINGS}
 
 
 def _run(name, subject, seed, transitions):
     with TemporaryDirectory() as folder:
-        flags = ["--backend=sim", "--model=all", f"--seed={seed}", "--workers=1", "--json"]
+        flags = [_SIM, "--model=all", f"--seed={seed}", "--workers=1", "--json"]
         flags += [f"--transitions={transitions}", "--shrink-time=5s"]
         flags += [f"--out={tables.REPORTS}/parts/soak/{subject}-{seed}"]
         if name == "diff":
@@ -49,6 +51,19 @@ def _searches(done):
     return tables.table(header, rows)
 
 
+def _findings(done):
+    rows = []
+    for (name, release, seed, _), result in done.items():
+        for found in result["findings"] if name == "fuzz" else ():
+            if not found["known"]:
+                signature = [found[key] for key in ("invariant", "kind", "cause")]
+                _, again = command_json("replay", found["trace"], f"--vllm={release}", _SIM)
+                same = [f for f in again["findings"] if f["cause"] == found["cause"]]
+                now = (f"known: `{f['known_as']}`" if f["known"] else "still new" for f in same)
+                rows.append([seed, "; ".join(signature), next(now, "gone")])
+    return [tables.table(["seed", "new finding", "now"], rows)] if rows else []
+
+
 def _comparisons(done):
     rows = [
         [
@@ -71,11 +86,12 @@ def main():
     parser.add_argument("seed", type=int)
     parser.add_argument("--resume", action="store_true", help="keep the runs in reports/parts")
     given = parser.parse_args()
-    runs = [("diff", *each) for each in _COMPARED.items()]
-    runs += [("fuzz", release, _SEARCHED) for _ in range(_SEARCHES) for release in _RELEASES]
+    runs = [("fuzz", release, _SEARCHED) for _ in range(_SEARCHES) for release in _RELEASES]
+    runs += [("diff", *each) for each in _COMPARED.items()]
     jobs = [(name, what, given.seed + at, budget) for at, (name, what, budget) in enumerate(runs)]
     done = parts.on_all_cores(parts.folder_for("soak", given.resume), _run, jobs)
-    tables.write("soak", "False alarms", __doc__, _searches(done), _comparisons(done))
+    sections = _searches(done), *_findings(done), _comparisons(done)
+    tables.write("soak", "False alarms", __doc__, *sections)
 
 
 if __name__ == "__main__":

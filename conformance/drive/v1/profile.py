@@ -21,7 +21,8 @@ from conformance.trace.model import (
     connectors_in,
 )
 
-_OVER_STAND_INS = {OFFLOADER, SIMPLE_OFFLOADER, *NIXL_CONNECTORS}
+# With only `kv_offloading_size`, none is named.
+_OVER_STAND_INS = {None, OFFLOADER, SIMPLE_OFFLOADER, *NIXL_CONNECTORS}
 _QUEUE_LIMITS = {"max_num_queued_reqs", "max_num_queued_tokens"}
 
 
