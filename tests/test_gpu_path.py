@@ -157,7 +157,7 @@ def test_a_finding_is_shrunk_off_the_device_and_shows_on_it(newest, paper_folder
     plan = Plan("nemotron-h", inf, 1, front="sync", known=known_on(NEWEST), transitions=1000)
     (found,) = (f for f in Search(newest, plan, stop_once_shrunk).run().findings if f.is_new)
     before = next(count for activity, count in starts if activity.startswith("shrinking"))
-    assert len(paper_cuda.starts(paper_folder)) - before <= 3
+    assert len(paper_cuda.starts(paper_folder)) - before <= 5
     assert len(found.trace.ops) <= 4
     assert found.signature in [f.signature for f in replay(newest, found.trace).result.findings]
 

@@ -55,8 +55,10 @@ def test_only_a_search_of_an_older_release_says_that_it_may_find_old_bugs():
     assert catalog.notes_on_age("0.99.0") == []
 
 
-def test_a_search_finds_nothing_new_and_gives_up_a_setting_that_is_refused(engine_for):
+def test_a_search_finds_nothing_new_and_gives_up_a_value_that_is_refused(engine_for):
     plan = Plan("nemotron-h", inf, 1, known=known_on(NEWEST), transitions=3000, **IN_PROCESS)
     result = Search(engine_for(NEWEST, "sim"), plan).run()
     assert [finding.signature for finding in result.findings if finding.is_new] == []
-    assert any("not searched with prefix_cache_retention_interval" in n for n in result.notes)
+    # Each of its few values is tried three times.
+    (refused,) = (n for why, n in result.refused.items() if "retention_interval" in why)
+    assert refused <= 18

@@ -25,7 +25,7 @@ NOT_VLLMS = """
 __file__ cancel exitcode not_empty put_nowait queue result value wait_for get_default
 Generator RandomState from_numpy inference_mode manual_seed randn random shape standard_normal
 tensor tolist type zero_ zeros
-Image __struct_fields__ annotation default fromarray metadata name randint validate_python
+errors Image __struct_fields__ annotation default fromarray metadata name randint validate_python
 SchedulerSide WorkerSide block end forget
 """
 # vLLM's documented interface for building an input. It cannot be lost without an error.

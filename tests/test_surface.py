@@ -7,6 +7,7 @@ from typing import Literal
 import pytest
 
 from conformance.drive.surface import Field, sorted_out, values_of
+from conformance.errors import BadInput
 from conformance.observation.facts import encoded
 from conformance.run.replay import replay
 from conformance.trace.model import Trace
@@ -105,3 +106,17 @@ def test_a_setting_that_a_change_adds_is_drawn_or_named(tmp_path):
     with engine_on(NEWEST, "sim", tree=tree) as engine:
         plain = engine.build.plain
     assert (plain.settings["skips_a_beat"], plain.unknown) == ((True,), ("beat_names",))
+
+
+@pytest.mark.parametrize("front", ["sync", "async"])
+def test_a_field_of_the_wrong_type_is_bad_input(engine_for, front):
+    trace = Trace((Add("a", 3, 1, params=encoded({"logprobs": [1]})),), {}, "llama", front)
+    with pytest.raises(BadInput, match="operation 1: params: logprobs: Input should be"):
+        replay(engine_for(NEWEST, "sim"), trace)
+
+
+def test_a_refused_request_is_no_finding_though_it_is_counted(engine_for):
+    ops = (Pause("abort", generation=True), Add("a", 3, 1), Resume())
+    trace = Trace(ops, {"disable_log_stats": False}, "llama", "async")
+    result = replay(engine_for(NEWEST, "sim"), trace).result
+    assert (result.findings, result.reached["add: refused, with a reason"]) == ([], 1)

@@ -11,6 +11,7 @@ from types import FunctionType, TracebackType
 from typing import Any
 
 from conformance.errors import (
+    BadInput,
     EngineError,
     SettingsRefused,
     SettingUnsupported,
@@ -57,7 +58,7 @@ def _place(entry: TracebackType) -> str:
 
 def raise_if_ours(error: BaseException) -> None:
     """Neither a probe that cannot read this vLLM nor a gap in a backend is a finding."""
-    if isinstance(error, EngineError):
+    if isinstance(error, BadInput | EngineError):
         raise error
     # An alias raises what Python would have raised in its caller.
     entries = [entry for entry in _entries(error) if _module(entry) != renames.__name__]

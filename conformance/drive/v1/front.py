@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, get_args
 
-from pydantic import PydanticSchemaGenerationError, TypeAdapter
+from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
 from vllm import EngineArgs, PoolingParams, SamplingParams
 from vllm.config import KVEventsConfig, KVTransferConfig
 from vllm.exceptions import VLLMValidationError
@@ -119,6 +119,8 @@ def _plain_fields(add: Add, params: type) -> dict[str, object]:
 def _as_declared(name: str, value: object, kind: Any) -> object:
     try:
         return _validator(kind)(value)
+    except ValidationError as error:
+        raise BadInput(f"params: {name}: {error.errors()[0]['msg']}") from None
     except (TypeError, ValueError) as error:
         raise BadInput(f"params: {name}: {error}") from None
 
