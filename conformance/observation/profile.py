@@ -144,6 +144,7 @@ class Profile(NamedTuple):
     model_has_tokenizer: bool = False  # ours, whether or not it is loaded
     model_takes_adapters: bool = False
     max_adapters: int = 0  # in one batch
+    renders_images: bool = False  # so vLLM finds their places, by their placeholders
     hashes_images: bool = True  # or it takes two copies of one for two images
     may_refuse: bool = False  # a lawful request, under a limit or a setting that is new to us
     methods: tuple[str, ...] = ()  # those of its front that a trace may call

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
+from conformance.check.caches.attention import Attention
 from conformance.check.invariants import (
     cache_reuse,
     output_isolation,
@@ -142,7 +143,8 @@ def _plainer(profile: Profile, settings: Settings) -> Iterator[tuple[str, Settin
         return
     if profile.connector:
         yield "the connector", _without(settings, _OF_CONNECTORS)
-    if profile.has_drafter_cache:
+    # Any other group keeps only some positions, and a head moves those.
+    if profile.has_drafter_cache and all(group.kind == Attention.kind for group in profile.groups):
         yield cache_reuse.HEAD, _without(settings, _OF_DRAFTS)
     # By default a window keeps only some of its blocks for later prompts, and does so on purpose.
     keeps_all = settings.get("prefix_cache_retention_interval", 0) is None

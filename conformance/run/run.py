@@ -391,6 +391,9 @@ class Run:
                 shared = call.prompt + (call.outputs[0].tokens if 0 in call.outputs else ())
             shared = shared[:length] + tokens_of(of, length)[len(shared) :]
         prompt = shared + add.own_tokens()[len(shared) :]
+        if add.images and self.profile.renders_images:
+            pairs = zip(prompt, add.own_tokens(), strict=True)
+            prompt = tuple(own if token == IMAGE_TOKEN else token for token, own in pairs)
         for inset in add.insets:
             if add.images and inset.tokens > (most := self.profile.largest_image):
                 raise Unsupported(f"this engine has no room for an image of over {most} tokens")

@@ -14,9 +14,9 @@ no token.
 
 With MTP, EAGLE or a connector, only the prompt that begins with another is modelled. For the rest
 the trace runs again on a plainer engine. Requests that come one at a time, before any eviction, hit
-as much with a connector as without it, and with a head at most one block less. So do they with a
-window that retains every block, beside an engine that takes all layers for full attention. A search
-does this for the first example of an engine with an ample pool.
+as much with a connector as without it, and under full attention alone at most one block less with a
+head. So do they with a window that retains every block, beside an engine that takes all layers for
+full attention. A search does this for the first example of an engine with an ample pool.
 
 Not checked: a head before 0.34.0; answers with a window that retains less, or with Mamba before
 0.35.0; loads with options such as `store_threshold`, or once a copy may fail; sessions, images,

@@ -165,6 +165,9 @@ class AsyncAdapter(V1Adapter):
                 await self._ask("step", True)
             await self._act(op, tokens)
             await self._quiesce()
+            if type(op) is Add and not self._has_sent:
+                # The front end has refused it, and what the core does meanwhile is no part of that.
+                self._raise_what_clients_got()
         self._take(observed or await self._ask("observe"))
         if self._pausing and not self._pausing.done():
             # The core ends a pause between two steps.

@@ -51,6 +51,7 @@ def driven_profile(core: Any, setup: Setup, computes: bool, takes_logit_bias: bo
         may_refuse=not given.keys().isdisjoint(
             new_settings().union(_QUEUE_LIMITS if is_async else ())
         ),
+        renders_images=images.RENDERING in given,
         hashes_images=profile.caches_prefixes or given.get(images.RENDERING) != 0,
         methods=callable_on(AsyncLLM if is_async else LLMEngine),
         features=profile.features - {each for each in is_lacking if is_lacking[each]},
