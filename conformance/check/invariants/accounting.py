@@ -11,7 +11,7 @@ that was not stored, on the device or by a connector, and a key always stands fo
 
 A wrong count leaves the engine sound, so the run goes on, and no later error is put down to it.
 
-Not checked: before 0.34.0. Lookups with a connector, a session, prompt logprobs or pooling by
+Not checked: before 0.32.0. Lookups with a connector, a session, prompt logprobs or pooling by
 token, except that none hits more than it asked for or is counted without an admission. Requests
 that were aborted or failed, and histograms. Whether a connector's events match what it holds.
 """
