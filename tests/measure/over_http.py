@@ -13,6 +13,7 @@ from conformance.trace.model import connector_in
 from conformance.trace.ops import OP_NAMES, Abort, Add, Finish, Step
 from conformance.triage.impact import OF_THE_MODEL
 
+FAILED = "one request fails"
 _ROOT = Path(__file__).parents[2]
 # What `http_client` can put in a request.
 _SENT = {"id", "prompt", "max_tokens", "count", "n", "priority", "stop_after", "prefix", "images"}
@@ -27,6 +28,8 @@ http_client.main({folder!r})
 def obstacle(trace):
     """Why one server and its clients cannot play it."""
     adds = [op for op in trace.ops if isinstance(op, Add)]
+    if trace.expect.invariant == "accounting":
+        return "a reader of events or metrics"
     if is_paired(trace.engine):
         return "two engines"
     if connector_in(trace.engine) == SCRIPTED_CONNECTOR:
@@ -57,6 +60,8 @@ def harm_in(seen, alone=None):
     statuses = [call["status"] for call in seen["calls"]]
     if not seen["healthy"]:
         return "crash"
+    if 500 in statuses:
+        return FAILED
     assert set(statuses) <= {200, "hung up", "no answer"}, f"a request was refused: {seen}"
     if "no answer" in statuses:
         return "stall"
