@@ -59,6 +59,9 @@ def harm_of(signature: Signature) -> Harm:
     if signature.kind == "never-reported" and signature.cause.startswith("a send"):
         # Its request has been answered, and only blocks wait.
         return "leak"
+    if signature.cause == "an error on arrival":
+        # As on the sync front, where the add raises.
+        return "crash"
     return _HARMS_BY_KIND.get(signature.kind) or _HARMS.get(signature.invariant, "bookkeeping")
 
 

@@ -35,9 +35,13 @@ def _share(part, whole):
 
 
 def _headline(caught):
+    def cell(half, searches):
+        if not (runs := [caught[*each, half] for each in searches if (*each, half) in caught]):
+            return "not run"
+        return _share(len(set().union(*runs)), len(_of(half)))
+
     def row(what, *searches):
-        union = ({n for each in searches for n in caught[*each, half]} for half in _HALVES)
-        return [what, *(_share(len(u), len(_of(h))) for u, h in zip(union, _HALVES, strict=True))]
+        return [what, *(cell(half, searches) for half in _HALVES)]
 
     rows = [row(f"`{k}` on `{b}`, {_BUDGETS[b]:,} transitions", (k, b)) for k, b in _SEARCHES]
     return tables.table(["caught by", *_HALVES.values()], [*rows, row("any of these", *_SEARCHES)])
@@ -58,8 +62,9 @@ def _combinations(runs):
 def _each_fix(caught, half):
     rows = []
     for fix in _of(half):
-        by = [f"`{k}` on `{b}`" for k, b in _SEARCHES if fix.name in caught[k, b, half]]
-        is_found = any(fix.name in caught[k, b, half] for k, b in _SEARCHES if k == "fuzz")
+        found = [each for each in _SEARCHES if fix.name in caught.get((*each, half), ())]
+        by = [f"`{kind}` on `{backend}`" for kind, backend in found]
+        is_found = any(kind == "fuzz" for kind, _ in found)
         link = f"[{fix.fixed_in}](../tests/history/fixes/{fix.name}.toml)"
         lacking = "" if is_found else fix.lacking or "not yet read"
         rows.append([link, " ".join(fix.harm.split()), ", ".join(by) or "none", lacking])
@@ -79,6 +84,7 @@ def main():
         ]
         for kind, backend in _SEARCHES
         for half in _HALVES
+        if (backend, half) != ("cpu", "tune")
     }
     folder = parts.folder_for("history", given.resume)
     done = parts.on_all_cores(folder, hunt.shard, [job for own in jobs.values() for job in own])
