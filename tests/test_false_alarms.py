@@ -10,6 +10,7 @@ from conformance.observation.profile import SCRIPTED_CONNECTOR
 from conformance.run.replay import replay
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, FailCopy, Finish, Prefix, ResetPrefixCache, Step
+from conformance.trace.read import read_trace
 from tests.harness import BEFORE_NEWEST, NEWEST, nightly
 
 _SIZES = {"block_size": 16, "max_model_len": 192, "max_num_seqs": 2, "enable_prefix_caching": True}
@@ -100,3 +101,11 @@ def test_each_example_has_a_connector_that_was_set_up_as_vllm_does(engine_for, v
 def test_a_worker_may_report_a_send_early_if_the_scheduler_hears_in_time(engine_for, sends, first):
     found, _ = kinds(engine_for(NEWEST, "sim"), (Add("a", 5, 4),), with_lawful_connector(sends))
     assert found[:1] == first
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).with_name("cases").glob("lawful/*")), ids=lambda path: path.stem
+)
+def test_a_lawful_trace_shows_nothing(engine_for, path):
+    engine = engine_for(NEWEST, "cpu" if path.stem.endswith("-on-cpu") else "sim")
+    assert replay(engine, read_trace(path)).result.findings == []

@@ -23,7 +23,8 @@ from conformance.observation.facts import decoded
 def scheduled(ledger: Ledger, request: Request, work: Work) -> None:
     accounts, facts = ledger.accounts, request.call.facts
     assert accounts
-    accounts.sent_drafts += work.drafts
+    # vLLM counts what was proposed, of which only a part may fit the step.
+    accounts.most_drafts += ledger.profile.lookahead if work.drafts else 0
     if work.tokens is None:
         return
     accounts.admissions += 1

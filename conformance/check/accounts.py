@@ -23,7 +23,7 @@ class Accounts:
         # Ours.
         self.first_lookups = self.later_lookups = Lookups()
         self.admissions = self.preempted = 0
-        self.sent_drafts = self.sampled = 0
+        self.most_drafts = self.sampled = 0
         self.surely_accepted = self.perhaps_accepted = 0
         self.knows_lookups = True  # each admission so far has made one, or surely none
 

@@ -137,7 +137,7 @@ def _totals(ledger: Ledger, accounts: Accounts) -> Iterator[tuple[str, int, int,
     if accounts.counts_preemptions:
         yield "preemptions", accounts.preemptions, accounts.preempted, accounts.preempted
     yield "accepted drafts", accounts.accepted, accounts.surely_accepted, accounts.perhaps_accepted
-    yield "drafts", accounts.drafts, accounts.accepted, accounts.sent_drafts
+    yield "drafts", accounts.drafts, accounts.accepted, accounts.most_drafts
     for who, theirs, ours in (
         ("new requests", accounts.new, accounts.first_lookups),
         ("preempted requests", accounts.resumed, accounts.later_lookups),
