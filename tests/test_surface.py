@@ -9,6 +9,7 @@ import pytest
 from conformance.drive.surface import Field, sorted_out, values_of
 from conformance.errors import BadInput
 from conformance.observation.facts import encoded
+from conformance.patching.edits import Edit
 from conformance.run.replay import replay
 from conformance.trace.model import Trace
 from conformance.trace.ops import (
@@ -64,7 +65,9 @@ _TRAINER = Trace(
         Pause(sleep=True, level=2),
         Resume(only="weights"),
         CallMethod("is_sleeping"),
+        CallMethod("check_health_generate"),
         Resume(),
+        CallMethod("check_health_generate"),
         Add("b", 9, 1, adapter=1, prefix=Prefix("a", 8), slow_send=True),
         Step(),
     ),
@@ -113,6 +116,20 @@ def test_a_field_of_the_wrong_type_is_bad_input(engine_for, front):
     trace = Trace((Add("a", 3, 1, params=encoded({"logprobs": [1]})),), {}, "llama", front)
     with pytest.raises(BadInput, match="operation 1: params: logprobs: Input should be"):
         replay(engine_for(NEWEST, "sim"), trace)
+
+
+def test_scores_of_chosen_tokens_that_are_lost_on_the_way_are_found(engine_for):
+    asked = encoded({"prompt_logprob_token_ids": [[9, 10]], "prompt_logprob_start": 4})
+    trace = Trace((Add("a", 9, 2, outputs="delta", params=asked),), {}, "llama")
+    engine = engine_for(NEWEST, "sim")
+    assert replay(engine, trace).result.findings == []
+    function = "v1.core.sched.scheduler:Scheduler.update_from_output"
+    with engine.throwaway():
+        assert not engine.fix(
+            (Edit(function, "prompt_token_id_logprobs_dict.get(req_id)", "None"),)
+        )
+        (found,) = replay(engine, trace).result.findings
+    assert found.signature.cause == "of chosen tokens: not one for each place"
 
 
 def test_a_refused_request_is_no_finding_though_it_is_counted(engine_for):

@@ -272,6 +272,15 @@ def test_a_known_stall_is_known_in_other_company(engine_for):
         assert found.evidence.startswith("Its signature is not that bug's")
 
 
+def test_a_known_leak_that_only_repeated_traffic_shows_is_one_known_finding(engine_for):
+    trace = read_trace(CASES / "leak-only-when-repeated.toml")
+    (found,) = _searched_after(engine_for(VERSION, "sim"), trace)
+    assert (found.signature.kind, found.known_as) == (
+        "grows",
+        "parallel-sampling-abort-keeps-parent",
+    )
+
+
 def test_a_stall_that_no_other_bug_s_fix_cures_is_new(engine_for):
     trace = read_trace(CASES / "stall-as-livelock.toml")
     others = {

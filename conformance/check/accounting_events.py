@@ -17,7 +17,6 @@ from conformance.observation.events import (
     Shown,
     Work,
 )
-from conformance.observation.facts import decoded
 
 
 def scheduled(ledger: Ledger, request: Request, work: Work) -> None:
@@ -29,8 +28,7 @@ def scheduled(ledger: Ledger, request: Request, work: Work) -> None:
         return
     accounts.admissions += 1
     lookup = Lookups(1, len(work.tokens), work.start)
-    is_special = facts.resumable or facts.per_token or facts.is_opaque
-    if is_special or "prompt_logprobs" in decoded(facts.params):
+    if facts.resumable or facts.per_token or facts.is_opaque or facts.scores_prompt:
         accounts.knows_lookups = False
     elif facts.skips_cache or not ledger.profile.caches_prefixes:
         pass

@@ -5,7 +5,7 @@ from math import isclose
 
 from conformance.check.requests import Call
 from conformance.observation.events import Output
-from conformance.observation.facts import decoded
+from conformance.observation.facts import ROWS_TO_SCORE, decoded
 
 
 def faults_in(call: Call, output: Output) -> Iterator[tuple[str, str]]:
@@ -22,12 +22,19 @@ def faults_in(call: Call, output: Output) -> Iterator[tuple[str, str]]:
             abs_tol=1e-3,
         ):
             yield "their sum", f"has logprobs that add up to {total:g}, not {output.total_logprob}"
-    if asked.get("prompt_logprobs") is None or call.facts.n > 1 or call.facts.insets or not tokens:
+    if call.facts.n > 1 or call.facts.insets or call.facts.prefill or not tokens:
         return
     start = (asked.get("prompt_logprob_start") or 0) + 1
+    if asked.get(ROWS_TO_SCORE) and output.scored_rows != (places := len(call.prompt) - start):
+        yield (
+            "of chosen tokens: not one for each place",
+            f"has scores at {output.scored_rows} places of its prompt, and asked for {places}",
+        )
+    if asked.get("prompt_logprobs") is None:
+        return
     due = (*[None] * start, *call.prompt[start:])
     scored = tuple(each and each[0] for each in output.prompt_logprobs or ())
-    if scored != due and not call.facts.prefill:
+    if scored != due:
         how = (
             "too few" if len(scored) < len(due) else "too many" if scored[len(due) :] else "others"
         )

@@ -262,6 +262,7 @@ class Output(NamedTuple):
     # place in its prompt the token that was scored there and its logprob.
     total_logprob: float | None = None
     prompt_logprobs: tuple[tuple[int, float] | None, ...] | None = None
+    scored_rows: int = 0  # the places of its prompt at which chosen tokens were scored
 
 
 class Received(NamedTuple):

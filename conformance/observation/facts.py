@@ -7,7 +7,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 OUTPUT_KINDS = CUMULATIVE, DELTA, FINAL = "cumulative", "delta", "final"
-OF_PROMPT_LOGPROBS = frozenset({"prompt_logprobs", "prompt_logprob_start"})
+# It has a row for each scored place of the prompt. Ours have one row, which stands for all.
+ROWS_TO_SCORE = "prompt_logprob_token_ids"
+_SCORING = frozenset({"prompt_logprobs", ROWS_TO_SCORE})
+OF_PROMPT_LOGPROBS = _SCORING | {"prompt_logprob_start"}
 # These change neither a request's tokens nor where it ends. Any other of vLLM's fields may.
 _KEEP_THE_ANSWER = OF_PROMPT_LOGPROBS | {
     *("detokenize", "flat_logprobs", "include_stop_str_in_output", "logprobs", "skip_clone"),
@@ -90,9 +93,13 @@ class RequestFacts(NamedTuple):
         return bool(self.params) and may_change_answer(self.params)
 
     @property
+    def scores_prompt(self) -> bool:
+        return not _SCORING.isdisjoint(decoded(self.params))
+
+    @property
     def has_own_cache_rules(self) -> bool:
         """What it hits does not follow from its prompt's tokens alone."""
-        if self.params and (self.is_opaque or "prompt_logprobs" in decoded(self.params)):
+        if self.params and (self.is_opaque or self.scores_prompt):
             return True
         return bool(self.resumable or self.insets or self.per_token or self.skips_cache)
 

@@ -88,6 +88,11 @@ class Held(NamedTuple):
 
     size: int
     is_cache: bool  # it may fill up, so long as a reset of the caches empties it
+    within: frozenset[str] = frozenset()  # the containers through which it was reached
+
+    def plus(self, other: "Held") -> "Held":
+        size, is_cache, within = other
+        return Held(self.size + size, self.is_cache or is_cache, self.within | within)
 
 
 Census = Mapping[str, Held]  # by `Class.attribute`
@@ -96,6 +101,5 @@ Census = Mapping[str, Held]  # by `Class.attribute`
 def joined(parts: Iterable[Census]) -> Census:
     whole: dict[str, Held] = {}
     for name, held in chain.from_iterable(part.items() for part in parts):
-        size, is_cache = whole.get(name, (0, False))
-        whole[name] = Held(size + held.size, is_cache or held.is_cache)
+        whole[name] = whole[name].plus(held) if name in whole else held
     return whole

@@ -23,10 +23,10 @@ _BOUNDED = ("BlockPool", "EncoderCacheManager", "LRUCache")
 
 def census_of(roots: Iterable[Any]) -> Census:
     found: dict[str, Held] = {}
-    queue = deque((root, False) for root in roots if _is_counted(root.__class__))
-    seen = {id(root) for root, _ in queue}
+    queue = deque((root, False, frozenset[str]()) for root in roots if _is_counted(root.__class__))
+    seen = {id(root) for root, *_ in queue}
     while queue:
-        owner, is_entry = queue.popleft()  # of a cache
+        owner, is_entry, within = queue.popleft()  # it may be an entry of a cache
         kind: Any = type(owner)
         is_bounded, trimmed, gauges = _traits(kind)
         for attribute, value in attributes_of(owner):
@@ -41,17 +41,23 @@ def census_of(roots: Iterable[Any]) -> Census:
                 held = (
                     None
                     if is_trimmed
-                    else Held(size, is_bounded or is_entry or has_hashes or is_spare)
+                    else Held(size, is_bounded or is_entry or has_hashes or is_spare, within)
                 )
             else:
-                held = Held(value, True) if attribute in gauges and type(value) is int else None
+                held = (
+                    Held(value, True, within)
+                    if attribute in gauges and type(value) is int
+                    else None
+                )
+            path = within
             if held:
-                before = found.get(name := table_name(kind, attribute), Held(0, False))
-                found[name] = Held(before.size + held.size, before.is_cache or held.is_cache)
+                name = table_name(kind, attribute)
+                found[name] = found[name].plus(held) if name in found else held
+                path = within | {name} if inside else within
             for item in inside:
                 if id(item) not in seen and _is_counted(item.__class__):
                     seen.add(id(item))
-                    queue.append((item, is_entry or has_hashes))
+                    queue.append((item, is_entry or has_hashes, path))
     return found
 
 

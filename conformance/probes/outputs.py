@@ -15,7 +15,9 @@ _COMPONENTS = 8
 class OutputProbe:
     def __init__(self, events: list[Event]) -> None:
         self.events, self.is_shown = events, False
-        self._prompt_logprobs: dict[str, Any] = {}  # a delta has them only the first time
+        # A delta has these only the first time.
+        self._prompt_logprobs: dict[str, Any] = {}
+        self._scored_rows: dict[str, int] = {}
         # For each request with delta outputs, each child's tokens and logprobs so far.
         self._deltas: dict[str, dict[int, tuple[Tokens, list[Any]]]] = {}
 
@@ -27,6 +29,7 @@ class OutputProbe:
     def forget(self, request_id: str) -> None:
         self._deltas.pop(request_id, None)
         self._prompt_logprobs.pop(request_id, None)
+        self._scored_rows.pop(request_id, None)
 
     def note(self, request_outputs: Iterable[Any], are_pooled: bool) -> None:
         if self.is_shown:
@@ -39,6 +42,9 @@ class OutputProbe:
             so_far = self._deltas.get(output.request_id)
             if so_far is not None and output.prompt_logprobs:
                 self._prompt_logprobs[output.request_id] = output.prompt_logprobs
+            # Older releases lack it, and refuse a request that asks for it.
+            if (rows := vars(output).get("prompt_token_id_logprobs")) is not None:
+                self._scored_rows[output.request_id] = len(rows)
             for child in output.outputs:
                 tokens, logprobs = tuple(child.token_ids), child.logprobs or ()
                 if so_far is not None:
@@ -52,7 +58,9 @@ class OutputProbe:
                 if reason:
                     of_prompt = self._prompt_logprobs.get(output.request_id, output.prompt_logprobs)
                     given = _completed(given, output, logprobs)._replace(
-                        total_logprob=child.cumulative_logprob, prompt_logprobs=_scored(of_prompt)
+                        total_logprob=child.cumulative_logprob,
+                        prompt_logprobs=_scored(of_prompt),
+                        scored_rows=self._scored_rows.get(output.request_id, 0),
                     )
                 self.events.append(given)
 

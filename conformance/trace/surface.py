@@ -13,7 +13,7 @@ class Known(NamedTuple):
 
 class Method(NamedTuple):
     arguments: tuple[object, ...] = ()
-    when: Literal["", "at rest", "paused at rest", "adapters", "counting"] = ""
+    when: Literal["", "running", "at rest", "paused at rest", "adapters", "counting"] = ""
     may_refuse: bool = False
     discards: str = ""  # the part of its memory that the engine is without, until it wakes
 

@@ -6,8 +6,9 @@ fix. So it is not where the fix does not apply, nor where the fixture passes: th
 Two bugs may meet in one trace, so that it takes both fixes. Those are tried together for the bugs
 that are akin: of the same invariant and kind, and with needs that the trace has.
 
-The signature of a stall tells who else was there, and so does part of a crash's. So a known bug
-may show under one that no fixture lists. That takes all the evidence: its fix and each need.
+The signature of a stall tells who else was there, and so does part of a crash's. A leak has
+another if only repeated traffic shows it. So a known bug may show under one that no fixture lists.
+That takes all the evidence: its fix and each need.
 """
 
 from contextlib import suppress
@@ -52,6 +53,8 @@ def _fault_in(signature: Signature) -> tuple[str, ...]:
     invariant, kind, cause = signature
     if invariant == "progress":
         return (invariant,)
+    if kind in ("kept", "grows"):
+        return "a leak", cause
     return invariant, kind, cause.partition(": ")[2] if invariant == "no-crash" else cause
 
 

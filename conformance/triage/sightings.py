@@ -1,8 +1,9 @@
 """What a search makes of its sightings: one finding for each signature, and whose it is.
 
 A regression may fire beside the known bug that it resembles, so a signature is never settled as
-known. Its sightings wait here, and as many are judged as fit in a share of the search's work.
-That work is counted, in an idle core's seconds, so the same ones are judged under any load.
+known. Its sightings wait here. One is judged in any case, and as many more as fit in a share of the
+search's work. That work is counted, in an idle core's seconds, so the same ones are judged under
+any load.
 """
 
 import time
@@ -47,6 +48,7 @@ _MOST_PURSUITS = 8
 # On a device, trying a refusal on the baseline costs two processes. So many are, for each reason.
 _REFUSALS_ON_DEVICE = 2
 _TENSOR_SPLIT = "tensor_parallel_size"
+_Unexplained = dict[Signature, tuple[Sighting, Ruling]]
 
 
 class SightingTriage:
@@ -155,9 +157,12 @@ class SightingTriage:
     def _judge_waiting(self, seconds: float, is_last: bool) -> None:
         self._report("telling known bugs from new ones")
         engine, sim = self._engine, self._engine.rehearsal()
-        began, effort, serving = time.monotonic(), engine.effort.seconds, engine.setup
+        began, serving = time.monotonic(), engine.setup
         with engine.throwaway(), sim.throwaway() if sim else nullcontext():
-            unexplained = self._judge_within(Budget(engine, seconds))
+            unexplained = self._judge_within(0, {})
+            # Or with many known bugs, their first sightings would leave nothing for the others.
+            effort = engine.effort.seconds
+            unexplained = self._judge_within(seconds, unexplained)
         if not is_last:
             # The search would have kept its process, so the new one is our cost.
             with suppress(*CANNOT_RUN):
@@ -197,8 +202,8 @@ class SightingTriage:
         judged, seen = self._waiting[signature].taken, self._findings[signature].count
         return -1.0 if self._cannot_wait(signature) else float(judged / seen**0.5)
 
-    def _judge_within(self, budget: Budget) -> dict[Signature, tuple[Sighting, Ruling]]:
-        unexplained: dict[Signature, tuple[Sighting, Ruling]] = {}
+    def _judge_within(self, seconds: float, unexplained: _Unexplained) -> _Unexplained:
+        budget = Budget(self._engine, seconds)
         while due := [
             signature
             for signature, cases in self._waiting.items()

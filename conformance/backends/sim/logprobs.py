@@ -25,3 +25,7 @@ def of_sampled(sampled: Sequence[Sequence[int]], likeliest: int) -> Any:
 
 def of_prompt(scored: Sequence[int], likeliest: int) -> Any:
     return LogprobsTensors(*map(torch.from_numpy, _rows(scored, likeliest)))
+
+
+def of_chosen(rows: Any) -> Any:
+    return torch.from_numpy((-(rows % 8 + 1) / 8).astype(numpy.float32))

@@ -39,6 +39,11 @@ class _Sequence:
             has_start = has("SamplingParams.prompt_logprob_start")
             start = max(new.num_computed_tokens, (has_start and params.prompt_logprob_start) or 0)
             self.scored = tokens[start + 1 :]
+        self.rows_to_score = None
+        if has("SamplingParams.prompt_logprob_token_ids") and not self._generated:
+            # It gives all of these or none.
+            is_whole = new.num_computed_tokens <= (params.prompt_logprob_start or 0)
+            self.rows_to_score = params.prompt_logprob_token_ids if is_whole else None
         self._tokens = MadeUpTokens(params.seed or 0, tokens)
         self._for_drafts = GrowingHash(tokens) if has_drafts else None
 
@@ -165,14 +170,18 @@ class SimRunner:
         batch = {
             name: self._sequences[self.req_states.req_id_to_index[name]] for name in self._batch
         }
-        of_prompts = {}
+        of_prompts, of_chosen = {}, {}
         for (name, sequence), tokens in zip(batch.items(), sampled, strict=True):
             if tokens and sequence.scored:
                 of_prompts[name] = logprobs.of_prompt(sequence.scored, sequence.prompt_logprobs)
                 sequence.scored = []
+            if tokens and sequence.rows_to_score is not None:
+                of_chosen[name] = logprobs.of_chosen(sequence.rows_to_score)
+                sequence.rows_to_score = None
         asked = [each.logprobs for each in batch.values() if each.logprobs is not None]
         of_sampled = logprobs.of_sampled(sampled, max(asked)) if asked else None
-        return {"logprobs": of_sampled, "prompt_logprobs_dict": of_prompts}
+        scores = {"logprobs": of_sampled, "prompt_logprobs_dict": of_prompts}
+        return scores | {"prompt_token_id_logprobs_dict": of_chosen} if of_chosen else scores
 
     def _output(self, **results: object) -> Any:
         names = list(self._batch)
@@ -203,7 +212,7 @@ class SimRunner:
             self._sequences[row] = _Pooled(new)
             return
         sequence = self._sequences[row] = _Sequence(new, bool(self._draft_length))
-        if sequence.scored or sequence.logprobs is not None:
+        if sequence.scored or sequence.logprobs is not None or sequence.rows_to_score is not None:
             self._scoring.add(row)
 
     def _remove_request(self, name: str) -> None:

@@ -44,6 +44,9 @@ class SimWorker(StandInWorker):
     def sample_tokens(self, grammar_output: object) -> Any:
         return self.model_runner.sample_tokens(grammar_output)
 
+    def probe_forward(self) -> None:
+        """A health check runs the model once, and there is none to run."""
+
     def add_lora(self, lora_request: object) -> bool:
         """With no layers to adapt, there is always room."""
         return True

@@ -3,7 +3,8 @@
 After each round, every container and gauge that vLLM's objects can reach is counted, whatever its
 name and its keys. One that has moved the same way in each of six rounds is a leak. A cache may
 fill up, so a table of hashes, a pool's own table and a gauge count only if a reset of the caches
-does not take them back. Rounds are run only if the first has left something.
+does not take them back. Rounds are run only if the first has left something. What grows inside a
+leaked object is part of that leak.
 
 Not checked: V0, and traces of over 2,000 operations. A container that its class trims to a length,
 and a number that its module never decrements, which is cumulative. Loggers, the secondary tiers of
@@ -47,7 +48,11 @@ def suspects(rounds: Sequence[Census], after_reset: Census) -> Suspects:
 
 
 def check(rounds: Sequence[Census], after_reset: Census) -> Iterator[Violation]:
+    leaks: set[str] = set()
     for name in suspects(rounds, after_reset) if len(rounds) > ROUNDS else ():
+        if not leaks.isdisjoint(rounds[-1][name].within):
+            continue
+        leaks.add(name)
         sizes = ", ".join(map(str, _sizes(name, rounds)))
         yield Violation(
             Signature("returns-to-rest", "grows", f"in {name}"),

@@ -24,7 +24,7 @@ from conformance.drive.v1 import images
 from conformance.drive.v1.embeds import embedded_prompt
 from conformance.drive.v1.surface import fields_of_params
 from conformance.errors import BadInput, Unsupported
-from conformance.observation.facts import decoded
+from conformance.observation.facts import ROWS_TO_SCORE, decoded
 from conformance.observation.profile import SCRIPTED_CONNECTOR, Profile
 from conformance.observation.tokens import PENALTY, STOP_TOKEN, Tokens
 from conformance.probes.v1 import worker
@@ -106,6 +106,9 @@ def params_for(add: Add, profile: Profile, engine: Any) -> Any:
     arguments["skip_clone"] = True
     if add.params:
         arguments |= _plain_fields(add, SamplingParams)
+    if len(rows := arguments.get(ROWS_TO_SCORE) or ()) == 1:
+        places = add.prompt - 1 - (arguments.get("prompt_logprob_start") or 0)
+        arguments[ROWS_TO_SCORE] = [*rows] * places
     return SamplingParams(**arguments, output_kind=_OUTPUT_KINDS[add.outputs])
 
 
