@@ -22,10 +22,11 @@ def review(ledger: Ledger, order: SchedulingOrder, event: Executed) -> None:
         could_run or ledger.in_phase[Phase.PREFILL] or admitted or ledger.profile.always_drafts
     ):
         free = (last.before.blocks.free_count or 0) - last.acquired
-        if last.preempted:
-            last.out_of_turn += order.of_victims(last.preempted, free)
-        else:
+        if not last.preempted:
             last.out_of_turn += order.of_batch(event.work, admitted, free)
+        # A prompt that was left out may have taken a victim, and still have lacked room.
+        elif ledger.in_phase[Phase.PREFILL].keys() <= {request for request, _ in batch}:
+            last.out_of_turn += order.of_victims(last.preempted, free)
 
 
 def _keep_limits(

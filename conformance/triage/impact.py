@@ -93,7 +93,7 @@ def _caller(
     """Each label takes a replay. None if no replay has shown who can cause it."""
     if _RESET in needs and (crowded := _with_traffic_for_resets(engine, trace, signature)):
         trace, needs = crowded, needs - {_RESET}
-    if needs & _OF_ADMINISTRATORS:
+    if needs & _OF_ADMINISTRATORS or signature.cause.startswith("start-up"):
         return "administrator"
     if needs & _OF_SESSIONS:
         return "Python code"

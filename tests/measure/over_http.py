@@ -30,6 +30,8 @@ def obstacle(trace):
     adds = [op for op in trace.ops if isinstance(op, Add)]
     if trace.expect.invariant == "accounting":
         return "a reader of events or metrics"
+    if trace.expect.cause.startswith("start-up"):
+        return "no request"
     if is_paired(trace.engine):
         return "two engines"
     if connector_in(trace.engine) == SCRIPTED_CONNECTOR:

@@ -21,7 +21,8 @@ whose last output is still in flight, and on engines with a connector, MTP, EAGL
 admission. Running, for requests with images, and on engines with a connector, pipeline stages or
 `prefill_schedule_interval`. vLLM steps over requests on purpose in each of those. Whether a
 preemption was needed is judged only for a lone victim that decodes, with no speculation, connector
-or `prefix_match_unit`. The room that an admission leaves is not judged with a connector.
+or `prefix_match_unit`, in a decision that leaves out no running prompt. The room that an admission
+leaves is not judged with a connector.
 """
 
 from collections.abc import Iterator
