@@ -272,13 +272,16 @@ def test_a_known_stall_is_known_in_other_company(engine_for):
         assert found.evidence.startswith("Its signature is not that bug's")
 
 
-def test_a_known_leak_that_only_repeated_traffic_shows_is_one_known_finding(engine_for):
-    trace = read_trace(CASES / "leak-only-when-repeated.toml")
-    (found,) = _searched_after(engine_for(VERSION, "sim"), trace)
-    assert (found.signature.kind, found.known_as) == (
-        "grows",
-        "parallel-sampling-abort-keeps-parent",
-    )
+@pytest.mark.parametrize(
+    ("case", "bug"),
+    [
+        ("leak-only-when-repeated", "parallel-sampling-abort-keeps-parent"),
+        ("session-as-priority-victim", "resume-from-unwritten-state"),
+    ],
+)
+def test_a_known_bug_under_another_signature_is_one_known_finding(engine_for, case, bug):
+    found = _searched_after(engine_for(VERSION, "sim"), read_trace(CASES / f"{case}.toml"))
+    assert [each.known_as for each in found] == [bug]
 
 
 def test_a_stall_that_no_other_bug_s_fix_cures_is_new(engine_for):
