@@ -57,7 +57,9 @@ class Pair:
 
     @property
     def is_deadlocked(self) -> bool:
-        return self._calm_seconds > 2 * (self._timeout + 2 * self.tick) and self.has_work
+        """Not while the trace holds a copy or messages back."""
+        is_late = self._calm_seconds > 2 * (self._timeout + 2 * self.tick)
+        return is_late and self.has_work and not (self.copying or self.is_delaying)
 
     @property
     def copies_for_ever(self) -> bool:
