@@ -380,8 +380,12 @@ class Run:
         ledger, when = self.ledger, CALLS[op.method].when
         is_at_rest = not (ledger.live() or ledger.clearing or ledger.is_transferring)
         is_paused = ledger.paused and not (ledger.asleep or ledger.unsettled)
-        holds = {"running": not ledger.paused, "at rest": is_at_rest}
-        if (holds | {"paused at rest": is_at_rest and is_paused}).get(when, True):
+        holds = {
+            "running": not ledger.paused,
+            "at rest": is_at_rest,
+            "paused at rest": is_at_rest and is_paused,
+        }
+        if holds.get(when, True):
             self._transition(op)
 
     def _prompt_for(self, add: Add) -> Tokens:

@@ -29,7 +29,7 @@ from conformance.trace.ops import (
     Step,
 )
 
-Victim = Literal["nobody", "preempted", "running", "anyone"]
+Victim = Literal["nobody", "preempted", "running"]
 _LASTING_EVERY = 5
 
 
@@ -70,14 +70,14 @@ def give_up_late(
         add_again(client, shape._replace(trait=None, id=name))
 
 
-def crowd(client: Client, shapes: Sequence[Shape], stagger: int) -> None:
+def crowd(client: Client, shapes: Sequence[Shape]) -> None:
     block = client.profile.block_size
     share = max(block, client.tokens_in(client.profile.blocks // len(shapes), 2))
     for place, shape in enumerate(shapes):
         prompt = share + chosen((-1, 0, -2, 1, -block, block + 1), shape.prompt)
         growth = min(2 + shape.output % (2 * block), 16)
         client.add(shape._replace(priority=len(shapes) - place), prompt=prompt, max_tokens=growth)
-        client.step(stagger)
+        client.step(1)
     client.step_until(lambda: client.calls(Phase.PREEMPTED))
 
 
@@ -98,12 +98,12 @@ def run_out_of_blocks(client: Client, shapes: Sequence[Shape]) -> None:
     if client.profile.pools:
         overcommit(client, shapes, first_is_urgent=False, stagger=1)
     else:
-        crowd(client, shapes, stagger=1)
+        crowd(client, shapes)
 
 
 def abort_victim(client: Client, victim: Victim, which: int, manner: Manner) -> None:
     running = Phase.PREFILL if client.calls(Phase.PREFILL) else Phase.DECODE
-    phases = {"preempted": Phase.PREEMPTED, "running": running, "anyone": None}
+    phases = {"preempted": Phase.PREEMPTED, "running": running}
     if victim != "nobody":
         client.abort_one(phases[victim], which, manner)
 

@@ -158,11 +158,12 @@ class SightingTriage:
         self._report("telling known bugs from new ones")
         engine, sim = self._engine, self._engine.rehearsal()
         began, serving = time.monotonic(), engine.setup
+        unexplained: _Unexplained = {}
         with engine.throwaway(), sim.throwaway() if sim else nullcontext():
-            unexplained = self._judge_within(0, {})
-            # Or with many known bugs, their first sightings would leave nothing for the others.
+            # Those that cannot wait are not charged, or many known bugs would use up the budget.
+            self._judge_within(0, unexplained)
             effort = engine.effort.seconds
-            unexplained = self._judge_within(seconds, unexplained)
+            self._judge_within(seconds, unexplained)
         if not is_last:
             # The search would have kept its process, so the new one is our cost.
             with suppress(*CANNOT_RUN):
@@ -202,7 +203,8 @@ class SightingTriage:
         judged, seen = self._waiting[signature].taken, self._findings[signature].count
         return -1.0 if self._cannot_wait(signature) else float(judged / seen**0.5)
 
-    def _judge_within(self, seconds: float, unexplained: _Unexplained) -> _Unexplained:
+    def _judge_within(self, seconds: float, unexplained: _Unexplained) -> None:
+        """Add to `unexplained` what no known bug accounts for."""
         budget = Budget(self._engine, seconds)
         while due := [
             signature
@@ -218,7 +220,6 @@ class SightingTriage:
                 del self._waiting[signature]
             elif ruling := self._judge_case(finding, case, tries_needs):
                 unexplained[signature] = case.sighting, ruling
-        return unexplained
 
     def _judge_case(self, finding: Finding, case: Case, tries_needs: bool) -> Ruling | None:
         signature = finding.signature

@@ -14,8 +14,6 @@ A new finding or a difference is traced to one fix by replay, and must not show 
 fix is then put back, and the search goes on. A fix that cannot be undone here is a miss.
 """
 
-import argparse
-
 from conformance.findings.results import COMBINATIONS
 from tests.history import fixes, hunt
 from tests.measure import parts, tables
@@ -73,11 +71,8 @@ def _each_fix(caught, half):
 
 
 def main():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("seed", type=int)
-    parser.add_argument("--resume", action="store_true", help="keep the runs in reports/parts")
-    given = parser.parse_args()
-    seeds = range(given.seed, given.seed + _SHARDS)
+    first, folder = parts.seed_and_folder("history")
+    seeds = range(first, first + _SHARDS)
     jobs = {
         (kind, backend, half): [
             (kind, backend, half, seed, _BUDGETS[backend] // _SHARDS) for seed in seeds
@@ -86,7 +81,6 @@ def main():
         for half in _HALVES
         if (backend, half) != ("cpu", "tune")
     }
-    folder = parts.folder_for("history", given.resume)
     done = parts.on_all_cores(folder, hunt.shard, [job for own in jobs.values() for job in own])
     caught = {key: {n for job in own for n in done[job]["caught"]} for key, own in jobs.items()}
     tables.write(

@@ -1,5 +1,6 @@
 """Long measurements are made of parts, which are kept so that a run can be resumed."""
 
+import argparse
 import json
 import os
 import shutil
@@ -15,6 +16,15 @@ def folder_for(measurement, resumes):
         shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def seed_and_folder(measurement):
+    """From the command line."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("seed", type=int)
+    parser.add_argument("--resume", action="store_true", help="keep the runs in reports/parts")
+    given = parser.parse_args()
+    return given.seed, folder_for(measurement, given.resume)
 
 
 def kept(path, function, *arguments):

@@ -1,13 +1,11 @@
 """Print what each compound rule of the state machine adds to a search of the tuning half of vLLM's
 undone fixes. A rule that gains less than a tenth in both columns goes.
 
-There are 16 searches on `sim`, each of 25,000 transitions and
-with a seed of its own. Each rule is in eight of them, and any two are together in four, so the
-other rules cancel out. A real bug is an undone fix that was caught, or a signature of a known bug
-that is open in that release.
+There are 16 searches on `sim`, each of 25,000 transitions and with a seed of its own. Each rule is
+in eight of them, and any two are together in four, so the other rules cancel out. A real bug is an
+undone fix that was caught, or a signature of a known bug that is open in that release.
 """
 
-import argparse
 from statistics import mean, stdev
 
 from hypothesis.stateful import RULE_MARKER
@@ -47,13 +45,10 @@ def _gain(counts, rule):
 
 
 def main():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("seed", type=int)
-    parser.add_argument("--resume", action="store_true", help="keep the runs in reports/parts")
-    given = parser.parse_args()
     assert len(_RULES) < _SEARCHES
-    jobs = [(search, given.seed + search) for search in range(_SEARCHES)]
-    runs = parts.on_all_cores(parts.folder_for("rules", given.resume), _search, jobs).values()
+    seed, folder = parts.seed_and_folder("rules")
+    jobs = [(search, seed + search) for search in range(_SEARCHES)]
+    runs = parts.on_all_cores(folder, _search, jobs).values()
     columns = {
         "undone fixes": [len(run["caught"]) for run in runs],
         "all real bugs": [len(run["caught"]) + len(run["known"]) for run in runs],

@@ -5,7 +5,6 @@ gone, it was a false alarm that has been mended. The refactorings are those of
 `tests/refactorings.py`, made in a copy of the release.
 """
 
-import argparse
 import re
 from itertools import chain
 from pathlib import Path
@@ -82,14 +81,11 @@ def _comparisons(done):
 
 
 def main():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("seed", type=int)
-    parser.add_argument("--resume", action="store_true", help="keep the runs in reports/parts")
-    given = parser.parse_args()
+    seed, folder = parts.seed_and_folder("soak")
     runs = [("fuzz", release, _SEARCHED) for _ in range(_SEARCHES) for release in _RELEASES]
     runs += [("diff", *each) for each in _COMPARED.items()]
-    jobs = [(name, what, given.seed + at, budget) for at, (name, what, budget) in enumerate(runs)]
-    done = parts.on_all_cores(parts.folder_for("soak", given.resume), _run, jobs)
+    jobs = [(name, what, seed + at, budget) for at, (name, what, budget) in enumerate(runs)]
+    done = parts.on_all_cores(folder, _run, jobs)
     sections = _searches(done), *_findings(done), _comparisons(done)
     tables.write("soak", "False alarms", __doc__, *sections)
 

@@ -9,11 +9,15 @@ import torch
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
 
+def _logprobs_of(tokens: Any) -> Any:
+    return -(tokens % 8 + 1) / 8
+
+
 def _rows(tokens: Sequence[int], likeliest: int) -> tuple[Any, Any, Any]:
     """The token, and then the likeliest ones, of which it is the first."""
     ranks = numpy.array([0, *range(likeliest)])
     own = numpy.array(tokens, dtype=numpy.int32).reshape(-1, 1)
-    logprobs = (-(own % 8 + 1) / 8 - ranks).astype(numpy.float32)
+    logprobs = (_logprobs_of(own) - ranks).astype(numpy.float32)
     return (own + ranks) % 256, logprobs, numpy.ones(len(tokens), dtype=numpy.int32)
 
 
@@ -28,4 +32,4 @@ def of_prompt(scored: Sequence[int], likeliest: int) -> Any:
 
 
 def of_chosen(rows: Any) -> Any:
-    return torch.from_numpy((-(rows % 8 + 1) / 8).astype(numpy.float32))
+    return torch.from_numpy(_logprobs_of(rows).astype(numpy.float32))
