@@ -14,6 +14,7 @@ _LONGEST = (
     *("test_trees", "test_planted_faults", "test_triage", "test_campaign", "test_export"),
     *(
         "test_backends",
+        "test_watch_command",
         "test_watch",
         "test_fixes",
         "test_gpu_path",

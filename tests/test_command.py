@@ -79,7 +79,8 @@ def test_the_plugin_leaves_another_project_as_it_was(tmp_path):
         "def test_it(pytestconfig):\n"
         "    assert pytestconfig.pluginmanager.has_plugin('vllm_conformance')\n"
         "    ours = {name for name in sys.modules if name.startswith('conformance')}\n"
-        "    assert ours == {'conformance', 'conformance.plugin'}\n"
+        "    plugins = {'conformance.plugin', 'conformance.watch.plugin'}\n"
+        "    assert ours == {'conformance', 'conformance.watch', *plugins}\n"
     )
     pytest_command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
     done = subprocess.run(pytest_command, cwd=tmp_path, capture_output=True, text=True)

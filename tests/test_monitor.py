@@ -13,11 +13,11 @@ def observe(monitor, call, *events, **state):
 
 
 def admit(monitor, name, **state):
-    admitted = Admitted(name, facts=RequestFacts(name, 1, 1), tokens=(8,))
-    return observe(monitor, AddRequest(), admitted, **state)
+    added = Called(AddRequest(RequestFacts(name, 1, 1)), (8,))
+    return monitor.observe(seen(added, Admitted(name), **state))
 
 
-def test_an_admission_gives_the_facts_that_its_outputs_are_held_to():
+def test_an_add_gives_the_facts_that_its_outputs_are_held_to():
     monitor = Monitor(PROFILE, seen().snapshot)
     assert admit(monitor, "a") == []
     two_tokens = Output("a", 0, (9, 9), "length", True)

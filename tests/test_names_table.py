@@ -14,19 +14,19 @@ from conformance.probes.names.table import OWNERS
 
 OURS = Path(conformance.__file__).parent
 # A serve line goes to vLLM's parser before any engine starts, and a name that it lacks is an error.
-ROOMS = [OURS / "drive", OURS / "probes"]
+ROOMS = [OURS / "drive", OURS / "probes", OURS / "watch"]
 OBSERVING = [p for room in ROOMS for p in (room / "v1").rglob("*.py") if "serve_" not in p.name]
-OBSERVING += (OURS / "watch").glob("*.py")
+OBSERVING += (p for p in (OURS / "watch").glob("*.py") if p.stem not in ("metrics", "spool"))
 STAND_INS = [p for p in (OURS / "backends").rglob("*.py") if "cpu_v0" not in p.parts]
 LISTED = {name for owner in OWNERS.values() for name in owner.uses}
 CLASSES = {owner.place.cls for owner in OWNERS.values()}
 PYTHONS = {name for kind in (dict, list, set, str, type, Exception) for name in dir(kind)}
 NOT_VLLMS = """
-__file__ cancel exitcode not_empty put_nowait queue result value wait_for get_default
+__file__ __version__ cancel exitcode not_empty put_nowait queue result value wait_for get_default
 Generator RandomState from_numpy inference_mode manual_seed randn random shape standard_normal
 tensor tolist type zero_ zeros
 errors Image __struct_fields__ annotation default fromarray metadata name randint validate_python
-SchedulerSide WorkerSide block end forget
+SchedulerSide WorkerSide block end forget run
 """
 # vLLM's documented interface for building an input. It cannot be lost without an error.
 PUBLIC = """
@@ -68,7 +68,7 @@ def test_every_name_that_the_probes_and_the_driver_use_is_in_the_table():
     used = set(untyped_attributes())
     for _, function, arguments in calls_in(OBSERVING):
         named = arguments[1:] if function == "whichever" else arguments[1:2]
-        if function in ("watch", "whichever", "getattr", "setattr"):
+        if function in ("watch", "intercept", "whichever", "getattr", "setattr"):
             used |= {each.value for each in named if isinstance(each, ast.Constant)}
     ours = {"_has_sent", "_depth", "_moment", "num_nextn_predict_layers"}
     assert "deferred_frees" in used

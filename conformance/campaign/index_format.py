@@ -15,7 +15,7 @@ import msgspec
 
 from conformance.check.violations import Signature, Violation
 from conformance.findings.impact import Impact
-from conformance.findings.results import Coverage, Finding, KnownEntry, Outcome, Result
+from conformance.findings.results import Coverage, Finding, KnownEntry, Outcome, Result, Watched
 from conformance.findings.timeline import Lane, Row
 from conformance.trace.model import Settings, Trace
 from conformance.trace.ops import OP_NAMES, OPS, Op
@@ -85,6 +85,8 @@ class _Finding(_WithSignature):
     is_unjudged: bool = False
     needs: tuple[str, ...] | None = None
     impact: _Plain | None = None
+    seen: str | None = None
+    test: str | None = None
 
 
 class _Run(msgspec.Struct):
@@ -114,6 +116,7 @@ class _Run(msgspec.Struct):
     proven: list[str] = []
     unproven: dict[str, str] = {}
     combinations: dict[str, tuple[int, int]] = {}
+    watched: Watched | None = None
 
 
 class _Index(msgspec.Struct):

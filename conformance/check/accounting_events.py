@@ -58,7 +58,7 @@ def _counted(ledger: Ledger, event: Counted) -> None:
     # The ledger learns from a session's outputs that it has stopped running.
     is_sure = not any(request.call.facts.resumable for request in live)
     running = len(phases[Phase.PREFILL]) + len(phases[Phase.DECODE]) if is_sure else None
-    held = sum(map(bool, ledger.references.get("cache blocks", {}).values()))
+    held = sum(map(bool, ledger.references["cache blocks"].values()))
     ledger.last.gauges += (Gauges(event, len(live), running, held),)
 
 

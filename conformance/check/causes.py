@@ -61,6 +61,8 @@ def _other_holders(ledger: Ledger, live: list[Request]) -> str:
 def _slot_shortage(ledger: Ledger) -> tuple[str, tuple[str, ...]]:
     """Several faults end in the same exception when slots run out. Who holds them tells which."""
     last = ledger.last
+    if not ledger.profile.slots:
+        return "", ()
     pool = last.before.slots
     (holders,) = pool.holders
     wanted = len({(work.name, work.sequence) for work in last.work if work.name not in holders})

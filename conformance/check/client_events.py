@@ -45,11 +45,7 @@ def _called(ledger: Ledger, event: Called) -> None:
     if ledger.reuse and ledger.reuse.loads:
         ledger.reuse.called(op, not (ledger.runnable or ledger.is_transferring or ledger.clearing))
     if type(op) is AddRequest:
-        if op.facts:
-            ledger.begin_call(op.facts, tokens)
-        else:
-            # If vLLM refuses it, nothing is known that would make that a fault.
-            last.legal = False
+        ledger.begin_call(op.facts, tokens)
     elif type(op) is Compile:
         _compiled(ledger, ledger.latest_call[op.id], op.fails)
     elif type(op) is Append:
@@ -123,7 +119,7 @@ def complete_call(ledger: Ledger) -> None:
 def _count_step(ledger: Ledger) -> None:
     last = ledger.last
     moved = last.advanced or bool(last.ended)
-    is_at_rest = ledger.paused and not ledger.clearing
+    is_at_rest = last.is_excused or (ledger.paused and not ledger.clearing)
     ledger.steps_awaiting_trace = 0 if moved else ledger.steps_awaiting_trace + 1
     if moved or is_at_rest:
         ledger.steps_transferring = ledger.loads_in_vain = 0

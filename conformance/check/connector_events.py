@@ -36,6 +36,8 @@ def _filling(ledger: Ledger, event: Filling) -> None:
     ledger.last.from_connector += (event,)
     name, tokens = event.name, event.tokens
     ledger.latest_request[name].loaded = len(tokens)
+    if not (event.is_async or ledger.shadow):
+        return
     own = ledger.shadow.own_tokens(name, tokens) if ledger.shadow else list(tokens)
     load = cast(AnyConnector, ledger.transfers).fill(ledger.latest_request[name], event, own)
     if not event.is_async:

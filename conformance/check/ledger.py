@@ -4,11 +4,12 @@ Nothing here is copied from a counter or table that an invariant checks. A trans
 proportion to its events, however many requests there are. The `*_events` files keep it current.
 """
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from zlib import crc32
 
 from conformance.check.accounts import Accounts, Router
+from conformance.check.block_contents import Memory
 from conformance.check.caches import caches_of
 from conformance.check.caches.local import Local
 from conformance.check.encoder import EncoderCache
@@ -74,15 +75,19 @@ class Ledger:
             self.shadow.note if self.shadow else lambda _: None
         )
         # For each pool and unit, the decisions begun when it was last taken.
-        self.acquired_after: dict[tuple[str, int], int] = {}
+        self.acquired_after: dict[str, dict[int, int]] = defaultdict(dict)
         self.reuse = Reuse(profile) if can_follow(profile) else None
         self.order = (
             SchedulingOrder(profile, self.in_phase) if Feature.TURNS in profile.features else None
         )
         self.encoder: EncoderCache | None = None
         self._uses: Counter[str] = Counter()
-        self.references: dict[str, dict[int, int]] = {}  # to each unit of each pool
+        self.references: dict[str, Counter[int]] = defaultdict(Counter)  # to a pool's units
         self.decision_carried: tuple[str, ...] = ()
+
+    def drop_shadow(self) -> None:
+        self.shadow, self.for_shadow = None, lambda _: None
+        self.transfers.attach(Memory())
 
     def live(self) -> list[Request]:
         return [request for request in self.unsettled if request.phase is not Phase.ENDED]
@@ -102,7 +107,7 @@ class Ledger:
         on_worker = self.latest_on_worker.get(name) if pool.on_worker else None
         return on_worker or self.latest_request.get(name)
 
-    def begin_call(self, facts: RequestFacts, tokens: Tokens) -> Call:
+    def begin_call(self, facts: RequestFacts, tokens: Tokens) -> None:
         uses, last = self._uses[facts.id], self.last
         label = f"{facts.id}#{uses + 1}" if uses else facts.id
         if (loaded := self.adapters.get(facts.adapter)) and loaded != LoadAdapter(facts.adapter):
@@ -112,7 +117,6 @@ class Ledger:
         last.legal = self.profile.admits(facts.prompt)
         if facts.images:
             last.legal &= self.profile.admits_images(facts.images)
-        return last.call
 
     def keep_call(self, call: Call) -> None:
         """Its add has returned."""

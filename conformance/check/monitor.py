@@ -32,10 +32,13 @@ REMEMBERED = 256
 
 
 class Monitor:
-    def __init__(self, profile: Profile, empty: Snapshot, mark: str = "") -> None:
-        self.ledger = Ledger(profile, empty, mark)
-        self._on_events = registry.on_events.on(profile)
-        self._on_snapshot = registry.on_snapshot.on(profile)
+    def __init__(
+        self, profile: Profile, empty: Snapshot, mark: str = "", without: Collection[str] = ()
+    ) -> None:
+        """`without` names the invariants to leave out."""
+        self.ledger, self._without = Ledger(profile, empty, mark), without
+        self._on_events = registry.on_events.on(profile, without)
+        self._on_snapshot = registry.on_snapshot.on(profile, without)
         self._still_holding: list[Call] = []
 
     def observe(self, seen: Observation) -> list[Violation]:
@@ -50,6 +53,7 @@ class Monitor:
         for event in seen.events:
             _HANDLERS[type(event)](ledger, event)
         last = ledger.last
+        last.changed_rights |= last.before.is_stale
         last.is_silent = bool(last.failure) and is_silent(seen.events)
         if not last.failure:
             client_events.complete_call(ledger)
@@ -77,7 +81,7 @@ class Monitor:
         """Once everything has ended, and then one fresh request has passed through."""
         ledger = self.ledger
         *earlier, fresh = ledger.calls
-        checks = registry.after_drain.on(ledger.profile)
+        checks = registry.after_drain.on(ledger.profile, self._without)
         found = [each for check in checks for each in check(ledger, Drained(whole, fresh))]
         return found + self._check_over(Over(earlier, tables))
 
@@ -107,5 +111,5 @@ class Monitor:
             )
 
     def _check_over(self, over: Over) -> list[Violation]:
-        checks = registry.when_over.on(self.ledger.profile)
+        checks = registry.when_over.on(self.ledger.profile, self._without)
         return [each for check in checks for each in check(self.ledger, over)]

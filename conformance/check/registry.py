@@ -4,7 +4,7 @@ A later violation is put down to an earlier one, so `order` puts causes before t
 `where`, a check costs nothing on an engine that lacks its feature.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Generic, TypeVar
 
 from conformance.check.ledger import Ledger
@@ -31,8 +31,11 @@ class Checks(Generic[_Check]):
 
         return register
 
-    def on(self, profile: Profile) -> list[_Check]:
-        return [check for _, check, where in self._all if where(profile)]
+    def on(self, profile: Profile, without: Collection[str]) -> list[_Check]:
+        """`without` names invariants."""
+        modules = tuple(f".{name.replace('-', '_')}" for name in without)
+        fitting = (check for _, check, where in self._all if where(profile))
+        return [check for check in fitting if not check.__module__.endswith(modules)]
 
 
 # These read events alone, and so still hold good when the engine has failed half-way.

@@ -16,6 +16,7 @@ from conformance.observation.events import (
     EncoderCleared,
     Ended,
     Evicted,
+    Excused,
     Executed,
     FreeCalled,
     IdsTaken,
@@ -28,9 +29,8 @@ from conformance.observation.events import (
 
 
 def _admitted(ledger: Ledger, event: Admitted) -> None:
-    if not (call := ledger.last.call):
-        assert event.facts, "vLLM admitted a request outside an add"
-        call = ledger.begin_call(event.facts, event.tokens)
+    call = ledger.last.call
+    assert call, "vLLM admitted a request outside an add"
     label = f"{call.label}/{len(call.requests)}" if call.facts.n > 1 else call.label
     request = ledger.latest_request[event.name] = Request(event.name, label, call, ledger.decisions)
     call.requests += (request,)
@@ -116,6 +116,10 @@ def _encoder_cleared(ledger: Ledger, event: EncoderCleared) -> None:
     ledger.clearing, ledger.last.has_cleared = None, True
     if ledger.encoder:
         ledger.encoder.clear()
+
+
+def _excused(ledger: Ledger, event: Excused) -> None:
+    ledger.last.is_excused = True
 
 
 def _ids_taken(ledger: Ledger, event: IdsTaken) -> None:
@@ -206,11 +210,9 @@ def _sampled(ledger: Ledger, event: Sampled) -> None:
 
 
 def _acquired(ledger: Ledger, event: Acquired) -> None:
-    counts = ledger.references.setdefault(event.pool, {})
     ledger.last.acquired += len(event.units)
-    for unit in event.units:
-        counts[unit] = counts.get(unit, 0) + 1
-        ledger.acquired_after[event.pool, unit] = ledger.decisions
+    ledger.references[event.pool].update(event.units)
+    ledger.acquired_after[event.pool].update(dict.fromkeys(event.units, ledger.decisions))
     if ledger.reuse:
         ledger.reuse.acquired(event, ledger.last)
     if event.are_new:
@@ -219,7 +221,7 @@ def _acquired(ledger: Ledger, event: Acquired) -> None:
 
 
 def _released(ledger: Ledger, event: Released) -> None:
-    counts = ledger.references.setdefault(event.pool, {})
+    counts = ledger.references[event.pool]
     ledger.last.freed += len(event.units)
     for unit in event.units:
         if counts.get(unit):
@@ -261,6 +263,7 @@ HANDLERS: dict[type, Callable[[Ledger, Any], None]] = {
     Clearing: _clearing,
     Cleared: _cleared,
     EncoderCleared: _encoder_cleared,
+    Excused: _excused,
     IdsTaken: _ids_taken,
     Executed: _executed,
     Sampled: _sampled,

@@ -76,6 +76,7 @@ class Transition:
     failure: Failed | None = None
     is_resetting = False  # the prefix cache, and that has not returned
     has_cleared = False  # the caches, for a pause
+    is_excused = False  # from making progress
     decided = False
     is_answered = False  # the scheduler has had an output since it last decided
     executed = False  # the worker received a batch, which may be empty

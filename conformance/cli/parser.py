@@ -1,6 +1,6 @@
 """The argument parser: every command and its flags."""
 
-from argparse import ArgumentParser, Namespace, _SubParsersAction
+from argparse import REMAINDER, SUPPRESS, ArgumentParser, Namespace, _SubParsersAction
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,43 @@ def build_parser() -> ArgumentParser:
         help="compare these first; with no --time or --transitions, these alone",
     )
     _search_flags(diff, "reports/diff", "the folder for the trace of each difference")
+
+    watch = _command(commands, "watch", "check every vLLM engine that a command runs")
+    watch.epilog = (
+        "exit codes: 0 nothing new; 1 a new finding; 2 bad input; "
+        "3 it saw no engine, lost a probe, or COMMAND failed"
+    )
+    watch.add_argument(
+        "words", nargs=REMAINDER, metavar="-- COMMAND", help="such as: -- vllm serve MODEL"
+    )
+    watch.add_argument(
+        "--out",
+        type=Path,
+        default=Path("reports/watch"),
+        metavar="DIR",
+        help="the folder for findings and reports (default: %(default)s)",
+    )
+    watch.add_argument(
+        "--backend",
+        default="auto",
+        metavar="sim|cpu",
+        help="run COMMAND's engines with no GPU (default: as they are)",
+    )
+    watch.add_argument(
+        "--checks",
+        default="sampled",
+        metavar="sampled|full",
+        help="full checks all after every transition, whatever that costs (default: %(default)s)",
+    )
+    watch.add_argument(
+        "--replay-later",
+        action="store_true",
+        help="replay findings only once COMMAND has ended; a replay loads a second vLLM",
+    )
+    watch.add_argument("--beside", nargs=2, help=SUPPRESS)
+    _judging_flags(watch)
+    _engine_flags(watch, "--vllm", "--rename", "--assume-version", "--strict", "--json")
+    watch.set_defaults(backend="auto")
 
     affects = _command(commands, "affects", "list the open bugs that a deployment can meet")
     affects.epilog = "exit codes: 0 none was confirmed; 1 one was; 2 bad input; 3 no engine"
@@ -205,10 +242,6 @@ def _search_flags(command: ArgumentParser, out: str, what_is_out: str) -> None:
         help="one more shard, as pytest-xdist spells it, such as ssh=HOST; may be repeated",
     )
     command.add_argument(
-        "--known", type=Path, metavar="FILE", help="your own known findings, each with a reason"
-    )
-    command.add_argument("--no-known", action="store_true", help="ignore the fixtures: all is new")
-    command.add_argument(
         "--engine",
         action="append",
         default=[],
@@ -216,13 +249,21 @@ def _search_flags(command: ArgumentParser, out: str, what_is_out: str) -> None:
         help="pin one of vLLM's EngineArgs, which is otherwise drawn; may be repeated",
     )
     command.add_argument("--front", metavar="sync|async", help="search one front (default: all)")
+    _judging_flags(command)
+    _engine_flags(command)
+
+
+def _judging_flags(command: ArgumentParser) -> None:
+    command.add_argument(
+        "--known", type=Path, metavar="FILE", help="your own known findings, each with a reason"
+    )
+    command.add_argument("--no-known", action="store_true", help="ignore the fixtures: all is new")
     command.add_argument(
         "--shrink-time",
         metavar="TIME",
         help="the most work on shrinking each new finding, as an idle core's time "
         "(default: 60s; with --baseline, 15s)",
     )
-    _engine_flags(command)
 
 
 def _engine_flags(command: ArgumentParser, *only: str) -> None:

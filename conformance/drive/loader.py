@@ -19,6 +19,7 @@ from conformance.patching import sources
 from conformance.patching.edits import Changes, DoesNotApply, Edit
 from conformance.probes import names, renames
 from conformance.probes.names.survey import Survey, refusal
+from conformance.trace.model import PRESETS
 
 
 def devices() -> Devices:
@@ -39,7 +40,7 @@ class Loader:
             os.environ["VLLM_USE_V1"] = "0"
         lack = _refusal()
         try:
-            self._backend_args = _install(backend, generation)
+            self._backend_args = install(backend, generation)
             follow_renames()
             self._adapter = import_module(f"conformance.drive.{generation}.start")
         except (AttributeError, ImportError) as error:
@@ -117,7 +118,8 @@ def _survey() -> Survey:
 
 
 def _refusal() -> str | None:
-    return refusal(names.subject(), lost) if (lost := _survey().lost) else None
+    lost = [each for each in _survey().lost if not each.use.is_only_watched]
+    return refusal(names.subject(), lost) if lost else None
 
 
 def follow_renames() -> None:
@@ -131,7 +133,7 @@ def _version(site: Path) -> str:
     return str(import_module("vllm").__version__)
 
 
-def _install(backend: str, generation: str) -> dict[str, object]:
+def install(backend: str, generation: str) -> dict[str, object]:
     if backend == "gpu":
         if reason := accelerator.why_none():
             raise EngineError(
@@ -147,6 +149,16 @@ def _install(backend: str, generation: str) -> dict[str, object]:
     if generation == "v1":
         take_branches(stand_ins.CUDA_BRANCHES)
     return dict(stand_ins.ENGINE_ARGS)
+
+
+def for_a_server(backend: str, given: dict[str, object]) -> dict[str, object]:
+    """The arguments that another program's engine takes on a backend, besides that one's own."""
+    model, settings = str(given["model"]), dict[str, object]()
+    if model in PRESETS and not Path(model).exists():
+        settings = models.engine_args(model, with_tokenizer=True)
+        del settings["disable_log_stats"], settings["max_model_len"]
+        settings["served_model_name"] = given["served_model_name"] or model
+    return settings | {"load_format": "dummy"} if backend == "sim" else settings
 
 
 def take_branches(conditions: dict[str, str]) -> None:

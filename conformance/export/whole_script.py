@@ -14,7 +14,7 @@ _PACKAGE = Path(__file__).parents[1]
 # All that `run.replay` needs on either side of the process boundary.
 _CARRIED = (
     *("backends", "check", "drive", "findings", "observation", "patching", "probes", "process"),
-    *("run", "trace", "__init__.py", "errors.py", "extensions.py"),
+    *("run", "trace", "__init__.py", "errors.py", "extensions.py", "watch/__init__.py"),
 )
 _HOW = """After the code, as comments, comes the source of vllm-conformance's harness, which the
 script unpacks into a temporary folder and runs. That takes Python 3.11 or later."""

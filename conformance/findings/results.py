@@ -37,6 +37,9 @@ class Finding:
     status: Literal["introduced", "pre-existing"] | None = None  # only with a baseline
     is_ours: bool = False  # a fault of the harness or the machine, and not of vLLM
     is_unjudged: bool = False  # no replay has told yet whether it is new
+    # Under `watch`: what was seen and when, and during which test.
+    seen: str | None = None
+    test: str | None = None
 
     @property
     def is_new(self) -> bool:
@@ -161,6 +164,11 @@ class KnownEntry(NamedTuple):
     vllm: tuple[str, ...] = ()  # the releases that it applies to; if empty, all
 
 
+class Watched(NamedTuple):
+    engines: int
+    command_exit: int | None  # None while it runs, and where we did not start it
+
+
 @dataclass
 class Outcome:
     """One run of a campaign, as every report shows it."""
@@ -174,6 +182,7 @@ class Outcome:
     problem: str | None = None  # why the run did not go to its end
     quiet_entries: list[KnownEntry] = field(default_factory=list)  # entries that matched nothing
     gone: list[Finding] = field(default_factory=list)  # earlier findings that did not show again
+    watched: Watched | None = None  # if somebody else drove the engines
 
     @property
     def new(self) -> list[Finding]:

@@ -10,9 +10,7 @@ MEMORIES = "weights", "kv_cache"  # what a sleeping engine has given up
 
 @dataclass(slots=True)
 class AddRequest:
-    """A client that states its facts is held to those. Otherwise they are its admission's."""
-
-    facts: RequestFacts | None = None
+    facts: RequestFacts
 
 
 @dataclass(slots=True)

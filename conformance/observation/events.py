@@ -8,7 +8,6 @@ from enum import IntEnum
 from typing import Literal, NamedTuple
 
 from conformance.observation.calls import EngineCall
-from conformance.observation.facts import RequestFacts
 from conformance.observation.snapshot import Snapshot, Units
 from conformance.observation.tokens import Tokens
 
@@ -25,9 +24,6 @@ class Admitted(NamedTuple):
 
     name: str
     image_keys: tuple[str, ...] = ()  # what vLLM knows each of its images by
-    # As the scheduler has them. Left out where the client's call has stated them.
-    facts: RequestFacts | None = None
-    tokens: Tokens = ()
 
 
 class Ended(NamedTuple):
@@ -57,6 +53,10 @@ class Cleared(NamedTuple):
 
 class EncoderCleared(NamedTuple):
     """The workers were told to drop every image's output."""
+
+
+class Excused(NamedTuple):
+    """The engine waits for something that it does not control, so its idle steps are no stall."""
 
 
 class IdsTaken(NamedTuple):
@@ -369,6 +369,7 @@ Event = (
     | Clearing
     | Cleared
     | EncoderCleared
+    | Excused
     | IdsTaken
     | Executed
     | Sampled

@@ -61,6 +61,7 @@ class Snapshot(NamedTuple):
     pending_finished: Collection[str]
     pending_preempted: tuple[str, ...] = ()
     is_transferring: bool = False  # the scheduler awaits the end of a store or a load
+    is_stale: bool = False  # its pools were not read, and are those of an earlier one
 
     @property
     def slots(self) -> Pool:

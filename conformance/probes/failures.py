@@ -21,6 +21,7 @@ from conformance.errors import (
 )
 from conformance.observation.events import Failed
 from conformance.probes import renames, stand_in_errors
+from conformance.probes.hooks import guarded
 
 _STAND_INS = "conformance.backends"
 _PROBES = tuple(
@@ -179,13 +180,13 @@ def _reason(error: BaseException) -> str:
 
 
 def note_those_of(owner: object, method: str, note: Callable[[Failed | EngineError], None]) -> None:
-    original = getattr(owner, method)
+    original, tell = getattr(owner, method), guarded(lambda error: note(theirs_or_ours(error)))
 
     def noting(*args: Any, **kwargs: Any) -> Any:
         try:
             return original(*args, **kwargs)
         except Exception as error:
-            note(theirs_or_ours(error))
+            tell(error)
             raise
 
     setattr(owner, method, noting)

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,22 @@ from conformance.probes.arguments import Fitted, fitted
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NOBODY = Fitted(lambda *_: None)
+_Function = Callable[..., Any]
+_guard: ContextVar[Callable[[_Function], _Function] | None] = ContextVar("guard", default=None)
+
+
+@contextmanager
+def guarded_by(guard: Callable[[_Function], _Function]) -> Iterator[None]:
+    """The probes that are attached meanwhile run inside it, and so need not raise into vLLM."""
+    before = _guard.set(guard)
+    try:
+        yield
+    finally:
+        _guard.reset(before)
+
+
+def guarded(function: _Function) -> _Function:
+    return guard(function) if (guard := _guard.get()) else function
 
 
 def watch(
@@ -20,8 +37,10 @@ def watch(
     method: str,
     before: Callable[..., object] | None = None,
     after: Callable[..., object] | None = None,
-) -> None:
+) -> Callable[[], None]:
     """Around one object's method, call `before(*args)` and `after(result, *args)`.
+
+    The function that this gives ends that, unless another has wrapped the method since.
 
     Each is given only the arguments that it names: the first few in the base release's order, and
     any others by keyword. So the method may gain parameters, and its callers may pass them as they
@@ -32,6 +51,9 @@ def watch(
     declared = getattr(type(owner), method, original)
     tell_before, first_before = fitted(before, declared, method, leading=0) if before else _NOBODY
     tell_after, first_after = fitted(after, declared, method, leading=1) if after else _NOBODY
+    if guard := _guard.get():
+        before, tell_before = before and guard(before), guard(tell_before)
+        after, tell_after = after and guard(after), guard(tell_after)
 
     def watched(*args: Any, **kwargs: Any) -> Any:
         # Most watchers take the call's first few arguments, and this runs many times in a step.
@@ -47,6 +69,22 @@ def watch(
             else:
                 tell_after((result,), args, kwargs)
         return result
+
+    def stop() -> None:
+        if getattr(owner, method) is watched:
+            setattr(owner, method, original)
+
+    setattr(owner, method, watched)
+    return stop
+
+
+def watch_items(owner: object, method: str, before: Callable[[list[Any]], object]) -> None:
+    """For a method that is given an iterator first, which can be read only once."""
+    original, note = getattr(owner, method), guarded(before)
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        note(items := list(args[0] if args else kwargs.pop(next(iter(kwargs)))))
+        return original(items, *args[1:], **kwargs)
 
     setattr(owner, method, watched)
 

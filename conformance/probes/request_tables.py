@@ -30,11 +30,13 @@ def joined(parts: Iterable[Tables]) -> Tables:
     return whole
 
 
-def tables_holding(roots: Iterable[object], names: Collection[str]) -> Tables:
+def tables_holding(
+    roots: Iterable[object], names: Collection[str], but_for: Iterable[object] = ()
+) -> Tables:
     wanted = set(names)
     found: dict[str, set[str]] = {}
     queue = deque(roots)
-    seen = {id(root) for root in queue}
+    seen = set(map(id, (*queue, *but_for)))
     while queue:
         kind: Any = type(owner := queue.popleft())
         for attribute, value in attributes_of(owner):
@@ -90,7 +92,8 @@ def attributes_of(owner: object) -> list[tuple[str, Any]]:
 def _members(container: Iterable[Any], depth: int = 3) -> list[object]:
     """The texts and the objects to enter."""
     members: list[object] = []
-    for item in [*container, *container.values()] if isinstance(container, dict) else container:
+    # Copied at once, since another thread may change it.
+    for item in [*container, *(container.values() if isinstance(container, dict) else ())]:
         if (sort := SORTS[type(item)]) is CONTAINER:
             members += _members(item, depth - 1) if depth and item else ()
         elif sort:

@@ -97,6 +97,25 @@ def install(release: Release, say: Callable[[str], None], downloads: Path | None
     return True
 
 
+def add_pytest(release: Release, say: Callable[[str], None]) -> None:
+    """With what vLLM's own tests import first. No package that is there is moved."""
+    environment = _environment(release.version)
+    with _locked(environment, say):
+        if not environment.python.with_name("pytest").exists():
+            say(f"Installing pytest into {environment.folder}")
+            packages = "pytest", "pytest-asyncio", "tblib"
+            try:
+                _uv(
+                    "pip",
+                    "install",
+                    f"--python={environment.python}",
+                    *packages,
+                    cwd=environment.folder,
+                )
+            except subprocess.CalledProcessError as error:
+                raise EngineError(f"uv could not install pytest:\n{error.stderr}") from None
+
+
 def remove_if_unused(version: str, say: Callable[[str], None]) -> bool:
     environment = _environment(version)
     with in_use.locked_if_unused(environment.folder) as is_unused:

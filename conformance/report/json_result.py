@@ -32,6 +32,7 @@ def search_json(outcome: Outcome) -> str:
         "problem": outcome.problem,
         "quiet_entries": list(map(_entry, outcome.quiet_entries)),
         "gone": list(map(_finding, outcome.gone)),
+        **(outcome.watched._asdict() if outcome.watched else {}),
     }
     return json.dumps({"format": FORMAT, **_result(outcome.result), **run}, indent=1)
 
@@ -93,6 +94,7 @@ def _finding(finding: Finding) -> dict[str, object]:
         "impact": impact and {**impact._asdict(), "realistic": impact.is_realistic},
         "evidence": finding.evidence,
         "checked": finding.checked,
+        **({"seen": finding.seen, "test": finding.test} if finding.seen else {}),
         **({"status": finding.status} if finding.status else {}),
     }
 

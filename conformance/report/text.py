@@ -52,8 +52,9 @@ def describe_finding(finding: Finding, result: Result, replay_flags: Sequence[st
 
 
 def run_line(outcome: Outcome) -> str:
+    seed = "" if outcome.watched else f", seed {outcome.seed}"
     return (
-        f"{engine_line(outcome.result)}, seed {outcome.seed}: {wording.effort(outcome)}; "
+        f"{engine_line(outcome.result)}{seed}: {wording.effort(outcome)}; "
         f"{len(outcome.new)} new, {len(outcome.known)} known"
     )
 

@@ -27,6 +27,7 @@ UNJUDGED = "Unjudged sightings, which no replay has told to be new or not"
 FIXED = "Fixed: these show on the baseline, and not here"
 OURS = "Faults of vllm-conformance or of this machine, and not of vLLM"
 UNPROVEN = "Features that our probes could not be shown to see"
+LOST = "Probes that were switched off"
 NEVER_RUN = "Changed lines that no example was seen to run"
 REFUSED = "Settings that vLLM refused, by its reason"
 ADVICE = "What would make this run conclusive"
@@ -62,6 +63,8 @@ def verdict(outcome: Outcome) -> Verdict:
         reason = "a sighting did not show again" if outcome.unjudged else NOTHING_RAN
         reason = unproven_reason(result) if result.unproven else reason
         reason = reason if outcome.problem is None else "the run did not go to its end"
+        if outcome.watched:
+            reason = _why_not_all_watched(outcome) or reason
         reason = "a fault that is not vLLM's got in the way" if result.ours else reason
         return Verdict(status, "; ".join([reason, *[found] * bool(new), *unjudged]))
     reasons = [found if new else f"no {adjective} finding", *unjudged]
@@ -72,6 +75,13 @@ def verdict(outcome: Outcome) -> Verdict:
     if result.skipped and status is not Status.FAILED:
         reasons.append(f"{counted(len(result.skipped), 'invariant')} not checked")
     return Verdict(status, "; ".join(reasons))
+
+
+def _why_not_all_watched(outcome: Outcome) -> str | None:
+    if outcome.problem is None and outcome.result.unproven:
+        return f"we lost {', '.join(outcome.result.unproven)}"
+    is_waiting = outcome.problem is None and outcome.unjudged
+    return "a finding was not replayed" if is_waiting else None
 
 
 def unproven_reason(result: Result) -> str:
@@ -89,7 +99,7 @@ def lists(outcome: Outcome) -> dict[str, list[str]]:
     is_inconclusive = outcome.status is Status.INCONCLUSIVE
     every = {
         ADVICE: [f"{s}: {CORE_SITUATIONS[s]}" for s in outcome.unreached if is_inconclusive],
-        UNPROVEN: unproven_lines(result),
+        LOST if outcome.watched else UNPROVEN: unproven_lines(result),
         OURS: [_with_trace(f, f.violation.message.partition("\n")[0]) for f in result.ours],
         UNJUDGED: [_with_trace(f, signature_line(f.signature)) for f in outcome.unjudged],
         FIXED: result.fixed,
@@ -152,7 +162,9 @@ def signature_line(signature: Signature) -> str:
 
 def history(finding: Finding) -> list[str]:
     """One sentence for each further fact about a finding, such as its status and impact."""
-    sentences = []
+    sentences = [f"{finding.seen}."] if finding.seen else []
+    if finding.test:
+        sentences.append(f"The test was {finding.test}.")
     if finding.known_as:
         fixture = shipped_fixtures().get(finding.known_as)
         report = f", reported in {fixture.source}" if fixture and fixture.source else ""
@@ -209,7 +221,9 @@ def schedule(outcome: Outcome) -> str:
     strict = "; warnings fail too" if outcome.strict else ""
     triage = round(outcome.result.triage_seconds)
     spent = f"; each spent {triage} s on telling known bugs from new ones" if triage else ""
-    return f"Started {outcome.started}, with {counted(outcome.workers, 'shard')}{spent}{strict}"
+    shards = f"with {counted(outcome.workers, 'shard')}"
+    how = f"and watched {counted(outcome.watched.engines, 'engine')}" if outcome.watched else shards
+    return f"Started {outcome.started}, {how}{spent}{strict}"
 
 
 def never_reached(result: Result) -> list[str]:

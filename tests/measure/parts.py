@@ -18,11 +18,18 @@ def folder_for(measurement, resumes):
     return folder
 
 
-def seed_and_folder(measurement):
-    """From the command line."""
+def _command_line():
     parser = argparse.ArgumentParser()
-    parser.add_argument("seed", type=int)
     parser.add_argument("--resume", action="store_true", help="keep the runs in reports/parts")
+    return parser
+
+
+def folder_as_asked(measurement):
+    return folder_for(measurement, _command_line().parse_args().resume)
+
+
+def seed_and_folder(measurement):
+    (parser := _command_line()).add_argument("seed", type=int)
     given = parser.parse_args()
     return given.seed, folder_for(measurement, given.resume)
 

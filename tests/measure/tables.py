@@ -14,7 +14,7 @@ def table(header, rows):
 
 def write(name, title, method, *sections):
     machine = f"{os.cpu_count()} {platform.machine()} cores and no GPU"
-    origin = f"Written by `python -m tests.measure.{name}`, on {machine}."
+    origin = f"Written by `python -m tests.measure.{name.replace('-', '_')}`, on {machine}."
     text = "\n\n".join([f"# {title}", origin, method.strip(), *sections])
     print(text)
     (REPORTS / f"{name}.md").write_text(f"{text}\n")

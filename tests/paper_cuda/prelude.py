@@ -14,7 +14,7 @@ from conformance.backends.patching import hide_module, provide_module
 from conformance.drive import loader
 from conformance.process.engine_side import fork_server
 
-install, fork = loader._install, fork_server._ForkServer.fork
+install, fork = loader.install, fork_server._ForkServer.fork
 
 
 def install_paper(backend, generation):
@@ -51,7 +51,7 @@ def fork_loaded(self):
     return fork(self)
 
 
-loader._install, fork_server._ForkServer.fork = install_paper, fork_loaded
+loader.install, fork_server._ForkServer.fork = install_paper, fork_loaded
 accelerator.why_none = lambda: None
 os.environ["PAPER_CUDA_LOG"] = sys.argv[1]
 fork_server.serve(*map(int, sys.argv[-3:]))

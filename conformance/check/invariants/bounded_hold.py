@@ -14,7 +14,8 @@ from conformance.observation.snapshot import Snapshot
 @on_snapshot(order=70)
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     last = ledger.last
-    if not last.work or (seen.pools == last.before.pools and not last.changed_rights):
+    is_unchanged = seen.pools == last.before.pools and not last.changed_rights
+    if not last.work or seen.is_stale or is_unchanged:
         return
     for pool, earlier in zip(seen.pools, last.before.pools, strict=False):
         if pool.on_worker or not pool.for_running or (pool is earlier and not last.changed_rights):

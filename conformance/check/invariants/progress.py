@@ -23,19 +23,19 @@ from conformance.observation.calls import WAIT, Step
 from conformance.observation.snapshot import Snapshot
 
 # More than any pipeline of outstanding decisions, or one multi-step decision, takes to empty.
-_IDLE_STEPS = 8
+IDLE_STEPS = 8
 _ONLY_TRANSFERS = "nothing but stores and loads is under way"
 
 
 def is_stuck(ledger: Ledger) -> bool:
     if (
-        ledger.steps_without_work > _IDLE_STEPS
+        ledger.steps_without_work > IDLE_STEPS
         or ledger.steps_transferring > ledger.transfers.patience
         or _loads_for_ever(ledger)
     ):
         return True
     # Idle steps on both sides of a transfer add up too, and a stall must not pass for recomputing.
-    beyond = ledger.steps_without_advance - _IDLE_STEPS - 2 * ledger.profile.lookahead
+    beyond = ledger.steps_without_advance - IDLE_STEPS - 2 * ledger.profile.lookahead
     return beyond > 0 and ledger.last.ran and beyond > 2 * sum(r.furthest for r in ledger.live())
 
 
@@ -65,7 +65,7 @@ def owed_by_connector(ledger: Ledger) -> dict[str, Collection[Request]]:
 def _keeps_borrowed_block(ledger: Ledger) -> bool:
     """And does not give each back, to take it again."""
     pools = ledger.snapshot.pools
-    taken = [ledger.acquired_after.get((p.name, unit), 0) for p in pools for unit in p.borrowed]
+    taken = [ledger.acquired_after[p.name].get(unit, 0) for p in pools for unit in p.borrowed]
     long_ago = ledger.decisions - ledger.transfers.patience // 2 * ledger.last.decided
     return any(when <= long_ago for when in taken)
 
@@ -106,7 +106,7 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         return
     if not live:
         return
-    if ledger.steps_without_work > _IDLE_STEPS:
+    if ledger.steps_without_work > IDLE_STEPS:
         kind, cause, steps = "stalled", causes.of_stall(ledger, live), ledger.steps_without_work
     else:
         kind, cause = "livelock", "the same tokens are computed again and again"

@@ -21,7 +21,7 @@ which releases count differently by one. A request with `params` that may change
 only to its limit, and to tokens that were sampled for it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import accumulate
 
@@ -247,8 +247,14 @@ def check_over(ledger: Ledger, over: Over) -> Iterator[Violation]:
         if call.is_open:
             sort = "ignored" if any(r.ended_by == "ignored" for r in call.requests) else "finish"
             yield _violation("never-ended", f"{sort}: no last output", call, "got no last output")
-    for table, names in sorted(over.tables.items()):
-        labels = tuple(map(ledger.label, names))
+    yield from kept_in(over.tables, ledger.label)
+
+
+def kept_in(
+    tables: Mapping[str, Iterable[str]], label: Callable[[str], str]
+) -> Iterator[Violation]:
+    for table, names in sorted(tables.items()):
+        labels = tuple(map(label, names))
         yield Violation(
             Signature("request-records", "kept", f"in {table}"),
             f'{table} still holds "{labels[0]}", which has ended',

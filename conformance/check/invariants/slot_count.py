@@ -26,14 +26,14 @@ from conformance.check.registry import after_drain, on_snapshot
 from conformance.check.requests import Phase
 from conformance.check.transition import Drained
 from conformance.check.violations import Signature, Violation
-from conformance.observation.snapshot import ADAPTER_SLOTS, Pool, Snapshot, adapter_name
+from conformance.observation.snapshot import ADAPTER_SLOTS, Pool, Snapshot, Units, adapter_name
 
 
 @on_snapshot(order=50)
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     last, before = ledger.last, ledger.last.before
     running = None
-    for pool in seen.pools:
+    for pool in () if seen.is_stale else seen.pools:
         # Most steps leave a pool as it was, and a probe then shows the same object.
         if is_new := pool not in before.pools:
             yield from _arithmetic(ledger, pool)
@@ -47,11 +47,7 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
             running = running or {request.name for request in ledger.running()}
             yield from _holders(ledger, seen, pool, running)
     if last.encoding and last.encoding.held > ledger.profile.encoder_cache:
-        yield Violation(
-            Signature("slot-count", "leaked", "encoder tokens, kept by the worker"),
-            f"the worker keeps {last.encoding.held} tokens of encoder outputs, "
-            f"and has room for {ledger.profile.encoder_cache}",
-        )
+        yield kept_by_the_worker(last.encoding.held, ledger.profile.encoder_cache)
     for block, names in last.clashes:
         first, second = labels = tuple(map(ledger.label, names))
         yield Violation(
@@ -74,12 +70,21 @@ def check_drained(ledger: Ledger, end: Drained) -> Iterator[Violation]:
             unit
             for unit in pool.deferred
             if ledger.profile.in_flight == 1
-            or ledger.acquired_after.get((pool.name, unit), 0) <= fresh_after
+            or ledger.acquired_after[pool.name].get(unit, 0) <= fresh_after
         )
         if overdue:
-            yield _violation(
-                "leaked", pool, "a deferred free never ran", f"{overdue} are still held"
-            )
+            yield never_freed(pool, overdue)
+
+
+def never_freed(pool: Pool, units: Units) -> Violation:
+    return _violation("leaked", pool, "a deferred free never ran", f"{units} are still held")
+
+
+def kept_by_the_worker(held: int, room: int) -> Violation:
+    return Violation(
+        Signature("slot-count", "leaked", "encoder tokens, kept by the worker"),
+        f"the worker keeps {held} tokens of encoder outputs, and has room for {room}",
+    )
 
 
 def _arithmetic(ledger: Ledger, pool: Pool) -> Iterator[Violation]:

@@ -1,7 +1,8 @@
 """Tell which of the private names in table.toml the vLLM in this process has.
 
 Use `has`, and never `hasattr`: that would take a name that a build has lost for one that its
-release never had. A build that has lost a name is refused before any engine starts.
+release never had. A build that has lost a name is refused before any engine starts. One that is
+watched loses only the probes that need that name.
 """
 
 import json
@@ -13,10 +14,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType
 
+from conformance.errors import EngineError
 from conformance.probes.names import lock_files
 from conformance.probes.names.loaded import Loaded
 from conformance.probes.names.outlines import Sources
-from conformance.probes.names.survey import Rename, Subject, Survey, survey
+from conformance.probes.names.survey import Rename, Subject, Survey, refusal, survey
 from conformance.probes.names.table import OWNERS
 
 # Passed in the environment, since a spawned process (as on a GPU) inherits nothing else.
@@ -37,6 +39,7 @@ class _Build:
         self.subject = Subject(files, base, *lock_files.around(release, own or release), given())
         self.survey = survey(self.subject)
         self.loaded: Loaded | None = None
+        self.refuses_late = False
 
 
 def _nearest_release(files: Sources) -> str:
@@ -75,10 +78,18 @@ def after_a_patch() -> None:
     build.survey = survey(build.subject, build.loaded)
 
 
+def refuse_when_asked() -> None:
+    """From now on, `has` raises for a name that the build has lost."""
+    _build().refuses_late = True
+
+
 def has(name: str) -> bool:
     """`name` is `OWNER.NAME`: a section of table.toml, and a name listed in it."""
     assert name in _NAMES, f"{name} is not in the table of names"
-    return name in current().present
+    build = _build()
+    if build.refuses_late and (lost := [x for x in build.survey.lost if name in x.listed_as]):
+        raise EngineError(refusal(build.subject, lost))
+    return name in build.survey.present
 
 
 def whichever(owner: str, *names: str) -> str:

@@ -29,6 +29,7 @@ class Lost(NamedTuple):
     name: str
     use: Use
     guess: str | None
+    listed_as: tuple[str, ...]  # OWNER.NAME, of it or of each of its members
 
 
 class Subject(NamedTuple):
@@ -119,9 +120,11 @@ class _Surveyor:
         if outline and self._loaded and self._loaded.has_changed(outline.place):
             outline = self._loaded.outline(outline.place)
         if not outline and entry.has:
-            uses = dict.fromkeys(OWNERS[key].uses[name].unchecked for name in entry.has)
+            uses = [OWNERS[key].uses[name] for name in entry.has]
+            unchecked = "; ".join(dict.fromkeys(each.unchecked for each in uses))
+            use = Use(unchecked, bool(place.cls), all(each.is_only_watched for each in uses))
             owner, _, name = str(place).rpartition(".")
-            lost = Lost(owner, name, Use("; ".join(uses), bool(place.cls)), guess)
+            lost = Lost(owner, name, use, guess, tuple(f"{key}.{each}" for each in entry.has))
             self._lose(lost, (owner,), self._is_excused(key, *entry.has))
         return outline
 
@@ -145,7 +148,7 @@ class _Surveyor:
                 # With no base to tell which names are new, guess by spelling alone.
                 alike = get_close_matches(name, others, 1) if base is outline else []
                 guess = (found.certain | found.likely).get(name) or next(iter(alike), None)
-                lost = Lost(str(outline.place), name, use, guess)
+                lost = Lost(str(outline.place), name, use, guess, (f"{key}.{name}",))
                 self._lose(lost, tuple(map(str, outline.lineage)), is_excused)
 
     def _new_name(
@@ -178,7 +181,10 @@ class _Surveyor:
         else:
             # A class may also be listed among its module's names. Report it once.
             others = [each for each in self._found.lost if each[:2] != lost[:2]]
-            self._found.lost = [*others, lost]
+            names = (
+                name for each in self._found.lost if each not in others for name in each.listed_as
+            )
+            self._found.lost = [*others, lost._replace(listed_as=(*names, *lost.listed_as))]
 
     def _compare_parameters(self, outline: Outline, name: str, now: str, had: Members) -> None:
         before, after = had.get(name), outline.members[now]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 class Use(NamedTuple):
     unchecked: str  # what cannot be checked without the name
     can_follow: bool
+    is_only_watched: bool
 
 
 class Place(NamedTuple):
@@ -28,7 +29,7 @@ class Owner(NamedTuple):
 def _owner(key: str, rows: dict[str, str]) -> Owner:
     place = Place(rows.pop("in"), key) if "in" in rows else Place(key)
     uses = {
-        name.removesuffix("!"): Use(unchecked, not name.endswith("!"))
+        name.rstrip("!?"): Use(unchecked, "!" not in name, "?" in name)
         for names, unchecked in rows.items()
         for name in names.split()
     }

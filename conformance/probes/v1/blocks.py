@@ -11,7 +11,7 @@ from typing import Any
 
 from conformance.observation.events import Acquired, Event, Evicted, Published, Released
 from conformance.observation.snapshot import Pool, Units
-from conformance.probes.hooks import caller, watch
+from conformance.probes.hooks import caller, watch, watch_items
 from conformance.probes.v1.read_interval import Pace
 
 _BLOCKS = "cache blocks"
@@ -71,6 +71,11 @@ class BlockProbe:
         self._whole: object = None  # what the last pool was made from, if it was read whole
         self._free: list[int] | set[int] = []  # only a large pool comes to need a set
         self._watch(self._pool)
+
+    def ignore_contents(self) -> None:
+        """From now on, tell only who takes and releases a block, and not what is cached."""
+        for stop in self._of_contents:
+            stop()
 
     def holds(self, name: str) -> bool:
         return any(group.now.get(name) for group in self._groups)
@@ -200,24 +205,21 @@ class BlockProbe:
             if block.ref_cnt:
                 self._emit(Evicted(_ids([block])))
 
-        free_blocks = pool.free_blocks
-
-        def freeing(ordered_blocks: Iterable[Any], *args: object, **kwargs: object) -> object:
-            # Callers pass iterators, which can be read only once.
-            blocks = list(ordered_blocks)
+        def freeing(blocks: list[Any]) -> None:
             if blocks and (units := _ids(blocks)):
                 self._touched.update(units)
                 self._emit(Released(_BLOCKS, units, caller(("free",))))
-            return free_blocks(blocks, *args, **kwargs)
 
-        pool.free_blocks = freeing
+        watch_items(pool, "free_blocks", before=freeing)
         acquired = self._acquired
         watch(pool, "get_new_blocks", after=lambda blocks: acquired(blocks, True))
-        watch(pool, "evict_blocks", before=lambda units: self._emit(Evicted(tuple(units))))
-        watch(pool, "_maybe_evict_cached_block", before=evicting)
         watch(pool, "touch", before=lambda blocks: acquired(blocks))
-        watch(pool, "cache_full_blocks", after=cached_full)
-        watch(pool, "cache_partial_block", after=cached_partial)
+        self._of_contents = (
+            watch(pool, "evict_blocks", before=lambda units: self._emit(Evicted(tuple(units)))),
+            watch(pool, "_maybe_evict_cached_block", before=evicting),
+            watch(pool, "cache_full_blocks", after=cached_full),
+            watch(pool, "cache_partial_block", after=cached_partial),
+        )
         watch(pool, "move_block_hashes", before=moving_hashes)
         for group in self._groups:
             watch(group.manager, "_apply_cow", before=lambda _, __, ___, copy: acquired([copy]))

@@ -22,6 +22,8 @@ class EncoderProbe:
 
     def pool(self) -> Pool:
         manager, held = self._manager, 0
+        if len(self._sizes) > 2 * len(manager.cached):
+            self._sizes = {key: size for key, size in self._sizes.items() if key in manager.cached}
         holders: dict[str, Units] = {}
         for key, names in manager.cached.items():
             if names:

@@ -5,33 +5,43 @@ from zlib import crc32
 
 from vllm.sampling_params import RequestOutputKind
 
-from conformance.errors import Unsupported
-from conformance.observation.facts import CUMULATIVE, DELTA, FINAL, RequestFacts
+from conformance.observation.facts import (
+    CUMULATIVE,
+    DELTA,
+    FINAL,
+    Embeds,
+    RequestFacts,
+    encoded,
+)
 
 OUTPUT_KINDS = {
     RequestOutputKind.CUMULATIVE: CUMULATIVE,
     RequestOutputKind.DELTA: DELTA,
     RequestOutputKind.FINAL_ONLY: FINAL,
 }
+# The params of a request of whose answer nothing is known but its limit.
+OPAQUE = encoded({"unknown": True})
+NO_LIMIT = 1 << 40
 
 
 def facts_of(request: Any) -> RequestFacts:
-    """As of a client's only child, under the engine's ID."""
+    """Under the engine's ID. The outputs of what it describes are read only once it has ended."""
     params = request.sampling_params
-    is_text = not request.mm_features and request.prompt_embeds is None
-    if not (params and is_text) or params.structured_outputs or request.resumable:
-        raise Unsupported(
-            "cannot check pooling, images, embeddings, grammars or streamed input with no trace"
-        )
+    # Only what it holds is followed of an image, which is as for embeddings.
+    images = (
+        Embeds(crc32(each.identifier.encode()), each.mm_position.offset, each.mm_position.length)
+        for each in request.mm_features
+    )
     return RequestFacts(
         request.request_id,
         request.num_prompt_tokens,
-        request.max_tokens,
+        NO_LIMIT if request.resumable else request.max_tokens,
         priority=request.priority,
-        outputs=OUTPUT_KINDS[params.output_kind],
-        may_stop=bool(params.stop or params.stop_token_ids) or not params.ignore_eos,
-        stops_on_string=bool(params.stop),
+        outputs=FINAL,
+        may_stop=True,
         salt=crc32((request.cache_salt or "").encode()),
         adapter=request.lora_request.lora_int_id if request.lora_request else 0,
-        skips_cache=bool(params.skip_reading_prefix_cache),
+        embeds=tuple(images),
+        skips_cache=bool(params and params.skip_reading_prefix_cache),
+        params=OPAQUE if request.resumable or not params else "",
     )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from conformance.observation.profile import OFFLOADING, SCRIPTED, Feature, Limits, Profile
+from conformance.observation.profile import OFFLOADING, SCRIPTED, Feature, Group, Limits, Profile
 from conformance.probes.names import has
 from conformance.probes.precision import is_steady, tolerance_for
 from conformance.probes.v1 import statistics
@@ -46,11 +46,12 @@ def _limits_of(config: Any, blocks: int) -> Limits:
     )
 
 
-def profile_of(core: Any) -> Profile:
+def profile_of(core: Any, groups: tuple[Group, ...] | None = None) -> Profile:
     config, scheduler = core.vllm_config, core.scheduler
     cache, limits = scheduler.kv_cache_manager, config.scheduler_config
     model = config.model_config
-    groups = groups_of(managers_of(scheduler), scheduler.kv_cache_config)
+    if groups is None:
+        groups = groups_of(managers_of(scheduler), scheduler.kv_cache_config)
     features = set(Feature) - {Feature.PAIR}
     if not config.lora_config:
         features.remove(Feature.ADAPTERS)
@@ -87,9 +88,12 @@ def profile_of(core: Any) -> Profile:
     bounds = _limits_of(limits, cache.block_pool.num_gpu_blocks)
     budget = limits.max_num_batched_tokens
     unit = cache.block_pool.hash_block_size
-    matches_inside = unit < groups[0].block_size and config.cache_config.enable_prefix_caching
+    matches_inside = (
+        any(unit < first.block_size for first in groups[:1])
+        and config.cache_config.enable_prefix_caching
+    )
     return Profile(
-        block_size=min(group.block_size for group in groups),
+        block_size=min((group.block_size for group in groups), default=unit),
         max_model_len=model.max_model_len,
         max_num_seqs=limits.max_num_seqs,
         token_budget=budget,

@@ -1,6 +1,7 @@
 """Turn what V1's scheduler does, and each decision that it sends, into events."""
 
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 from vllm.v1.request import RequestStatus
@@ -20,7 +21,6 @@ from conformance.observation.events import (
     Sampled,
     Work,
 )
-from conformance.observation.facts import RequestFacts
 from conformance.probes.hooks import caller, watch
 from conformance.probes.names import has
 from conformance.probes.v1.read_interval import Pace
@@ -41,8 +41,7 @@ class SchedulerProbe:
         self._was_asked_to_finish = False
         self._pace = Pace(_FEW_REQUESTS, items_per_turn=8)
         self._pending: frozenset[str] = frozenset()
-        # Set this where no client states its requests' facts.
-        self.facts_of: Callable[[Any], RequestFacts] | None = None
+        self.tells_samples = True
         cache = scheduler.kv_cache_manager
         watch(scheduler, "add_request", before=self._adding)
         watch(scheduler, "schedule", before=self._deciding)
@@ -84,8 +83,7 @@ class SchedulerProbe:
         else:
             self._live.setdefault(name, []).append(request)
             images = tuple([each.identifier for each in request.mm_features])
-            own = (self.facts_of(request), tuple(request.all_token_ids)) if self.facts_of else ()
-            self._emit(Admitted(name, images, *own))
+            self._emit(Admitted(name, images))
 
     def _deciding(self) -> None:
         if self._may_have_ended or self._was_asked_to_finish:
@@ -111,6 +109,8 @@ class SchedulerProbe:
             self._emit(Loading(request.request_id))
 
     def _told(self, decision: Any, output: Any) -> None:
+        if not self.tells_samples:
+            return
         self._may_have_ended.update(decision.num_scheduled_tokens)
         tokens = map(tuple, output.sampled_token_ids)
         self._emit(Sampled(dict(zip(output.req_ids, tokens, strict=False))))
@@ -123,21 +123,34 @@ class SchedulerProbe:
             self._emit(FreeCalled(name, 0, self._holds_blocks(name), by))
 
 
-def execution(decision: Any) -> Executed:
+def _admissions(decision: Any) -> list[Work]:
     lengths, drafts = decision.num_scheduled_tokens, decision.scheduled_spec_decode_tokens
-    cached, copies = decision.scheduled_cached_reqs, decision.kv_cache_block_copies
-    encoded = decision.scheduled_encoder_inputs
-    work = [
+    return [
         Work(
             new.req_id,
             new.num_computed_tokens,
             lengths.get(new.req_id, 0),
             tuple(map(tuple, new.block_ids or ())),
-            tuple(new.prefill_token_ids),
+            # Only the V2 model runner is sent them.
+            tuple(new.prefill_token_ids or ()),
             len(drafts.get(new.req_id, ())),
         )
         for new in decision.scheduled_new_reqs
     ]
+
+
+def outline_of_execution(decision: Any) -> Executed:
+    """Who has ended and who is admitted. Of those that go on, one stands for all."""
+    lengths, cached = decision.num_scheduled_tokens, decision.scheduled_cached_reqs
+    going_on = zip(cached.req_ids, cached.num_computed_tokens, strict=True)
+    work = [Work(name, start, lengths.get(name, 0)) for name, start in islice(going_on, 1)]
+    return Executed(tuple(sorted(decision.finished_req_ids)), (*_admissions(decision), *work))
+
+
+def execution(decision: Any) -> Executed:
+    lengths, drafts = decision.num_scheduled_tokens, decision.scheduled_spec_decode_tokens
+    cached, copies = decision.scheduled_cached_reqs, decision.kv_cache_block_copies
+    encoded, work = decision.scheduled_encoder_inputs, _admissions(decision)
     going_on = zip(cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True)
     for name, start, blocks in going_on:
         added = tuple(map(tuple, blocks)) if blocks else ()

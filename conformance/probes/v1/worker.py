@@ -92,28 +92,44 @@ class _PluginRows:
             raise EngineError(f"{method}() of {self._name} raised {error!r}") from error
 
 
+class RowProbe:
+    def __init__(self, worker: Any, slots_class: str | None, rank: int | None) -> None:
+        self._slots = _PluginRows(slots_class, worker) if slots_class else _RunnerRows(worker)
+        self._table, self._rank = "the worker" if slots_class else "req_states", rank
+        self._last: Pool | None = None
+        self.reset = self._slots.reset
+
+    def pool(self) -> Pool:
+        if self._last and self._slots.is_as_it_was():
+            return self._last
+        capacity, holders, free = self._slots.slots()
+        self._last = Pool(
+            "worker rows",
+            self._table,
+            capacity,
+            None if free is None else tuple(free),
+            ({name: tuple(units) for name, units in holders.items()},),
+            on_worker=True,
+            rank=self._rank,
+        )
+        return self._last
+
+
 class WorkerProbe:
     def __init__(
         self, worker: Any, options: WorkerOptions, emit: Callable[[Event], None], rank: int | None
     ) -> None:
-        self._rank = rank
-        self._slots: _PluginRows | _RunnerRows
         if options.prepare:
             options.prepare(worker)
         # Delivery is observed at the last stop before the slots that we know of.
-        if options.slots_class:
-            self._slots, self._table = _PluginRows(options.slots_class, worker), "the worker"
-            self._receiver = worker
-        else:
-            self._slots, self._table = _RunnerRows(worker), "req_states"
-            self._receiver = worker.model_runner
+        self._receiver = worker if options.slots_class else worker.model_runner
+        self._rows = RowProbe(worker, options.slots_class, rank)
 
         def executing(decision: Any, *, dummy_run: bool = False) -> None:
             if not dummy_run:
                 emit(execution(decision))
 
         watch(self._receiver, "execute_model", before=executing)
-        self._last: Pool | None = None
         self._adapters: AdapterProbe | None = None
         if options.computes and worker.vllm_config.lora_config and not options.slots_class:
             self._adapters = AdapterProbe(worker.model_runner, rank)
@@ -128,25 +144,10 @@ class WorkerProbe:
             self._transfers.reset()
         if self._adapters:
             self._adapters.reset()
-        self._slots.reset()
+        self._rows.reset()
 
     def pools(self) -> tuple[Pool, ...]:
-        return (self._rows(), self._adapters.pool()) if self._adapters else (self._rows(),)
-
-    def _rows(self) -> Pool:
-        if self._last and self._slots.is_as_it_was():
-            return self._last
-        capacity, holders, free = self._slots.slots()
-        self._last = Pool(
-            "worker rows",
-            self._table,
-            capacity,
-            None if free is None else tuple(free),
-            ({name: tuple(units) for name, units in holders.items()},),
-            on_worker=True,
-            rank=self._rank,
-        )
-        return self._last
+        return (self._rows.pool(), *([self._adapters.pool()] if self._adapters else ()))
 
     def tables_holding(self, names: Collection[str]) -> dict[str, tuple[str, ...]]:
         return request_tables.tables_holding((self._receiver,), names)

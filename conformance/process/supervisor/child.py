@@ -21,6 +21,7 @@ from conformance.process.log import Reader
 from conformance.process.supervisor.environment import for_vllm
 from conformance.process.supervisor.watchdog import POLL_SECONDS, Watchdog, family
 from conformance.process.wire import AHEAD, SCRATCH_VARIABLE, Question, Wire
+from conformance.watch import FOLDER_VARIABLE
 
 _LAUNCH = Path(__file__).parents[1] / "engine_side" / "launch.py"
 _OUTPUT_LIMIT = 8 << 20
@@ -53,7 +54,8 @@ class Child:
         pulse: Callable[[], None],
         log: Path | None,
     ) -> None:
-        environment = for_vllm(os.environ) | variables
+        # Our own engines are checked by the run that drives them, and never watched.
+        environment = for_vllm(os.environ) | {FOLDER_VARIABLE: ""} | variables
         if isolated:
             environment.pop("PYTHONPATH", None)
         self._pulse = pulse

@@ -28,8 +28,8 @@ from conformance.process.supervisor.effort import Effort
 from conformance.process.supervisor.remote_call import BRIEF_CALL_HANGS, Visit
 from conformance.process.wire import TREE_VARIABLE
 from conformance.trace.model import PRESETS
+from conformance.watch import PATCH_VARIABLE as PATCH_VARIABLE
 
-PATCH_VARIABLE = "VLLM_CONFORMANCE_PATCH"
 # A GPU compiles kernels on first use, and may have a large model to download and load.
 _HANG_SECONDS = {"gpu": 300.0, "cpu": 30.0, "sim": 10.0}
 _START_SECONDS, _TINY_START_SECONDS = 3600.0, 120.0

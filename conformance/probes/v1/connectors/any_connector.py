@@ -25,7 +25,7 @@ from conformance.observation.events import (
 from conformance.observation.profile import SCRIPTED_CONNECTOR
 from conformance.observation.snapshot import Pool, Units
 from conformance.probes import failures, request_tables
-from conformance.probes.hooks import watch
+from conformance.probes.hooks import watch, watch_items
 from conformance.probes.names import has
 from conformance.probes.v1.read_interval import Pace
 
@@ -160,18 +160,15 @@ class SchedulerSide:
             if self._depth:
                 self._borrowed += units_of(blocks)
 
-        free_blocks = pool.free_blocks
-
-        def freeing(ordered_blocks: Any, *args: object, **kwargs: object) -> object:
+        def freeing(blocks: list[Any]) -> None:
             if self._depth:
-                self._borrowed -= units_of(ordered_blocks := list(ordered_blocks))
-            return free_blocks(ordered_blocks, *args, **kwargs)
+                self._borrowed -= units_of(blocks)
 
         for method in self._methods:
             watch(self._connector, method, before=within(1), after=within(-1))
         watch(pool, "touch", before=taking)
         watch(pool, "get_new_blocks", after=taking)
-        pool.free_blocks = freeing
+        watch_items(pool, "free_blocks", before=freeing)
 
 
 class WorkerSide:

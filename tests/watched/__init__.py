@@ -1,0 +1,1 @@
+"""Programs to watch, and their clients."""
