@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection
 from pathlib import Path
 
-from conformance.trace.model import PRESETS, PRESETS_WITH_IMAGES, takes_eagle_head
+from conformance.trace.model import MIXED_TOKENIZER, PRESETS, PRESETS_WITH_IMAGES, takes_eagle_head
 
 _FOLDER = Path(__file__).with_name("presets")
 # vLLM drops the last block of a hit only in a head's own group, so one head has a sliding window.
@@ -25,6 +25,12 @@ def with_drafter(model: str, speculation: dict[str, object]) -> dict[str, object
     folder = _FOLDER / _OWN_HEADS.get(model, "eagle")
     head = {"model": str(folder)} if takes_eagle_head(model, speculation) else {}
     return speculation | head
+
+
+def tokenizer_named(model: str, name: object) -> object:
+    return (
+        str(_FOLDER / "mixed-tokenizer") if model in PRESETS and name == MIXED_TOKENIZER else name
+    )
 
 
 def engine_args(model: str, with_tokenizer: bool = False) -> dict[str, object]:

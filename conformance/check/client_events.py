@@ -19,11 +19,13 @@ from conformance.observation.calls import (
     MethodCalled,
     Pause,
     Read,
+    Release,
     Resume,
     Step,
     Transfer,
     Wait,
 )
+from conformance.observation.clients import Clients, Conversed, Dropped, Load
 from conformance.observation.events import (
     Called,
     Failed,
@@ -55,7 +57,10 @@ def _called(ledger: Ledger, event: Called) -> None:
         last.call = ledger.latest_call[op.id]
         last.call.end_input()
     elif type(op) is Read:
-        ledger.latest_call[op.id].reads = True
+        for call in ledger.calls_of(op.id):
+            call.reads = True
+    elif type(op) is Release:
+        last.call = ledger.latest_call[op.id]
     elif type(op) is AbortRequests:
         ledger.holds_outputs &= not op.mid_step
         last.aborted = tuple(filter(None, map(ledger.latest_call.get, op.ids)))
@@ -183,6 +188,27 @@ def _received(ledger: Ledger, event: Received) -> None:
     ledger.last.received += (event,)
 
 
+def _clients(ledger: Ledger, event: Clients) -> None:
+    ledger.clients = event.waiting
+
+
+def _dropped(ledger: Ledger, event: Dropped) -> None:
+    last = ledger.last
+    if last.call and last.call.facts.id == event.id:
+        call = last.call
+    else:
+        last.aborted += (call := ledger.latest_call[event.id],)
+    call.aborted |= call.is_open
+
+
+def _conversed(ledger: Ledger, event: Conversed) -> None:
+    ledger.last.conversed += (event,)
+
+
+def _load(ledger: Ledger, event: Load) -> None:
+    ledger.last.load = event.requests
+
+
 def _failed(ledger: Ledger, event: Failed) -> None:
     ledger.last.failure = event
 
@@ -191,5 +217,9 @@ HANDLERS: dict[type, Callable[[Ledger, Any], None]] = {
     Called: _called,
     Output: _output,
     Received: _received,
+    Clients: _clients,
+    Dropped: _dropped,
+    Conversed: _conversed,
+    Load: _load,
     Failed: _failed,
 }

@@ -5,7 +5,7 @@ proportion to its events, however many requests there are. The `*_events` files 
 """
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from zlib import crc32
 
 from conformance.check.accounts import Accounts, Router
@@ -20,6 +20,7 @@ from conformance.check.shadow_memory import Awaiting, Shadow
 from conformance.check.transfers import transfers_of
 from conformance.check.transition import Transition
 from conformance.observation.calls import LoadAdapter, Pause, Step
+from conformance.observation.clients import Waiting
 from conformance.observation.facts import RequestFacts
 from conformance.observation.profile import Feature, Profile
 from conformance.observation.snapshot import Pool, Snapshot
@@ -62,6 +63,7 @@ class Ledger:
         self.router: Router | None = None
         self.forgotten = False  # any call
         self.holds_outputs = False
+        self.clients: Mapping[str, Waiting] = {}
         self.decisions = 0
         self.executed_decision = 0
         self.steps_without_work = 0
@@ -98,6 +100,15 @@ class Ledger:
     @property
     def is_transferring(self) -> bool:
         return self.snapshot.is_transferring or bool(self.transfers.in_use)
+
+    def calls_of(self, client: str) -> list[Call]:
+        """Over HTTP one request may make several."""
+        names = self.clients[client].calls if client in self.clients else (client,)
+        return list(filter(None, map(self.latest_call.get, names)))
+
+    def is_in_use(self, client: str) -> bool:
+        call = self.latest_call.get(client)
+        return client in self.clients or bool(call and call.is_open)
 
     def label(self, name: str) -> str:
         return self.latest_request[name].label if name in self.latest_request else name

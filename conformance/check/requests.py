@@ -61,7 +61,7 @@ class Call:
         self.inputs, self.asked, self.context = (len(tokens),), (self.facts,), len(tokens)
         self.reads, self.is_compiling = self.facts.reads, self.facts.grammar
         self.aborted = self.facts.hangs_up
-        self.has_lagged = not self.reads or self.facts.outputs == FINAL
+        self.has_lagged = not self.reads or self.facts.outputs == FINAL or self.facts.is_held
 
     @property
     def prompt(self) -> Tokens:

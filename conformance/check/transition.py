@@ -18,6 +18,7 @@ from conformance.observation.calls import (
     ResetPrefixCache,
     Step,
 )
+from conformance.observation.clients import Conversed
 from conformance.observation.events import (
     Counted,
     Event,
@@ -109,6 +110,8 @@ class Transition:
     completions: tuple[Completion, ...] = ()
     untold_ranks: tuple[tuple[str, int], ...] = ()  # of a name that others got
     received: tuple[Received, ...] = ()
+    conversed: tuple[Conversed, ...] = ()
+    load = 0  # the requests that a server at rest says it has
     strays: tuple[Output, ...] = ()
     over_released: tuple[tuple[Released, int], ...] = ()
     repeated_frees: tuple[FreeCalled, ...] = ()

@@ -23,7 +23,7 @@ from conformance.run.fronts import fronts_differ
 from conformance.run.replay import replay
 from conformance.trace import values
 from conformance.trace.fixtures import find_traces
-from conformance.trace.model import FRONTS, Trace
+from conformance.trace.model import ENGINE_FRONTS, FRONTS, Trace
 from conformance.trace.read import read_trace
 from conformance.trace.settings import parse_assignments
 from conformance.triage import replays as triage
@@ -110,7 +110,7 @@ def _replays_of_log(
     trace: Trace,
     front: str | None,
 ) -> Iterator[Replay]:
-    for each in FRONTS if front == "both" else (front or trace.front,):
+    for each in ENGINE_FRONTS if front == "both" else (front or trace.front,):
         done = logs.replay(engine, path, replace(trace, model=flags.model or trace.model), each)
         for finding in done.result.findings:
             alone = replace(done, trace=finding.trace)
@@ -130,7 +130,7 @@ def _replays(
     front: str | None,
 ) -> Iterator[Replay]:
     first = None
-    for each in FRONTS if front == "both" else (front or trace.front,):
+    for each in ENGINE_FRONTS if front == "both" else (front or trace.front,):
         on_front = replace(trace, front=each)
         try:
             done = replay(

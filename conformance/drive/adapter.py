@@ -6,13 +6,14 @@ from typing import Any
 
 from conformance.drive.recipe import Recipe
 from conformance.errors import Unsupported
-from conformance.observation.events import Admitted, Called, Event, Failed, Observation, is_silent
+from conformance.observation.calls import AddRequest, Append, MethodCalled
+from conformance.observation.events import Called, Event, Failed, Observation, is_silent
 from conformance.observation.profile import Feature, Profile
 from conformance.observation.snapshot import Census, Snapshot
 from conformance.observation.tokens import STOP_TOKEN, Tokens
 from conformance.probes import failures, request_tables
 from conformance.probes.outputs import OutputProbe
-from conformance.trace.ops import OP_NAMES, Add, Append, CallMethod, Op, as_call
+from conformance.trace.ops import OP_NAMES, Add, Op, as_call
 
 # Two are enough to tell a near tie from a wrong token.
 LOGPROBS = 2
@@ -27,21 +28,19 @@ class Adapter(ABC):
         self._compiling: dict[str, list[str]] = {}  # the engine's names for each such request
 
     def apply(self, op: Op, tokens: Tokens) -> Observation:
-        self.events[:] = [Called(as_call(op), tokens)]
-        if type(op) is Add:
-            self._outputs.expect(op.id, op.outputs)
+        self.events[:] = [called := self._called(op, tokens)]
+        if type(called.op) is AddRequest:
+            self._outputs.expect(called.op.facts.id, called.op.facts.outputs)
         try:
             self._call(op, tokens)
             snapshot = self._snapshot()
         except Exception as error:  # noqa: BLE001 - whatever vLLM raises is the observation
             failure = self._failure(error)
             # An input that was turned down before any probe fired leaves an engine fit to go on.
-            is_input = isinstance(op, Add | Append | CallMethod)
+            is_input = isinstance(called.op, AddRequest | Append | MethodCalled)
             refused = is_input and is_silent(self.events) and failure.how != "exit"
             self.events.append(failure)
             return Observation(tuple(self.events), self._snapshot() if refused else None)
-        if type(op) is Add and op.grammar:
-            self._compiling[op.id] = [each.name for each in self.events if type(each) is Admitted]
         # A worker's exception is reported when the worker is read, and not raised.
         is_sound = Failed not in map(type, self.events)
         return Observation(tuple(self.events), snapshot if is_sound else None)
@@ -57,6 +56,9 @@ class Adapter(ABC):
     def census(self) -> Census:
         """Only where the profile has `Feature.CENSUS`."""
         return {}
+
+    def _called(self, op: Op, tokens: Tokens) -> Called:
+        return Called(as_call(op), tokens)
 
     def _failure(self, error: Exception) -> Failed:
         return failures.failed(error)

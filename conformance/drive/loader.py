@@ -13,7 +13,7 @@ from conformance.backends import accelerator, models, on_device, scaling
 from conformance.drive.adapter import Adapter
 from conformance.drive.served import Served, ServeLine
 from conformance.drive.setup import Build, Devices, Setup
-from conformance.drive.surface import Surface
+from conformance.drive.surface import BodyFields, Surface
 from conformance.errors import EngineError
 from conformance.patching import sources
 from conformance.patching.edits import Changes, DoesNotApply, Edit
@@ -71,6 +71,8 @@ class Loader:
     def prepare_for_many(self) -> None:
         if self._generation == "v1":
             import_module("conformance.backends.cpu_v1.startup").prepare_for_many_engines()
+            if "http" in self.build.fronts:
+                import_module("conformance.drive.v1.http.app").import_routers()
 
     def script_args(self, model: str | None) -> dict[str, object]:
         return {**(models.engine_args(model) if model else {}), **self._backend_args}
@@ -85,12 +87,17 @@ class Loader:
         is_v1 = self._generation == "v1"
         return import_module("conformance.drive.v1.surface").surface() if is_v1 else None
 
+    def body_fields(self) -> BodyFields:
+        fields: BodyFields = import_module("conformance.drive.v1.surface").body_fields()
+        return fields
+
     def start(
         self, setup: Setup, probe: str | None, copies_at_once: bool, is_shown: bool
     ) -> Adapter:
         if self._generation == "v1" and self.build.backend != "gpu":
             import_module("conformance.backends.cpu_v1.transfers").copy_at_once(copies_at_once)
-        with_tokenizer = setup.settings.get("skip_tokenizer_init") is False
+        wants_text = setup.front == "http" or "tokenizer" in setup.settings
+        with_tokenizer = setup.settings.get("skip_tokenizer_init", not wants_text) is False
         base = {**models.engine_args(setup.model, with_tokenizer), **self._backend_args}
         if self.build.backend == "sim":
             # It computes nothing, so a model's config is enough.

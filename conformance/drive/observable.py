@@ -40,6 +40,8 @@ def refuse_unobservable(settings: Settings) -> None:
 
 def refuse_unfit(setup: Setup, build: Build) -> None:
     refuse_unobservable(setup.settings)
+    if setup.front not in build.fronts:
+        raise Unsupported(f"this release has no {setup.front} front")
     if setup.settings.keys() & CONNECTOR_SETTINGS and not build.tunable >= CONNECTOR_SETTINGS:
         raise Unsupported("cannot observe a connector in this release")
     is_plain = not is_spread(setup, build) and setup.settings.get("runner") != "pooling"

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from conformance.trace.surface import Known
 
 Values = tuple[object, ...]
+BodyFields = Mapping[str, dict[str, Values]]  # for each route, the fields to draw
 # Zero is drawn only where a bound allows it, since much code takes a count to be positive.
 _WHOLE, _REAL = (1, 2, 3, 4, 8, 16), (0.25, 0.5, 0.9, 1.5)
 # A flag, a number or a choice with such a word in its name may still reach outside the engine.
@@ -80,12 +81,15 @@ def sorted_out(names: Iterable[str], driven: Iterable[str], reasons: Mapping[str
     )
 
 
+def reaches_out(name: str) -> bool:
+    return not _REACHES_OUT.isdisjoint(name.split("_"))
+
+
 def values_of(name: str, field: Field) -> Values:
     """Those other than its default. There are none unless it is a flag, a number or a choice."""
-    words = set(name.split("_"))
-    if not _REACHES_OUT.isdisjoint(words):
+    if reaches_out(name):
         return ()
-    values = _of_type(field.kind, field.bounds)
+    words, values = set(name.split("_")), _of_type(field.kind, field.bounds)
     for most in (_UNITS_OF_MEMORY[unit] for unit in words & _UNITS_OF_MEMORY.keys()):
         kinds = {type(each) for each in values}
         values = [each for each in (*values, most) if type(each) in kinds and (each or 0) <= most]

@@ -24,7 +24,7 @@ def is_paired(settings: Settings) -> bool:
 
 def is_spread(setup: Setup, build: Build) -> bool:
     """Whether the engine has processes besides the engine server."""
-    has_core_process = setup.front == "async" and build.has_core_process
+    has_core_process = setup.front != "sync" and build.has_core_process
     return has_core_process or has_worker_processes(setup.settings)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from conformance.observation.facts import RequestFacts
 
 PAUSE_MODES = KEEP, WAIT, ABORT_ALL = "keep", "wait", "abort"
+HOLDS = SEND, RENDER, TOKENIZER = "send", "render", "tokenizer"
 MEMORIES = "weights", "kv_cache"  # what a sleeping engine has given up
 
 
@@ -29,6 +30,23 @@ class Step:
 @dataclass(frozen=True)
 class Read:
     id: str
+
+
+@dataclass(frozen=True)
+class Release:
+    """What its request was held at goes on."""
+
+    id: str
+
+
+@dataclass(frozen=True)
+class Serve:
+    """Only the front end is called: no request reaches the engine."""
+
+
+@dataclass(frozen=True)
+class ShutDown:
+    pass
 
 
 @dataclass(frozen=True)
@@ -142,6 +160,9 @@ EngineCall = (
     | AbortRequests
     | Step
     | Read
+    | Release
+    | Serve
+    | ShutDown
     | Append
     | EndInput
     | Compile
@@ -165,6 +186,9 @@ CALL_NAMES: dict[type, str] = {
     AbortRequests: "abort",
     Step: "step",
     Read: "read",
+    Release: "release",
+    Serve: "serve",
+    ShutDown: "shut_down",
     Append: "append",
     EndInput: "end_input",
     Compile: "compile",

@@ -8,6 +8,7 @@ from enum import IntEnum
 from typing import Literal, NamedTuple
 
 from conformance.observation.calls import EngineCall
+from conformance.observation.clients import Clients, Conversed, Dropped, Load
 from conformance.observation.snapshot import Snapshot, Units
 from conformance.observation.tokens import Tokens
 
@@ -392,6 +393,10 @@ Event = (
     | Moved
     | Output
     | Received
+    | Clients
+    | Dropped
+    | Conversed
+    | Load
     | Counted
     | Logged
     | Metrics
@@ -403,9 +408,12 @@ Event = (
 
 def is_silent(events: Iterable[Event]) -> bool:
     """Whether nothing happened to a request or a pool. A refusal too is counted and shown."""
-    return all(type(each) in (Called, Failed, Counted, Logged, Shown) for each in events)
+    silent = (Called, Failed, Counted, Logged, Shown, Clients, Conversed, Load)
+    return all(type(each) in silent for each in events)
 
 
 class Observation(NamedTuple):
     events: tuple[Event, ...]
     snapshot: Snapshot | None  # None after a failure that may have left the engine half-way
+    # A server may call the engine several times in one transition. These came before the last.
+    earlier: tuple["Observation", ...] = ()

@@ -29,6 +29,10 @@ def encoded(params: Mapping[str, object]) -> str:
     return json.dumps(params, sort_keys=True) if params else ""
 
 
+# The params of a request of whose answer nothing is known but its limit.
+OPAQUE = encoded({"unknown": True})
+
+
 def may_change_answer(params: str) -> bool:
     return not _KEEP_THE_ANSWER.issuperset(decoded(params))
 
@@ -74,6 +78,8 @@ class RequestFacts(NamedTuple):
     resumable: bool = False
     reads: bool = True  # its outputs, as they come
     hangs_up: bool = False  # before the add has returned
+    is_held: bool = False  # on its way to the core, so its first outputs may wait for it
+    shares_id: bool = False  # vLLM's statistics may have another request under the same ID
     salt: int = 0
     adapter: int = 0
     images: tuple[Image, ...] = ()

@@ -82,7 +82,9 @@ class Feature(StrEnum):
     CACHE_EVENTS = "cache events for a request's hits, which take V1 and kv_events_config"
     CACHE_SKIP = "requests that skip the prefix cache, which take V1"
     OUTPUT_KINDS = "outputs other than cumulative ones"
-    STREAMS = "streams, which only V1's async front has"
+    STREAMS = "streams, which only V1's async and http fronts have"
+    HTTP = "a server's routes, which only the http front has"
+    SPEECH = 'a model that says what it is told, which takes sim and tokenizer = "mixed"'
     LOGPROBS = "a model that computes logprobs"
     STEADY_LOGPROBS = "steady logprobs: rounding picks among its experts, unless dtype is float32"
     TRUE_STATE = "true state in what is loaded, since the scripted connector loads zeros"

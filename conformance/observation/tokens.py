@@ -1,10 +1,13 @@
 """Tokens, and those that `sim` makes up."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 Tokens = tuple[int, ...]
 
 EMBEDDED_TOKEN, STOP_TOKEN, IMAGE_TOKEN = 0, 3, 4
+_BEGINNING, _END_OF_TEXT = 1, 2
+# The presets' two tokenizers agree from this token on.
+SHARED_TOKENS = 128
 # Both penalties, at the least that vLLM takes. Counts that are another request's then change the
 # answer, and answers repeat themselves, so that n-gram drafts are accepted.
 PENALTY = -2.0
@@ -38,6 +41,22 @@ class GrowingHash:
 def grammatical(token: int, place: int) -> int:
     """The nearest that the one grammar allows at this place in an answer: even, then odd."""
     return token & ~1 | place & 1
+
+
+def telling(answer: Iterable[int]) -> Tokens:
+    """A prompt with these in it gets that answer on `sim`. No parser can read them there."""
+    return _BEGINNING, _BEGINNING, *(token | SHARED_TOKENS for token in answer), _END_OF_TEXT
+
+
+def told_in(prompt: Sequence[int]) -> list[int]:
+    """The answer that a prompt is to get, with its end of text."""
+    if _END_OF_TEXT not in prompt:
+        return []
+    before = prompt[: prompt.index(_END_OF_TEXT)]
+    for start in range(len(before) - 1):
+        if before[start] == before[start + 1] == _BEGINNING:
+            return [*(token % SHARED_TOKENS for token in before[start + 2 :]), _END_OF_TEXT]
+    return []
 
 
 class MadeUpTokens(GrowingHash):

@@ -31,20 +31,22 @@ class OutputProbe:
         self._prompt_logprobs.pop(request_id, None)
         self._scored_rows.pop(request_id, None)
 
-    def note(self, request_outputs: Iterable[Any], are_pooled: bool) -> None:
+    def note(self, request_outputs: Iterable[Any], are_pooled: bool, as_id: str = "") -> None:
+        """A server gives the engine IDs of its own. `as_id` is then ours."""
         if self.is_shown:
             request_outputs = list(request_outputs)
             self.events += (Shown("output", as_plain(each)) for each in request_outputs)
         if are_pooled:
-            self.events += map(_pooled, request_outputs)
+            self.events += (_pooled(each, as_id or each.request_id) for each in request_outputs)
             return
         for output in request_outputs:
-            so_far = self._deltas.get(output.request_id)
+            name = as_id or output.request_id
+            so_far = self._deltas.get(name)
             if so_far is not None and output.prompt_logprobs:
-                self._prompt_logprobs[output.request_id] = output.prompt_logprobs
+                self._prompt_logprobs[name] = output.prompt_logprobs
             # Older releases lack it, and refuse a request that asks for it.
             if (rows := vars(output).get("prompt_token_id_logprobs")) is not None:
-                self._scored_rows[output.request_id] = len(rows)
+                self._scored_rows[name] = len(rows)
             for child in output.outputs:
                 tokens, logprobs = tuple(child.token_ids), child.logprobs or ()
                 if so_far is not None:
@@ -54,13 +56,13 @@ class OutputProbe:
                     so_far[child.index] = tokens, logprobs
                 reason = child.finish_reason
                 finished = output.finished and child is output.outputs[-1]
-                given = Output(output.request_id, child.index, tokens, reason, finished)
+                given = Output(name, child.index, tokens, reason, finished)
                 if reason:
-                    of_prompt = self._prompt_logprobs.get(output.request_id, output.prompt_logprobs)
+                    of_prompt = self._prompt_logprobs.get(name, output.prompt_logprobs)
                     given = _completed(given, output, logprobs)._replace(
                         total_logprob=child.cumulative_logprob,
                         prompt_logprobs=_scored(of_prompt),
-                        scored_rows=self._scored_rows.get(output.request_id, 0),
+                        scored_rows=self._scored_rows.get(name, 0),
                     )
                 self.events.append(given)
 
@@ -81,10 +83,10 @@ def _completed(given: Output, output: Any, tops: Iterable[Any]) -> Output:
     return given._replace(logprobs=tuple(logprobs), prompt=echo, cached=cached)
 
 
-def _pooled(output: Any) -> Output:
+def _pooled(output: Any, name: str) -> Output:
     """It has no reason. One that was aborted is empty."""
     data = output.outputs.data
     rows = data.reshape(-1, data.shape[-1])[:, :_COMPONENTS].tolist() if data.numel() else ()
     reason, echo = "stop" if rows else "abort", tuple(output.prompt_token_ids)
     vectors = tuple(map(tuple, rows))
-    return Output(output.request_id, 0, (), reason, output.finished, (), echo, vectors)
+    return Output(name, 0, (), reason, output.finished, (), echo, vectors)

@@ -22,7 +22,8 @@ from conformance.check.violations import Signature, Violation, ViolationFilter
 from conformance.drive.engine import Engine
 from conformance.errors import BadInput, Unsupported
 from conformance.findings.timeline import Row
-from conformance.observation.calls import KEEP
+from conformance.observation.calls import KEEP, SEND, AddRequest
+from conformance.observation.clients import SIBLING
 from conformance.observation.events import Observation, Output
 from conformance.observation.facts import CUMULATIVE
 from conformance.observation.profile import Feature
@@ -48,9 +49,11 @@ from conformance.trace.ops import (
     Op,
     Pause,
     Read,
+    Release,
     RemoveAdapter,
     ResetPrefixCache,
     Resume,
+    ShutDown,
     Step,
     Transfer,
     as_call,
@@ -64,7 +67,9 @@ _FOR_AN_ADD: tuple[tuple[Feature, Callable[[Add], object]], ...] = (
     (Feature.EMBEDS, attrgetter("embeds")),
     (Feature.PRIORITY, attrgetter("priority")),
     (Feature.RESUMABLE, attrgetter("resumable")),
-    (Feature.STREAMS, lambda add: not add.reads or add.hangs_up or add.slow_send),
+    (Feature.STREAMS, lambda add: not add.reads or add.hangs_up or add.slow_send or add.held_at),
+    (Feature.HTTP, attrgetter("needs_http")),
+    (Feature.SPEECH, attrgetter("says")),
     (Feature.LATE_STOP, lambda add: (add.stops_at or 0) > 1 or add.stops_on_string),
     (Feature.SALT, attrgetter("salt")),
     (Feature.ADAPTERS, attrgetter("adapter")),
@@ -85,6 +90,7 @@ _FOR_A_METHOD = {
     "paused at rest": Feature.SLEEP,
 }
 # Empty steps follow one another faster than a thread or a device copies.
+_MOST_CALLS_IN_TURN = 1000
 _QUICK_POLLS, _POLL_SECONDS = 8, 0.01
 
 
@@ -92,8 +98,10 @@ def needs(op: Op) -> Iterable[Feature]:
     match op:
         case Add():
             return [feature for feature, is_needed in _FOR_AN_ADD if is_needed(op)]
-        case Step(hold=True) | Abort(hang_up=True) | Abort(mid_step=True) | Read():
+        case Step(hold=True) | Abort(hang_up=True) | Abort(mid_step=True) | Read() | Release():
             return [Feature.STREAMS]
+        case ShutDown():
+            return [Feature.HTTP]
         case ResetPrefixCache():
             return [Feature.CACHE_RESET]
         case Pause():
@@ -159,6 +167,7 @@ class Run:
         self._engine, self._log = engine, log
         self._go_on, self._rows, self._own_checks = go_on, rows, own_checks
         self._apply = apply or engine.apply
+        self._latest_add: dict[str, Add] = {}  # of each client that may yet call the engine
         self._adapters: dict[Call, LoadAdapter] = {}  # what each call's adapter ID stood for
         self.census_when_empty = self.census()
         self._transitions = 0
@@ -203,6 +212,20 @@ class Run:
         ledger = self.ledger
         if ledger.paused:
             self.apply(Resume())
+        self._settle_calls()
+        # A server calls the engine again as a client reads on, or as its last call is answered.
+        for _ in range(_MOST_CALLS_IN_TURN):
+            if self.stopped or not ledger.clients:
+                return
+            for name in [name for name, client in ledger.clients.items() if client.is_unread]:
+                self.apply(Read(name))
+            self._settle_calls()
+        self.stopped = True
+
+    def _settle_calls(self) -> None:
+        ledger = self.ledger
+        for name in [name for name, client in ledger.clients.items() if client.held_at]:
+            self.apply(Release(name))
         self._compile_all()
         awaiting = ledger.in_phase[Phase.AWAITING]
         while not self.stopped and (ledger.runnable or awaiting):
@@ -217,9 +240,13 @@ class Run:
             self.stopped |= progress.is_stuck(ledger)
         if ledger.holds_outputs:
             self.apply(STEP)
-        for call in ledger.latest_call.values():
+        for call in list(ledger.latest_call.values()):
             if call.has_unread:
-                self.apply(Read(call.facts.id))
+                self.apply(Read(self.client_of(call)))
+
+    def client_of(self, call: Call) -> str:
+        """The ID by which operations name it."""
+        return self.adds[call].id
 
     def drain(self, compares: bool = True, counts: bool = True) -> AtRest | None:
         """Finish what is live, pass one fresh request through, and check that nothing is left."""
@@ -257,6 +284,7 @@ class Run:
     def lone_run(self, request: Comparable) -> LoneRun:
         facts, add = request.facts, self.adds[call := self.ledger.calls[request.number]]
         add = replace(add, prefix=None, reads=True, priority=0, outputs=CUMULATIVE)
+        add = replace(add, held_at="", held_after=0)
         add = replace(add, prompt=facts.prompt, max_tokens=facts.max_tokens)
         return LoneRun(replace(add, penalties=facts.penalties), request, self._adapters.get(call))
 
@@ -275,7 +303,7 @@ class Run:
 
     def _compile_all(self) -> None:
         for call in dict.fromkeys(each.call for each in self.ledger.in_phase[Phase.COMPILING]):
-            self.apply(Compile(call.facts.id))
+            self.apply(Compile(self.client_of(call)))
 
     def _step_on(self, do: Callable[[Op], None]) -> None:
         """A step toward an end. Transfers that everything waits for are let end first."""
@@ -313,6 +341,8 @@ class Run:
         return (self.ledger,)
 
     def _perform(self, op: Op) -> None:
+        if self.ledger.clients and not isinstance(op, Add):
+            self._let_sends_pass(op)
         match op:
             case Add():
                 for single in op.singles():
@@ -324,6 +354,8 @@ class Run:
                     self._transition(Step(hold=True) if holds else STEP)
             case Read():
                 self._read(op.id)
+            case Release():
+                self._release(op.id)
             case Abort():
                 if not op.hang_up:
                     self._read(op.id)
@@ -336,8 +368,9 @@ class Run:
                 if self._session_taking_input(op):
                     self._transition(op)
             case Compile():
-                if (call := self.ledger.latest_call.get(op.id)) and call.is_compiling:
-                    self._transition(op)
+                for call in self.ledger.calls_of(op.id):
+                    if call.is_compiling:
+                        self._transition(replace(op, id=call.facts.id))
             case Pause() | Resume():
                 self._await_clearing()
                 self._transition(op)
@@ -347,28 +380,48 @@ class Run:
                 self._load_adapter(op)
             case CallMethod():
                 self._call_method(op)
-            case ResetPrefixCache() | RemoveAdapter() | FailCopy():
+            case ResetPrefixCache() | RemoveAdapter() | FailCopy() | ShutDown():
                 self._transition(op)
             case _:
                 assert isinstance(op, OfPair), op
 
     def _add(self, add: Add) -> None:
-        calls = self.ledger.latest_call
-        if not self.stopped and add.id in calls and calls[add.id].is_open:
+        if self.ledger.clients:
+            self._let_sends_pass(add)
+        if not self.stopped and self.ledger.is_in_use(add.id):
             raise BadInput(f"{add.id!r} is added again before its earlier use has ended")
         if self.ledger.rejects_adds and add.is_scripted:
             raise Unsupported("a refusal that a connector hears of is not modelled")
+        if SIBLING in add.id and Feature.HTTP in self.profile.features:
+            raise Unsupported(f"on this front an ID cannot have {SIBLING} in it")
+        self._before_arrival()
+        self._transition(add, self._prompt_for(add))
+
+    def _before_arrival(self) -> None:
         if self.ledger.rejects_adds and self.ledger.holds_outputs:
             # Its refusal comes after those.
             self._transition(STEP)
-        self._transition(add, self._prompt_for(add))
+
+    def _release(self, name: str) -> None:
+        if name in self.ledger.clients and self.ledger.clients[name].held_at:
+            self._before_arrival()
+            self._transition(Release(name))
+
+    def _let_sends_pass(self, op: Op) -> None:
+        """The core's socket keeps its order, so nothing overtakes a send that waits."""
+        if isinstance(op, Step | Finish | Compile | Transfer):
+            return
+        own = op.id if isinstance(op, Read) or (isinstance(op, Abort) and op.hang_up) else None
+        for name, client in list(self.ledger.clients.items()):
+            if client.held_at == SEND and name != own:
+                self._release(name)
 
     def _load_adapter(self, op: LoadAdapter) -> None:
         """An operator replaces an adapter only while nobody uses it."""
         ledger = self.ledger
         is_same = op.identity == ledger.adapters.get(op.adapter, LoadAdapter(op.adapter)).identity
         users = (request.call.facts for each in self._ledgers() for request in each.unsettled)
-        if is_same or all(facts.adapter != op.adapter for facts in users):
+        if is_same or (all(facts.adapter != op.adapter for facts in users) and not ledger.clients):
             self._on_every_engine(op)
 
     def _on_every_engine(self, op: Op) -> None:
@@ -379,6 +432,7 @@ class Run:
             raise Unsupported(f"this engine has no method {op.method}")
         ledger, when = self.ledger, CALLS[op.method].when
         is_at_rest = not (ledger.live() or ledger.clearing or ledger.is_transferring)
+        is_at_rest &= not ledger.clients
         is_paused = ledger.paused and not (ledger.asleep or ledger.unsettled)
         holds = {
             "running": not ledger.paused,
@@ -420,8 +474,8 @@ class Run:
             self.stopped |= progress.is_stuck(self.ledger)
 
     def _read(self, request_id: str) -> None:
-        call = self.ledger.latest_call.get(request_id)
-        if call and call.has_unread:
+        client, calls = self.ledger.clients.get(request_id), self.ledger.calls_of(request_id)
+        if (client and client.is_unread) or any(call.has_unread for call in calls):
             self._transition(Read(request_id))
 
     def _session_taking_input(self, op: Append | EndInput) -> Call | None:
@@ -445,8 +499,9 @@ class Run:
 
     def _finish(self, finish: Finish) -> None:
         ledger = self.ledger
-        call = ledger.latest_call.get(finish.id)
-        while call and call.is_open and call.is_runnable and not (self.stopped or ledger.paused):
+        while not (self.stopped or ledger.paused) and any(
+            call.is_open and call.is_runnable for call in ledger.calls_of(finish.id)
+        ):
             self._step_on(self._transition)
             if progress.is_stuck(ledger):
                 return
@@ -468,12 +523,14 @@ class Run:
     def _observe(self, op: Op, tokens: Tokens) -> None:
         ledger = self.ledger
         seen = self._apply(op, tokens)
-        self._record(seen)
-        if type(op) is Add and ledger.last.call:
-            self.adds[ledger.last.call] = op
-            if op.adapter in ledger.adapters:
-                self._adapters[ledger.last.call] = ledger.adapters[op.adapter]
-        situations.count_after(ledger, self.reached)
+        if type(op) is Add:
+            self._latest_add = {name: self._latest_add[name] for name in ledger.clients}
+            self._latest_add[op.id] = op
+        violations: list[Violation] = []
+        for earlier in seen.earlier:
+            self._follow(earlier)
+            violations += self.monitor.check(earlier.snapshot)
+        self._follow(seen)
         if self.moments is not None:
             self.moments.append(moment_of(self.operations, op, seen))
         if self._rows:
@@ -482,13 +539,23 @@ class Run:
             else:
                 self._rows = None
         self._transitions += 1
-        violations = self.monitor.check(seen.snapshot)
+        violations += self.monitor.check(seen.snapshot)
         if not seen.snapshot:
             self.stopped = True
         elif self._own_checks:
             violations += self._own_checks(row_of(ledger, op, in_drain=False))
         if violations:
             self._note(violations)
+
+    def _follow(self, seen: Observation) -> None:
+        ledger = self.ledger
+        self._record(seen)
+        if type(ledger.last.op) is AddRequest and (call := ledger.last.call):
+            name, adds = call.facts.id, self._latest_add
+            self.adds[call] = add = adds.get(name) or adds[name.partition(SIBLING)[0]]
+            if add.adapter in ledger.adapters:
+                self._adapters[call] = ledger.adapters[add.adapter]
+        situations.count_after(ledger, self.reached)
 
     def _record(self, seen: Observation) -> None:
         self.monitor.record(seen)

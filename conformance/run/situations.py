@@ -28,6 +28,8 @@ ILLEGAL = "illegal input"
 
 def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
     if isinstance(op, Abort):
+        if op.hang_up and (client := ledger.clients.get(op.id)) and client.held_at:
+            reached[f"hang-up: held at its {client.held_at}"] += 1
         call = ledger.latest_call.get(op.id)
         for phase in {request.phase for request in call.requests} if call else {"unknown"}:
             reached[f"abort: {phase}"] += 1
@@ -55,7 +57,7 @@ def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:
             reached[f"pause: {op.mode}, with requests live"] += 1
         if op.clears:
             reached[f"pause: {'sleep' if op.sleep else 'clear_cache'}, with requests live"] += 1
-    elif isinstance(op, Read) and ledger.latest_call[op.id].answered:
+    elif isinstance(op, Read) and any(call.answered for call in ledger.calls_of(op.id)):
         reached["read: a session's answers, late"] += 1
     elif isinstance(op, Compile) and op.fails:
         reached["compile: fails"] += 1
@@ -113,8 +115,11 @@ def count_after(ledger: Ledger, reached: Counter[str]) -> None:
         reached[ILLEGAL] += 1
     elif last.failure and last.is_refusal:
         reached[f"{last.sort}: refused, with a reason"] += 1
-    elif (sort := last.sort) not in ("add", "abort", "step") and not last.failure:
+    elif (sort := last.sort) not in ("add", "abort", "step", "serve") and not last.failure:
         reached[sort] += 1
+    for conversed in last.conversed:
+        for each in conversed.exchanges:
+            reached[f"{each.route}: {'hung up' if conversed.has_hung_up else each.status}"] += 1
     for request in last.ended:
         if request.ended_by != "abort":
             reached[f"ended: {request.ended_by}"] += 1

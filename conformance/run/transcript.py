@@ -1,5 +1,6 @@
 """All that can be seen of a run, transition by transition, to hold against another build's."""
 
+from itertools import chain
 from typing import NamedTuple
 
 from conformance.observation import events
@@ -34,7 +35,7 @@ class Transcript(NamedTuple):
 
 def moment_of(operations: int, op: Op, seen: Observation) -> Moment:
     parts: dict[str, list[object]] = {"call": [op]}
-    for event in seen.events:
+    for event in chain(*(each.events for each in seen.earlier), seen.events):
         if type(event) is events.Shown:
             parts.setdefault(event.what, []).append(event.value)
         elif type(event) is events.Failed:

@@ -47,12 +47,13 @@ from conformance.trace.ops import (
     Op,
     Prefix,
     Read,
+    Release,
     Step,
     StepPrefill,
     Transfer,
 )
 
-_STEERING_STEPS = 16
+_STEERING_STEPS, _SLOW_SHARE = 16, 0.05
 _STEPS_BETWEEN_TRANSFERS = 3
 
 
@@ -121,15 +122,16 @@ class Client:
     def calls(self, phase: Phase | None = None) -> list[Call]:
         """Those with a request in this phase; with none given, all that are live."""
         if phase is Phase.ENDED:
-            return [call for call in self.ledger.latest_call.values() if not call.is_open]
+            latest, client_of = self.ledger.latest_call.items(), self.run.client_of
+            return [c for name, c in latest if name == client_of(c) and not self.is_open(name)]
         live = self.ledger.in_phase[phase] if phase else self.ledger.live()
         return [call for call in dict.fromkeys([r.call for r in live]) if call.is_open]
 
     def live_ids(self) -> list[str]:
-        return [call.facts.id for call in self.calls()]
+        return list(map(self.run.client_of, self.calls()))
 
     def is_open(self, name: str) -> bool:
-        return name in self.ledger.latest_call and self.ledger.latest_call[name].is_open
+        return self.ledger.is_in_use(name)
 
     def tokens_in(self, blocks: int, blocks_for_a_state: int) -> int:
         """About how long a request so many blocks could hold."""
@@ -148,11 +150,13 @@ class Client:
     def abort_one(self, phase: Phase | None, which: int, manner: Manner) -> str | None:
         if not (calls := self.calls(phase)):
             return None
-        self.abort(name := chosen(calls[::-1], which).facts.id, manner)
+        self.abort(name := self.run.client_of(chosen(calls[::-1], which)), manner)
         return name
 
     def abort(self, name: str, manner: Manner) -> None:
         racing = Abort(name, *manner)
+        if self.run.focus and manner.hang_up and Feature.STREAMS in self.profile.features:
+            racing = replace(racing, slow_send=self.run.focus.random.random() < _SLOW_SHARE)
         self.do(racing if self.can(racing) else Abort(name))
 
     def add(
@@ -199,12 +203,25 @@ class Client:
             add = add.with_prompt(add.prompt)
             while not profile.admits_images(add.images):
                 add = replace(add, images=add.images[:-1])
-        self.do(add := self.linked(add, shape.link))
+        add = self.linked(add, shape.link)
+        ways = self.run.focus.on_its_way(add, profile) if self.run.focus else ()
+        self.do(add := next(filter(self._is_lawful, ways), add))
+        if add.held_at:
+            self._end_hold(add.id)
+        if add.needs_http:
+            self._compile(0, fails=False)
         if add.prefill and profile.pairing:
             self.do(*routes.operations(add.id, shape.link.route, profile.pairing.lease))
         if add.grammar and isinstance(grammar, Constrained):
             self._compile(*grammar)
         return add
+
+    def _end_hold(self, name: str) -> None:
+        """Now, after a while, or not until the drain."""
+        random = self.run.focus.random
+        self.step(random.choice((0, 0, 1, 3)))
+        hang_up = Abort(name, hang_up=True)
+        self.do(*random.choice(([hang_up], [hang_up], [Release(name)], [])))
 
     def _is_lawful(self, add: Add) -> bool:
         try:
@@ -240,7 +257,8 @@ class Client:
         """The latest first, so that grammars are not ready in the order that they came."""
         if after_steps is not None:
             self.do(*[STEP] * after_steps)
-            self.do(*(Compile(call.facts.id, fails) for call in self.calls(Phase.COMPILING)[::-1]))
+            clients = map(self.run.client_of, self.calls(Phase.COMPILING)[::-1])
+            self.do(*(Compile(name, fails) for name in dict.fromkeys(clients)))
 
     def with_trait(self, add: Add, trait: Trait, like: str = "") -> Add:
         """As far as the engine, and what has happened on it, allow."""
@@ -285,7 +303,7 @@ class Client:
             "its prompt and answer": call.inputs[0] + call.facts.max_tokens,
         }[how.sharing]
         prompt = min(max(add.prompt, tokens + how.at_least_one_more), longest_prompt(self.profile))
-        prefix = Prefix(call.facts.id, min(tokens, prompt))
+        prefix = Prefix(self.run.client_of(call), min(tokens, prompt))
         add = replace(add, prompt=prompt, prefix=prefix, salt=call.facts.salt)
         if how.skips_cache and Feature.CACHE_SKIP in self.profile.features and not add.resumable:
             add = replace(add, skips_cache=True)

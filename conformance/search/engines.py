@@ -51,6 +51,7 @@ _PACES = {
 _LARGE_ON_DEVICE = _Pace(4000, 4000, 0, 1, costly_every=3, costly_steps=4000)
 # A long search meets many settings anyway, so its engines serve longer and it starts fewer.
 _ENGINES_TO_LENGTHEN, _MOST_LENGTHENING = 2000, 3
+_LONGER_IF_SERVED = 3  # its app takes as long to start as its core
 _SPLITS = ("tensor_parallel_size", "pipeline_parallel_size")
 # Pipeline stages change what the scheduler does, and tensor parallelism only who hears of it.
 _SPLITS_IN_TURN = (*_SPLITS, _SPLITS[1])
@@ -202,6 +203,7 @@ class EngineRota:
         most, ramp = pace.steps, pace.ramp
         if needs_own_process(setup, self._engine.build):
             most, ramp = pace.costly_steps, 2 * ramp if pace.costly_every else pace.costly_steps
+        most *= _LONGER_IF_SERVED if setup.front == "http" else 1
         most *= min(_MOST_LENGTHENING, 1 + self.started // _ENGINES_TO_LENGTHEN)
         self._steps_left = min(most, self.started * ramp)
         self.started += 1
@@ -230,6 +232,8 @@ class EngineRota:
             shape = _Shape(self._random.choice(self._fronts), split)
         elif turn % pace.core_every == 0 and self._fronts != self._usual_fronts:
             shape = _Shape("async")
+        elif turn % pace.core_every == pace.core_every // 2 and "http" in self._fronts:
+            shape = _Shape("http")
         else:
             shape = _Shape(self._random.choice(self._usual_fronts))
         return shape
@@ -238,7 +242,7 @@ class EngineRota:
         """The second that is drawn is costly, so that a short search meets one."""
         usual = _Shape(self._random.choice(self._usual_fronts))
         costly = [_Shape(self._random.choice(self._fronts), split) for split in self._splits]
-        costly += [_Shape("async")] * (self._fronts != self._usual_fronts)
+        costly += [_Shape(front) for front in self._fronts if front not in self._usual_fronts]
         if self._pinned.get("enforce_eager") is not True:
             costly.append(usual._replace(is_as_deployed=True))
         turn, place = divmod(self._drawn_so_far, self._pace.costly_every)
@@ -255,7 +259,7 @@ class EngineRota:
         """A model, and the features to switch on. Every other engine is left to chance."""
         weights = [_WITH_STATE if has_state(self.firsts[each]) else 1 for each in self.models]
         model = self._random.choices(self.models, weights)[0]
-        given = [ASYNC_FRONT] * (shape.front == "async") + [WORKERS] * bool(shape.split)
+        given = [ASYNC_FRONT] * (shape.front != "sync") + [WORKERS] * bool(shape.split)
         if not self._engine.build.has_core_process or not (given or self._drawn_so_far % 2):
             return model, []
 

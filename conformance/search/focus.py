@@ -1,12 +1,14 @@
 """What the requests of one example are given, besides the shape that each was drawn with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import get_args
 
 from conformance.drive.surface import Values
 from conformance.observation.facts import encoded
+from conformance.observation.profile import Feature, Profile
+from conformance.search.served import Sending, as_held, as_sent
 from conformance.search.shapes import (
     PICKS,
     Asks,
@@ -23,9 +25,10 @@ from conformance.search.shapes import (
     Stops,
     Trait,
 )
-from conformance.trace.ops import LOADS, STRING
+from conformance.trace.ops import LOADS, STRING, Add
 
 _SHARE = 0.7  # of the requests, for each feature
+_SENT_SHARE, _HELD_SHARE = 0.85, 0.1
 
 
 @dataclass
@@ -33,6 +36,7 @@ class Focus:
     aim: tuple[str, ...]
     params: Sequence[str]  # sets of plain fields, as encoded
     random: Random
+    sendings: Sequence[Sending] = ()
     names: list[str] = field(init=False)  # those that the next requests are to have
 
     def __post_init__(self) -> None:
@@ -58,6 +62,17 @@ class Focus:
         if self.params and random.random() < _SHARE:
             traits.append(Asks(random.choice(self.params)))
         return shape, traits
+
+    def on_its_way(self, add: Add, profile: Profile) -> Iterator[Add]:
+        """How it may be sent, the richest way first."""
+        if Feature.STREAMS not in profile.features:
+            return
+        random = self.random
+        if self.sendings and random.random() < _SENT_SHARE:
+            add = as_sent(add, random.choice(self.sendings), random, profile)
+        if random.random() < _HELD_SHARE:
+            yield as_held(add, random)
+        yield add
 
     def _trait(self, name: str) -> Trait:
         random, pick = self.random, self.random.randrange(PICKS)

@@ -17,6 +17,7 @@ from conformance.drive.topology import devices_for, is_spread
 from conformance.errors import EngineLost, SettingsRefused, StandInFault, StartCrashed
 from conformance.extensions import ADDED
 from conformance.findings.results import CORE_SITUATIONS, OF_SAMPLING, STARTED_WITH, Result
+from conformance.observation.profile import Feature
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run import in_engine_server
 from conformance.run.experiments import Suspicions
@@ -25,6 +26,7 @@ from conformance.run.line_tracer import Line
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import CRASHES
 from conformance.search import cache_readers, features, source, together
+from conformance.search.client import Client
 from conformance.search.combinations import Combinations
 from conformance.search.empty_pool import open_engine
 from conformance.search.engines import EngineRota
@@ -32,9 +34,10 @@ from conformance.search.examples import GeneratedRun, Mover, generate, generate_
 from conformance.search.focus import Focus, draw_params
 from conformance.search.machine import Lifecycle
 from conformance.search.plan import Plan
+from conformance.search.served import draw_sendings
 from conformance.search.steering import NEED_TIGHT_ENGINE, steer
 from conformance.trace.model import Trace
-from conformance.trace.ops import Op
+from conformance.trace.ops import Op, ShutDown
 from conformance.triage.baseline import Baseline
 
 _RELOAD_EVERY = 2
@@ -48,6 +51,8 @@ _TRACE_EVERY = 96
 # How many features an example aims at. A costly engine is rare, so its examples take all they can.
 _AIMS, _AIMS_IF_COSTLY = (0, 2, 3, 4), 9
 _WITH_PARAMS = 0.25
+_SENDINGS = (0, 2, 6, 12, 12)  # ways to send a request over HTTP, in one example
+_SHUTS_DOWN_EVERY = 40
 _CORPUS_SHARE = 0.5  # of the budget, at most
 
 
@@ -174,6 +179,9 @@ class ExampleLoop(ABC):
                 self._rota.wants_tight = not NEED_TIGHT_ENGINE.isdisjoint(missing)
                 self._is_new_engine = self._rota.is_due
                 self._rota.start_next()
+                if Feature.HTTP in self._engine.profile.features and self._is_guided:
+                    self._engine.body_fields()
+                    self._rota.start_current()
                 self._before_example()
                 self._run = run = self._new_example()
                 if self._is_new_engine and self._is_guided:
@@ -210,7 +218,11 @@ class ExampleLoop(ABC):
             _WITH_PARAMS if words.isdisjoint(fields) else 3 * _WITH_PARAMS
         )
         params = [draw_params(random, fields, words) for _ in range(2 * has_params)]
-        return Focus(tuple(aim[len(given) :]), params, Random(random.getrandbits(64)))
+        sendings = []
+        if Feature.HTTP in engine.profile.features and engine.profile.model_has_tokenizer:
+            count = random.choice(_SENDINGS)
+            sendings = draw_sendings(random, engine.body_fields(), engine.profile, words, count)
+        return Focus(tuple(aim[len(given) :]), params, Random(random.getrandbits(64)), sendings)
 
     def _new_example(self) -> GeneratedRun:
         if not self._is_guided:
@@ -228,6 +240,8 @@ class ExampleLoop(ABC):
         self.examples += 1
         if run.fault:
             raise run.fault
+        if Feature.HTTP in run.profile.features and self.examples % _SHUTS_DOWN_EVERY == 0:
+            run.move(Client.do, ShutDown())
         if self._is_guided:
             run.move(cache_readers.close, self.examples % _RELOAD_EVERY == 1)
         run.drain(self._experiments(), self._suspicions.is_due)
@@ -268,8 +282,8 @@ class ExampleLoop(ABC):
         if rota.refused:
             reached["settings that vLLM refused"] = rota.refused.total()
             self.result.refused = dict(rota.refused)
-        if setup.front == "async":
-            reached["transitions on the async front"] += run.transitions
+        if setup.front != "sync":
+            reached[f"transitions on the {setup.front} front"] += run.transitions
         if devices_for(setup.settings) > 1:
             reached["transitions with several workers"] += run.transitions
         self._add_notes(rota.notes + self._engine.notes)

@@ -18,6 +18,7 @@ from conformance.drive.setup import Build
 from conformance.drive.topology import EXTENSIBLE_CACHE, has_worker_processes, is_paired
 from conformance.observation.profile import SCRIPTED_CONNECTOR, Profile
 from conformance.trace.model import (
+    MIXED_TOKENIZER,
     MULTI_CONNECTOR,
     NIXL,
     NIXL_PUSH,
@@ -26,6 +27,7 @@ from conformance.trace.model import (
     Settings,
     connectors_in,
 )
+from conformance.trace.routes import SERVER_FLAGS
 from conformance.trace.settings import NONE
 
 Room = Literal["tight", "any", "ample"]
@@ -49,6 +51,9 @@ SIZES = {
     "enforce_eager",
 }
 _PLAIN_SHARE, _NEW_SHARE, _FAVOURED_SHARE = 0.03, 0.35, 0.7  # of engines, for each such setting
+
+
+_ROOM_FOR_A_TOOL_CALL = 88  # tokens: it is in the prompt, and then in the answer
 
 
 class Leaning(NamedTuple):
@@ -110,6 +115,7 @@ def draw_settings(
     caches prefixes, and has room to keep those of several requests.
     """
     settings: Settings = {}
+    is_served = build.fronts == ("http",)
     is_tight, is_ample = room == "tight", room == "ample"
     odds = random.choice(_SELDOM)
 
@@ -137,11 +143,19 @@ def draw_settings(
         block = size("block_size", block, block, 2 * block, max(block, 16))
     # A window differs from full attention only in a request that is several times as long.
     has_window = any(isinstance(cache, Local) for cache in caches_of(first))
-    lengths = (4, 8, 12, 20, 20, 24) if has_window else (3, 4, 4, 6, 6, 8, 12, 20)
+    lengths = [4, 8, 12, 20, 20, 24] if has_window else [3, 4, 4, 6, 6, 8, 12, 20]
+    may_speak = is_served and first.model_has_tokenizer
+    if may_speak and draw("tokenizer", None, MIXED_TOKENIZER, MIXED_TOKENIZER):
+        lengths = [-(-_ROOM_FOR_A_TOOL_CALL // block)]
+        draw("reasoning_parser", None, None, "qwen3", "deepseek_r1")
     length = size(
         "max_model_len",
         block * random.choice(lengths[-3:] if is_ample else lengths) + random.randint(-1, 1),
     )
+    for name, flags in SERVER_FLAGS.items() if is_served else ():
+        draw(name, None, *flags)
+    if is_served:
+        draw("shutdown_timeout", None, 60)
     is_wide = not build.slow_batches and random.random() < (0.3 if first.slots > _WIDE else 0.05)
     is_wide &= room == "any"
     batches = (_WIDE,) if is_wide else (3, 4) if is_tight else (1, 2, 2, 3, 4, 4, 4, 8)
@@ -227,7 +241,10 @@ def draw_settings(
         draw("max_async_kv_loads_per_step", 1, *[None] * 4)
 
     # A server keeps statistics. They slow a step down, and so only some engines do.
-    if build.has_core_process and draw("disable_log_stats", None, None, None, False) is False:
+    if (
+        build.has_core_process
+        and draw("disable_log_stats", *[None] * (1 if is_served else 3), False) is False
+    ):
         if draw("kv_cache_metrics", None, True):
             draw("kv_cache_metrics_sample", 1.0)
         draw("enable_logging_iteration_details", None, True)
@@ -261,7 +278,8 @@ def draw_settings(
         if not caching or budget >= _LARGEST_IMAGE:
             draw("disable_chunked_mm_input", None, True)
     elif first.model_has_tokenizer:
-        draw("skip_tokenizer_init", None, None, None, False)
+        if not is_served:
+            draw("skip_tokenizer_init", None, None, None, False)
         seldom("enable_prompt_embeds", True)
     for name, values in build.plain.settings.items():
         share = _NEW_SHARE if name in build.plain.new else _PLAIN_SHARE

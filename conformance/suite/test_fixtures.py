@@ -18,7 +18,7 @@ from conformance.run.replay import replay
 from conformance.search.settings import first_settings
 from conformance.suite.options import Options
 from conformance.trace.fixtures import shipped_fixtures
-from conformance.trace.model import FRONTS, Trace
+from conformance.trace.model import ENGINE_FRONTS, Trace
 from conformance.triage.baseline import Baseline
 from conformance.triage.known import Known
 from conformance.triage.replays import compare, judge
@@ -82,7 +82,7 @@ def test_fronts_agree(
     trace, engine = shipped_fixtures()[name], _on_sim_if_gpu(engine)
     on_async, on_sync = (
         _replay_or_skip(engine, replace(trace, front=front), known.version)
-        for front in reversed(FRONTS)
+        for front in reversed(ENGINE_FRONTS)
     )
     if not (difference := fronts_differ(on_sync, on_async)):
         return

@@ -5,6 +5,7 @@ from itertools import pairwise
 from conformance.errors import BadInput
 from conformance.observation.facts import FINAL, OF_PROMPT_LOGPROBS, decoded, may_change_answer
 from conformance.trace.ops import STRING, Add
+from conformance.trace.routes import route_of
 
 
 def refuse_contradictions(add: Add) -> None:
@@ -41,5 +42,29 @@ def refuse_contradictions(add: Add) -> None:
     for what, has_it in not_for_sessions.items() if add.resumable else ():
         if has_it:
             raise BadInput(f"a resumable request cannot have {what}")
+    if add.held_after and not add.held_at:
+        raise BadInput("held_after takes held_at")
+    if add.held_at and (add.resumable or add.hangs_up or add.slow_send or add.is_scripted):
+        raise BadInput("a held request is no session, has no transfer, and hangs up by an abort")
+    if add.needs_http:
+        _refuse_what_no_route_takes(add)
     if add.prefill and (add.n > 1 or add.insets):
         raise BadInput("a request with prefill = true cannot have n above 1, images or embeds")
+
+
+def _refuse_what_no_route_takes(add: Add) -> None:
+    route = route_of(add, pools=False)
+    for what, has_it in {
+        "resumable": add.resumable,
+        "params": add.params,
+        "stop_after": add.stop_after,
+        "grammar": add.grammar,
+        "penalties": add.penalties,
+        "skips_cache": add.skips_cache,
+        "a transfer": add.is_scripted or add.prefill,
+        "embeds": add.embeds,
+        "images on this route": add.images and not route.takes_images,
+        "more prompts on this route": add.more_prompts and not route.takes_prompts,
+    }.items():
+        if has_it:
+            raise BadInput(f"a request with fields for HTTP cannot have {what}")

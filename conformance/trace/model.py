@@ -7,7 +7,8 @@ from conformance.check.violations import Signature
 from conformance.trace.ops import Op
 
 FORMAT = 1
-FRONTS = ("sync", "async")
+ENGINE_FRONTS = ("sync", "async")  # every release has these
+FRONTS = (*ENGINE_FRONTS, "http")
 BACKENDS = ("gpu", "cpu", "sim")
 PRESETS = (
     "jamba",
@@ -29,6 +30,7 @@ PRESETS_WITH_EAGLE = (
     "gemma4",
     "llama4",
 )  # as wide as our one head
+MIXED_TOKENIZER = "mixed"  # as a preset's `tokenizer`
 ALL_PRESETS = "all"  # among the models of a search
 
 OFFLOADER, SIMPLE_OFFLOADER = "OffloadingConnector", "SimpleCPUOffloadConnector"

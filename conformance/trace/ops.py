@@ -7,6 +7,7 @@ from hashlib import shake_128
 from itertools import chain, count, product
 from operator import attrgetter
 from string import ascii_lowercase
+from typing import Any
 
 from conformance.observation.calls import (
     CALL_NAMES,
@@ -25,9 +26,11 @@ from conformance.observation.calls import FailCopy as FailCopy
 from conformance.observation.calls import LoadAdapter as LoadAdapter
 from conformance.observation.calls import Pause as Pause
 from conformance.observation.calls import Read as Read
+from conformance.observation.calls import Release as Release
 from conformance.observation.calls import RemoveAdapter as RemoveAdapter
 from conformance.observation.calls import ResetPrefixCache as ResetPrefixCache
 from conformance.observation.calls import Resume as Resume
+from conformance.observation.calls import ShutDown as ShutDown
 from conformance.observation.calls import Step as Step
 from conformance.observation.calls import Transfer as Transfer
 from conformance.observation.calls import Wait as Wait
@@ -47,6 +50,8 @@ _PROMPT_TOKENS = bytes(8 + byte % 248 for byte in range(256))
 _SHORT = 128
 HASHED_TOKENS = 512  # for each of a request's `hash_ids`, unless it says otherwise
 STOP_KINDS = TOKEN, STRING = "token", "string"
+TABLES = "params", "body"  # the fields of an add that hold JSON
+_of_http = attrgetter("route", "body", "more_prompts", "as_text", "says", "request_id", "twice")
 LOADS = LATER, AT_ONCE = "later", "at once"
 
 
@@ -90,6 +95,16 @@ class Add:
     hash_tokens: int | None = None
     slow_send: bool = False
     params: str = ""  # as `facts.encoded`
+    held_at: str = ""  # one of `calls.HOLDS`
+    held_after: int = 0  # so many awaits of that kind have passed
+    # The rest say how it is sent over HTTP.
+    route: str = ""
+    body: str = ""  # more fields, as `facts.encoded`
+    more_prompts: tuple[int, ...] = ()  # their lengths
+    as_text: bool = False
+    says: str = ""
+    request_id: str = ""
+    twice: bool = False
 
     may_stop = False  # it is deaf to the end-of-text token
     adapter_key = 0  # the ledger knows what was loaded
@@ -97,6 +112,18 @@ class Add:
     @property
     def hangs_up(self) -> bool:
         return self.hang_up_after is not None
+
+    @property
+    def is_held(self) -> bool:
+        return bool(self.held_at)
+
+    @property
+    def shares_id(self) -> bool:
+        return bool(self.request_id)
+
+    @property
+    def needs_http(self) -> bool:
+        return any(_of_http(self))
 
     @property
     def is_scripted(self) -> bool:
@@ -134,9 +161,13 @@ class Add:
         ids = self.hash_ids[: -(-length // (self.hash_tokens or HASHED_TOKENS))]
         return replace(fitted, hash_ids=ids) if ids != self.hash_ids else fitted
 
-    def without_param(self, name: str) -> "Add":
-        rest = {key: value for key, value in decoded(self.params).items() if key != name}
-        return replace(self, params=encoded(rest))
+    def without_keys(self) -> Iterator[tuple[str, "Add"]]:
+        """Each key of `params` and of `body`, and this request without it."""
+        for table in TABLES:
+            given = decoded(getattr(self, table))
+            for name in given:
+                rest: Any = {table: encoded({key: given[key] for key in given if key != name})}
+                yield f"{table}.{name}", replace(self, **rest)
 
     def continued_by(self, append: Append) -> "Add":
         """What that input asks for. With a limit of its own, it has no stop token."""
@@ -164,6 +195,7 @@ class Abort:
     id: str
     hang_up: bool = False
     mid_step: bool = False
+    slow_send: bool = False
 
 
 @dataclass(frozen=True)
@@ -194,11 +226,21 @@ class CallMethod:
 
 
 Named = (
-    Add | Abort | Read | Finish | Append | EndInput | Compile | Transfer | HandOver | AbortPrefill
+    Add
+    | Abort
+    | Read
+    | Release
+    | Finish
+    | Append
+    | EndInput
+    | Compile
+    | Transfer
+    | HandOver
+    | AbortPrefill
 )
 OfPair = HandOver | StepPrefill | AbortPrefill | DelayMessages | DeliverMessages | Wait
 OfEngine = Step | ResetPrefixCache | Pause | Resume | LoadAdapter | RemoveAdapter | FailCopy
-Op = Named | OfPair | OfEngine | CallMethod
+Op = Named | OfPair | OfEngine | CallMethod | ShutDown
 
 OP_NAMES: dict[type[Op], str] = {
     Add: "add",
@@ -214,10 +256,14 @@ OPS = {name: kind for kind, name in OP_NAMES.items()}
 _facts_of = attrgetter(*RequestFacts._fields)
 
 
+def facts_of(add: Add) -> RequestFacts:
+    return RequestFacts._make(_facts_of(add))
+
+
 def as_call(op: Op) -> EngineCall:
     """What the monitor is told of an operation that makes one transition."""
     if type(op) is Add:
-        return AddRequest(RequestFacts._make(_facts_of(op)))
+        return AddRequest(facts_of(op))
     if type(op) is Abort:
         return AbortRequests((op.id,), op.hang_up, op.mid_step)
     if type(op) is CallMethod:

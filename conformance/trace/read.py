@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from conformance.errors import BadInput, shown
-from conformance.observation.calls import MEMORIES, PAUSE_MODES
+from conformance.observation.calls import HOLDS, MEMORIES, PAUSE_MODES
 from conformance.observation.facts import (
     OUTPUT_KINDS,
     Embeds,
@@ -21,6 +21,7 @@ from conformance.trace.ops import (
     LOADS,
     OPS,
     STOP_KINDS,
+    Abort,
     Add,
     Append,
     LoadAdapter,
@@ -32,7 +33,8 @@ from conformance.trace.ops import (
     StepPrefill,
     Wait,
 )
-from conformance.trace.settings import parse_settings, plain_value
+from conformance.trace.routes import REQUEST_ROUTES
+from conformance.trace.settings import NONE, parse_settings, plain_value
 from conformance.trace.surface import CALLS, REQUEST_FIELDS
 
 MAX_OPERATIONS = 100_000
@@ -77,6 +79,7 @@ def _ops(given: object) -> tuple[Op, ...]:
             expanded += op.times if isinstance(op, Step | StepPrefill) else copies
             expanded += op.seconds if isinstance(op, Wait) else 0
             tokens += copies * op.prompt if isinstance(op, Add | Append) else 0
+            tokens += copies * sum(op.more_prompts) if isinstance(op, Add) else 0
             if expanded > MAX_OPERATIONS:
                 raise BadInput(f"expands past the limit of {MAX_OPERATIONS:,} operations")
             if tokens > MAX_PROMPT_TOKENS:
@@ -96,6 +99,8 @@ def read_op(entry: object) -> Op:
     op = kind(**document.parsed(given, _FIELDS, required))
     if isinstance(op, Add):
         refuse_contradictions(op)
+    if isinstance(op, Abort) and op.slow_send and not op.hang_up:
+        raise BadInput("slow_send is for a hang-up")
     if isinstance(op, LoadAdapter | RemoveAdapter) and not op.adapter:
         raise BadInput("adapters are numbered from 1")
     if isinstance(op, Pause) and (op.generation if op.sleep else op.level != 1):
@@ -121,8 +126,21 @@ def _params(given: object) -> str:
             if name in REQUEST_FIELDS.by_hand:
                 raise BadInput("this is set by the request's other fields")
             params[name] = plain_value(value)
+    return _as_json(params)
+
+
+def _body(given: object) -> str:
+    """Its texts are sent as they are, spaces and all."""
+    return _as_json({name: None if v == NONE else v for name, v in values.table(given).items()})
+
+
+def _verbatim(given: object) -> str:
+    return values.text(given) and str(given)
+
+
+def _as_json(table: dict[str, object]) -> str:
     try:
-        return encoded(params)
+        return encoded(table)
     except TypeError:
         raise BadInput("expected numbers, flags, text, lists and tables") from None
 
@@ -175,6 +193,14 @@ _FIELDS: dict[str, Callable[[object], object]] = {
     "weights": _positive,
     "method": lambda value: values.choice(value, "method", CALLS),
     "params": _params,
+    "held_at": lambda value: values.choice(value, "place to be held at", HOLDS),
+    "held_after": _length,
+    "route": lambda value: values.choice(value, "route", REQUEST_ROUTES),
+    "body": _body,
+    "more_prompts": lambda given: tuple(map(_length, values.many(given))),
+    **dict.fromkeys(("as_text", "twice"), values.flag),
+    "says": _verbatim,
+    "request_id": values.request_id,
     "times": _positive,
     **dict.fromkeys(("force", "offloaded", "reads", "hold", "hang_up", "mid_step"), values.flag),
 }

@@ -6,9 +6,10 @@ from collections.abc import Collection
 from conformance.errors import BadInput, shown, unknown
 from conformance.trace import values
 from conformance.trace.model import Settings
+from conformance.trace.routes import SERVER_FLAGS
+from conformance.trace.surface import NONE as NONE
 from conformance.trace.surface import TYPES
 
-NONE = "None"  # TOML has no null, so it is spelled as on vLLM's command line
 _CHOICES = {
     "scheduling_policy": ("fcfs", "priority"),
     "preemption_mode": ("recompute", "swap"),
@@ -33,8 +34,8 @@ def parse_settings(given: object, also: Collection[str] = ()) -> Settings:
     for name, value in values.table(given).items():
         if name == "model":
             raise BadInput("give the model with --model, or as the trace's own `model` key")
-        if name not in TYPES and name not in also:
-            raise BadInput(unknown("engine setting", name, {*TYPES, *also}))
+        if name not in TYPES and name not in SERVER_FLAGS and name not in also:
+            raise BadInput(unknown("engine setting", name, {*TYPES, *SERVER_FLAGS, *also}))
         with values.at(name):
             settings[name] = _typed(name, value)
     return settings
@@ -57,7 +58,7 @@ def parse_assignments(assignments: list[str], also: Collection[str] = ()) -> Set
 def _typed(name: str, value: object) -> object:
     if name in _CHOICES:
         return values.choice(value, "value", _CHOICES[name])
-    kind = TYPES.get(name)
+    kind = type(SERVER_FLAGS[name][0]).__name__ if name in SERVER_FLAGS else TYPES.get(name)
     if value is None or (isinstance(value, str) and value.strip() == NONE):
         return None
     if kind == "int" or name in _AT_LEAST:

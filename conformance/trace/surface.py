@@ -4,6 +4,8 @@ import tomllib
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+NONE = "None"  # TOML has no null, so it is spelled as on vLLM's command line
+
 
 class Known(NamedTuple):
     by_hand: frozenset[str]
@@ -16,16 +18,23 @@ class Method(NamedTuple):
     when: Literal["", "running", "at rest", "paused at rest", "adapters", "counting"] = ""
     may_refuse: bool = False
     discards: str = ""  # the part of its memory that the engine is without, until it wakes
+    route: str = ""  # that the http front takes for it, as "GET /health"
+    body: dict[str, object] = {}  # noqa: RUF012
+    query: dict[str, object] = {}  # noqa: RUF012
+
+    @property
+    def path(self) -> str:
+        return self.route.partition(" ")[2]
 
 
-def _known(section: dict[str, Any]) -> Known:
+def known_from(section: dict[str, Any]) -> Known:
     reasons = {name: why for names, why in section["left_out"].items() for name in names.split()}
     return Known(frozenset(section["by_hand"].split()), section.get("values", {}), reasons)
 
 
 _TABLE = tomllib.loads(Path(__file__).with_name("surface.toml").read_text("utf-8"))
 SETTINGS, REQUEST_FIELDS, METHODS = (
-    _known(_TABLE[each]) for each in ("settings", "request_fields", "methods")
+    known_from(_TABLE[each]) for each in ("settings", "request_fields", "methods")
 )
 NOT_SETTINGS, ONLY_ON_SIM = (
     frozenset(_TABLE["settings"][each].split()) for each in ("not_settings", "only_on_sim")

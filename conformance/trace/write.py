@@ -6,7 +6,7 @@ import tomli_w
 
 from conformance.observation.facts import Inset, decoded
 from conformance.trace.model import FORMAT, Trace
-from conformance.trace.ops import OP_NAMES, Op, Prefix
+from conformance.trace.ops import OP_NAMES, TABLES, Op, Prefix
 from conformance.trace.settings import NONE
 
 
@@ -40,9 +40,9 @@ def _inline(item: Op | Prefix | Inset) -> str:
         value = getattr(item, field.name)
         if isinstance(value, Prefix):
             pairs.append(f"{field.name} = {_inline(value)}")
-        elif value and field.name == "params":
-            pairs.append(f"params = {_spelled(decoded(value))}")
-        elif value and field.name == "hash_ids":
+        elif value and field.name in TABLES:
+            pairs.append(f"{field.name} = {_spelled(decoded(value))}")
+        elif value and field.name in ("hash_ids", "more_prompts"):
             pairs.append(f"{field.name} = {list(value)}")
         elif value and isinstance(value, tuple):
             pairs.append(f"{field.name} = [{', '.join(map(_inline, value))}]")

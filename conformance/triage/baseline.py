@@ -12,7 +12,7 @@ from conformance.process.supervisor.supervised import SupervisedEngine, Target
 from conformance.run.fronts import fronts_differ
 from conformance.run.replay import CANNOT_RUN, CRASHES, replay, sightings_until, start_for
 from conformance.trace.fixtures import shipped_fixtures
-from conformance.trace.model import FRONTS, Trace
+from conformance.trace.model import ENGINE_FRONTS, Trace
 from conformance.triage.evidence import edits_of
 from conformance.triage.needs import PRESSURE, traits
 
@@ -81,7 +81,7 @@ class Baseline:
                 return None
 
     def fronts_differ(self, trace: Trace) -> bool:
-        sync, other = (self.replay(replace(trace, front=front)) for front in FRONTS)
+        sync, other = (self.replay(replace(trace, front=front)) for front in ENGINE_FRONTS)
         return bool(sync and other and fronts_differ(sync, other))
 
     def place(self, finding: Finding) -> None:

@@ -1,24 +1,23 @@
 """What a finding needs: take each setting and each sort of operation away, and replay.
 
 A trace's traits are spelled `scheduling_policy=priority`, `kv_offloading_size`, `abort`, `add.n`,
-`add.params.logprobs`, `connector`, `async front` and `pool pressure`. Fixtures store them, so the
-spellings stay.
+`add.params.logprobs`, `connector`, `async front`, `http front` and `pool pressure`. Fixtures store
+them, so the spellings stay.
 """
 
 from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
-from itertools import count
+from itertools import chain, count
 from math import inf
 from typing import Any
 
 from conformance.check.violations import Signature
 from conformance.drive.observable import CONNECTOR_SETTINGS
-from conformance.observation.facts import decoded
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.run.budget import Budget
 from conformance.run.replay import CANNOT_RUN, shows
 from conformance.trace.model import OFFLOADER, Settings, Trace, connectors_in
-from conformance.trace.ops import OP_NAMES, Add, Finish, Op, Pause, Step
+from conformance.trace.ops import OP_NAMES, TABLES, Add, Finish, Op, Pause, Step
 
 _POOL, PRESSURE = "num_gpu_blocks_override", "pool pressure"
 _ROOMY_TIMES = 16
@@ -41,7 +40,8 @@ def traits(trace: Trace) -> dict[str, Trace]:
     """Each, with the trace as it would be without it."""
     return {
         **{trait: replace(trace, engine=rest) for trait, rest in _of_settings(trace.engine)},
-        **({"async front": replace(trace, front="sync")} if trace.front == "async" else {}),
+        **({"async front": replace(trace, front="sync")} if trace.front != "sync" else {}),
+        **({"http front": replace(trace, front="async")} if trace.front == "http" else {}),
         **{trait: replace(trace, ops=rest) for trait, rest in _with_pauses(trace.ops).items()},
     }
 
@@ -99,18 +99,16 @@ def _of_operations(ops: tuple[Op, ...]) -> Iterator[tuple[str, tuple[Op, ...]]]:
         own = [(place, op) for place, op in enumerate(ops) if type(op) is kind]
         for field in fields(kind):
             name, plain = field.name, field.default
-            if name not in (*_REPEATS, "params") and isinstance(plain, int | str | tuple | None):
+            if name not in (*_REPEATS, *TABLES) and isinstance(plain, int | str | tuple | None):
                 change: dict[str, Any] = {name: plain}
                 without = {
                     at: replace(op, **change) for at, op in own if getattr(op, name) != plain
                 }
                 if without:
                     yield f"{OP_NAMES[kind]}.{name}", tuple(map(without.get, count(), ops))
-    for name in dict.fromkeys(key for op in ops if type(op) is Add for key in decoded(op.params)):
-        yield (
-            f"add.params.{name}",
-            tuple(op.without_param(name) if type(op) is Add else op for op in ops),
-        )
+    keyed = [dict(op.without_keys()) if type(op) is Add else {} for op in ops]
+    for key in dict.fromkeys(chain.from_iterable(keyed)):
+        yield f"add.{key}", tuple(rest.get(key, op) for op, rest in zip(ops, keyed, strict=True))
 
 
 def still_shows(

@@ -110,7 +110,8 @@ class Shrinker(ABC, Generic[_Subject]):
         for name in before.engine:
             if name not in pinned:
                 any(map(self._improves, self._plainer_engines(name)))
-        self._improves(replace(self._subject.trace, front="sync"))
+        if not self._improves(replace(self._subject.trace, front="sync")):
+            self._improves(replace(self._subject.trace, front="async"))
         return self._subject.trace != before
 
     def _plainer_engines(self, name: str) -> Iterator[Trace]:

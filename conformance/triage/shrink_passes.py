@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import MISSING, fields, replace
 from typing import Any
 
-from conformance.observation.facts import decoded
+from conformance.observation.clients import SIBLING
 from conformance.trace.ops import Add, Finish, Named, Op, Step, fresh_ids, renamed
 
 Ops = tuple[Op, ...]
@@ -29,7 +29,7 @@ def _stem(request_id: str) -> str:
 
 
 def only_about(ops: Ops, labels: Iterable[str]) -> Ops:
-    stems = {_stem(re.split("[#/]", label)[0]) for label in labels}
+    stems = {_stem(re.split(f"[#/{SIBLING}]", label)[0]) for label in labels}
     return tuple(op for op in ops if not isinstance(op, Named) or _stem(op.id) in stems)
 
 
@@ -89,7 +89,10 @@ def _plainer_ops(op: Op) -> Iterator[Op]:
             plainer = replace(op, **{field.name: small})  # type: ignore[arg-type]
             yield plainer.with_prompt(plainer.prompt) if isinstance(plainer, Add) else plainer
     if isinstance(op, Add):
-        yield from (op.without_param(name) for name in decoded(op.params))
+        yield from (plainer for _, plainer in op.without_keys())
+        for place, length in enumerate(more := op.more_prompts):
+            for fewer in ((), *zip(_smaller(length))):
+                yield replace(op, more_prompts=(*more[:place], *fewer, *more[place + 1 :]))
         for place, inset in enumerate(insets := op.insets):
             smaller = ((replace(inset, tokens=tokens),) for tokens in _smaller(inset.tokens))
             for other in ((), *smaller):

@@ -12,7 +12,8 @@ from conformance.observation.profile import Profile
 from conformance.observation.snapshot import Snapshot
 from conformance.probes import request_tables
 from conformance.probes.v1.adapters import AdapterProbe
-from conformance.probes.v1.facts import NO_LIMIT, OPAQUE
+from conformance.observation.facts import OPAQUE
+from conformance.probes.v1.facts import NO_LIMIT
 from conformance.probes.v1.scheduler import execution, outline_of_execution
 from conformance.probes.v1.worker import RowProbe
 from conformance.watch import WORKER, checks

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
+import numpy
 import torch
 from vllm.v1.outputs import (
     EMPTY_MODEL_RUNNER_OUTPUT,
@@ -17,7 +18,7 @@ from vllm.v1.outputs import (
 
 from conformance.backends.cpu_v1 import block_copies
 from conformance.backends.sim import logprobs
-from conformance.observation.tokens import GrowingHash, MadeUpTokens
+from conformance.observation.tokens import GrowingHash, MadeUpTokens, told_in
 from conformance.probes.names import has
 from conformance.probes.stand_in_errors import breach
 
@@ -31,6 +32,7 @@ class _Sequence:
         if not new.prompt_token_ids and has("NewRequestData.prompt_embeds_offset"):
             prompt += new.prompt_embeds_offset
         self._generated = len(tokens) - prompt
+        self._told = told_in(tokens[:prompt])
         self._bias, self._min_tokens = params.logit_bias, params.min_tokens
         self.logprobs, self.prompt_logprobs = params.num_logprobs, params.prompt_logprobs
         # The real runner scores what it computes of a prompt, and only before the first token.
@@ -52,17 +54,25 @@ class _Sequence:
         return self._for_drafts.value() % (drafts + 1) if self._for_drafts else 0
 
     def sample(self, mask: Any = None) -> int:
-        if self._bias and self._generated >= self._min_tokens:
+        if self._generated < len(self._told):
+            token = self._told[self._generated]
+        elif self._bias and self._generated >= self._min_tokens:
             token = int(max(self._bias, key=self._bias.get))
         else:
             token = self._tokens.following()
-        if mask is not None and not mask[token >> 5] >> (token & 31) & 1:
-            token ^= 1
+        if mask is not None:
+            token = self._allowed_by(mask, token)
         self._generated += 1
         self._tokens.add(token)
         if self._for_drafts:
             self._for_drafts.add(token)
         return token
+
+    def _allowed_by(self, mask: Any, wanted: int) -> int:
+        """That token, or its neighbour, or any."""
+        bits = numpy.unpackbits(numpy.asarray(mask).view(numpy.uint8), bitorder="little")
+        allowed = [token for token in (wanted, wanted ^ 1) if bits[token]][:1] or bits.nonzero()[0]
+        return int(allowed[self._tokens.value() % len(allowed)]) if len(allowed) else wanted
 
 
 class _Pooled:
@@ -72,10 +82,10 @@ class _Pooled:
         tokens = new.prefill_token_ids
         self.prefill_length = len(tokens)
         if new.pooling_params.task == "embed":
-            self.output = torch.tensor([MadeUpTokens(0, tokens).following()])
+            self.output = torch.tensor([float(MadeUpTokens(0, tokens).following())])
         else:
             # As from a real model, there is none for a token that was not computed.
-            self.output = torch.tensor(tokens[new.num_computed_tokens :])[:, None]
+            self.output = torch.tensor(tokens[new.num_computed_tokens :]).float()[:, None]
 
 
 class _Rows:

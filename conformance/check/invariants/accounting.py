@@ -4,7 +4,8 @@ Each time that the scheduler counts, its running and waiting requests are the li
 usage is the share of blocks that are held. Its totals are the ledger's: preemptions, the lookups in
 the prefix cache with their tokens and hits, and the drafts that were accepted. The front end counts
 each request that ran to its end once, with its own reason, lengths and preemptions, and with no
-time below zero. The parts of its prompts add up. Prometheus has the sums of what it was given.
+time below zero. The parts of its prompts add up. Prometheus has the sums of what it was given,
+and on the http front so has `/metrics`. There `/load` is zero whenever no request is being handled.
 
 A router that follows the cache events has the keys that the prefix cache has. No key is removed
 that was not stored, on the device or by a connector, and a key always stands for the same block.
@@ -50,6 +51,12 @@ def _wrong(
 def check_events(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     for kind, cause in ledger.last.misrouted:
         yield Violation(Signature("accounting", kind, cause), f"cache events: {cause}")
+
+
+@on_snapshot(order=130, where=lambda profile: Feature.HTTP in profile.features)
+def check_load(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
+    if load := ledger.last.load:
+        yield _wrong("wrong-gauge", f"/load: too {'high' if load > 0 else 'low'} at rest", load, 0)
 
 
 @on_snapshot(order=130, where=_counts)
@@ -166,6 +173,6 @@ def _totals(ledger: Ledger, accounts: Accounts) -> Iterator[tuple[str, int, int,
             least,
             sum(c.facts.prompt * c.facts.n for c in ledger.calls),
         )
-    for name, ended in Counter(call.facts.id for call, _ in answered).items():
+    for name, ended in Counter(c.facts.id for c, _ in answered if not c.facts.shares_id).items():
         most = sum(call.facts.n for call in ledger.calls if call.facts.id == name)
         yield "finished requests", accounts.finished[name], ended, most

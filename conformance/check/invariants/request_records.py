@@ -43,7 +43,7 @@ from conformance.observation.tokens import STOP_TOKEN, MadeUpTokens, grammatical
 def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
     last = ledger.last
     call = last.call
-    for each in (call,) if call else last.aborted:
+    for each in (call, *last.aborted) if call else last.aborted:
         if each.aborted and any(r.phase is not Phase.ENDED for r in each.requests):
             sort = "hang-up" if type(last.op) is AbortRequests and last.op.hang_up else last.sort
             sort = "hang-up in an add" if sort == "add" else sort

@@ -25,7 +25,7 @@ from conformance.probes import request_tables
 from conformance.probes.hooks import recipes_of
 from conformance.probes.v0.scheduler import SchedulerProbe, WorkerProbe
 from conformance.probes.v0.slots import MambaSlots
-from conformance.trace.model import FRONTS, PRESETS
+from conformance.trace.model import ENGINE_FRONTS, PRESETS
 from conformance.trace.ops import Abort, Add, Op, Step
 
 # The last releases with V0 accept these, and only V1 reads them.
@@ -43,7 +43,7 @@ def describe(version: str, backend: str) -> Build:
     return Build(
         version=version,
         backend=backend,
-        fronts=FRONTS,
+        fronts=ENGINE_FRONTS,
         presets=models.presets_among(architectures),
         settings=_AVAILABLE,
         tunable=_AVAILABLE - _NOT_DRAWN,

@@ -7,7 +7,7 @@ reach the front end's queue when the trace lets them.
 import asyncio
 import inspect
 import pickle
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Collection, Iterator, Sequence
 from typing import Any
 
 from vllm import AsyncEngineArgs
@@ -17,11 +17,13 @@ from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
 from conformance.drive.adapter import unhandled
 from conformance.drive.setup import Setup
-from conformance.drive.v1 import crash_file, front, step_control
+from conformance.drive.v1 import awaits, crash_file, front, images, step_control
+from conformance.drive.v1.awaits import LoopWithNoThreads
 from conformance.drive.v1.either_front import V1Adapter
 from conformance.drive.v1.streams import Given, LateSession, Stream
-from conformance.observation.calls import ABORT_ALL, KEEP
-from conformance.observation.events import Event, Failed, Output
+from conformance.observation.calls import ABORT_ALL, KEEP, SEND, AddRequest, Serve
+from conformance.observation.clients import Clients, Waiting
+from conformance.observation.events import Called, Event, Failed, Output
 from conformance.observation.snapshot import Census, Snapshot, joined
 from conformance.observation.tokens import Tokens
 from conformance.probes import census, failures, request_tables
@@ -40,23 +42,15 @@ from conformance.trace.ops import (
     Op,
     Pause,
     Read,
+    Release,
     RemoveAdapter,
     ResetPrefixCache,
     Resume,
     Step,
     Transfer,
+    facts_of,
 )
 from conformance.trace.surface import CALLS
-
-
-class _LoopWithNoThreads(asyncio.SelectorEventLoop):
-    """What vLLM hands to a thread runs at the loop's next turn, so that a trace replays alike."""
-
-    def run_in_executor(self, executor: object, func: Callable[..., Any], *args: Any) -> Any:  # type: ignore[override]
-        async def call() -> Any:
-            return func(*args)
-
-        return self.create_task(call())
 
 
 def _lets_outputs_arrive(op: Op) -> bool:
@@ -73,12 +67,15 @@ class AsyncAdapter(V1Adapter):
     def __init__(self, setup: Setup, base: dict[str, object], options: WorkerOptions) -> None:
         super().__init__(setup, options)
         EngineCoreProc.run_engine_core = staticmethod(step_control.run_core)
-        self._loop = _LoopWithNoThreads()
+        self._loop = LoopWithNoThreads()
         self._streams: dict[str, Stream] = {}
         self._background: list[asyncio.Future[Any]] = []
         self._in_transit: list[Any] = []
         self._pausing: asyncio.Future[Any] | None = None
-        self._has_sent = self._is_asleep = self._rejects_adds = self._sends_slowly = False
+        self._has_sent = self._has_added = self._is_asleep = self._rejects_adds = False
+        self._is_slow: Op | None = None  # the operation whose sends wait a turn
+        self._unsent: dict[str, Tokens] = {}  # held prompts, of which the ledger has yet to hear
+        self._last_waiting: dict[str, Waiting] = {}
         with recipes_of(*self._made_anew) as self._recipes:
             arguments = AsyncEngineArgs(**front.engine_arguments(setup, base))
             self._engine = AsyncLLM.from_vllm_config(
@@ -89,7 +86,7 @@ class AsyncAdapter(V1Adapter):
         for_profile = (setup, options.computes, takes_bias)
         self.profile = self._run(self._ask("attach", options, *for_profile))
         # It asks the core the first time, which must not fall inside a transition.
-        self._run(self._engine.get_supported_tasks())
+        self._tasks = self._run(self._engine.get_supported_tasks())
 
     def reset(self) -> Snapshot:
         try:
@@ -106,11 +103,14 @@ class AsyncAdapter(V1Adapter):
     def tables_holding(self, names: Collection[str]) -> request_tables.Tables:
         in_core = self._run(self._ask("tables_holding", names))
         return request_tables.joined(
-            (request_tables.tables_holding((self._engine,), names), in_core)
+            (request_tables.tables_holding(self._fronts(), names), in_core)
         )
 
     def census(self) -> Census:
-        return joined((self._run(self._ask("census")), census.census_of((self._engine,))))
+        return joined((self._run(self._ask("census")), census.census_of(self._fronts())))
+
+    def _fronts(self) -> Sequence[object]:
+        return (self._engine,)
 
     def _watch_link(self, client: Any) -> None:
         self._client, self._dead = client, self._loop.create_future()
@@ -125,24 +125,36 @@ class AsyncAdapter(V1Adapter):
 
         client.outputs_queue.put_nowait = arriving
         watch(client, "_send_input", before=lambda: setattr(self, "_has_sent", True))
-        send = client.add_request_async
+        add, abort = client.add_request_async, client.abort_requests_async
 
-        async def sending(*args: Any, **kwargs: Any) -> None:
-            await send(*args, **kwargs)
+        async def adding(request: Any, *args: Any, **kwargs: Any) -> None:
+            await awaits.before_send()
+            self._has_added = True
+            self._before_send(request)
+            await add(request, *args, **kwargs)
             # As when the core's socket is full: the request is on its way, and its sender waits.
-            if self._sends_slowly:
+            if type(self._is_slow) is Add:
                 await asyncio.sleep(0)
 
-        client.add_request_async = sending
+        async def aborting(*args: Any, **kwargs: Any) -> None:
+            if type(self._is_slow) is Abort:
+                await asyncio.sleep(0)
+            await abort(*args, **kwargs)
+
+        client.add_request_async, client.abort_requests_async = adding, aborting
+
+    def _before_send(self, request: Any) -> None:
+        if (stream := self._streams.get(request.external_req_id)) and stream.add.grammar:
+            self._compiling.setdefault(stream.add.id, []).append(request.request_id)
 
     async def _reset(self) -> None:
         for stream in self._streams.values():
             stream.hang_up()
         for task in filter(None, (*self._background, self._engine.output_handler)):
             task.cancel()
-        await self._quiesce()
+        await self._loop.quiesce()
         _, self._seen = await self._ask("reset")
-        self._streams, self._background = {}, []
+        self._streams, self._background, self._unsent, self._last_waiting = {}, [], {}, {}
         self._pausing, self._is_asleep, self._rejects_adds = None, False, False
         self._in_transit.clear()
         self._engine.output_handler = None
@@ -153,42 +165,81 @@ class AsyncAdapter(V1Adapter):
             await self._while_alive(self._engine.reset_mm_cache())
             self._engine.renderer.stat_mm_cache()
 
+    def _called(self, op: Op, tokens: Tokens) -> Called:
+        """The ledger hears of a held request as it is sent, or as its client hangs up."""
+        if isinstance(op, Release | Abort) and op.id in self._unsent:
+            stream, hangs_up = self._streams[op.id], isinstance(op, Abort)
+            if isinstance(op, Release) or (op.hang_up and not op.mid_step):
+                facts = facts_of(stream.add)._replace(hangs_up=hangs_up, reads=stream.reads)
+                return Called(AddRequest(facts), self._unsent.pop(op.id))
+        return super()._called(op, tokens)
+
     def _call(self, op: Op, tokens: Tokens) -> None:
         self._run(self._transition(op, tokens))
 
     async def _transition(self, op: Op, tokens: Tokens) -> None:
-        observed, self._sends_slowly = None, type(op) is Add and op.slow_send
+        observed, self._has_added = None, False
+        self._is_slow = op if isinstance(op, Add | Abort) and op.slow_send else None
         if isinstance(op, Step):
             observed = await self._ask("step", False)
         else:
             if isinstance(op, Abort) and op.mid_step:
                 await self._ask("step", True)
             await self._act(op, tokens)
-            await self._quiesce()
-            if type(op) is Add and not self._has_sent:
-                # The front end has refused it, and what the core does meanwhile is no part of that.
-                self._raise_what_clients_got()
+            await self._come_to_rest()
+            if isinstance(op, Add | Release) and not self._has_sent:
+                self._note_unsent(op, tokens)
         self._take(observed or await self._ask("observe"))
         if self._pausing and not self._pausing.done():
             # The core ends a pause between two steps.
             self._take(await self._ask("observe"))
-        if _lets_outputs_arrive(op) or (self._rejects_adds and type(op) is Add):
-            while self._in_transit:
-                self._hand_over(self._in_transit.pop(0))
+        if _lets_outputs_arrive(op) or (self._rejects_adds and self._has_added):
+            self._hand_over_outputs()
         self._has_sent = False
-        await self._quiesce()
-        # The front end may answer an output with an abort.
-        if self._has_sent:
+        await self._come_to_rest()
+        # The front end may answer an output with an abort, and a server with another request.
+        while self._has_sent:
+            self._has_sent = False
             self._take(await self._ask("observe"))
+            if self._rejects_adds and self._has_added:
+                self._hand_over_outputs()
+            await self._come_to_rest()
         late = [each for each in self._streams.values() if isinstance(each, LateSession)]
         self.events += filter(None, (each.received for each in late))
         self._raise_what_clients_got()
+        self._note_waiting()
+
+    def _note_unsent(self, op: Add | Release, tokens: Tokens) -> None:
+        if op.id in self._streams and self._streams[op.id].hold.is_waiting:
+            self._unsent[op.id], self.events[0] = tokens, Called(Serve())
+        # If the front end has refused it, what the core does meanwhile is no part of that.
+        self._raise_what_clients_got()
+
+    async def _come_to_rest(self) -> None:
+        await self._loop.quiesce()
+
+    def _hand_over_outputs(self) -> None:
+        while self._in_transit:
+            self._hand_over(self._in_transit.pop(0))
+
+    def _waiting(self) -> dict[str, Waiting]:
+        return {
+            name: Waiting((name,) * (name not in self._unsent), not each.reads, each.hold.at)
+            for name, each in self._streams.items()
+            if each.hold.is_waiting
+        }
+
+    def _note_waiting(self) -> None:
+        if (waiting := self._waiting()) != self._last_waiting:
+            self._last_waiting = waiting
+            self.events.append(Clients(waiting))
 
     async def _act(self, op: Op, tokens: Tokens) -> None:
         match op:
             case Add():
                 params = front.params_for(op, self.profile, self._engine)
-                given = Given(self._prompt_of(tokens, op), params, self._adapters.routing_of(op))
+                given = Given(self._prompt_for(tokens, op), params, self._adapters.routing_of(op))
+                self._compiling.pop(op.id, None)
                 if earlier := self._streams.get(op.id):
                     # Left to the garbage collector, it would abort its ID in some later example.
                     self._background.append(earlier.task)
@@ -217,37 +268,53 @@ class AsyncAdapter(V1Adapter):
             case Read():
                 if op.id in self._streams:
                     self._streams[op.id].read()
+            case Release():
+                self._streams[op.id].hold.release()
             case Abort(hang_up=True):
                 if op.id in self._streams:
                     self._streams[op.id].hang_up()
             case Abort():
                 await self._engine.abort(op.id)
             case ResetPrefixCache():
-                asking = self._engine.reset_prefix_cache(op.force, op.offloaded)
-                self._note_answer("reset_prefix_cache", await self._while_alive(asking))
+                self._note_answer("reset_prefix_cache", await self._operate(op))
             case CallMethod():
-                if inspect.isawaitable(answer := self._call_method(op)):
-                    answer = await self._while_alive(answer)
-                self._note_answer(op.method, answer)
+                self._note_answer(op.method, await self._operate(op))
                 self._is_asleep |= bool(CALLS[op.method].discards)
             case Pause():
                 # It is answered once the steps in flight are done, which later operations take.
-                self._background.append(pausing := asyncio.ensure_future(self._pause(op)))
+                self._background.append(pausing := asyncio.ensure_future(self._operate(op)))
                 self._pausing = pausing if op.clears else None
                 self._is_asleep |= op.sleep
                 self._rejects_adds = op.mode != KEEP if op.generation else self._rejects_adds
             case Resume() if op.only:
-                self._note_answer(
-                    "wake_up", await self._while_alive(self._engine.wake_up([op.only]))
-                )
-            case Resume() if self._is_asleep:
-                self._is_asleep = self._rejects_adds = False
-                await self._while_alive(self._engine.wake_up())
+                self._note_answer("wake_up", await self._operate(op))
             case Resume():
-                self._rejects_adds = False
-                await self._while_alive(self._engine.resume_generation())
+                await self._operate(op)
+                self._is_asleep = self._rejects_adds = False
             case _:
                 raise unhandled(op)
+
+    def _prompt_for(self, tokens: Tokens, add: Add) -> dict[str, object]:
+        """`AsyncLLM` renders a prompt itself, in a thread, unless it is given one that has been."""
+        can_render = not add.embeds and (self._renders or not add.images)
+        if add.held_at and add.held_at != SEND and can_render:
+            return images.unrendered(tokens, add)
+        return self._prompt_of(tokens, add)
+
+    async def _operate(self, op: ResetPrefixCache | CallMethod | Pause | Resume) -> Any:
+        engine = self._engine
+        match op:
+            case ResetPrefixCache():
+                answer = engine.reset_prefix_cache(op.force, op.offloaded)
+            case CallMethod():
+                answer = self._call_method(op)
+            case Pause():
+                return await self._pause(op)
+            case Resume() if op.only or self._is_asleep:
+                answer = engine.wake_up([op.only] if op.only else None)
+            case _:
+                answer = engine.resume_generation()
+        return await self._while_alive(answer) if inspect.isawaitable(answer) else answer
 
     def _pause(self, op: Pause) -> Any:
         if op.sleep:
@@ -266,17 +333,25 @@ class AsyncAdapter(V1Adapter):
 
     def _take(self, observed: tuple[list[Event], Snapshot]) -> None:
         events, self._seen = observed
+        self._note_core(events, self._seen)
+
+    def _note_core(self, events: Sequence[Event], snapshot: Snapshot | None) -> None:
         self.events += events
 
-    def _raise_what_clients_got(self) -> None:
+    def _errors(self) -> Iterator[BaseException | None]:
         ended = [name for name, stream in self._streams.items() if stream.task.done()]
         failed = (name for name in ended if self._streams[name].has_failed)
         self.events += (Output(name, 0, (), "error", True) for name in failed)
         tasks = [self._streams.pop(name).task for name in ended]
-        errors = [
+        for name in self._unsent.keys() & ended:
+            del self._unsent[name]
+        yield from (
             t.exception() for t in (*tasks, *self._background) if t.done() and not t.cancelled()
-        ]
-        for error in filter(None, errors):
+        )
+
+    def _raise_what_clients_got(self) -> None:
+        for error in filter(None, list(self._errors())):
+            self._note_waiting()
             raise (error.__cause__ or error) if isinstance(error, EngineGenerateError) else error
 
     def _snapshot(self) -> Snapshot:
@@ -299,7 +374,7 @@ class AsyncAdapter(V1Adapter):
         if not (word := crash_file.take()):
             return None
         *events, failure = word
-        self.events += events
+        self._note_core(events, None)
         assert isinstance(failure, Failed)
         return failure
 
@@ -316,8 +391,3 @@ class AsyncAdapter(V1Adapter):
         if not answer.done():
             raise self._dead.result()
         return answer.result()
-
-    async def _quiesce(self) -> None:
-        """Yield to the loop, without waiting, until no other task can run."""
-        while self._loop._ready:  # type: ignore[attr-defined]
-            await asyncio.sleep(0)

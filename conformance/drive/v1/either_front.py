@@ -10,7 +10,7 @@ from conformance.drive.adapter import Adapter
 from conformance.drive.setup import Setup
 from conformance.drive.v1 import front, images
 from conformance.drive.v1.front_state import Adapters, watch_loggers
-from conformance.observation.events import Shown
+from conformance.observation.events import Event, Metrics, Shown
 from conformance.observation.plain import as_plain
 from conformance.observation.tokens import Tokens
 from conformance.probes.v1 import statistics
@@ -25,7 +25,7 @@ class V1Adapter(Adapter):
 
     def __init__(self, setup: Setup, options: WorkerOptions) -> None:
         super().__init__()
-        self._adapters, self._renders = Adapters(), images.RENDERING in setup.settings
+        self._adapters, self._renders = Adapters(), images.renders(setup)
         self._outputs.is_shown = options.is_shown
         self._made_anew: tuple[type, ...] = (OutputProcessor,)
         if setup.settings.get("disable_log_stats") is False:
@@ -35,8 +35,11 @@ class V1Adapter(Adapter):
         self._engine.output_processor = self._recipes[OutputProcessor]()
         if StatLoggerManager in self._recipes:
             self._engine.logger_manager = self._recipes[StatLoggerManager]()
-            watch_loggers(self._engine.logger_manager, self.events.append, self._outputs.is_shown)
+            watch_loggers(self._engine.logger_manager, self._note_logged, self._outputs.is_shown)
         front.restart_suffixes()
+
+    def _note_logged(self, event: Event) -> None:
+        self.events.append(event)
 
     def _prompt_of(self, tokens: Tokens, add: Add) -> dict[str, object]:
         return front.prompt_of(tokens, add, self._engine, self._renders)
@@ -51,7 +54,8 @@ class V1Adapter(Adapter):
 
     def _note_answer(self, method: str, answer: Any) -> None:
         if method == "get_metrics":
-            self.events.append(metrics := statistics.metrics_in(answer))
+            metrics = answer if type(answer) is Metrics else statistics.metrics_in(answer)
+            self.events.append(metrics)
             answer = metrics.values
         if self._outputs.is_shown and method != "get_tokenizer":
             self.events.append(Shown("answer", {method: as_plain(answer)}))

@@ -55,6 +55,8 @@ def engine_arguments(setup: Setup, base: dict[str, object]) -> dict[str, object]
         given["kv_events_config"] = KVEventsConfig(**events)
     if isinstance(speculation := given.get("speculative_config"), dict):
         given["speculative_config"] = models.with_drafter(setup.model, speculation)
+    if "tokenizer" in given:
+        given["tokenizer"] = models.tokenizer_named(setup.model, given["tokenizer"])
     if has_worker_processes(setup.settings):
         given["worker_extension_cls"] = f"{worker.__name__}.{worker.Extension.__name__}"
         given["distributed_executor_backend"] = "mp"
@@ -73,7 +75,7 @@ def _importable(transfer: dict[str, Any]) -> dict[str, Any]:
 def prompt_of(tokens: Tokens, add: Add, engine: Any, renders: bool = False) -> dict[str, object]:
     """With `renders`, its images go through vLLM's processor, and the cache in front of that."""
     if renders and add.images:
-        return images.rendered(tokens, add, engine.renderer)
+        return dict(engine.renderer.render_cmpl([images.unrendered(tokens, add)])[0])
     prompt: dict[str, object] = {"type": "token", "prompt_token_ids": list(tokens)}
     if add.embeds:
         prompt = embedded_prompt(tokens, add, engine.model_config)
@@ -86,6 +88,12 @@ def params_for(add: Add, profile: Profile, engine: Any) -> Any:
     if profile.pools:
         task = "token_embed" if add.per_token else "embed"
         return PoolingParams(task=task, **_plain_fields(add, PoolingParams))
+    arguments = arguments_for(add, profile, engine)
+    return SamplingParams(**arguments, output_kind=_OUTPUT_KINDS[add.outputs])
+
+
+def arguments_for(add: Add, profile: Profile, engine: Any) -> dict[str, Any]:
+    """Of its `SamplingParams`."""
     vocabulary = engine.model_config.get_vocab_size()
     arguments = sampling_arguments(add, profile, vocabulary, _stop_at)
     if add.stops_on_string:
@@ -109,7 +117,7 @@ def params_for(add: Add, profile: Profile, engine: Any) -> Any:
     if len(rows := arguments.get(ROWS_TO_SCORE) or ()) == 1:
         places = add.prompt - 1 - (arguments.get("prompt_logprob_start") or 0)
         arguments[ROWS_TO_SCORE] = [*rows] * places
-    return SamplingParams(**arguments, output_kind=_OUTPUT_KINDS[add.outputs])
+    return arguments
 
 
 def _plain_fields(add: Add, params: type) -> dict[str, object]:

@@ -11,6 +11,7 @@ from vllm.multimodal.inputs import (
     PlaceholderRange,
 )
 
+from conformance.drive.setup import Setup
 from conformance.observation.facts import Image
 from conformance.observation.tokens import IMAGE_TOKEN, Tokens
 from conformance.trace.ops import Add
@@ -18,26 +19,33 @@ from conformance.trace.ops import Add
 # Of the preset: a token is two by two patches, each of three colours, two frames and four pixels.
 _SIDE, _VALUES_IN_A_PATCH = 2, 24
 _PIXELS_IN_A_SIDE = 4  # of a token
-_ANY_SIZE = {"size": {"shortest_edge": _PIXELS_IN_A_SIDE**2, "longest_edge": 1 << 24}}
+ANY_SIZE = {"size": {"shortest_edge": _PIXELS_IN_A_SIDE**2, "longest_edge": 1 << 24}}
 RENDERING = "mm_processor_cache_gb"  # an engine with this setting renders its images
 
 
-def rendered(tokens: Tokens, add: Add, renderer: Any) -> dict[str, object]:
-    """One token holds each image's place. An image with an odd ID is named by its client."""
+def renders(setup: Setup) -> bool:
+    return setup.front == "http" or RENDERING in setup.settings
+
+
+def unrendered(tokens: Tokens, add: Add) -> dict[str, object]:
+    """One token holds each image's place."""
     short = list(tokens)
     for image in reversed(add.images):
         short[image.at : image.end] = [IMAGE_TOKEN]
-    prompt = {
-        "prompt_token_ids": short,
-        "multi_modal_data": {"image": list(map(_picture, add.images))},
-        "multi_modal_uuids": {"image": [each.name if each.id % 2 else None for each in add.images]},
-        "mm_processor_kwargs": _ANY_SIZE,
-    }
-    salted = prompt | {"cache_salt": str(add.salt)} if add.salt else prompt
-    return dict(renderer.render_cmpl([salted])[0])
+    prompt: dict[str, object] = {"prompt_token_ids": short}
+    if add.images:
+        prompt["multi_modal_data"] = {"image": list(map(picture_of, add.images))}
+        prompt["multi_modal_uuids"] = {"image": list(map(name_of, add.images))}
+        prompt["mm_processor_kwargs"] = ANY_SIZE
+    return prompt | {"cache_salt": str(add.salt)} if add.salt else prompt
 
 
-def _picture(image: Image) -> Any:
+def name_of(image: Image) -> str | None:
+    """An image with an odd ID is named by its client."""
+    return image.name if image.id % 2 else None
+
+
+def picture_of(image: Image) -> Any:
     shape = (_PIXELS_IN_A_SIDE, _PIXELS_IN_A_SIDE * image.tokens, 3)
     return PIL.Image.fromarray(numpy.random.RandomState(image.id).randint(0, 256, shape, "uint8"))
 

@@ -13,6 +13,7 @@ from conformance.drive.v1.surface import callable_on, new_settings
 from conformance.observation.profile import ANY_CONNECTOR, Feature, Profile
 from conformance.probes.v1.profile import profile_of
 from conformance.trace.model import (
+    MIXED_TOKENIZER,
     NIXL_CONNECTORS,
     OFFLOADER,
     PRESETS,
@@ -20,20 +21,24 @@ from conformance.trace.model import (
     SIMPLE_OFFLOADER,
     connectors_in,
 )
+from conformance.trace.routes import SERVER_FLAGS
 
 # With only `kv_offloading_size`, none is named.
 _OVER_STAND_INS = {None, OFFLOADER, SIMPLE_OFFLOADER, *NIXL_CONNECTORS}
+_OF_DRIVERS = {Feature.HTTP, Feature.SPEECH}
 _QUEUE_LIMITS = {"max_num_queued_reqs", "max_num_queued_tokens"}
 
 
 def driven_profile(core: Any, setup: Setup, computes: bool, takes_logit_bias: bool) -> Profile:
     profile, config, is_preset = profile_of(core), core.vllm_config, setup.model in PRESETS
     is_lacking = {
-        Feature.STREAMS: setup.front != "async",
+        Feature.STREAMS: setup.front == "sync",
+        Feature.HTTP: setup.front != "http",
+        Feature.SPEECH: computes or setup.settings.get("tokenizer") != MIXED_TOKENIZER,
         Feature.LOGPROBS: not computes,
         # Only a preset's processor is known to make an image of any number of tokens.
         Feature.IMAGES: computes and not is_preset,
-        Feature.TEXT: not is_preset,
+        Feature.TEXT: not is_preset or "tokenizer" in setup.settings,
         Feature.LATE_STOP: not takes_logit_bias,
     }
     limits, speculation = config.scheduler_config, config.speculative_config
@@ -42,7 +47,8 @@ def driven_profile(core: Any, setup: Setup, computes: bool, takes_logit_bias: bo
     is_stand_in = config.device_config.device.type == "cpu"
     has_our_copier = is_stand_in and connectors_in(setup.settings) <= _OVER_STAND_INS
     resolved = {"scheduling_policy": limits.policy}
-    is_async, given = setup.front == "async", setup.settings
+    is_async, given = setup.front != "sync", setup.settings
+    of_engine = {name: given[name] for name in given if name not in (*SERVER_FLAGS, "tokenizer")}
     queued = (
         given.get("max_num_queued_reqs") if is_async and "max_num_queued_reqs" in AVAILABLE else 0
     )
@@ -51,11 +57,11 @@ def driven_profile(core: Any, setup: Setup, computes: bool, takes_logit_bias: bo
         may_refuse=not given.keys().isdisjoint(
             new_settings().union(_QUEUE_LIMITS if is_async else ())
         ),
-        renders_images=images.RENDERING in given,
+        renders_images=images.renders(setup),
         hashes_images=profile.caches_prefixes or given.get(images.RENDERING) != 0,
         methods=callable_on(AsyncLLM if is_async else LLMEngine),
-        features=profile.features - {each for each in is_lacking if is_lacking[each]},
-        altered=settings.altered(setup.settings, AVAILABLE, configs, resolved),
+        features=(profile.features | _OF_DRIVERS) - set(filter(is_lacking.get, is_lacking)),
+        altered=settings.altered(of_engine, AVAILABLE, configs, resolved),
         copies_take_time=profile.connector == ANY_CONNECTOR and not has_our_copier,
         makes_up_tokens=not computes,
         always_drafts=profile.always_drafts or (has_fixed_drafts and not computes),

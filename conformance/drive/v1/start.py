@@ -22,7 +22,8 @@ from conformance.observation.events import Failed
 from conformance.probes.names import has
 from conformance.probes.v1.connectors import any_connector, offloading
 from conformance.probes.v1.worker import WorkerOptions
-from conformance.trace.model import FRONTS
+from conformance.trace.model import ENGINE_FRONTS, FRONTS
+from conformance.trace.routes import SERVER_FLAGS
 
 _MOST_SIM_WORKERS = 8
 _GEMMA_4 = "Gemma4ForCausalLM"
@@ -37,10 +38,11 @@ def _architectures() -> set[str]:
 def describe(version: str, backend: str) -> Build:
     is_observable = offloading.is_observable() and any_connector.is_observable()
     tunable = AVAILABLE if is_observable else AVAILABLE - CONNECTOR_SETTINGS
+    tunable |= set(SERVER_FLAGS)
     return Build(
         version=version,
         backend=backend,
-        fronts=FRONTS,
+        fronts=FRONTS if surface.has_app() else ENGINE_FRONTS,
         presets=models.presets_among(_architectures()),
         settings=AVAILABLE,
         # On a device each drafter compiles kernels of its own, and we have never run one there.
@@ -73,6 +75,10 @@ def start(
             from conformance.drive.v1.pair import start_pair
 
             return start_pair(setup, base, options)
+        if setup.front == "http":
+            from conformance.drive.v1.http.adapter import HttpAdapter
+
+            return HttpAdapter(setup, base, options)
         return (AsyncAdapter if setup.front == "async" else SyncAdapter)(setup, base, options)
     except Exception:
         # Of another process's failure, vLLM tells this one only that there was one.

@@ -9,12 +9,13 @@ import pickle
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from functools import wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine.core import EngineCoreProc
 
+from conformance.drive.setup import Setup
 from conformance.drive.v1 import crash_file
 from conformance.drive.v1.emptying import Emptier
 from conformance.drive.v1.profile import driven_profile
@@ -35,6 +36,13 @@ CALL = "conformance_call"
 _run_engine_core = EngineCoreProc.run_engine_core
 
 
+class Arriving(NamedTuple):
+    """Among the events, on the http front: the core takes this request next."""
+
+    name: str
+    snapshot: Snapshot | None  # None if nothing has happened since the last
+
+
 def run_core(*args: Any, **kwargs: Any) -> None:
     """What the core's process runs, be it forked or spawned."""
     construct = EngineCoreProc.__init__
@@ -52,11 +60,11 @@ def run_core(*args: Any, **kwargs: Any) -> None:
 class _StepControl:
     def __init__(self, core: Any, new_scheduler: Callable[[], Any]) -> None:
         self._core, self._new_scheduler = core, new_scheduler
-        self._events: list[Event] = []
+        self._events: list[Any] = []
         self._before_failure: list[Event] = []
         self._probe: CoreProbe | None = None
         self._permit: Future[bytes] | None = None
-        self._halts_in_step = False
+        self._halts_in_step = self._runs_free = False
         self._step = core._process_engine_step
         core._process_engine_step = self._step_if_permitted
         # The earliest that a release looks at its inputs once the model has been set running.
@@ -69,10 +77,12 @@ class _StepControl:
         for method in ("run_busy_loop", "reset_prefix_cache", *pausing, *refusing, CALL):
             self._leave_word_from(method)
 
-    def attach(self, options: WorkerOptions, *for_profile: Any) -> Profile:
+    def attach(self, options: WorkerOptions, setup: Setup, *for_profile: Any) -> Profile:
+        if setup.front == "http":
+            watch(self._core, "_handle_client_request", before=self._mark_arrival)
         self._probe = CoreProbe(self._core, options, self._events)
         self._emptier = Emptier(self._core, self._new_scheduler, self._probe)
-        return driven_profile(self._core, *for_profile)
+        return driven_profile(self._core, setup, *for_profile)
 
     def reset(self) -> tuple[list[Event], Snapshot]:
         self._core._idle_state_callbacks.clear()
@@ -113,12 +123,26 @@ class _StepControl:
         self._permit, self._halts_in_step = Future(), halts
         return self._permit
 
+    def run_free_once_stopped(self) -> None:
+        """A core that shuts down answers no call of ours."""
+        self._runs_free = True
+
+    def _mark_arrival(self, kind: Any, request: Any) -> None:
+        if kind == EngineCoreRequestType.ADD:
+            assert self._probe
+            self._probe.scheduler.note_endings()
+            snapshot = self._probe.snapshot() if self._events else None
+            self._events.append(Arriving(request[0].request_id, snapshot))
+
     def _call(self, message: bytes) -> "bytes | Future[bytes]":
         method, arguments = pickle.loads(message)
         reply = getattr(self, method)(*arguments)
         return reply if isinstance(reply, Future) else pickle.dumps(reply)
 
     def _step_if_permitted(self, *args: object, **kwargs: object) -> None:
+        if self._runs_free and not self._core.is_running():
+            self._step(*args, **kwargs)
+            return
         if self._permit is None:
             self._await_input(lambda inputs: bool(inputs or self._deferred_inputs))
             return

@@ -10,7 +10,9 @@ from vllm.engine.protocol import StreamingInput
 from vllm.exceptions import VLLMValidationError
 
 from conformance.drive.v1 import grammars
+from conformance.drive.v1.awaits import HOLD, Hold
 from conformance.drive.v1.front import prompt_of
+from conformance.observation.calls import RENDER, SEND
 from conformance.observation.events import Received
 from conformance.observation.facts import DELTA
 from conformance.observation.tokens import Tokens
@@ -32,6 +34,7 @@ class Stream:
     ) -> None:
         self.add, self._engine = add, engine
         self.has_failed = False  # later releases raise a grammar's failure, and give no output
+        self.hold = Hold(SEND if add.held_at == SEND else RENDER * add.is_held, add.held_after)
         self._inputs: asyncio.Queue[Any] = asyncio.Queue()
         self._reads = asyncio.Event()
         if add.reads:
@@ -42,6 +45,10 @@ class Stream:
         ask = engine.encode if isinstance(given.params, PoolingParams) else engine.generate
         outputs = ask(prompt, given.params, add.id, **given.routing)
         self.task = asyncio.create_task(self._take(outputs, on_output))
+
+    @property
+    def reads(self) -> bool:
+        return self._reads.is_set()
 
     def append(self, tokens: Tokens, params: Any) -> None:
         self._inputs.put_nowait(StreamingInput(prompt_of(tokens, self.add, self._engine), params))
@@ -59,6 +66,7 @@ class Stream:
     async def _take(
         self, outputs: AsyncGenerator[Any, None], on_output: Callable[[Any], None]
     ) -> None:
+        HOLD.set(self.hold)
         # Asking for the first output is what sends the request, so every client gets that one.
         async with aclosing(outputs):
             try:

@@ -2,22 +2,28 @@
 
 import dataclasses
 import inspect
-import re
 import typing
 from collections.abc import Iterator
 from functools import cache
-from pathlib import Path
+from importlib import import_module
 from typing import Any
 
-import vllm
 from vllm import EngineArgs, PoolingParams, SamplingParams, inputs
 from vllm.config import CacheConfig, SchedulerConfig, VllmConfig
 from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.llm_engine import LLMEngine
 
-from conformance.drive.surface import Field, Names, Plain, Surface, sorted_out, values_to_draw
-from conformance.probes.names import is_released_cache_class
+from conformance.drive.surface import (
+    BodyFields,
+    Field,
+    Names,
+    Plain,
+    Surface,
+    sorted_out,
+    values_to_draw,
+)
+from conformance.probes.names import has, is_released_cache_class
 from conformance.probes.v1.caches import MODELLED
 from conformance.trace.surface import (
     CALLS,
@@ -30,7 +36,12 @@ from conformance.trace.surface import (
 )
 
 _OF_SCHEDULING = (SchedulerConfig, CacheConfig)
-_ROUTE = re.compile(r'@\w*(?:router|app)\.(?:get|post|put|delete|api_route)\(\s*"(/[^"]*)"')
+_OF_HTTP = "conformance.drive.v1.http.surface"  # older releases lack what it imports
+_OF_THE_APP = (
+    "entrypoints.launchers.app.build_app",
+    "entrypoints.launchers.api_server.app_state.init_app_state",
+    "entrypoints.cli.serve.make_arg_parser",
+)
 
 
 def _fields_of(config: Any) -> dict[str, Field]:
@@ -135,9 +146,17 @@ def _fields_by_standing(drawn: Plain) -> Names:
 
 
 def _routes() -> Names:
-    files = Path(vllm.__file__).with_name("entrypoints").rglob("*.py")
-    routes = {route for path in files for route in _ROUTE.findall(path.read_text("utf-8"))}
-    return sorted_out(routes, (), dict.fromkeys(routes, "a search does not go through HTTP"))
+    """None are read of a release that has no http front."""
+    return import_module(_OF_HTTP).routes() if has_app() else Names()
+
+
+def body_fields() -> BodyFields:
+    fields: BodyFields = import_module(_OF_HTTP).body_fields()
+    return fields
+
+
+def has_app() -> bool:
+    return all(map(has, _OF_THE_APP))
 
 
 def _caches() -> Names:

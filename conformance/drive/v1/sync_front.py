@@ -16,7 +16,7 @@ from conformance.drive.v1.either_front import V1Adapter
 from conformance.drive.v1.emptying import Emptier
 from conformance.drive.v1.profile import driven_profile
 from conformance.drive.v1.recipe import recipe_of
-from conformance.observation.events import Failed
+from conformance.observation.events import Admitted, Failed
 from conformance.observation.snapshot import Census, Snapshot
 from conformance.observation.tokens import Tokens
 from conformance.probes import request_tables
@@ -89,6 +89,8 @@ class SyncAdapter(V1Adapter):
                 params = self._params_for(op)
                 prompt = self._prompt_of(tokens, op)
                 self._engine.add_request(op.id, prompt, params, **self._adapters.routing_of(op))
+                if op.grammar:
+                    self._compiling[op.id] = [e.name for e in self.events if type(e) is Admitted]
             case Append():
                 name, add = self._sessions[op.id]
                 self._send_input(add.continued_by(op), tokens, name)

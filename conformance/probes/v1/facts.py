@@ -9,9 +9,9 @@ from conformance.observation.facts import (
     CUMULATIVE,
     DELTA,
     FINAL,
+    OPAQUE,
     Embeds,
     RequestFacts,
-    encoded,
 )
 
 OUTPUT_KINDS = {
@@ -19,8 +19,6 @@ OUTPUT_KINDS = {
     RequestOutputKind.DELTA: DELTA,
     RequestOutputKind.FINAL_ONLY: FINAL,
 }
-# The params of a request of whose answer nothing is known but its limit.
-OPAQUE = encoded({"unknown": True})
 NO_LIMIT = 1 << 40
 
 

@@ -17,7 +17,7 @@ from conformance.drive.adapter import Adapter
 from conformance.drive.recipe import Recipe
 from conformance.drive.served import Served, ServeLine
 from conformance.drive.setup import Build, Setup
-from conformance.drive.surface import Surface
+from conformance.drive.surface import BodyFields, Surface
 from conformance.errors import BadInput, EngineError, LeftUnfit, ResetRaised
 from conformance.observation.events import Observation
 from conformance.observation.profile import Profile
@@ -76,6 +76,9 @@ class EngineServer:
 
     def surface(self) -> Surface | None:
         return self._loader.surface()
+
+    def body_fields(self) -> BodyFields:
+        return self._loader.body_fields()
 
     def start(
         self, setup: Setup, probe: str | None, copies_at_once: bool, is_shown: bool

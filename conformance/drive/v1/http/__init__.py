@@ -1,0 +1,1 @@
+"""The http front: vLLM's own app over the async front, with no socket."""

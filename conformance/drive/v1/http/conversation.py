@@ -1,0 +1,114 @@
+"""A client of the server: it sends one add's request, and takes the response where it belongs."""
+
+import asyncio
+import json
+from typing import Any
+
+from conformance.drive.v1.awaits import HOLD, Hold
+from conformance.drive.v1.http.bodies import as_whole
+from conformance.drive.v1.http.connection import Connection
+from conformance.drive.v1.http.engine_calls import CLIENT, EngineCall, exchange_of
+from conformance.drive.v1.http.requests import Request
+from conformance.observation.clients import EVENTS, SIBLING, Conversed, Waiting, data_in
+from conformance.trace.routes import REQUEST_ROUTES
+
+
+class Conversation:
+    def __init__(self, app: Any, request: Request, is_valid: bool) -> None:
+        self.add, self._app, self._is_valid = request.add, app, is_valid
+        self.calls: list[EngineCall] = []
+        self.connections: list[Connection] = []
+        self.has_hung_up = False
+        self.hold = Hold(self.add.held_at, self.add.held_after)
+        self._reference: Connection | None = None
+        self._reads = asyncio.Event()
+        if self.add.reads:
+            self.read()
+        self.task = asyncio.create_task(self._converse(request))
+
+    @property
+    def reads(self) -> bool:
+        return self._reads.is_set()
+
+    @property
+    def standing(self) -> Waiting:
+        calls = tuple(call.id for call in self.calls if call.is_sent)
+        return Waiting(calls, not self.reads, self.hold.at * self.hold.is_waiting)
+
+    @property
+    def is_over(self) -> bool:
+        """With nothing that it could be waiting for, it is over too, and has no answer."""
+        if self.has_hung_up or self.task.done():
+            return True
+        is_running = any(call.is_open for call in self.calls)
+        return self.reads and not (is_running or self.hold.is_waiting)
+
+    def read(self) -> None:
+        self._reads.set()
+
+    def hang_up(self) -> None:
+        self.has_hung_up = True
+        self.task.cancel()
+        for connection in self.connections:
+            connection.hang_up()
+        # A handler that waits for room in its socket wakes.
+        self.read()
+
+    def outcome(self, is_parsed: bool) -> Conversed:
+        own = tuple(exchange_of(each) for each in self.connections if each is not self._reference)
+        reference = exchange_of(self._reference) if self._reference else None
+        return Conversed(self.add.id, own, reference, self.has_hung_up, self._is_valid, is_parsed)
+
+    def _post(self, path: str, body: dict[str, Any]) -> Connection:
+        add, number = self.add, len(self.connections)
+        name = add.request_id or (f"{add.id}{SIBLING}{number}" if number else add.id)
+        self.connections.append(Connection(self._app, path, body, self._reads, request_id=name))
+        return self.connections[-1]
+
+    async def _converse(self, request: Request) -> None:
+        HOLD.set(self.hold)
+        CLIENT.set(self)
+        route, first = REQUEST_ROUTES[request.path], self._post(request.path, request.body)
+        if self.add.twice:
+            self._reference = self._post(route.like or request.path, as_whole(request.body))
+        if (await first.closed()).status == 200 and route.then:
+            await self._take_on(request.body, first.json(), *route.then)
+        if self._reference:
+            await self._reference.closed()
+
+    async def _take_on(self, asked: Any, rendered: Any, path: str, derender: str = "") -> None:
+        if "count" in rendered:
+            await self._post(path, {"model": asked["model"], "tokens": rendered["tokens"]}).closed()
+            return
+        is_chat = isinstance(rendered, dict)
+        tokens_in = rendered if is_chat else rendered[0]
+        generated = await self._post(path, tokens_in).closed()
+        if generated.status != 200 or not derender:
+            return
+        prompt = tokens_in["token_ids"]
+        body = {"model": asked["model"], "chat_request" if is_chat else "completion_request": asked}
+        if generated.media_type == EVENTS:
+            body |= {"stream": True, "prompt_token_ids": prompt, "prompt_tokens": len(prompt)}
+            await self._derender_stream(derender, body, bytes(generated.body))
+            return
+        whole = {"prompt_token_ids": prompt, "prompt_tokens": len(prompt)}
+        if is_chat:
+            body |= {"generate_response": generated.json(), **whole}
+        else:
+            body |= {"generate_responses": [generated.json()]}
+            body |= {key: [value] for key, value in whole.items()}
+        await self._post(derender, body).closed()
+
+    async def _derender_stream(self, path: str, body: dict[str, Any], stream: bytes) -> None:
+        """Each choice has a state of its own."""
+        states: dict[int | None, object] = {}
+        for chunk in map(json.loads, (each for each in data_in(stream) if each != "[DONE]")):
+            if "error" in chunk:
+                return
+            for choice in chunk["choices"] or [None]:
+                index, alone = choice and choice["index"], [choice] if choice else []
+                more = {"generate_chunk": chunk | {"choices": alone}}
+                more["stream_state"] = states.get(index)
+                if (reply := await self._post(path, body | more).closed()).status != 200:
+                    return
+                states[index] = reply.json()["stream_state"]

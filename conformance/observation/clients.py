@@ -1,0 +1,89 @@
+"""What the clients of a front end are waiting for, and what those of a server were told."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from conformance.observation.tokens import Tokens
+
+if TYPE_CHECKING:
+    from conformance.observation.events import Failed
+
+# Between a client's ID and the number of a later call that its request makes to the engine.
+SIBLING = "~"
+EVENTS, JSON = "text/event-stream", "application/json"
+
+
+class Waiting(NamedTuple):
+    """A client that is connected to the server, or whose request is held."""
+
+    calls: tuple[str, ...] = ()  # that it has made to the engine so far
+    is_unread: bool = False
+    held_at: str = ""
+
+
+class Clients(NamedTuple):
+    """All that wait, whenever that has changed."""
+
+    waiting: Mapping[str, Waiting]
+
+
+class Dropped(NamedTuple):
+    """The server has stopped taking a call's outputs, so the engine is to abort it."""
+
+    id: str
+
+
+class Sample(NamedTuple):
+    """One child's whole answer, as the engine gave it to the server."""
+
+    tokens: Tokens = ()
+    text: str = ""
+    reason: str | None = None
+
+
+class Generation(NamedTuple):
+    """One call that the server made to the engine."""
+
+    prompt: Tokens
+    fields: Mapping[str, object]  # some that it was given, under the names that clients use
+    samples: tuple[Sample, ...]
+    cached: int | None
+    is_open: bool
+    has_failed: bool  # for a reason that another check has seen, or that the trace gave
+
+
+class Exchange(NamedTuple):
+    """One HTTP request, and as much of its response as has come."""
+
+    route: str
+    sent: Mapping[str, Any]
+    status: int | None
+    media_type: str
+    body: bytes
+    is_complete: bool
+    is_handled: bool  # its handler has returned
+    raised: "Failed | None"  # the first exception that the server logged or turned into a response
+    generations: tuple[Generation, ...]
+
+
+class Conversed(NamedTuple):
+    """A client has no more to wait for: it was answered, has hung up, or never will be answered."""
+
+    id: str
+    exchanges: tuple[Exchange, ...]
+    reference: Exchange | None  # the same request, sent for a whole answer
+    has_hung_up: bool
+    is_valid: bool  # so no refusal is right. A request that may be invalid is not
+    is_parsed: bool  # the server looks for reasoning and tool calls in an answer
+
+
+class Load(NamedTuple):
+    """What `/load` says while no request is being handled."""
+
+    requests: int
+
+
+def data_in(stream: bytes) -> list[str]:
+    """Of each server-sent event."""
+    lines = (line for line in stream.split(b"\n") if line.startswith(b"data:"))
+    return [line.removeprefix(b"data:").strip().decode() for line in lines]
