@@ -24,6 +24,7 @@ class Reply:
     # Each has what it has of: text, reasoning, calls, token_ids, logprobs and finish_reason.
     choices: dict[int, dict[str, Any]] = field(default_factory=dict)
     usage: dict[str, int] = field(default_factory=dict)  # prompt, completion, total, cached, ...
+    has_items: bool = False  # in place of choices, as a response or Anthropic's message has
     error: int | None = None  # the status, which a stream can give only in an event
 
 
@@ -189,7 +190,7 @@ def _of_items(whole: dict[str, Any]) -> Reply:
         "finish_reason": _REASONS.get(reason, reason),
         "stop_reason": whole.get("stop_sequence"),
     }
-    return Reply({0: said}, _usage(whole.get("usage") or {}))
+    return Reply({0: said}, _usage(whole.get("usage") or {}), has_items=True)
 
 
 def _of_message(events: list[dict[str, Any]]) -> Reply:

@@ -155,6 +155,7 @@ class Request:
     on_worker: bool = False  # the worker has ever seen it
     preemptions: int = 0
     preempted_in: int = -1  # the decisions begun by then
+    arrival: float = 0.0
     place: int = 0  # among all admissions, of its latest
     first_hit: int | None = None  # in tokens, where its first admission began
     reached: int = 0  # the furthest token computed since it was last admitted

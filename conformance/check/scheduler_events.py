@@ -26,6 +26,7 @@ from conformance.observation.events import (
     Released,
     Sampled,
 )
+from conformance.observation.profile import Feature
 
 
 def _admitted(ledger: Ledger, event: Admitted) -> None:
@@ -34,6 +35,9 @@ def _admitted(ledger: Ledger, event: Admitted) -> None:
     label = f"{call.label}/{len(call.requests)}" if call.facts.n > 1 else call.label
     request = ledger.latest_request[event.name] = Request(event.name, label, call, ledger.decisions)
     call.requests += (request,)
+    if Feature.STREAMS in ledger.profile.features:
+        # A request may be overtaken while it is rendered.
+        request.arrival = event.arrival
     if ledger.shadow:
         ledger.shadow.admit(event.name, call.facts)
     if call.facts.images:

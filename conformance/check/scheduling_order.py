@@ -175,10 +175,13 @@ class SchedulingOrder:
     def _running(self) -> Iterable[Request]:
         return chain(self._in_phase[Phase.DECODE], self._in_phase[Phase.PREFILL])
 
-    def _seniority(self, request: Request) -> tuple[int, int]:
+    def _seniority(self, request: Request) -> tuple[float, ...]:
         """The greatest is the first to go."""
         call = request.call
-        return (call.facts.priority, call.number) if self._by_priority else (0, request.place)
+        if not self._by_priority:
+            return (request.place,)
+        # The prompts of one HTTP request arrive together, and vLLM may take them in any order.
+        return call.facts.priority, request.arrival or call.number
 
     def _waits_plainly(self, request: Request, decision: int) -> bool:
         """vLLM steps over others on purpose, and over one whose last output is still to come."""

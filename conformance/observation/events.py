@@ -25,6 +25,7 @@ class Admitted(NamedTuple):
 
     name: str
     image_keys: tuple[str, ...] = ()  # what vLLM knows each of its images by
+    arrival: float = 0.0  # the time that the front end gave it, which may be long before
 
 
 class Ended(NamedTuple):

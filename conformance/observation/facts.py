@@ -78,7 +78,7 @@ class RequestFacts(NamedTuple):
     resumable: bool = False
     reads: bool = True  # its outputs, as they come
     hangs_up: bool = False  # before the add has returned
-    is_held: bool = False  # on its way to the core, so its first outputs may wait for it
+    is_held: bool = False  # on its way, so outputs may wait for it
     shares_id: bool = False  # vLLM's statistics may have another request under the same ID
     salt: int = 0
     adapter: int = 0

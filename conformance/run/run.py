@@ -446,7 +446,8 @@ class Run:
         shared: Tokens = ()
         if add.prefix:
             of, length = add.prefix.of, add.prefix.tokens
-            if call := self.ledger.latest_call.get(of):
+            # One that began as a told prompt does would be told too.
+            if (call := self.ledger.latest_call.get(of)) and not self.adds[call].says:
                 shared = call.prompt + (call.outputs[0].tokens if 0 in call.outputs else ())
             shared = shared[:length] + tokens_of(of, length)[len(shared) :]
         prompt = shared + add.own_tokens()[len(shared) :]

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from random import Random
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from conformance.drive.surface import BodyFields, Values
 from conformance.observation.calls import HOLDS
@@ -77,12 +77,14 @@ def as_sent(add: Add, sending: Sending, random: Random, profile: Profile) -> Add
     if route.takes_prompts and not route.then and random.random() < 0.5:
         more = tuple(random.choices((1, 2, 3, prompt, prompt, limit + 1), k=random.randint(1, 2)))
     outputs = FINAL if random.random() < 0.3 else CUMULATIVE
-    plain: dict[str, Any] = {name: getattr(add, name) for name in ("priority", "salt", "adapter")}
     sent = Add(
         add.id,
         add.prompt,
         max(1, answer),
         n=min(2, profile.max_num_seqs) if random.random() < 0.2 else add.n,
+        priority=add.priority,
+        salt=add.salt,
+        adapter=add.adapter * route.takes_adapters,
         prefix=add.prefix,
         reads=add.reads and random.random() > 0.08,
         outputs=outputs,
@@ -95,7 +97,6 @@ def as_sent(add: Add, sending: Sending, random: Random, profile: Profile) -> Add
         says=says,
         request_id="shared" if random.random() < 0.1 else "",
         twice=bool(route.like or (route.streams and outputs != FINAL)) and random.random() < 0.8,
-        **plain,
     )
     return sent.with_prompt(max(1, prompt))
 

@@ -16,6 +16,7 @@ class Route(NamedTuple):
     streams: bool = False
     takes_prompts: bool = False  # several
     takes_images: bool = False
+    takes_adapters: bool = True
     pools: bool = False
     like: str = ""  # the route that gives the same answer in one request
     then: tuple[str, ...] = ()  # those to which a client takes its response

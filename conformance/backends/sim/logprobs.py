@@ -1,12 +1,14 @@
 """Made-up logprobs, in the shapes that the real runner sends. Each follows from its token."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy
 import torch
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors
+
+_UNLIKELY = -9.0
 
 
 def _logprobs_of(tokens: Any) -> Any:
@@ -18,13 +20,20 @@ def _rows(tokens: Sequence[int], likeliest: int) -> tuple[Any, Any, Any]:
     ranks = numpy.array([0, *range(likeliest)])
     own = numpy.array(tokens, dtype=numpy.int32).reshape(-1, 1)
     logprobs = (_logprobs_of(own) - ranks).astype(numpy.float32)
-    return (own + ranks) % 256, logprobs, numpy.ones(len(tokens), dtype=numpy.int32)
+    return ((own + ranks) % 256).astype(numpy.int32), logprobs, numpy.ones(len(tokens), dtype=numpy.int32)
 
 
-def of_sampled(sampled: Sequence[Sequence[int]], likeliest: int) -> Any:
-    """If one request of a batch asks for them, all have rows."""
-    tokens = [token for each in sampled for token in each]
-    return LogprobsLists(*_rows(tokens, likeliest), list(accumulate(map(len, sampled), initial=0)))
+def of_sampled(sampled: Sequence[Sequence[int]], likeliest: int, named: Sequence[Any]) -> Any:
+    """If one request of a batch asks for them, all have rows. Each may name tokens of its own."""
+    tokens, logprobs, ranks = _rows([token for each in sampled for token in each], likeliest)
+    starts = list(accumulate(map(len, sampled), initial=0))
+    for (start, end), own in zip(pairwise(starts), named, strict=True):
+        if own:
+            rows, columns = slice(start, end), slice(1, 1 + len(own))
+            tokens[rows, columns] = own
+            is_sampled = tokens[rows, columns] == tokens[rows, :1]
+            logprobs[rows, columns] = numpy.where(is_sampled, logprobs[rows, :1], _UNLIKELY)
+    return LogprobsLists(tokens, logprobs, ranks, starts)
 
 
 def of_prompt(scored: Sequence[int], likeliest: int) -> Any:

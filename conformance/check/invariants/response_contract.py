@@ -71,8 +71,9 @@ def _faults_of(client: Conversed, is_ending: bool) -> Iterator[tuple[Exchange, F
     groups = [*([each] for each in every if each.route != last.route or each is client.reference)]
     read: dict[int, Reply] = {}
     for group in (*groups, chunks):
+        each = group[-1]
         try:
-            read[id(each := group[-1])] = reply = replies.read(group)
+            read[id(each)] = reply = replies.read(group)
         except Malformed as error:
             yield each, ("malformed", str(error), "")
             return
@@ -91,9 +92,10 @@ def _raised(exchange: Exchange) -> tuple[str, str]:
 def _of_ending(exchange: Exchange, has_hung_up: bool) -> Iterator[Fault]:
     when = "a hang-up" if has_hung_up else "its response"
     has_failed = any(each.has_failed for each in exchange.generations)
+    is_refusal = has_hung_up and exchange.raised and exchange.raised.is_deliberate
     if not (exchange.is_complete or has_hung_up or exchange.is_handled):
         yield "never-ended", "the engine is done, and the response does not end", ""
-    elif not exchange.is_complete and exchange.raised and not has_failed:
+    elif not (exchange.is_complete or has_failed or is_refusal) and exchange.raised:
         error, message = _raised(exchange)
         yield "server-error", f"{'after a hang-up' if has_hung_up else 'cut off'}, {error}", message
     elif not (exchange.is_complete or has_hung_up or has_failed):
@@ -123,7 +125,7 @@ def _of_reply(exchange: Exchange, reply: Reply, client: Conversed) -> Iterator[F
         return
     for generation in generations:
         yield from _of_request(sent | sent.get("sampling_params", {}), generation)
-    if any(not said["finish_reason"] for said in reply.choices.values()):
+    if not reply.has_items and any(not said["finish_reason"] for said in reply.choices.values()):
         yield "wrong-ending", "a choice never ends", ""
     if not generations or sent.get("use_beam_search"):
         return
@@ -137,7 +139,7 @@ def _of_reply(exchange: Exchange, reply: Reply, client: Conversed) -> Iterator[F
             )
             return
         for number, sample in enumerate(samples):
-            yield from _of_choice(sent, reply.choices[number], sample, client.is_parsed)
+            yield from _of_choice(sent, reply, reply.choices[number], sample, client.is_parsed)
     yield from _of_usage(sent, reply, generations, samples)
 
 
@@ -157,12 +159,11 @@ def _is_echo_alone(sent: Any) -> bool:
     return bool(sent.get("echo")) and sent.get("max_tokens") == 0
 
 
-def _of_choice(sent: Any, said: Any, sample: Sample, is_parsed: bool) -> Iterator[Fault]:
+def _of_choice(sent: Any, reply: Reply, said: Any, sample: Sample, is_parsed: bool) -> Iterator[Fault]:
     reason, has_calls = said["finish_reason"], bool(said.get("calls"))
     rights = {sample.reason, "tool_calls" if has_calls and sample.reason == "stop" else None}
-    # These two dialects have no word for the engine's other reasons.
-    has_few_words = "calls" in said and "token_ids" not in said and "stop_reason" in said
-    if reason not in rights and (sample.reason in ("stop", "length") or not has_few_words):
+    # Those dialects have no word for the engine's other reasons.
+    if reason not in rights and (sample.reason in ("stop", "length") or not reply.has_items):
         yield "wrong-ending", f"{reason} where the engine gave {sample.reason}", ""
     if _is_echo_alone(sent):
         return
@@ -240,8 +241,9 @@ def _of_difference(client: Conversed, reply: Reply, whole: Reply) -> Iterator[Fa
                     f"{_part(key, ours, right)} not as in the whole answer",
                     f"{ours!r:.200} for {right!r:.200}",
                 )
-    for name in sorted(reply.usage.keys() & whole.usage.keys() - {"cached"}) if has_text else ():
-        if reply.usage[name] != whole.usage[name]:
+    is_as_told = all(list(each.tokens) == told_in(own[0].prompt) for each in samples)
+    for name in ("prompt", "completion", *["reasoning"] * is_as_told) if has_text else ():
+        if reply.usage.get(name, whole.usage.get(name)) != whole.usage.get(name, reply.usage.get(name)):
             yield (
                 "differs",
                 f"{name} tokens not as in the whole answer",

@@ -33,6 +33,7 @@ from conformance.trace.ops import FailCopy, Transfer
 from conformance.trace.surface import CALLS
 
 CALL = "conformance_call"
+_STEPS_TO_DRAIN = 500  # they stand for `shutdown_timeout`, after which the launcher kills the core
 _run_engine_core = EngineCoreProc.run_engine_core
 
 
@@ -64,7 +65,8 @@ class _StepControl:
         self._before_failure: list[Event] = []
         self._probe: CoreProbe | None = None
         self._permit: Future[bytes] | None = None
-        self._halts_in_step = self._runs_free = False
+        self._halts_in_step = False
+        self._last_steps: int | None = None
         self._step = core._process_engine_step
         core._process_engine_step = self._step_if_permitted
         # The earliest that a release looks at its inputs once the model has been set running.
@@ -125,7 +127,7 @@ class _StepControl:
 
     def run_free_once_stopped(self) -> None:
         """A core that shuts down answers no call of ours."""
-        self._runs_free = True
+        self._last_steps = _STEPS_TO_DRAIN
 
     def _mark_arrival(self, kind: Any, request: Any) -> None:
         if kind == EngineCoreRequestType.ADD:
@@ -140,7 +142,10 @@ class _StepControl:
         return reply if isinstance(reply, Future) else pickle.dumps(reply)
 
     def _step_if_permitted(self, *args: object, **kwargs: object) -> None:
-        if self._runs_free and not self._core.is_running():
+        if self._last_steps is not None and not self._core.is_running():
+            self._last_steps -= 1
+            if not self._last_steps:
+                raise SystemExit
             self._step(*args, **kwargs)
             return
         if self._permit is None:

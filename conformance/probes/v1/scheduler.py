@@ -83,7 +83,7 @@ class SchedulerProbe:
         else:
             self._live.setdefault(name, []).append(request)
             images = tuple([each.identifier for each in request.mm_features])
-            self._emit(Admitted(name, images))
+            self._emit(Admitted(name, images, request.arrival_time))
 
     def _deciding(self) -> None:
         if self._may_have_ended or self._was_asked_to_finish:

@@ -7,6 +7,8 @@ import os
 import uuid
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from copy import deepcopy
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -83,6 +85,9 @@ class Server:
         anyio.to_thread.run_sync = _in_loop
         self.arguments = _arguments(setup, engine.vllm_config)
         self.app = build_app(self.arguments, tasks, engine.model_config)
+        # Each part of the state would read the model's files again, for each example.
+        defaults = engine.model_config.try_get_generation_config()
+        vars(engine.model_config)["try_get_generation_config"] = partial(deepcopy, defaults)
         self.paths = paths_of(self.app)
         handlers = self.app.exception_handlers
         handlers.update({kind: _noting(handler, note) for kind, handler in handlers.items()})

@@ -101,12 +101,12 @@ class Conversation:
 
     async def _derender_stream(self, path: str, body: dict[str, Any], stream: bytes) -> None:
         """Each choice has a state of its own."""
-        states: dict[int | None, object] = {}
+        states: dict[int, object] = {}
         for chunk in map(json.loads, (each for each in data_in(stream) if each != "[DONE]")):
             if "error" in chunk:
                 return
             for choice in chunk["choices"] or [None]:
-                index, alone = choice and choice["index"], [choice] if choice else []
+                index, alone = (choice["index"], [choice]) if choice else (0, [])
                 more = {"generate_chunk": chunk | {"choices": alone}}
                 more["stream_state"] = states.get(index)
                 if (reply := await self._post(path, body | more).closed()).status != 200:

@@ -57,7 +57,7 @@ def cut(whole: Observation, before: Snapshot) -> Observation:
     snapshots += [whole.snapshot] * (len(parts) - len(snapshots))
     called = parts[0][0]
     if len(parts) > 1 and called == Called(Serve()) and is_silent(parts[0]):
-        parts[1] += parts[0][1:]
+        parts[1][1:1] = parts[0][1:]
         del parts[0], snapshots[0]
     *earlier, last = map(Observation, map(tuple, parts), snapshots)
     return last._replace(earlier=tuple(earlier))
