@@ -25,7 +25,7 @@ from conformance.observation.calls import (
     Transfer,
     Wait,
 )
-from conformance.observation.clients import Clients, Conversed, Dropped, Load
+from conformance.observation.clients import Clients, Conversed, Dropped, Load, Sent
 from conformance.observation.events import (
     Called,
     Failed,
@@ -192,6 +192,10 @@ def _clients(ledger: Ledger, event: Clients) -> None:
     ledger.clients = event.waiting
 
 
+def _sent(ledger: Ledger, event: Sent) -> None:
+    ledger.last.sent = event
+
+
 def _dropped(ledger: Ledger, event: Dropped) -> None:
     last = ledger.last
     if last.call and last.call.facts.id == event.id:
@@ -218,6 +222,7 @@ HANDLERS: dict[type, Callable[[Ledger, Any], None]] = {
     Output: _output,
     Received: _received,
     Clients: _clients,
+    Sent: _sent,
     Dropped: _dropped,
     Conversed: _conversed,
     Load: _load,

@@ -50,7 +50,9 @@ def _read(exchanges: Sequence[Exchange]) -> Reply:
         return (_of_items if is_typed else _of_choices)(whole)
     data = data_in(last.body)
     events = [_json(each) for each in data if each != _DONE]
-    for error in filter(None, map(_error_in, events)):
+    # Some dialects give an error no number.
+    unnumbered = 400 if last.raised and last.raised.is_deliberate else 500
+    for error in filter(None, (_error_in(each, unnumbered) for each in events)):
         return Reply(error=error)
     if events and "type" in events[0]:
         return _of_response(events) if "sequence_number" in events[0] else _of_message(events)
@@ -66,12 +68,12 @@ def _json(text: bytes | str) -> Any:
         raise Malformed("it is not JSON") from None
 
 
-def _error_in(event: dict[str, Any]) -> int | None:
+def _error_in(event: dict[str, Any], unnumbered: int) -> int | None:
     error = event.get("error") or (event.get("response") or {}).get("error")
     if not error and event.get("type") not in ("error", "response.failed"):
         return None
     code = (error or event).get("code")
-    return code if isinstance(code, int) else 500
+    return code if isinstance(code, int) else unnumbered
 
 
 def _join(whole: dict[str, Any], part: dict[str, Any]) -> None:

@@ -18,7 +18,7 @@ from conformance.observation.calls import (
     ResetPrefixCache,
     Step,
 )
-from conformance.observation.clients import Conversed
+from conformance.observation.clients import Conversed, Sent
 from conformance.observation.events import (
     Counted,
     Event,
@@ -110,6 +110,7 @@ class Transition:
     completions: tuple[Completion, ...] = ()
     untold_ranks: tuple[tuple[str, int], ...] = ()  # of a name that others got
     received: tuple[Received, ...] = ()
+    sent: Sent | None = None
     conversed: tuple[Conversed, ...] = ()
     load = 0  # the requests that a server at rest says it has
     strays: tuple[Output, ...] = ()

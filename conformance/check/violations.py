@@ -26,7 +26,12 @@ class Violation:
     @property
     def spoils_the_run(self) -> bool:
         """Whether what comes after it could be its aftermath."""
-        return self.severity == "error" and self.signature.invariant != "accounting"
+        invariant, kind, _ = self.signature
+        is_of_words = invariant == "response-contract" and kind not in (
+            "not-aborted",
+            "never-ended",
+        )
+        return self.severity == "error" and invariant != "accounting" and not is_of_words
 
 
 class ViolationFilter:

@@ -11,7 +11,7 @@ from conformance.errors import BadInput
 from conformance.export import bug_report, drafts
 from conformance.export.case import Case
 from conformance.export.patch import patch_for
-from conformance.export.trial import first_to_fail
+from conformance.export.trial import against_a_server, first_to_fail
 from conformance.findings.results import Finding, Replay
 from conformance.printable import printable
 from conformance.releases import choice
@@ -33,7 +33,8 @@ def run(options: Namespace) -> int:
     prefix = "test" if options.pytest else "repro"
     script = options.out / f"{prefix}_{re.sub(r'[^A-Za-z0-9]+', '_', path.stem)[:100]}.py"
     report = script.with_suffix(".md")
-    protected = () if options.force else (script, report)
+    for_server = script.with_name(script.name.replace(prefix, "serve", 1))
+    protected = () if options.force else (script, report, for_server)
     for file in protected:
         drafts.refuse_if_edited(file)
 
@@ -53,11 +54,17 @@ def run(options: Namespace) -> int:
         # On another release a fix may apply, and not work.
         built = engine.build.version
         cure = fix.edits if fix and built in VERSIONS and in_range(built, fix.tested_on) else ()
-        written = first_to_fail(engine, case, script.name, options.pytest, cure)
+        served = None if options.pytest else against_a_server(engine, case, for_server.name)
+        if served and served.has_failed and finding.trace.front == "http":
+            written, served = served, None
+        else:
+            written = first_to_fail(engine, case, script.name, options.pytest, cure)
 
     for file in protected:
         drafts.refuse_if_edited(file)
     drafts.write(script, written.source)
+    if served:
+        drafts.write(for_server, served.source)
     drafts.write(report, bug_report.draft(finding, done.result, script.name, patch))
     version, is_warning = release.as_flag if release else None, not finding.fails(strict=False)
     exec_flags = wording.replay_flags(version, done.result.backend, (), strict=is_warning)
@@ -67,6 +74,7 @@ def run(options: Namespace) -> int:
         *wording.history(finding),
         f"{'Test' if options.pytest else 'Script'}: {script}",
         f"It {written.form}.",
+        *([f"Against a stock `vllm serve`: {for_server}", f"  {served.says}"] if served else ()),
         f"Draft report, not posted: {report}",
         f"Run: {wording.replay_command(script, exec_flags, 'exec')}",
     ]

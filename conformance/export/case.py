@@ -67,7 +67,7 @@ class Case(NamedTuple):
         settings = trace.engine
         return all(map(scenario.has_call, trace.ops)) and not (
             any(name.endswith("parallel_size") and settings[name] != 1 for name in settings)
-            or (trace.front == "async" and not self.is_v0)
+            or (trace.front != "sync" and not self.is_v0)
             or trace.model in PRESETS_WITH_IMAGES
             or connector_in(settings) == SCRIPTED_CONNECTOR
             or is_paired(settings)

@@ -27,24 +27,24 @@ def client_pieces(given: dict[str, object]) -> list[Piece]:
 def short_scripts(case: Case) -> Iterator[str]:
     if not case.fits_a_client:
         return
+    engine = "V0" if case.is_v0 else "V1"
+    how = f"It is for the {engine} engine. With no GPU, run it with `vllm-conformance exec`."
     calls = scenario.for_client(case.finding.trace.ops, case.profile)
     steps = Piece(f"def scenario(run):\n{indent(calls.code or 'pass', '    ')}", calls.imports)
     for check in checks_for(case.finding.signature, case.profile, case.is_v0):
         checking, given = case.checked_by(check)
         pieces = [steps, checking, *client_pieces(given), part("script_main", given)]
-        yield _laid_out(case, assemble(pieces, given))
+        yield laid_out(case.header, how, assemble(pieces, given))
 
 
-def _laid_out(case: Case, assembly: Assembly) -> str:
-    engine = "V0" if case.is_v0 else "V1"
-    how = f"It is for the {engine} engine. With no GPU, run it with `vllm-conformance exec`."
+def laid_out(header: dict[str, str], how: str, assembly: Assembly) -> str:
     imports = indent("\n".join(assembly.other_imports), "    ")
     sections = (
         OPENING.format(how),
         "from __future__ import annotations",
         "\n".join(assembly.standard_imports),
         f"try:\n{imports}\n{_IF_NOT_IMPORTED}",
-        "\n".join([assigned(VARIABLE, case.header), *assembly.constants]),
+        "\n".join([assigned(VARIABLE, header), *assembly.constants]),
         f"\n{assembly.code}\n",
     )
     return "\n\n".join(sections)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from conformance.drive.setup import Setup
 from conformance.errors import BadInput
 from conformance.export.case import Case
+from conformance.export.serve_script import serve_script
 from conformance.export.short_script import short_scripts
 from conformance.export.unit_test import MOST_LINES, engine_tests, scheduler_tests
 from conformance.export.whole_script import whole_script
@@ -16,9 +17,11 @@ from conformance.patching.edits import Edit
 from conformance.process.supervisor.script import ScriptRun, run_script
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.process.wire import FAILED
+from conformance.triage.impact import as_served, requests_showing
 
 OF_A_SCHEDULER = "drives a scheduler alone, and needs no GPU"
 OF_AN_ENGINE = "starts an engine, and needs a GPU or `exec`"
+OF_A_SERVER = "starts a stock `vllm serve`, and needs a GPU or `exec`"
 WHOLE = "carries our harness, since no short script shows this finding"
 _RAISED_BY_VLLM = r"FAIL: (\w+ in \w+):"
 
@@ -27,6 +30,10 @@ class Written(NamedTuple):
     form: str
     source: str
     says: str
+
+    @property
+    def has_failed(self) -> bool:
+        return self.says.startswith("FAIL")
 
 
 def _scripts(case: Case) -> Iterator[tuple[str, str]]:
@@ -47,6 +54,15 @@ def run_source(engine: SupervisedEngine, name: str, source: str) -> ScriptRun:
         Path(folder, name).write_text(source, encoding="utf-8")
         trial = run_script(engine, Path(folder, name))
     return trial._replace(output=trial.output.replace(f"{folder}/", ""))
+
+
+def against_a_server(engine: SupervisedEngine, case: Case, name: str) -> Written | None:
+    """None unless a client can cause it, and could see it. It is kept however seldom it shows."""
+    served = as_served(case.finding.trace)
+    sent = requests_showing(engine, served, case.finding.signature)
+    if not (source := sent and serve_script(case, served, sent)):
+        return None
+    return Written(OF_A_SERVER, source, run_source(engine, name, source).last_line)
 
 
 def _fails_fixed(engine: SupervisedEngine, fix: tuple[Edit, ...], name: str, source: str) -> bool:

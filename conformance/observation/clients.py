@@ -27,6 +27,13 @@ class Clients(NamedTuple):
     waiting: Mapping[str, Waiting]
 
 
+class Sent(NamedTuple):
+    """The request that an add has become."""
+
+    route: str
+    body: Mapping[str, Any]
+
+
 class Dropped(NamedTuple):
     """The server has stopped taking a call's outputs, so the engine is to abort it."""
 

@@ -8,7 +8,7 @@ from enum import IntEnum
 from typing import Literal, NamedTuple
 
 from conformance.observation.calls import EngineCall
-from conformance.observation.clients import Clients, Conversed, Dropped, Load
+from conformance.observation.clients import Clients, Conversed, Dropped, Load, Sent
 from conformance.observation.snapshot import Snapshot, Units
 from conformance.observation.tokens import Tokens
 
@@ -395,6 +395,7 @@ Event = (
     | Output
     | Received
     | Clients
+    | Sent
     | Dropped
     | Conversed
     | Load
@@ -409,7 +410,7 @@ Event = (
 
 def is_silent(events: Iterable[Event]) -> bool:
     """Whether nothing happened to a request or a pool. A refusal too is counted and shown."""
-    silent = (Called, Failed, Counted, Logged, Shown, Clients, Conversed, Load)
+    silent = (Called, Failed, Counted, Logged, Shown, Clients, Sent, Conversed, Load)
     return all(type(each) in silent for each in events)
 
 

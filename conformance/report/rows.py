@@ -75,7 +75,15 @@ def _operation(row: Row) -> str:
                 "skips the prefix cache" * op.skips_cache,
                 "hits reported as cache events" * op.reports_hits,
                 f"{op.outputs} outputs" * (op.outputs != CUMULATIVE),
-                *(f"{name}={value}" for name, value in decoded(op.params).items()),
+                f"held at its {op.held_at}" * op.is_held,
+                f"after {op.held_after} that pass" * bool(op.held_after),
+                f"to {op.route}" * bool(op.route),
+                *(f"another prompt of {length}" for length in op.more_prompts),
+                "as text" * op.as_text,
+                f"the model says {op.says!r}" * bool(op.says),
+                f"request ID {op.request_id}" * op.shares_id,
+                "again for a whole answer" * op.twice,
+                *(f"{k}={v}" for k, v in (*decoded(op.params).items(), *decoded(op.body).items())),
             ]
             text = f"add {op.id} ({', '.join(filter(None, traits))})"
         case Step():
@@ -85,6 +93,7 @@ def _operation(row: Row) -> str:
             }.get(row.sort, "step") + ", outputs held" * op.hold
         case Abort():
             text = f"{'hang up on' if op.hang_up else 'abort'} {op.id}" + " in a step" * op.mid_step
+            text += ", and the abort's send waits" * op.slow_send
         case Append():
             limit = f", max {op.max_tokens}" if op.max_tokens else ""
             text = f"append to {op.id} ({counted(op.prompt, 'token')}{limit})"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from conformance.check.invariants import output_isolation, returns_to_rest
 from conformance.errors import BadInput, Unsupported
+from conformance.observation.clients import Sent
 from conformance.observation.snapshot import Census
 from conformance.run.fatal_calls import Hazards, Situation
 from conformance.run.line_tracer import Line, LineTracer
@@ -135,3 +136,7 @@ def held(run: Run) -> list[tuple[str, int, int]]:
 
 def comparable(run: Run) -> list[LoneRun]:
     return list(map(run.lone_run, output_isolation.comparable(run.ledger, len(run.ledger.calls))))
+
+
+def sent(run: Run) -> list[Sent]:
+    return run.sent

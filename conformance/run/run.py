@@ -23,7 +23,7 @@ from conformance.drive.engine import Engine
 from conformance.errors import BadInput, Unsupported
 from conformance.findings.timeline import Row
 from conformance.observation.calls import KEEP, SEND, AddRequest
-from conformance.observation.clients import SIBLING
+from conformance.observation.clients import SIBLING, Sent
 from conformance.observation.events import Observation, Output
 from conformance.observation.facts import CUMULATIVE
 from conformance.observation.profile import Feature
@@ -159,6 +159,7 @@ class Run:
         self.ledger = self.monitor.ledger
         self.adds: dict[Call, Add] = {}  # the operation that made each call
         self.reached: Counter[str] = Counter()
+        self.sent: list[Sent] = []  # over HTTP
         self.operations = 0
         self.stopped = False
         self.hazards = Hazards()
@@ -528,10 +529,14 @@ class Run:
             self._latest_add = {name: self._latest_add[name] for name in ledger.clients}
             self._latest_add[op.id] = op
         violations: list[Violation] = []
+        sent_before = len(self.sent)
         for earlier in seen.earlier:
             self._follow(earlier)
             violations += self.monitor.check(earlier.snapshot)
         self._follow(seen)
+        is_unsent = type(op) is Add and len(self.sent) == sent_before
+        if is_unsent and Feature.HTTP in self.profile.features:
+            self.reached[situations.BELOW_HTTP] += 1
         if self.moments is not None:
             self.moments.append(moment_of(self.operations, op, seen))
         if self._rows:
@@ -551,6 +556,8 @@ class Run:
     def _follow(self, seen: Observation) -> None:
         ledger = self.ledger
         self._record(seen)
+        if ledger.last.sent:
+            self.sent.append(ledger.last.sent)
         if type(ledger.last.op) is AddRequest and (call := ledger.last.call):
             name, adds = call.facts.id, self._latest_add
             self.adds[call] = add = adds.get(name) or adds[name.partition(SIBLING)[0]]

@@ -24,6 +24,7 @@ from conformance.trace.ops import (
 )
 
 ILLEGAL = "illegal input"
+BELOW_HTTP = "add: straight to AsyncLLM, as no route carries it"
 
 
 def count_before(ledger: Ledger, op: Op, reached: Counter[str]) -> None:

@@ -9,6 +9,16 @@ from conformance.trace.surface import known_from
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 GENERATE, POOLING = "/inference/v1/generate", "/pooling"
+MODEL = "model"
+# It adds nothing, so a prompt with one message has the tokens that the trace gave it.
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{% if message['content'] is string %}{{ message['content'] }}{% elif message['content'] %}"
+    "{% for part in message['content'] %}"
+    "{{ part['text'] if part['type'] == 'text' else '<|image_pad|>' }}{% endfor %}{% endif %}"
+    "{% for call in message['tool_calls'] or [] %}{{ call['function']['name'] }}{% endfor %}"
+    "{% endfor %}"
+)
 
 
 class Route(NamedTuple):

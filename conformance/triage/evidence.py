@@ -7,8 +7,8 @@ Two bugs may meet in one trace, so that it takes both fixes. Those are tried tog
 that are akin: of the same invariant and kind, and with needs that the trace has.
 
 The signature of a stall tells who else was there, and so does part of a crash's. A leak has
-another if only repeated traffic shows it. So a known bug may show under one that no fixture lists.
-That takes all the evidence: its fix and each need.
+another if only repeated traffic shows it, and a response's names its route. So a known bug may show
+under one that no fixture lists. That takes all the evidence: its fix and each need.
 """
 
 from contextlib import suppress
@@ -55,7 +55,8 @@ def _fault_in(signature: Signature) -> tuple[str, ...]:
         return (invariant,)
     if kind in ("kept", "grows"):
         return "a leak", cause
-    return invariant, kind, cause.partition(": ")[2] if invariant == "no-crash" else cause
+    is_placed = invariant == "no-crash" or (invariant == "response-contract" and cause[:1] == "/")
+    return invariant, kind, cause.partition(": ")[2] if is_placed else cause
 
 
 class Judge:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from conformance.bugs import records
 from conformance.check.invariants import output_isolation
@@ -9,15 +10,27 @@ from conformance.check.violations import Signature
 from conformance.drive.topology import is_paired
 from conformance.findings.impact import Caller, Harm, Impact
 from conformance.findings.results import Finding
+from conformance.observation.calls import SEND
+from conformance.observation.clients import Sent
 from conformance.observation.profile import Feature
 from conformance.process.supervisor.supervised import SupervisedEngine
-from conformance.run import in_engine_server
+from conformance.run import in_engine_server, situations
 from conformance.run.budget import Budget
 from conformance.run.experiments import run_alone
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import CANNOT_RUN, start_for
 from conformance.trace.model import Trace
-from conformance.trace.ops import Abort, Add, Compile, Finish, Op, Read, ResetPrefixCache, Step
+from conformance.trace.ops import (
+    Abort,
+    Add,
+    Compile,
+    Finish,
+    Op,
+    Read,
+    Release,
+    ResetPrefixCache,
+    Step,
+)
 from conformance.triage.lift import Lifter, NotTried
 from conformance.triage.needs import PRESSURE, SIZES, still_shows
 
@@ -39,12 +52,16 @@ _HARMS_BY_KIND: dict[str, Harm] = {
     "wrong-vectors": "wrong output",
     "never-reported": "stall",
     "raised": "crash",
+    "server-error": "crash",
+    "cut-off": "crash",
+    "wrong-answer": "wrong output",
+    "not-aborted": "leak",
 }
 _RESET = "reset_prefix_cache"
 _MOST_CROWDING = 200
 OF_THE_MODEL = {*SIZES, "hf_overrides", "runner", "enable_prompt_embeds"}
 # vLLM's server has these only among its development routes.
-_OF_ADMINISTRATORS = {_RESET, "pause", "resume", "call"}
+_OF_ADMINISTRATORS = {_RESET, "pause", "resume", "call", "shut_down"}
 _OF_SESSIONS = {"add.resumable", "append"}
 # What a connector does, which no client decides.
 _OF_ANOTHER_PARTY = {"add.remote", "add.unsure", "add.sends", "transfer", "fail_copy"}
@@ -97,30 +114,51 @@ def _caller(
         return "administrator"
     if needs & _OF_SESSIONS:
         return "Python code"
-    if needs & {"delay_messages", "add.slow_send"}:
+    waits = any(isinstance(op, Add) and op.held_at == SEND for op in trace.ops)
+    if needs & {"delay_messages", "add.slow_send", "abort.slow_send", *["add.held_at"] * waits}:
         return "network"
     if needs & _OF_ANOTHER_PARTY or is_paired(trace.engine):
         return None
-    if still_shows(engine, as_served(trace, engine.build.has_core_process), signature):
+    if requests_showing(engine, as_served(trace), signature) is not None:
         return "HTTP client"
-    # Then it takes an abort by ID, which V1's server never makes.
-    return "Python code" if "abort" in needs and engine.build.has_core_process else None
+    # Then it takes an abort by ID, which V1's server makes only for its operator.
+    is_by_id = "abort" in needs and "abort.hang_up" not in needs
+    return "Python code" if is_by_id and "http" in engine.build.fronts else None
 
 
-def as_served(trace: Trace, hangs_up: bool) -> Trace:
-    """What is left of it on the engine class that vLLM's server drives, with only its clients.
-
-    V0's server aborts by ID when its client hangs up. V1's drops the stream.
-    """
+def as_served(trace: Trace) -> Trace:
+    """What is left of it on the http front, with clients alone and no operator."""
     ops: list[Op] = []
     for op in trace.ops:
         if isinstance(op, Add):
-            ops.append(replace(op, resumable=False, remote=0, unsure=0, sends=False))
+            held: Any = {"held_at": "", "held_after": 0} if op.held_at == SEND else {}
+            plain = replace(op, resumable=False, remote=0, unsure=0, sends=False, slow_send=False)
+            ops.append(replace(plain, **held))
         elif isinstance(op, Abort):
-            ops.append(replace(op, hang_up=True, mid_step=False) if hangs_up else op)
-        elif isinstance(op, Step | Finish | Read | Compile):
+            ops.append(replace(op, hang_up=True, slow_send=False))
+        elif isinstance(op, Step | Finish | Read | Release | Compile):
             ops.append(op)
-    return replace(trace, front="async", ops=tuple(ops))
+    # A server offers one pooling task.
+    is_by_token = any(isinstance(op, Add) and op.per_token for op in ops)
+    task = {"pooler_config": {"task": "token_embed"}} if is_by_token else {}
+    return replace(trace, front="http", ops=tuple(ops), engine=trace.engine | task)
+
+
+def requests_showing(
+    engine: SupervisedEngine, served: Trace, signature: Signature
+) -> list[Sent] | None:
+    """What its clients send, if it has that finding and every request of it takes a route."""
+    # An exception that an add raises while it is rendered is a 500 there.
+    as_500 = Signature("response-contract", "server-error", signature.cause.removeprefix("add: "))
+    with suppress(*CANNOT_RUN):
+        start_for(engine, served)
+        run = RemoteRun(engine, go_on=True)
+        run.play(served.ops)
+        sent, is_whole = run.call(in_engine_server.sent), not run.reached[situations.BELOW_HTTP]
+        run.drain({signature.invariant})
+        if is_whole and not run.sightings.keys().isdisjoint((signature, as_500)):
+            return list(sent or ())
+    return None
 
 
 def _with_traffic_for_resets(

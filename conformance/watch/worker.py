@@ -7,12 +7,11 @@ from typing import Any
 from conformance.check.invariants import INVARIANTS
 from conformance.observation import calls, events
 from conformance.observation.events import Event
-from conformance.observation.facts import FINAL, RequestFacts
+from conformance.observation.facts import FINAL, OPAQUE, RequestFacts
 from conformance.observation.profile import Profile
 from conformance.observation.snapshot import Snapshot
 from conformance.probes import request_tables
 from conformance.probes.v1.adapters import AdapterProbe
-from conformance.observation.facts import OPAQUE
 from conformance.probes.v1.facts import NO_LIMIT
 from conformance.probes.v1.scheduler import execution, outline_of_execution
 from conformance.probes.v1.worker import RowProbe

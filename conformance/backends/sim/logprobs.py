@@ -20,7 +20,11 @@ def _rows(tokens: Sequence[int], likeliest: int) -> tuple[Any, Any, Any]:
     ranks = numpy.array([0, *range(likeliest)])
     own = numpy.array(tokens, dtype=numpy.int32).reshape(-1, 1)
     logprobs = (_logprobs_of(own) - ranks).astype(numpy.float32)
-    return ((own + ranks) % 256).astype(numpy.int32), logprobs, numpy.ones(len(tokens), dtype=numpy.int32)
+    return (
+        ((own + ranks) % 256).astype(numpy.int32),
+        logprobs,
+        numpy.ones(len(tokens), dtype=numpy.int32),
+    )
 
 
 def of_sampled(sampled: Sequence[Sequence[int]], likeliest: int, named: Sequence[Any]) -> Any:

@@ -90,16 +90,17 @@ def _raised(exchange: Exchange) -> tuple[str, str]:
 
 
 def _of_ending(exchange: Exchange, has_hung_up: bool) -> Iterator[Fault]:
-    when = "a hang-up" if has_hung_up else "its response"
-    has_failed = any(each.has_failed for each in exchange.generations)
-    is_refusal = has_hung_up and exchange.raised and exchange.raised.is_deliberate
-    if not (exchange.is_complete or has_hung_up or exchange.is_handled):
-        yield "never-ended", "the engine is done, and the response does not end", ""
-    elif not (exchange.is_complete or has_failed or is_refusal) and exchange.raised:
-        error, message = _raised(exchange)
-        yield "server-error", f"{'after a hang-up' if has_hung_up else 'cut off'}, {error}", message
-    elif not (exchange.is_complete or has_hung_up or has_failed):
-        yield "never-ended", "its handler returns before the response has ended", ""
+    when, (error, message) = "a hang-up" if has_hung_up else "its response", _raised(exchange)
+    is_refusal = exchange.raised and exchange.raised.is_deliberate
+    if not (exchange.is_complete or has_hung_up):
+        if not exchange.is_handled:
+            yield "never-ended", "the engine is done, and the response does not end", ""
+        elif is_refusal or not error:
+            yield "cut-off", "the response is cut off, with no word of why", f"{error}: {message}"
+        else:
+            yield "server-error", f"cut off, {error}", message
+    elif has_hung_up and error and not (exchange.is_complete or is_refusal):
+        yield "server-error", f"after a hang-up, {error}", message
     elif any(each.is_open for each in exchange.generations):
         yield "not-aborted", f"a request goes on in the engine after {when}", ""
     elif not exchange.is_handled:
@@ -111,7 +112,10 @@ def _of_reply(exchange: Exchange, reply: Reply, client: Conversed) -> Iterator[F
     has_failed = any(each.has_failed for each in generations)
     if reply.error:
         error, message = _raised(exchange)
-        if reply.error >= 500 and reply.error not in _REFUSALS and not has_failed:
+        # Some routes have no other way to say that the operator aborted it.
+        reasons = {sample.reason for each in generations for sample in each.samples}
+        is_excused = has_failed or ("abort" in reasons and not error)
+        if reply.error >= 500 and reply.error not in _REFUSALS and not is_excused:
             yield "server-error", error or f"status {reply.error}", message
         elif reply.error < 500 and client.is_valid and not has_failed:
             yield (
@@ -159,7 +163,9 @@ def _is_echo_alone(sent: Any) -> bool:
     return bool(sent.get("echo")) and sent.get("max_tokens") == 0
 
 
-def _of_choice(sent: Any, reply: Reply, said: Any, sample: Sample, is_parsed: bool) -> Iterator[Fault]:
+def _of_choice(
+    sent: Any, reply: Reply, said: Any, sample: Sample, is_parsed: bool
+) -> Iterator[Fault]:
     reason, has_calls = said["finish_reason"], bool(said.get("calls"))
     rights = {sample.reason, "tool_calls" if has_calls and sample.reason == "stop" else None}
     # Those dialects have no word for the engine's other reasons.
@@ -243,7 +249,9 @@ def _of_difference(client: Conversed, reply: Reply, whole: Reply) -> Iterator[Fa
                 )
     is_as_told = all(list(each.tokens) == told_in(own[0].prompt) for each in samples)
     for name in ("prompt", "completion", *["reasoning"] * is_as_told) if has_text else ():
-        if reply.usage.get(name, whole.usage.get(name)) != whole.usage.get(name, reply.usage.get(name)):
+        if reply.usage.get(name, whole.usage.get(name)) != whole.usage.get(
+            name, reply.usage.get(name)
+        ):
             yield (
                 "differs",
                 f"{name} tokens not as in the whole answer",

@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
 from vllm import EngineArgs, PoolingParams, SamplingParams
-from vllm.config import KVEventsConfig, KVTransferConfig
+from vllm.config import KVEventsConfig, KVTransferConfig, PoolerConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine import input_processor
@@ -53,6 +53,8 @@ def engine_arguments(setup: Setup, base: dict[str, object]) -> dict[str, object]
         given["kv_transfer_config"] = KVTransferConfig(**implied | _importable(deepcopy(transfer)))
     if isinstance(events := given.get("kv_events_config"), dict):
         given["kv_events_config"] = KVEventsConfig(**events)
+    if isinstance(pooler := given.get("pooler_config"), dict):
+        given["pooler_config"] = PoolerConfig(**pooler)
     if isinstance(speculation := given.get("speculative_config"), dict):
         given["speculative_config"] = models.with_drafter(setup.model, speculation)
     if "tokenizer" in given:

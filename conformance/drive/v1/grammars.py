@@ -21,7 +21,8 @@ class HeldCompiler:
         return future
 
     def compile(self, names: Iterable[str], fails: bool) -> None:
-        for name in names:
+        # The core may have refused a request that was sent.
+        for name in filter(self._held.__contains__, names):
             future, create = self._held.pop(name)
             if fails:
                 future.set_exception(ValueError(FAILURE))

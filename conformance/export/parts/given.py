@@ -44,3 +44,10 @@ TOLERANCES: dict[str, float]
 AHEAD: int
 STATE_BLOCKS: int
 FOR_SESSIONS: int
+
+# For a server.
+FLAGS: list[str]
+MODEL_FILES: dict[str, str]
+STEP_SECONDS: float
+TAKES_ON: bool  # any request's response, to other routes
+FIELDS: tuple[str, ...]

@@ -1,6 +1,6 @@
 """The functions that a check or `export` defines, and a driver calls with itself as `run`."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,10 @@ scenario: Callable[[Any], None]
 operations: Callable[[Any], tuple[object, ...]]
 create_scheduler: Callable[[Path], Any]
 redraw_weights: Callable[[Any], None]
+
+requests: Callable[[Any], Awaitable[None]]
+symptom: Callable[[Any], Awaitable[str | None]]
+LASTS: bool
 
 begin: Callable[[Any], None]
 on_batch: Callable[[Any, Any], None]

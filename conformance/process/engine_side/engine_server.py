@@ -72,6 +72,9 @@ class EngineServer:
 
     def run_script(self, path: str, output: str, model: str | None) -> int:
         os.environ[BACKEND_VARIABLE] = self._loader.build.backend
+        if self._loader.build.backend != "gpu":
+            # The stand-in device is in this process's memory, which only a fork hands on.
+            os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
         return script_runner.run_script(path, output, self._loader.script_args(model))
 
     def surface(self) -> Surface | None:

@@ -83,7 +83,12 @@ def _supply(arguments_class: type[Any], ours: Mapping[str, object]) -> None:
     model = {"model": ours["model"], "load_format": "auto"} if "model" in ours else {}
     model |= {name: ours[name] for name in model if name in ours}
 
+    def is_serving() -> bool:
+        return sys.argv[:2] == ["vllm", "serve"]
+
     def __init__(self: object, *args: object, **given: object) -> None:
-        original(self, *args[bool(model) :], **{**ours, **given, **model})
+        # `vllm serve` gives every argument, and so would take the backend's away.
+        own = {name: given[name] for name in given if name not in ours or not is_serving()}
+        original(self, *args[bool(model) :], **{**ours, **own, **model})
 
     arguments_class.__init__ = __init__

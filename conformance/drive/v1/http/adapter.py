@@ -14,7 +14,6 @@ from conformance.drive.setup import Setup
 from conformance.drive.v1.async_front import AsyncAdapter
 from conformance.drive.v1.http import operator
 from conformance.drive.v1.http.app import Server
-from conformance.drive.v1.http.bodies import MODEL
 from conformance.drive.v1.http.connection import CURRENT, Connection
 from conformance.drive.v1.http.conversation import Conversation
 from conformance.drive.v1.http.engine_calls import (
@@ -28,7 +27,7 @@ from conformance.drive.v1.http.engine_calls import (
 from conformance.drive.v1.http.parts import FromCore, Sending, Unsent, cut
 from conformance.drive.v1.http.requests import Requests
 from conformance.observation.calls import AbortRequests, Serve
-from conformance.observation.clients import Conversed, Dropped, Load, Waiting
+from conformance.observation.clients import Conversed, Dropped, Load, Sent, Waiting
 from conformance.observation.events import Called, Event, Logged, Metrics, Observation, Output
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
@@ -46,6 +45,7 @@ from conformance.trace.ops import (
     RemoveAdapter,
     ShutDown,
 )
+from conformance.trace.routes import MODEL
 from conformance.trace.surface import CALLS
 
 
@@ -161,6 +161,7 @@ class HttpAdapter(AsyncAdapter):
         profile, request = self.profile, self._requests.of(add, tokens, model)
         is_valid = profile.admits(add.prompt) and profile.admits_images(add.images)
         is_valid &= not (add.needs_http or add.params or profile.may_refuse)
+        self.events.append(Sent(request.path, request.body))
         self._conversations[add.id] = Conversation(self._server.app, request, is_valid)
         if add.hang_up_after is not None:
             for _ in range(add.hang_up_after):
@@ -246,8 +247,8 @@ class HttpAdapter(AsyncAdapter):
 
     async def _transition(self, op: Op, tokens: Tokens) -> None:
         await super()._transition(op, tokens)
-        self._closing += self._outcomes()
-        if self._closing and not self._conversations and self._counts_load:
+        self._closing += (outcomes := list(self._outcomes()))
+        if outcomes and not self._conversations and self._counts_load:
             reply = await Connection(self._server.app, "/load", None).closed()
             self._closing.append(Load(reply.json()["server_load"]))
 

@@ -21,9 +21,8 @@ from vllm.entrypoints.launchers.app import build_app
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from conformance.drive.setup import Setup
-from conformance.drive.v1.http.bodies import CHAT_TEMPLATE, MODEL
 from conformance.trace.model import PRESETS
-from conformance.trace.routes import SERVER_FLAGS
+from conformance.trace.routes import CHAT_TEMPLATE, MODEL, SERVER_FLAGS
 
 _VARIABLES = {
     "VLLM_SERVER_DEV_MODE": "1",

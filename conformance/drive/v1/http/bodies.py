@@ -8,16 +8,6 @@ from conformance.observation.tokens import Tokens
 from conformance.trace.ops import Add, tokens_of
 from conformance.trace.routes import REQUEST_ROUTES
 
-MODEL = "model"
-# It adds nothing, so a prompt with one message has the tokens that the trace gave it.
-CHAT_TEMPLATE = (
-    "{% for message in messages %}"
-    "{% if message['content'] is string %}{{ message['content'] }}{% elif message['content'] %}"
-    "{% for part in message['content'] %}"
-    "{{ part['text'] if part['type'] == 'text' else '<|image_pad|>' }}{% endfor %}{% endif %}"
-    "{% for call in message['tool_calls'] or [] %}{{ call['function']['name'] }}{% endfor %}"
-    "{% endfor %}"
-)
 _LIMITS = {"chat": "max_completion_tokens", "responses": "max_output_tokens"}
 _WITH_N = ("completion", "chat", "batch", "tokens")
 _OF_HISTORY = ("messages", "input")

@@ -84,7 +84,9 @@ def _as_given(facts: RequestFacts, add: Add, prompt: Any, params: Any) -> Reques
         Image(own.id, at.offset, at.length) for own, at in zip(add.images, places, strict=False)
     )
     salt = add.salt if prompt.get("cache_salt") else 0
-    facts = facts._replace(params=OPAQUE, may_stop=True, is_held=True, images=tuple(images), salt=salt)
+    facts = facts._replace(
+        params=OPAQUE, may_stop=True, is_held=True, images=tuple(images), salt=salt
+    )
     if not params:
         return facts._replace(n=1, max_tokens=1)
     return facts._replace(
