@@ -146,9 +146,15 @@ def _count_step(ledger: Ledger) -> None:
     ledger.steps_without_advance += 1
 
 
+def _call_named(ledger: Ledger, name: str) -> Call | None:
+    """One that is being added is not yet the latest."""
+    call = ledger.last.call
+    return call if call and call.facts.id == name else ledger.latest_call.get(name)
+
+
 def _output(ledger: Ledger, event: Output) -> None:
     last, child = ledger.last, event.child
-    if not (call := ledger.latest_call.get(event.id)):
+    if not (call := _call_named(ledger, event.id)):
         last.strays += (event,)
         return
     earlier = call.outputs[child].tokens if child in call.outputs else ()
@@ -197,11 +203,9 @@ def _sent(ledger: Ledger, event: Sent) -> None:
 
 
 def _dropped(ledger: Ledger, event: Dropped) -> None:
-    last = ledger.last
-    if last.call and last.call.facts.id == event.id:
-        call = last.call
-    else:
-        last.aborted += (call := ledger.latest_call[event.id],)
+    call = _call_named(ledger, event.id)
+    assert call
+    ledger.last.aborted += (call,) * (call is not ledger.last.call)
     call.aborted |= call.is_open
 
 

@@ -1,5 +1,6 @@
 """Read a response as a client does, whatever its dialect, and join a stream into one answer."""
 
+import builtins
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -50,8 +51,10 @@ def _read(exchanges: Sequence[Exchange]) -> Reply:
         return (_of_items if is_typed else _of_choices)(whole)
     data = data_in(last.body)
     events = [_json(each) for each in data if each != _DONE]
-    # Some dialects give an error no number.
-    unnumbered = 400 if last.raised and last.raised.is_deliberate else 500
+    # Some dialects give an error no number, and vLLM carries it there in an exception of its own.
+    raised = last.raised
+    is_accident = raised and raised.error in vars(builtins) and not raised.is_deliberate
+    unnumbered = 500 if is_accident else 400
     for error in filter(None, (_error_in(each, unnumbered) for each in events)):
         return Reply(error=error)
     if events and "type" in events[0]:
@@ -131,7 +134,9 @@ def _without_nulls(logprobs: dict[str, Any] | None) -> dict[str, Any]:
 
     def bare(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: bare(each) for key, each in value.items() if each not in (None, [])}
+            # Only some routes give the bytes of a token that is named by its ID.
+            left = ("bytes",) if str(value.get("token")).startswith("token_id:") else ()
+            return {k: bare(v) for k, v in value.items() if v not in (None, []) and k not in left}
         return list(map(bare, value)) if isinstance(value, list) else value
 
     return dict(bare(logprobs or {}))

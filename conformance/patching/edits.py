@@ -1,6 +1,7 @@
 """Replace a piece of a loaded vLLM function's source, in memory. No file is changed."""
 
 import inspect
+import sys
 from collections.abc import Iterable
 from importlib import import_module
 from types import CodeType, FunctionType
@@ -46,11 +47,31 @@ class Changes:
         self._originals.append((function, old))
         function.__code__ = new
         sources.remember(new, module_source)
+        inner = {each.co_qualname: each for each in new.co_consts if isinstance(each, CodeType)}
+        for wrapper in _wrappers_made_by(old):
+            code = inner.get(wrapper.__code__.co_qualname)
+            if code and code.co_freevars == wrapper.__code__.co_freevars:
+                self._originals.append((wrapper, wrapper.__code__))
+                wrapper.__code__ = code
 
     def undo(self, keep: int = 0) -> None:
         while len(self._originals) > keep:
             function, code = self._originals.pop()
             function.__code__ = code
+
+
+def _wrappers_made_by(decorator: CodeType) -> set[FunctionType]:
+    """Those around vLLM's module-level functions, which were made before the edit."""
+    inner = {id(each) for each in decorator.co_consts if isinstance(each, CodeType)}
+    if not inner or "." in decorator.co_qualname:
+        return set()
+    modules = [module for name, module in sys.modules.items() if name.startswith("vllm.")]
+    found = set()
+    for member in (member for module in modules for member in vars(module).values()):
+        while type(member) is FunctionType:
+            found |= {member} if id(member.__code__) in inner else set()
+            member = vars(member).get("__wrapped__")
+    return found
 
 
 def resolve(name: str) -> FunctionType:

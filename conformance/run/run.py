@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from conformance.check import causes
-from conformance.check.invariants import output_isolation, progress, returns_to_rest
+from conformance.check.invariants import output_isolation, progress, request_records, returns_to_rest
 from conformance.check.invariants.output_isolation import Comparable
 from conformance.check.invariants.returns_to_rest import Suspects
 from conformance.check.ledger import Ledger
@@ -319,7 +319,10 @@ class Run:
         do(STEP)
 
     def _left_behind(self, ended: Collection[str]) -> list[Violation]:
+        calls = len(self.ledger.calls)
         self._pass_fresh_request()
+        if not self.stopped and len(self.ledger.calls) == calls:
+            return [request_records.REFUSED_AT_REST]
         if not self.stopped and (tables := self._engine.tables_holding(ended)):
             # A table that keeps a request differs from a record of the last step in lasting.
             self._pass_fresh_request()

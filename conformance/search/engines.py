@@ -25,9 +25,10 @@ from conformance.search.settings import (
     first_settings,
     may_draw_connector,
 )
-from conformance.trace.model import Settings, Trace
+from conformance.trace.model import ENGINE_FRONTS, Settings, Trace
 from conformance.trace.settings import NONE
 from conformance.triage.needs import traits
+from conformance.versions import may_be_in_range
 
 
 class _Pace(NamedTuple):
@@ -51,6 +52,8 @@ _PACES = {
 _LARGE_ON_DEVICE = _Pace(4000, 4000, 0, 1, costly_every=3, costly_steps=4000)
 # A long search meets many settings anyway, so its engines serve longer and it starts fewer.
 _ENGINES_TO_LENGTHEN, _MOST_LENGTHENING = 2000, 3
+# The servers of earlier releases have many bugs that vLLM has fixed, and that no fixture records.
+_SERVED_BY_DEFAULT = (">=0.36.0",)
 _LONGER_IF_SERVED = 3  # its app takes as long to start as its core
 _SPLITS = ("tensor_parallel_size", "pipeline_parallel_size")
 # Pipeline stages change what the scheduler does, and tensor parallelism only who hears of it.
@@ -120,7 +123,9 @@ class EngineRota:
         is_large = build.backend == "gpu" and not all(is_small(each, build) for each in models)
         self._pace = _LARGE_ON_DEVICE if is_large else _PACES[build.backend]
         has_pair = is_paired(pinned)
-        self._fronts = (front,) if front else build.fronts[:1] if has_pair else build.fronts
+        drawn = build.fronts if may_be_in_range(build.version, _SERVED_BY_DEFAULT) else ENGINE_FRONTS
+        self._fronts = (front,) if front else drawn[:1] if has_pair else drawn
+        self._fronts = tuple(each for each in self._fronts if front or each in build.fronts)
         # Fronts that cost alike, and share the time evenly.
         self._usual_fronts = self._fronts[:1] if build.has_core_process else self._fronts
         can_split = build.most_workers > 1 and not pinned.keys() & {*_SPLITS, *NEED_OWN_WORKER}

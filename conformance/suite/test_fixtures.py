@@ -41,7 +41,7 @@ def test_fixture(
     trace, version = shipped_fixtures()[name], known.version
     assert trace.expect
     affected = may_be_in_range(version, trace.expect.vllm)
-    if trace.front == "async" and not affected:
+    if trace.front != "sync" and not affected:
         engine = _on_sim_if_gpu(engine)
     done = _replay_or_skip(engine, trace, version, baseline)
     others = [f for f in done.result.findings if not trace.expect.matches(f.follows or f.signature)]

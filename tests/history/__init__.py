@@ -30,6 +30,12 @@ class Fix(NamedTuple):
         return ("tune", "report")[sha256(self.name.encode()).digest()[0] % 2]
 
 
+def of_half(half, are_served):
+    """Those in the server are a benchmark of their own, since only the http front reaches them."""
+    own = (fix for fix in fixes().values() if (fix.area == "http") == are_served)
+    return [fix for fix in own if fix.half == half]
+
+
 @cache
 def fixes():
     found = {}

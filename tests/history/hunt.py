@@ -18,7 +18,7 @@ from conformance.triage.evidence import Judge
 from conformance.triage.known import known_for
 from conformance.triage.needs import still_shows
 from tests.harness import engine_on
-from tests.history import RELEASE, fixes
+from tests.history import RELEASE, fixes, of_half
 
 _UNDO = Path(__file__).with_name("undo.py")
 # How often one signature is traced in vain before it is let be.
@@ -60,7 +60,7 @@ def culprits(engine, names, shows):
 class Hunt:
     """Mixed into a search. `caught` has, for each fix, the transitions that it took and how."""
 
-    def __init__(self, engine, names, seed, transitions, *more):
+    def __init__(self, engine, names, seed, transitions, front, *more):
         self.left, self.caught, self.on_stock, self._tries = list(names), {}, {}, Counter()
         undo(engine, names)
         model, *others = engine.build.presets
@@ -68,6 +68,7 @@ class Hunt:
             model,
             inf,
             seed,
+            front=front,
             known=known_for(RELEASE),
             shrink_seconds=0,
             more_models=tuple(others),
@@ -140,15 +141,15 @@ class Diffing(Hunt, Comparison):
         self.result.differences[:] = [d for d in self.result.differences if d.what != what]
 
 
-def shard(kind, backend, half, seed, transitions, machine=Lifecycle):
+def shard(kind, backend, half, seed, transitions, machine=Lifecycle, front=None):
     """What one search caught of a half, and the known bugs' signatures that it met besides."""
-    names = [name for name, fix in fixes().items() if fix.half == half]
+    names = [fix.name for fix in of_half(half, are_served=front == "http")]
     with engine_on(RELEASE, backend, is_shown=kind == "diff") as engine:
         batch, *others = batches(engine, names)
         assert not others, "a half must fit one search, or it would get more than its budget"
         baseline = [Baseline(replace(engine.target, patch=None), engine)] * (kind == "diff")
         chosen = type("Chosen", (Diffing if baseline else Fuzzing,), {"machine": machine})
-        result = (search := chosen(engine, batch, seed, transitions, *baseline)).run()
+        result = (search := chosen(engine, batch, seed, transitions, front, *baseline)).run()
     return {
         "caught": search.caught,
         "known": sorted(": ".join(each.signature) for each in result.findings if each.known_as),

@@ -15,7 +15,7 @@ fix is then put back, and the search goes on. A fix that cannot be undone here i
 """
 
 from conformance.findings.results import COMBINATIONS
-from tests.history import fixes, hunt
+from tests.history import hunt, of_half
 from tests.measure import parts, tables
 
 _BUDGETS = {"sim": 120_000, "cpu": 36_000}
@@ -25,7 +25,7 @@ _SHARDS = 2
 
 
 def _of(half):
-    return [fix for fix in fixes().values() if fix.half == half]
+    return of_half(half, are_served=False)
 
 
 def _share(part, whole):

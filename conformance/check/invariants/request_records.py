@@ -14,6 +14,7 @@ error, as a failed load may where that is the policy. A pooling request gets one
 vector or one for each token of its prompt, and on `sim` each is checked. Logprobs that were
 asked for are there, one for each token, and add up to their total. After the drain no table in the
 front end, core or worker keeps an ended request. Tables are found by walking the engine's objects.
+Nor is the drain's fresh request refused, as it would be if ended ones counted against a limit.
 
 Not checked: tables keyed by anything but a request's ID, such as V0's sequence numbers; which
 tokens V0 sampled, and when; and the exact length of a request that runs into the model's length,
@@ -37,6 +38,11 @@ from conformance.observation.facts import DELTA, FINAL, decoded
 from conformance.observation.profile import Feature
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import STOP_TOKEN, MadeUpTokens, grammatical
+
+REFUSED_AT_REST = Violation(
+    Signature("request-records", "kept", "so that a request is refused at rest"),
+    "with every request ended, a fresh one of one token is refused",
+)
 
 
 @on_snapshot(order=30)

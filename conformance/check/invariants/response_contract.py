@@ -63,7 +63,7 @@ def _faults_of(client: Conversed, is_ending: bool) -> Iterator[tuple[Exchange, F
     every = (*client.exchanges, *filter(None, [client.reference]))
     # The other may be the one that is late.
     for each in sorted(every, key=lambda exchange: exchange.is_complete):
-        yield from ((each, fault) for fault in _of_ending(each, client.has_hung_up))
+        yield from ((each, fault) for fault in _of_ending(each, client.has_hung_up, is_ending))
     if client.has_hung_up or not client.exchanges:
         return
     last = client.exchanges[-1]
@@ -89,9 +89,11 @@ def _raised(exchange: Exchange) -> tuple[str, str]:
     return (f"{raised.error} in {raised.where}", raised.message) if raised else ("", "")
 
 
-def _of_ending(exchange: Exchange, has_hung_up: bool) -> Iterator[Fault]:
+def _of_ending(exchange: Exchange, has_hung_up: bool, is_ending: bool) -> Iterator[Fault]:
     when, (error, message) = "a hang-up" if has_hung_up else "its response", _raised(exchange)
-    is_refusal = exchange.raised and exchange.raised.is_deliberate
+    raised = exchange.raised
+    # What pydantic raises this late is about a response, and no answer to the request.
+    is_refusal = is_ending or (raised and raised.is_deliberate and raised.error != "ValidationError")
     if not (exchange.is_complete or has_hung_up):
         if not exchange.is_handled:
             yield "never-ended", "the engine is done, and the response does not end", ""
@@ -227,7 +229,10 @@ def _of_difference(client: Conversed, reply: Reply, whole: Reply) -> Iterator[Fa
         yield "differs", f"{first.route} gives another prompt", ""
     if [each.samples for each in own] != [each.samples for each in theirs]:
         return
-    has_text = client.exchanges[-1].route.endswith("derender") or len(client.exchanges) == 1
+    is_derendered = client.exchanges[-1].route.endswith("derender")
+    if is_derendered and "prompt" in first.sent and first.sent.get("echo"):
+        return  # vLLM documents which fields a completion's derendering reads
+    has_text = is_derendered or len(client.exchanges) == 1
     samples = [sample for each in own for sample in each.samples]
     for number, said in reply.choices.items() if has_text else ():
         other = whole.choices.get(number, {})

@@ -44,7 +44,7 @@ def describe(version: str, backend: str) -> Build:
         backend=backend,
         fronts=FRONTS if surface.has_app() else ENGINE_FRONTS,
         presets=models.presets_among(_architectures()),
-        settings=AVAILABLE,
+        settings=AVAILABLE | set(SERVER_FLAGS),
         # On a device each drafter compiles kernels of its own, and we have never run one there.
         tunable=tunable - {"speculative_config"} if backend == "gpu" else tunable,
         slow_batches=backend == "cpu",

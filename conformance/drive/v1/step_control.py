@@ -6,6 +6,8 @@ and the front end has received all that the core sent before the answer. Nothing
 """
 
 import pickle
+import signal
+import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from functools import wraps
@@ -66,7 +68,9 @@ class _StepControl:
         self._probe: CoreProbe | None = None
         self._permit: Future[bytes] | None = None
         self._halts_in_step = False
-        self._last_steps: int | None = None
+        self._stopping: Future[bytes] | None = None
+        self._last_steps = _STEPS_TO_DRAIN
+        self._busy_loop, core.run_busy_loop = core.run_busy_loop, self._run_until_stopped
         self._step = core._process_engine_step
         core._process_engine_step = self._step_if_permitted
         # The earliest that a release looks at its inputs once the model has been set running.
@@ -125,9 +129,21 @@ class _StepControl:
         self._permit, self._halts_in_step = Future(), halts
         return self._permit
 
-    def run_free_once_stopped(self) -> None:
-        """A core that shuts down answers no call of ours."""
-        self._last_steps = _STEPS_TO_DRAIN
+    def shut_down(self) -> "Future[bytes]":
+        """It is answered once the busy loop has ended. Until then the core steps by itself."""
+        self._stopping = Future()
+        signal.raise_signal(signal.SIGTERM)
+        return self._stopping
+
+    def _run_until_stopped(self) -> None:
+        try:
+            self._busy_loop()
+        except SystemExit:
+            if self._stopping:
+                self._stopping.set_result(pickle.dumps(None))
+                # It would close its socket with its last outputs unsent.
+                threading.Event().wait()
+            raise
 
     def _mark_arrival(self, kind: Any, request: Any) -> None:
         if kind == EngineCoreRequestType.ADD:
@@ -142,7 +158,7 @@ class _StepControl:
         return reply if isinstance(reply, Future) else pickle.dumps(reply)
 
     def _step_if_permitted(self, *args: object, **kwargs: object) -> None:
-        if self._last_steps is not None and not self._core.is_running():
+        if self._stopping:
             self._last_steps -= 1
             if not self._last_steps:
                 raise SystemExit

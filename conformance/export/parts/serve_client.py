@@ -56,8 +56,8 @@ class Clients:
             return []
         data = [line[5:] for line in text.split("\n") if line.startswith("data:")] or [text]
         self.replies.append(reply := [json.loads(each) for each in data if each != " [DONE]"])
-        for error in (each["error"] for each in reply if each.get("error")):
-            self.failures += ["an error in its stream"] * (error.get("code", 500) == 500)
+        for told in (each["error"] for each in reply if each.get("error")):
+            self.failures += ["an error in its stream"] * (told.get("code", 500) == 500)
         return reply
 
     async def get(self, path: str) -> str:

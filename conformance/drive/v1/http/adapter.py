@@ -2,8 +2,6 @@
 
 import asyncio
 import gc
-import os
-import signal
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -83,7 +81,7 @@ class HttpAdapter(AsyncAdapter):
         gc.disable()
         try:
             if type(op) is ShutDown:
-                return self._run(self._shut_down(op))  # type: ignore[no-any-return]
+                return self._shut_down(op)
             seen = cut(super().apply(op, tokens), before)
         finally:
             gc.enable()
@@ -272,20 +270,25 @@ class HttpAdapter(AsyncAdapter):
         crashes, self._crashes = self._crashes, []
         yield from (*crashes, *super()._errors())
 
-    async def _shut_down(self, op: ShutDown) -> Observation:
+    def _shut_down(self, op: ShutDown) -> Observation:
+        try:
+            self._run(self._stop_serving())
+        except Exception as error:  # noqa: BLE001 - whatever vLLM raises is the observation
+            return Observation((Called(op), self._failure(error)), None)
+        return Observation((Called(op), *self._outcomes(of_all=True)), None)
+
+    async def _stop_serving(self) -> None:
         """As the launcher does on a signal. The core takes its last steps unobserved."""
         for conversation in self._conversations.values():
             conversation.read()
             conversation.hold.release()
         await self._loop.quiesce()
-        await self._ask("run_free_once_stopped")
-        os.kill(self._core_process.pid, signal.SIGTERM)
-        await self._dead
+        await self._ask("shut_down")
         self._hand_over_outputs()
         await self._loop.quiesce()
+        self._core_process.kill()
         self._engine.shutdown()
         await self._loop.quiesce()
-        return Observation((Called(op), *self._outcomes(of_all=True)), None)
 
 
 def _metrics_in(page: str) -> Metrics:

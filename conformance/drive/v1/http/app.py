@@ -97,7 +97,8 @@ class Server:
         numbers = (uuid.UUID(int=number) for number in itertools.count(1))
         # Its IDs count, so that a replay sorts them as the search did.
         vllm.utils.uuid = SimpleNamespace(uuid4=numbers.__next__)
-        self.app.state = State()
+        # The launcher adds these, for when the engine dies.
+        self.app.state = State({"server": SimpleNamespace(should_exit=False), "draining": False})
         await init_app_state(self._engine, self.app.state, self.arguments, self._tasks)
 
     def parts(self) -> Iterator[object]:
