@@ -138,8 +138,8 @@ def build_parser() -> ArgumentParser:
     )
     replay.add_argument(
         "--front",
-        metavar="sync|async|both",
-        help="in place of the trace's; both also requires that the two agree",
+        metavar="sync|async|http|both",
+        help="in place of the trace's; both is sync and async, which must then agree",
     )
     _engine_flags(replay)
 
@@ -248,7 +248,9 @@ def _search_flags(command: ArgumentParser, out: str, what_is_out: str) -> None:
         metavar="KEY=VALUE",
         help="pin one of vLLM's EngineArgs, which is otherwise drawn; may be repeated",
     )
-    command.add_argument("--front", metavar="sync|async", help="search one front (default: all)")
+    command.add_argument(
+        "--front", metavar="sync|async|http", help="search one front (default: all)"
+    )
     _judging_flags(command)
     _engine_flags(command)
 

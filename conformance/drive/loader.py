@@ -72,7 +72,7 @@ class Loader:
         if self._generation == "v1":
             import_module("conformance.backends.cpu_v1.startup").prepare_for_many_engines()
             if "http" in self.build.fronts:
-                import_module("conformance.drive.v1.http.app").import_routers()
+                import_module("conformance.drive.v1.http.app").prepare_for_many()
 
     def script_args(self, model: str | None) -> dict[str, object]:
         return {**(models.engine_args(model) if model else {}), **self._backend_args}

@@ -78,10 +78,10 @@ class Conversed(NamedTuple):
 
     id: str
     exchanges: tuple[Exchange, ...]
-    reference: Exchange | None  # the same request, sent for a whole answer
-    has_hung_up: bool
-    is_valid: bool  # so no refusal is right. A request that may be invalid is not
-    is_parsed: bool  # the server looks for reasoning and tool calls in an answer
+    reference: Exchange | None = None  # the same request, sent for a whole answer
+    has_hung_up: bool = False
+    is_valid: bool = False  # so no refusal is right. A request that may be invalid is not
+    is_parsed: bool = False  # the server looks for reasoning and tool calls in an answer
 
 
 class Load(NamedTuple):

@@ -12,7 +12,12 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from conformance.check import causes
-from conformance.check.invariants import output_isolation, progress, request_records, returns_to_rest
+from conformance.check.invariants import (
+    output_isolation,
+    progress,
+    request_records,
+    returns_to_rest,
+)
 from conformance.check.invariants.output_isolation import Comparable
 from conformance.check.invariants.returns_to_rest import Suspects
 from conformance.check.ledger import Ledger

@@ -119,6 +119,8 @@ def count_after(ledger: Ledger, reached: Counter[str]) -> None:
     elif (sort := last.sort) not in ("add", "abort", "step", "serve") and not last.failure:
         reached[sort] += 1
     for conversed in last.conversed:
+        if any(b'"tool_calls":[{' in each.body for each in conversed.exchanges):
+            reached["response: a tool call"] += 1
         for each in conversed.exchanges:
             reached[f"{each.route}: {'hung up' if conversed.has_hung_up else each.status}"] += 1
     for request in last.ended:

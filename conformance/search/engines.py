@@ -54,7 +54,7 @@ _LARGE_ON_DEVICE = _Pace(4000, 4000, 0, 1, costly_every=3, costly_steps=4000)
 _ENGINES_TO_LENGTHEN, _MOST_LENGTHENING = 2000, 3
 # The servers of earlier releases have many bugs that vLLM has fixed, and that no fixture records.
 _SERVED_BY_DEFAULT = (">=0.36.0",)
-_LONGER_IF_SERVED = 3  # its app takes as long to start as its core
+_LONGER_IF_SERVED = 4  # its app takes longer to start than its core
 _SPLITS = ("tensor_parallel_size", "pipeline_parallel_size")
 # Pipeline stages change what the scheduler does, and tensor parallelism only who hears of it.
 _SPLITS_IN_TURN = (*_SPLITS, _SPLITS[1])
@@ -123,7 +123,9 @@ class EngineRota:
         is_large = build.backend == "gpu" and not all(is_small(each, build) for each in models)
         self._pace = _LARGE_ON_DEVICE if is_large else _PACES[build.backend]
         has_pair = is_paired(pinned)
-        drawn = build.fronts if may_be_in_range(build.version, _SERVED_BY_DEFAULT) else ENGINE_FRONTS
+        drawn = (
+            build.fronts if may_be_in_range(build.version, _SERVED_BY_DEFAULT) else ENGINE_FRONTS
+        )
         self._fronts = (front,) if front else drawn[:1] if has_pair else drawn
         self._fronts = tuple(each for each in self._fronts if front or each in build.fronts)
         # Fronts that cost alike, and share the time evenly.

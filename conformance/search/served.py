@@ -76,12 +76,12 @@ def as_sent(add: Add, sending: Sending, random: Random, profile: Profile) -> Add
     more: tuple[int, ...] = ()
     if route.takes_prompts and not route.then and random.random() < 0.5:
         more = tuple(random.choices((1, 2, 3, prompt, prompt, limit + 1), k=random.randint(1, 2)))
-    outputs = FINAL if random.random() < 0.3 else CUMULATIVE
+    outputs = FINAL if route.streams and random.random() < 0.3 else CUMULATIVE
     sent = Add(
         add.id,
         add.prompt,
         max(1, answer),
-        n=min(2, profile.max_num_seqs) if random.random() < 0.2 else add.n,
+        n=min(2, profile.max_num_seqs) if random.random() < 0.2 and not route.pools else add.n,
         priority=add.priority,
         salt=add.salt,
         adapter=add.adapter * route.takes_adapters,

@@ -27,6 +27,7 @@ SIZES = {"block_size", "max_model_len", "max_num_seqs", _POOL}
 _REPEATS = {"count", "times"}
 _OPTIONS, _POLICY = "kv_connector_extra_config", "kv_load_failure_policy"
 _TRANSFER, _INSIDE = "kv_transfer_config", "connectors"
+_IMAGE_CACHE = "mm_processor_cache_gb"
 CONNECTOR = "connector"
 
 
@@ -41,9 +42,19 @@ def traits(trace: Trace) -> dict[str, Trace]:
     return {
         **{trait: replace(trace, engine=rest) for trait, rest in _of_settings(trace.engine)},
         **({"async front": replace(trace, front="sync")} if trace.front != "sync" else {}),
-        **({"http front": replace(trace, front="async")} if trace.front == "http" else {}),
+        **(_of_server(trace) if trace.front == "http" else {}),
         **{trait: replace(trace, ops=rest) for trait, rest in _with_pauses(trace.ops).items()},
     }
+
+
+def _of_server(trace: Trace) -> dict[str, Trace]:
+    """A server renders every image, and caches it unless it is told not to."""
+    found = {"http front": replace(trace, front="async")}
+    if trace.engine.get(_IMAGE_CACHE) != 0 and any(
+        type(op) is Add and op.images for op in trace.ops
+    ):
+        found[_IMAGE_CACHE] = replace(trace, engine=trace.engine | {_IMAGE_CACHE: 0})
+    return found
 
 
 def _of_settings(settings: Settings) -> Iterator[tuple[str, Settings]]:

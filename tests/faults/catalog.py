@@ -12,6 +12,7 @@ from tests.faults.connectors import IN_A_CONNECTOR, IN_NIXL, IN_THE_SCHEDULER
 from tests.faults.earlier import EARLIER_EDITS
 from tests.faults.lookalikes import LOOKALIKES
 from tests.faults.reported import REPORTED
+from tests.faults.served import SERVED_FAULTS
 
 PLANTED = Changes()  # in an engine's process
 
@@ -809,6 +810,7 @@ NAMED_FAULTS = {
     **QUIET_FAULTS,
     **FORGETFUL_FAULTS,
     **UNFORESEEN_FAULTS,
+    **{name: Fault(*fault) for name, fault in SERVED_FAULTS.items()},
 }
 
 

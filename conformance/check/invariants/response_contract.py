@@ -93,7 +93,9 @@ def _of_ending(exchange: Exchange, has_hung_up: bool, is_ending: bool) -> Iterat
     when, (error, message) = "a hang-up" if has_hung_up else "its response", _raised(exchange)
     raised = exchange.raised
     # What pydantic raises this late is about a response, and no answer to the request.
-    is_refusal = is_ending or (raised and raised.is_deliberate and raised.error != "ValidationError")
+    is_refusal = is_ending or (
+        raised and raised.is_deliberate and raised.error != "ValidationError"
+    )
     if not (exchange.is_complete or has_hung_up):
         if not exchange.is_handled:
             yield "never-ended", "the engine is done, and the response does not end", ""

@@ -7,10 +7,10 @@ import socket
 import sys
 import tempfile
 import time
-import urllib.request
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from urllib.request import urlopen
 
 from conformance.export.parts import hooks
 from conformance.export.parts.given import ENVIRONMENT, FLAGS, MODEL_FILES
@@ -26,7 +26,7 @@ def serve(folder: str, port: int) -> None:
 
 def is_healthy(url: str) -> bool:
     try:
-        return bool(urllib.request.urlopen(f"{url}/health", timeout=10).status == 200)
+        return bool(urlopen(f"{url}/health", timeout=10).status == 200)
     except OSError:
         return False
 

@@ -22,7 +22,7 @@ _PRICES = {
     "cpu": _Prices(1.0, 0.2, 0.005, 512),
     "gpu": _Prices(30.0, 5.0, 0.01, 4096),  # a guess: none has been measured
 }
-_TIMES_IF_SPREAD, _MOST_DOUBLINGS = 4, 16
+_TIMES_IF_SPREAD, _TIMES_IF_SERVED, _MOST_DOUBLINGS = 4, 8, 16
 
 
 class Effort:
@@ -50,4 +50,6 @@ class Effort:
 
 
 def _slowness(setup: Setup, build: Build) -> int:
+    if setup.front == "http":
+        return _TIMES_IF_SERVED
     return _TIMES_IF_SPREAD if is_spread(setup, build) else 1

@@ -181,8 +181,7 @@ class HttpAdapter(AsyncAdapter):
         await self._while_alive(reply.handler)
         if reply.raised and (reply.status or 500) >= 400:
             raise reply.raised
-        if (reply.status or 500) >= 500:
-            self.events.append(Conversed("", (exchange_of(reply),), None, False, False, False))
+        self.events.append(Conversed("the operator", (exchange_of(reply),)))
         return reply
 
     def _before_send(self, request: Any) -> None:

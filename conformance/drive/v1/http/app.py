@@ -7,13 +7,16 @@ import os
 import uuid
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from copy import deepcopy
 from functools import partial
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
 import anyio.to_thread
 import vllm.utils
+from pydantic import BaseModel
 from starlette.datastructures import State
 from vllm.entrypoints.cli.serve import make_arg_parser
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
@@ -32,6 +35,12 @@ _VARIABLES = {
 }
 # Each image names its own size, and some releases have the token-in routes off.
 _ALWAYS = ("trust_request_mm_kwargs", "enable_scale_out", "enable_tokenizer_info_endpoint")
+_LOADED_LATE = (
+    "anyio._backends._asyncio",
+    "vllm.parser.engine.registered_adapters",
+    "vllm.entrypoints.openai.responses.streaming_events",
+    "vllm.entrypoints.openai.responses.protocol",
+)
 
 
 def default_arguments() -> Namespace:
@@ -41,9 +50,14 @@ def default_arguments() -> Namespace:
     return arguments
 
 
-def import_routers() -> None:
-    """Each is imported only as an app is built, which takes a second."""
+def prepare_for_many() -> None:
+    """What each server would import or build as it starts, or at its first request."""
     build_app(default_arguments(), ("generate",), None)
+    for name in _LOADED_LATE:
+        with suppress(ImportError):
+            for each in vars(import_module(name)).values():
+                if isinstance(each, type) and issubclass(each, BaseModel) and each is not BaseModel:
+                    each.model_rebuild(raise_errors=False)
 
 
 def _arguments(setup: Setup, config: Any) -> Namespace:
