@@ -56,7 +56,7 @@ def test_every_route_for_requests_answers_both_ways(engine_for, pools):
     ops = [
         Add(f"{kind}{at}", 5, 3, route=path, outputs=outputs, twice=True, more_prompts=more)
         for at, (path, route) in enumerate(routes.items())
-        for kind, more in (("one", ()), ("whole", (2,) * (route.takes_prompts and not route.then)))
+        for kind, more in (("one", ()), ("whole", (2,) * route.takes_prompts))
         for outputs in [FINAL if kind == "whole" and not pools else CUMULATIVE]
     ]
     settings = SIZES | {"runner": "pooling"} if pools else SPEAKING

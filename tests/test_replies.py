@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from conformance.check import replies
+from conformance.check.responses import reading
 from conformance.observation.clients import EVENTS, JSON, Exchange
 
 
 def _read(*events, end=("[DONE]",), media_type=EVENTS):
     lines = [f"data: {each}\n\n" for each in (*map(json.dumps, events), *end)]
     body = "".join(lines) if media_type == EVENTS else json.dumps(events[0])
-    return replies.read([Exchange("/", {}, 200, media_type, body.encode(), True, True, None, ())])
+    return reading.read([Exchange("/", {}, 200, media_type, body.encode(), True, True, None, ())])
 
 
 def _chunk(reason=None, **delta):
@@ -73,7 +73,7 @@ def _completed(*output, status="completed"):
     ],
 )
 def test_a_stream_that_breaks_its_dialect_is_malformed(events, end, fault):
-    with pytest.raises(replies.Malformed, match=fault):
+    with pytest.raises(reading.Malformed, match=fault):
         _read(*events, end=end)
 
 

@@ -52,7 +52,7 @@ class Generation(NamedTuple):
     """One call that the server made to the engine."""
 
     prompt: Tokens
-    fields: Mapping[str, object]  # some that it was given, under the names that clients use
+    fields: Mapping[str, Any]  # some that it was given, under the names that clients use
     samples: tuple[Sample, ...]
     cached: int | None
     is_open: bool
@@ -81,7 +81,7 @@ class Conversed(NamedTuple):
     reference: Exchange | None = None  # the same request, sent for a whole answer
     has_hung_up: bool = False
     is_valid: bool = False  # so no refusal is right. A request that may be invalid is not
-    is_parsed: bool = False  # the server looks for reasoning and tool calls in an answer
+    has_reasoning_parser: bool = False
 
 
 class Load(NamedTuple):

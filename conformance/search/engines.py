@@ -51,7 +51,7 @@ _PACES = {
 # Where every engine takes a process and loads its model again.
 _LARGE_ON_DEVICE = _Pace(4000, 4000, 0, 1, costly_every=3, costly_steps=4000)
 # A long search meets many settings anyway, so its engines serve longer and it starts fewer.
-_ENGINES_TO_LENGTHEN, _MOST_LENGTHENING = 2000, 3
+_ENGINES_TO_LENGTHEN, _SERVERS_TO_LENGTHEN, _MOST_LENGTHENING = 2000, 40, 3
 # The servers of earlier releases have many bugs that vLLM has fixed, and that no fixture records.
 _SERVED_BY_DEFAULT = (">=0.36.0",)
 _LONGER_IF_SERVED = 4  # its app takes longer to start than its core
@@ -211,7 +211,8 @@ class EngineRota:
         if needs_own_process(setup, self._engine.build):
             most, ramp = pace.costly_steps, 2 * ramp if pace.costly_every else pace.costly_steps
         most *= _LONGER_IF_SERVED if setup.front == "http" else 1
-        most *= min(_MOST_LENGTHENING, 1 + self.started // _ENGINES_TO_LENGTHEN)
+        many = _SERVERS_TO_LENGTHEN if self._fronts == ("http",) else _ENGINES_TO_LENGTHEN
+        most *= min(_MOST_LENGTHENING, 1 + self.started // many)
         self._steps_left = min(most, self.started * ramp)
         self.started += 1
 

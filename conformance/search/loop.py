@@ -25,7 +25,7 @@ from conformance.run.fatal_calls import Experience
 from conformance.run.line_tracer import Line
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import CRASHES
-from conformance.search import cache_readers, features, source, together
+from conformance.search import cache_readers, features, source, together, traffic
 from conformance.search.client import Client
 from conformance.search.combinations import Combinations
 from conformance.search.empty_pool import open_engine
@@ -34,7 +34,7 @@ from conformance.search.examples import GeneratedRun, Mover, generate, generate_
 from conformance.search.focus import Focus, draw_params
 from conformance.search.machine import Lifecycle
 from conformance.search.plan import Plan
-from conformance.search.served import draw_sendings
+from conformance.search.served import Server, draw_sendings
 from conformance.search.steering import NEED_TIGHT_ENGINE, steer
 from conformance.trace.model import Trace
 from conformance.trace.ops import Op, ShutDown
@@ -51,7 +51,7 @@ _TRACE_EVERY = 96
 # How many features an example aims at. A costly engine is rare, so its examples take all they can.
 _AIMS, _AIMS_IF_COSTLY = (0, 2, 3, 4), 9
 _WITH_PARAMS = 0.25
-_SENDINGS = (0, 2, 6, 12, 12)  # ways to send a request over HTTP, in one example
+_SENDINGS = (0, 4, 32, 32, 32)  # ways to send a request over HTTP, in one example
 _SHUTS_DOWN_EVERY = 40
 _CORPUS_SHARE = 0.5  # of the budget, at most
 
@@ -189,8 +189,9 @@ class ExampleLoop(ABC):
                 if self.examples < _EAGER_EXAMPLES or self.examples % _STEER_EVERY == 0:
                     steer(run, missing, self._for_steering)
                 if self._is_guided:
-                    run.move(together.set_focus, self._next_focus())
-                    run.move(together.bring_together)
+                    run.move(together.set_focus, focus := self._next_focus())
+                    has_waves = len(focus.sendings) == max(_SENDINGS)
+                    run.move(traffic.send_waves if has_waves else together.bring_together)
                 return run
             except (*CRASHES, StandInFault) as lost:
                 lost_run, self._run = self._run, None
@@ -220,8 +221,8 @@ class ExampleLoop(ABC):
         params = [draw_params(random, fields, words) for _ in range(2 * has_params)]
         sendings = []
         if Feature.HTTP in engine.profile.features and engine.profile.model_has_tokenizer:
-            count = random.choice(_SENDINGS)
-            sendings = draw_sendings(random, engine.body_fields(), engine.profile, words, count)
+            count, server = random.choice(_SENDINGS), Server(engine.profile, engine.setup.settings)
+            sendings = draw_sendings(random, engine.body_fields(), server, words, count)
         return Focus(tuple(aim[len(given) :]), params, Random(random.getrandbits(64)), sendings)
 
     def _new_example(self) -> GeneratedRun:

@@ -8,17 +8,33 @@ from conformance.drive.surface import BodyFields, Values
 from conformance.observation.calls import HOLDS
 from conformance.observation.facts import CUMULATIVE, FINAL, encoded
 from conformance.observation.profile import Feature, Profile
+from conformance.trace.model import Settings
 from conformance.trace.ops import Add
 from conformance.trace.routes import REQUEST_ROUTES, SAYINGS
 
 # Most clients use these, and most of the server's code is theirs.
 _BUSIEST = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/embeddings")
 # What shapes a response is drawn more often than what only goes on to the sampler.
+_MOST_USED = (
+    "logprobs",
+    "include",
+    "stop",
+    "echo",
+    "tool_choice",
+    "temperature",
+    "sampling_params",
+    "output_mode",
+)
 _OF_RESPONSES = (
     *("logprob", "echo", "return_", "stop", "stream", "include", "tool", "beam"),
     *("special", "format", "trunca", "output", "messages", "input"),
 )
 _ROOM_TO_SAY = 40  # tokens
+
+
+class Server(NamedTuple):
+    profile: Profile
+    settings: Settings
 
 
 class Sending(NamedTuple):
@@ -30,40 +46,54 @@ class Sending(NamedTuple):
 
 
 def draw_sendings(
-    random: Random, fields: BodyFields, profile: Profile, favoured: frozenset[str], count: int
+    random: Random, fields: BodyFields, server: Server, favoured: frozenset[str], count: int
 ) -> list[Sending]:
-    paths = [path for path in fields if REQUEST_ROUTES[path].pools == profile.pools]
-    weights = [(1 + 2 * REQUEST_ROUTES[path].streams) * (1 + (path in _BUSIEST)) for path in paths]
+    paths = [path for path in fields if REQUEST_ROUTES[path].pools == server.profile.pools]
+    weights = [(1 + 3 * REQUEST_ROUTES[path].streams) * (1 + (path in _BUSIEST)) for path in paths]
     return [
-        _sending(random, path, fields[path], profile, favoured)
+        _sending(random, path, fields[path], server, favoured)
         for path in (random.choices(paths, weights, k=count) if paths else ())
     ]
 
 
 def _sending(
-    random: Random, path: str, fields: dict[str, Values], profile: Profile, favoured: frozenset[str]
+    random: Random, path: str, fields: dict[str, Values], server: Server, favoured: frozenset[str]
 ) -> Sending:
-    names = sorted(fields)
-    weights = [
-        len(names) if name in favoured else 6 if any(map(name.count, _OF_RESPONSES)) else 1
-        for name in names
-    ]
-    drawn = random.choices(names, weights, k=random.choice((0, 1, 2, 3, 4, 6))) if names else []
-    says = ""
-    if Feature.SPEECH in profile.features and random.random() < 0.7:
-        parts = {kind: random.choice(SAYINGS[kind]) for kind in SAYINGS if random.random() < 0.6}
-        says = "".join(parts.values())
-        drawn += ["tools"] * ("calls" in parts and "tools" in fields)
-    # vLLM refuses each of these alone.
-    drawn += ["tools"] * ("tool_choice" in drawn and "tools" in fields)
+    def share(name: str) -> float:
+        if name in favoured or name in _MOST_USED:
+            return 0.4
+        return 0.1 if any(map(name.count, _OF_RESPONSES)) else 0.02
+
+    richness = random.choice((0.5, 1.0, 1.5))
+    drawn = [name for name in fields if random.random() < richness * share(name)]
+    says = _saying(random, server, "tools" in fields)
+    if "tool_call_parser" not in server.settings and random.random() < 0.9:
+        fields = {name: values for name, values in fields.items() if "tool" not in name}
+        drawn = [name for name in drawn if name in fields]
+    # vLLM refuses a choice of tool with no tools, and these two with no logprobs.
+    if "tools" in fields and ("tool_choice" in drawn or "{" in says):
+        drawn.append("tools")
     body = {name: random.choice(fields[name]) for name in drawn}
-    if "top_logprobs" in body or "logprob_token_ids" in body:
-        body |= (
-            {"logprobs": random.choice(fields["logprobs"]) or True} if "logprobs" in fields else {}
-        )
-    if body.get("logprobs") is True and "top_logprobs" in fields and "top_logprobs" not in body:
-        body["top_logprobs"] = random.choice((0, 1, 2))
+    if "logprobs" in fields and not body.keys().isdisjoint(("top_logprobs", "logprob_token_ids")):
+        body["logprobs"] = True if True in map(_flag_or_none, fields["logprobs"]) else 2
+    if body.get("logprobs") is True and "top_logprobs" in fields:
+        body.setdefault("top_logprobs", random.choice((0, 1, 2)))
     return Sending(path, encoded(body), says)
+
+
+def _flag_or_none(value: object) -> bool | None:
+    return value if isinstance(value, bool) else None
+
+
+def _saying(random: Random, server: Server, takes_tools: bool) -> str:
+    if Feature.SPEECH not in server.profile.features or random.random() < 0.2:
+        return ""
+    shares = {
+        "thought": 0.9 if "reasoning_parser" in server.settings else 0.1,
+        "text": 0.6,
+        "calls": 0.7 * takes_tools,
+    }
+    return "".join(random.choice(SAYINGS[k]) for k in SAYINGS if random.random() < shares[k])
 
 
 def as_sent(add: Add, sending: Sending, random: Random, profile: Profile) -> Add:
@@ -71,12 +101,14 @@ def as_sent(add: Add, sending: Sending, random: Random, profile: Profile) -> Add
     says = sending.says if limit >= _ROOM_TO_SAY else ""
     # Mostly it fits. A prompt or a limit that does not is what ordinary clients send too.
     prompt = min(add.prompt, 4 if says else limit // 2) if random.random() < 0.9 else add.prompt
-    answer = random.choice((3, 6, limit // 2 - 4, limit // 2 - 4)) if says else add.max_tokens
+    answer = (
+        random.choice((random.randint(1, 16), *[limit // 2 - 4] * 2)) if says else add.max_tokens
+    )
     answer = min(answer, limit - prompt) if random.random() < 0.9 else answer
-    more: tuple[int, ...] = ()
-    if route.takes_prompts and not route.then and random.random() < 0.5:
-        more = tuple(random.choices((1, 2, 3, prompt, prompt, limit + 1), k=random.randint(1, 2)))
     outputs = FINAL if route.streams and random.random() < 0.3 else CUMULATIVE
+    more: tuple[int, ...] = ()
+    if route.takes_prompts and (outputs == FINAL or not route.then) and random.random() < 0.5:
+        more = tuple(random.choices((1, 2, 3, prompt, prompt, limit + 1), k=random.randint(1, 2)))
     sent = Add(
         add.id,
         add.prompt,

@@ -145,7 +145,7 @@ def draw_settings(
     has_window = any(isinstance(cache, Local) for cache in caches_of(first))
     lengths = [4, 8, 12, 20, 20, 24] if has_window else [3, 4, 4, 6, 6, 8, 12, 20]
     may_speak = is_served and first.model_has_tokenizer
-    if may_speak and draw("tokenizer", None, MIXED_TOKENIZER, MIXED_TOKENIZER):
+    if speaks := may_speak and draw("tokenizer", None, *[MIXED_TOKENIZER] * 3):
         lengths = [-(-_ROOM_FOR_A_TOOL_CALL // block)]
         draw("reasoning_parser", None, None, "qwen3", "deepseek_r1")
     length = size(
@@ -153,13 +153,13 @@ def draw_settings(
         block * random.choice(lengths[-3:] if is_ample else lengths) + random.randint(-1, 1),
     )
     for name, flags in SERVER_FLAGS.items() if is_served else ():
-        draw(name, None, *flags)
+        draw(name, None, *flags * (1 + 2 * bool(speaks and name.endswith("parser"))))
     if is_served:
         draw("shutdown_timeout", None, 60)
     is_wide = not build.slow_batches and random.random() < (0.3 if first.slots > _WIDE else 0.05)
     is_wide &= room == "any"
     batches = (_WIDE,) if is_wide else (3, 4) if is_tight else (1, 2, 2, 3, 4, 4, 4, 8)
-    batch = size("max_num_seqs", *batches)
+    batch = size("max_num_seqs", *((4, 12, 12) if speaks else batches))
     policy = draw("scheduling_policy", None, "priority")
     depth: object = 1
     if draw("async_scheduling", True, False):
@@ -174,7 +174,10 @@ def draw_settings(
     seldom("stream_interval", 2, 3)
     may_pool = first.model_has_tokenizer and build.backend != "gpu"
     may_pool &= "speculative_config" not in pinned and not is_paired(pinned)
-    pools = draw("runner", *[None] * 15, "pooling" if may_pool else None) == "pooling"
+    pools = (
+        draw("runner", *[None] * (8 if is_served else 15), "pooling" if may_pool else None)
+        == "pooling"
+    )
     drafters = _drafters(random, first) if not pools else []
     speculation = draw(
         "speculative_config", *[None] * max(2, len(drafters)) * (1 + is_ample), *drafters
@@ -265,7 +268,7 @@ def draw_settings(
         few: tuple[int, ...] = (1, 2, one // 2)
         spare = (0, *few) if is_tight and build.has_core_process else few
         spare = spare if is_tight else (-1, 0, *few, one // 2, one, one, 2 * one, batch * one)
-        spare = (3 * one,) if is_ample else spare
+        spare = (one, 6 * one, 6 * one) if speaks else (3 * one,) if is_ample else spare
         draw(
             "num_gpu_blocks_override",
             *((one + 2 * batch,) if is_wide else (one + s for s in spare)),

@@ -64,6 +64,9 @@ def _refuse_what_no_route_takes(add: Add) -> None:
         "a transfer": add.is_scripted or add.prefill,
         "embeds": add.embeds,
         "images on this route": add.images and not route.takes_images,
+        "more prompts in a stream that is derendered": add.more_prompts
+        and route.then
+        and add.outputs != FINAL,
         "an adapter on this route": add.adapter and not route.takes_adapters,
         "more prompts on this route": add.more_prompts and not route.takes_prompts,
     }.items():

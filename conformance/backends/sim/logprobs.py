@@ -8,7 +8,7 @@ import numpy
 import torch
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
-_UNLIKELY = -9.0
+_UNLIKELY, _LOW_RANK = -9.0, 99
 
 
 def _logprobs_of(tokens: Any) -> Any:
@@ -27,12 +27,18 @@ def _rows(tokens: Sequence[int], likeliest: int) -> tuple[Any, Any, Any]:
     )
 
 
-def of_sampled(sampled: Sequence[Sequence[int]], likeliest: int, named: Sequence[Any]) -> Any:
-    """If one request of a batch asks for them, all have rows. Each may name tokens of its own."""
+def of_sampled(sampled: Sequence[Sequence[int]], likeliest: int, asking: Sequence[Any]) -> Any:
+    """If one request of a batch asks for them, all have rows."""
     tokens, logprobs, ranks = _rows([token for each in sampled for token in each], likeliest)
     starts = list(accumulate(map(len, sampled), initial=0))
-    for (start, end), own in zip(pairwise(starts), named, strict=True):
-        if own:
+    for (start, end), request in zip(pairwise(starts), asking, strict=True):
+        for row in range(start, end) if request.samples_at_random else ():
+            if tokens[row, 0] % 2:
+                # Then the token is not among the likeliest.
+                tokens[row, 1:] = (tokens[row, 1:] + 1) % 256
+                logprobs[row, 1:] = logprobs[row, 0] / numpy.arange(likeliest + 1, 1, -1)
+                ranks[row] = _LOW_RANK
+        if own := request.named:
             rows, columns = slice(start, end), slice(1, 1 + len(own))
             tokens[rows, columns] = own
             is_sampled = tokens[rows, columns] == tokens[rows, :1]

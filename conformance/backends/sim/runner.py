@@ -35,6 +35,7 @@ class _Sequence:
         self._told = told_in(tokens[:prompt])
         self._bias, self._min_tokens = params.logit_bias, params.min_tokens
         self.logprobs, self.prompt_logprobs = params.num_logprobs, params.prompt_logprobs
+        self.samples_at_random = params.temperature > 0
         self.named = has("SamplingParams.logprob_token_ids") and params.logprob_token_ids
         # The real runner scores what it computes of a prompt, and only before the first token.
         self.scored = []
@@ -190,9 +191,8 @@ class SimRunner:
                 of_chosen[name] = logprobs.of_chosen(sequence.rows_to_score)
                 sequence.rows_to_score = None
         asked = [each.logprobs for each in batch.values() if each.logprobs is not None]
-        named = [each.named for each in batch.values()]
-        asked += map(len, filter(None, named))
-        of_sampled = logprobs.of_sampled(sampled, max(asked), named) if asked else None
+        asked += (len(each.named) for each in batch.values() if each.named)
+        of_sampled = logprobs.of_sampled(sampled, max(asked), [*batch.values()]) if asked else None
         scores = {"logprobs": of_sampled, "prompt_logprobs_dict": of_prompts}
         return scores | {"prompt_token_id_logprobs_dict": of_chosen} if of_chosen else scores
 

@@ -60,9 +60,7 @@ class HttpAdapter(AsyncAdapter):
         engine = self._engine
         self._server = Server(setup, engine, self._tasks, _note_exception)
         self._requests = Requests(setup, engine, self.profile, self._server.paths)
-        self._is_parsed = not setup.settings.keys().isdisjoint(
-            ("tool_call_parser", "reasoning_parser")
-        )
+        self._has_reasoning_parser = bool(setup.settings.get("reasoning_parser"))
         self._conversations: dict[str, Conversation] = {}
         self._by_external_id: dict[str, EngineCall] = {}
         self._sent_last: EngineCall | None = None
@@ -259,7 +257,7 @@ class HttpAdapter(AsyncAdapter):
                 del self._conversations[name]
                 if conversation.task.done() and not conversation.task.cancelled():
                     conversation.task.result()
-                yield conversation.outcome(self._is_parsed)
+                yield conversation.outcome(self._has_reasoning_parser)
 
     def _waiting(self) -> dict[str, Waiting]:
         own = {name: c.standing for name, c in self._conversations.items() if not c.is_over}

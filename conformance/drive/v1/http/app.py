@@ -57,7 +57,7 @@ def prepare_for_many() -> None:
         with suppress(ImportError):
             for each in vars(import_module(name)).values():
                 if isinstance(each, type) and issubclass(each, BaseModel) and each is not BaseModel:
-                    each.model_rebuild(raise_errors=False)
+                    each.model_rebuild(raise_errors=False)  # type: ignore[attr-defined]
 
 
 def _arguments(setup: Setup, config: Any) -> Namespace:
@@ -66,6 +66,9 @@ def _arguments(setup: Setup, config: Any) -> Namespace:
         {name: settings[name] for name in SERVER_FLAGS if name in settings and name in arguments},
         model=config.model_config.model,
         served_model_name=[MODEL],
+        # Each part of the state would hash the whole config, for each example.
+        fingerprint_mode="custom",
+        fingerprint_value="conformance",
         structured_outputs_config=config.structured_outputs_config,
         disable_log_stats=settings.get("disable_log_stats", True),
         enable_auto_tool_choice=bool(settings.get("tool_call_parser")),

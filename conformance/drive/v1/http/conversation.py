@@ -54,10 +54,12 @@ class Conversation:
         # A handler that waits for room in its socket wakes.
         self.read()
 
-    def outcome(self, is_parsed: bool) -> Conversed:
+    def outcome(self, has_reasoning_parser: bool) -> Conversed:
         own = tuple(exchange_of(each) for each in self.connections if each is not self._reference)
         reference = exchange_of(self._reference) if self._reference else None
-        return Conversed(self.add.id, own, reference, self.has_hung_up, self._is_valid, is_parsed)
+        return Conversed(
+            self.add.id, own, reference, self.has_hung_up, self._is_valid, has_reasoning_parser
+        )
 
     def _post(self, path: str, body: dict[str, Any]) -> Connection:
         add, number = self.add, len(self.connections)
@@ -81,28 +83,30 @@ class Conversation:
             await self._post(path, {"model": asked["model"], "tokens": rendered["tokens"]}).closed()
             return
         is_chat = isinstance(rendered, dict)
-        tokens_in = rendered if is_chat else rendered[0]
-        generated = await self._post(path, tokens_in).closed()
-        if generated.status != 200 or not derender:
+        each_prompt = [rendered] if is_chat else rendered
+        generated = [self._post(path, each) for each in each_prompt]
+        if any([(await each.closed()).status != 200 for each in generated]) or not derender:
             return
-        prompt = tokens_in["token_ids"]
+        prompts = [each["token_ids"] for each in each_prompt]
         body = {"model": asked["model"], "chat_request" if is_chat else "completion_request": asked}
-        if generated.media_type == EVENTS:
-            body |= {"stream": True, "prompt_token_ids": prompt, "prompt_tokens": len(prompt)}
-            await self._derender_stream(derender, body, bytes(generated.body))
-            return
-        whole = {"prompt_token_ids": prompt, "prompt_tokens": len(prompt)}
-        if is_chat:
-            body |= {"generate_response": generated.json(), **whole}
+        of_one = {"prompt_token_ids": prompts[0], "prompt_tokens": len(prompts[0])}
+        if generated[0].media_type == EVENTS:
+            await self._derender_stream(
+                derender, body | of_one | {"stream": True}, generated[0].body
+            )
+        elif is_chat:
+            await self._post(
+                derender, body | of_one | {"generate_response": generated[0].json()}
+            ).closed()
         else:
-            body |= {"generate_responses": [generated.json()]}
-            body |= {key: [value] for key, value in whole.items()}
-        await self._post(derender, body).closed()
+            body |= {"prompt_token_ids": prompts, "prompt_tokens": list(map(len, prompts))}
+            body["generate_responses"] = [each.json() for each in generated]
+            await self._post(derender, body).closed()
 
-    async def _derender_stream(self, path: str, body: dict[str, Any], stream: bytes) -> None:
+    async def _derender_stream(self, path: str, body: dict[str, Any], stream: bytearray) -> None:
         """Each choice has a state of its own."""
         states: dict[int, object] = {}
-        for chunk in map(json.loads, (each for each in data_in(stream) if each != "[DONE]")):
+        for chunk in map(json.loads, (each for each in data_in(bytes(stream)) if each != "[DONE]")):
             if "error" in chunk:
                 return
             for choice in chunk["choices"] or [None]:

@@ -107,9 +107,8 @@ def is_failed_grammar(error: BaseException) -> bool:
 
 
 def exchange_of(connection: Connection) -> Exchange:
-    raised = connection.raised if connection.status == 200 or not connection.is_complete else None
-    if (connection.status or 0) >= 500:
-        raised = connection.raised
+    is_refused = connection.is_complete and 400 <= (connection.status or 0) < 500
+    raised = None if is_refused else connection.raised
     return Exchange(
         connection.route,
         connection.sent or {},

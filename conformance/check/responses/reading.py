@@ -13,6 +13,7 @@ _JOINED = ("text", "content", "reasoning", "name", "arguments", "thinking", "par
 # In vLLM's own words.
 _REASONS = {"end_turn": "stop", "stop_sequence": "stop", "tool_use": "tool_calls"}
 _REASONS |= {"max_tokens": "length", "max_output_tokens": "length", "completed": "stop"}
+_AS_THEY_ARE = ("text", "token_ids", "prompt_token_ids", "usage")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -25,6 +26,7 @@ class Reply:
     # Each has what it has of: text, reasoning, calls, token_ids, logprobs and finish_reason.
     choices: dict[int, dict[str, Any]] = field(default_factory=dict)
     usage: dict[str, int] = field(default_factory=dict)  # prompt, completion, total, cached, ...
+    indices: list[int] | None = None  # of its embeddings or scores
     has_items: bool = False  # in place of choices, as a response or Anthropic's message has
     error: int | None = None  # the status, which a stream can give only in an event
 
@@ -106,6 +108,8 @@ def _of_chunks(chunks: Iterable[dict[str, Any]]) -> Reply:
             if (choice := choices.setdefault(part["index"], {})).get("finish_reason"):
                 raise Malformed("a choice goes on after its end")
             _join(choice, part)
+            if chunk.get("usage"):
+                choice["usage"] = chunk["usage"].get("completion_tokens")
         # One that comes with a choice counts that choice alone.
         usage = usage if chunk["choices"] else chunk.get("usage")
     return _of_choices({"choices": list(choices.values()), "usage": usage})
@@ -113,16 +117,19 @@ def _of_chunks(chunks: Iterable[dict[str, Any]]) -> Reply:
 
 def _of_choices(whole: dict[str, Any]) -> Reply:
     reply = Reply(usage=_usage(whole.get("usage") or {}))
+    if "data" in whole and all("index" in each for each in whole["data"]):
+        reply.indices = sorted(each["index"] for each in whole["data"])
     for choice in whole.get("choices", ()):
         if choice["index"] in reply.choices:
             raise Malformed("two choices have one index")
         message = choice.get("message")
         said = reply.choices[choice["index"]] = {
-            key: choice[key] for key in ("text", "token_ids") if choice.get(key) is not None
+            key: choice[key] for key in _AS_THEY_ARE if choice.get(key) is not None
         }
         said |= {key: choice.get(key) for key in ("finish_reason", "stop_reason")}
         said["logprobs"] = _without_nulls(choice.get("logprobs"))
         if message is not None:
+            said["role"] = message.get("role")
             functions = (call["function"] for call in message.get("tool_calls") or ())
             said["calls"] = [_call(each.get("name"), each.get("arguments")) for each in functions]
             said["text"], said["reasoning"] = message.get("content") or "", message.get("reasoning")
