@@ -3,8 +3,11 @@
 from itertools import chain
 from typing import NamedTuple
 
+from conformance.check.responses.reading import Malformed, read
 from conformance.observation import events
+from conformance.observation.clients import Conversed, Exchange
 from conformance.observation.events import Observation
+from conformance.observation.plain import as_plain
 from conformance.trace.ops import Op
 
 # Once two builds differ in one of these, they are no longer in one situation. Causes come first.
@@ -38,6 +41,8 @@ def moment_of(operations: int, op: Op, seen: Observation) -> Moment:
     for event in chain(*(each.events for each in seen.earlier), seen.events):
         if type(event) is events.Shown:
             parts.setdefault(event.what, []).append(event.value)
+        elif type(event) is Conversed:
+            parts.setdefault("response", []).extend(map(_as_read, event.exchanges))
         elif type(event) is events.Failed:
             parts["failure"] = [event.error]
         elif part := _PARTS.get(type(event)):
@@ -45,3 +50,12 @@ def moment_of(operations: int, op: Op, seen: Observation) -> Moment:
     if seen.snapshot:
         parts["pools"] = [seen.snapshot]
     return Moment(operations, parts)
+
+
+def _as_read(exchange: Exchange) -> object:
+    """Its IDs and times are left out with the rest of what a client does not join."""
+    try:
+        reply = as_plain(vars(read([exchange]))) if exchange.is_complete else "incomplete"
+    except Malformed as error:
+        reply = str(error)
+    return {"route": exchange.route, "status": exchange.status, "reply": reply}

@@ -78,11 +78,17 @@ class _Shape(NamedTuple):
         return f"{self.split} = 2" if self.split else f"the {self.front} front"
 
 
+def fronts_to_draw(build: Build, of_baseline: tuple[str, ...]) -> tuple[str, ...]:
+    is_served = may_be_in_range(build.version, _SERVED_BY_DEFAULT) and "http" in of_baseline
+    return build.fronts if is_served else ENGINE_FRONTS
+
+
 class EngineRota:
     def __init__(
         self,
         engine: SupervisedEngine,
         plan: Plan,
+        fronts: tuple[str, ...],
         random: Random,
         combinations: Combinations,
         favoured: frozenset[str],
@@ -123,11 +129,7 @@ class EngineRota:
         is_large = build.backend == "gpu" and not all(is_small(each, build) for each in models)
         self._pace = _LARGE_ON_DEVICE if is_large else _PACES[build.backend]
         has_pair = is_paired(pinned)
-        drawn = (
-            build.fronts if may_be_in_range(build.version, _SERVED_BY_DEFAULT) else ENGINE_FRONTS
-        )
-        self._fronts = (front,) if front else drawn[:1] if has_pair else drawn
-        self._fronts = tuple(each for each in self._fronts if front or each in build.fronts)
+        self._fronts = (front,) if front else fronts[:1] if has_pair else fronts
         # Fronts that cost alike, and share the time evenly.
         self._usual_fronts = self._fronts[:1] if build.has_core_process else self._fronts
         can_split = build.most_workers > 1 and not pinned.keys() & {*_SPLITS, *NEED_OWN_WORKER}

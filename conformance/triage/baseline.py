@@ -43,6 +43,11 @@ class Baseline:
         with self.engine() as engine:
             return engine.build.root
 
+    @property
+    def fronts(self) -> tuple[str, ...]:
+        with self.engine() as engine:
+            return engine.build.fronts
+
     @contextmanager
     def engine(self) -> Iterator[SupervisedEngine]:
         """The baseline's engine. On a GPU, only one of the two builds is loaded at a time."""

@@ -38,7 +38,7 @@ def _run(name, subject, seed, transitions):
     return as_json(done)[1]
 
 
-def _searches(done):
+def of_searches(done):
     rows = []
     for (name, release, seed, _), result in done.items():
         if name == "fuzz":
@@ -50,7 +50,7 @@ def _searches(done):
     return tables.table(header, rows)
 
 
-def _findings(done):
+def of_findings(done):
     rows = []
     for (name, release, seed, _), result in done.items():
         for found in result["findings"] if name == "fuzz" else ():
@@ -86,7 +86,7 @@ def main():
     runs += [("diff", *each) for each in _COMPARED.items()]
     jobs = [(name, what, seed + at, budget) for at, (name, what, budget) in enumerate(runs)]
     done = parts.on_all_cores(folder, _run, jobs)
-    sections = _searches(done), *_findings(done), _comparisons(done)
+    sections = of_searches(done), *of_findings(done), _comparisons(done)
     tables.write("soak", "False alarms", __doc__, *sections)
 
 

@@ -17,5 +17,8 @@ def unequal(kind: str, cause: str, given: object, right: object) -> list[Fault]:
 def is_parsed(sent: Mapping[str, Any], has_reasoning_parser: bool) -> bool:
     """Whether the server looks for reasoning or tool calls in this request's answer."""
     is_chat = "messages" in sent or "input" in sent or sent.get("output_mode") == "derender"
-    has_tools = sent.get("tools") or sent.get("parse_context")
+    # With any parser, a request that wants no reasoning is not shown its tokens.
+    has_tools = (
+        sent.get("tools") or sent.get("parse_context") or sent.get("include_reasoning") is False
+    )
     return is_chat and bool(has_reasoning_parser or has_tools)

@@ -1,12 +1,12 @@
 """Hold a response against that of the same request, sent in one piece for a whole answer."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from conformance.check.responses import Fault, is_parsed, unequal
 from conformance.check.responses.reading import Reply
-from conformance.observation.clients import Conversed, Exchange, Sample
+from conformance.observation.clients import Conversed, Exchange
 from conformance.observation.tokens import told_in
 
 _FROM_A_PARSER = ("text", "reasoning")
@@ -40,19 +40,17 @@ def faults_in(
     samples = [sample for each in own for sample in each.samples]
     is_as_told = all(list(each.tokens) == told_in(own[0].prompt) for each in samples)
     if is_as_told or not has_parser:
-        yield from _of_choices(reply, whole, samples, has_parser)
+        # A stream of items has no event, and so no logprob, for a token that comes with no text.
+        lacks_text = first.sent.get("stop") or any(len(s.text) != len(s.tokens) for s in samples)
+        is_unscored = bool(reply.has_items and lacks_text and not has_parser)
+        yield from _of_choices(reply, whole, has_parser, is_unscored)
     for name in ("prompt", "completion", *["reasoning"] * is_as_told):
         if name in reply.usage and name in whole.usage:
             cause = f"{name} tokens not as in the whole answer"
             yield from unequal("differs", cause, reply.usage[name], whole.usage[name])
 
 
-def _of_choices(
-    reply: Reply, whole: Reply, samples: Sequence[Sample], has_parser: bool
-) -> Iterator[Fault]:
-    # A stream of items has no event for a token that has no text, and so not its logprob.
-    lacks_text = any(len(each.text) != len(each.tokens) for each in samples)
-    is_unscored = reply.has_items and lacks_text and not has_parser
+def _of_choices(reply: Reply, whole: Reply, has_parser: bool, is_unscored: bool) -> Iterator[Fault]:
     for number in sorted(reply.choices.keys() & whole.choices.keys()):
         said, other = reply.choices[number], whole.choices[number]
         for key in sorted(said.keys() & other.keys() - ({"logprobs"} if is_unscored else set())):

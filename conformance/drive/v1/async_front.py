@@ -283,7 +283,7 @@ class AsyncAdapter(V1Adapter):
             case Pause():
                 # It is answered once the steps in flight are done, which later operations take.
                 self._background.append(pausing := asyncio.ensure_future(self._operate(op)))
-                self._pausing = pausing if op.clears else None
+                self._pausing = pausing
                 self._is_asleep |= op.sleep
                 self._rejects_adds = op.mode != KEEP if op.generation else self._rejects_adds
             case Resume() if op.only:

@@ -11,6 +11,7 @@ from conformance.observation.calls import RENDER, SEND, TOKENIZER
 
 # Set in a client's task, and so in every task that its request starts.
 HOLD: ContextVar["Hold | None"] = ContextVar("hold", default=None)
+_SHORT = 0.05  # seconds
 _OF_TOKENIZERS = ("token", "encode", "decode")
 
 
@@ -52,6 +53,8 @@ def _kind_of(job: Callable[..., Any]) -> str:
 class LoopWithNoThreads(asyncio.SelectorEventLoop):
     """What vLLM hands to a thread runs at the loop's next turn, so that a trace replays alike."""
 
+    _skipped = 0.0
+
     def run_in_executor(self, executor: object, func: Callable[..., Any], *args: Any) -> Any:  # type: ignore[override]
         async def call() -> Any:
             try:
@@ -66,7 +69,18 @@ class LoopWithNoThreads(asyncio.SelectorEventLoop):
 
         return self.create_task(call())
 
+    def time(self) -> float:
+        return super().time() + self._skipped
+
     async def quiesce(self) -> None:
-        """Yield, without waiting, until no other task can run."""
+        """Yield until no other task can run. A short sleep ends now, and not when time says so."""
+        await self._run_what_is_ready()
+        timers: list[asyncio.TimerHandle] = self._scheduled  # type: ignore[attr-defined]
+        if any(not each.cancelled() and each.when() < self.time() + _SHORT for each in timers):
+            self._skipped += _SHORT
+            await asyncio.sleep(0)
+            await self._run_what_is_ready()
+
+    async def _run_what_is_ready(self) -> None:
         while self._ready:  # type: ignore[attr-defined]
             await asyncio.sleep(0)

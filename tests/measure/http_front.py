@@ -1,0 +1,132 @@
+"""Everything here runs stock vLLM on `sim`, with `--front http`.
+
+- **Replay.** One short search is run again and again with one seed, each time on new engines. Two
+  runs are alike if they have the same engines and operations, and after each transition the same
+  decisions, pools, tokens and responses.
+- **Speed.** A search of `--model all` on each of the two fronts, side by side on the two cores with
+  one seed, and no triage. As in a report's search time, starting engines is left out.
+- **False alarms.** `fuzz --model all`, with a seed of its own and one shard for each run. Each
+  finding that was new is replayed when this report is written. If it is known by then, it was
+  traced to vLLM's code and recorded. If it is gone, it was a false alarm that has been mended.
+- **A real server.** Each fixture that was found on this front is exported, and its script sends the
+  requests to a stock `vllm serve` on loopback with the `openai` client, ten times. That server
+  keeps no order and holds nothing. Where the script cannot be written, the table says why.
+"""
+
+import re
+from hashlib import sha256
+from math import inf
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from conformance.search.loop import ExampleLoop
+from conformance.search.plan import Plan
+from conformance.trace.fixtures import shipped_fixtures
+from tests.harness import NEWEST, as_json, command, engine_on
+from tests.measure import parts, soak, tables
+
+_REPLAYS, _REPLAYED = 30, 500
+_TIMED, _SEARCHES, _SEARCHED = 15_000, 4, 125_000
+_FLAGS = f"--vllm={NEWEST}", "--backend=sim"
+
+
+class _NoTriage(ExampleLoop):
+    def __init__(self, engine, models, front, seed, transitions):
+        model, *others = models
+        plan = Plan(
+            model, inf, seed, front=front, more_models=tuple(others), transitions=transitions
+        )
+        super().__init__(engine, plan)
+        self.digest = sha256()
+
+    def _note_example(self, run, trace):
+        steady = ("call", "work", "pools", "tokens", "response")
+        seen = [[moment.parts.get(part) for part in steady] for moment in run.moments]
+        self.digest.update(repr((trace, seen, list(run.sightings))).encode())
+
+    def _note_crash(self, crash, trace):
+        self.digest.update(repr(trace).encode())
+
+    _replay_earlier = _note_refusal = _finish = lambda *_: False
+
+    def _experiments(self):
+        return ()
+
+
+def _replayed(seed, times):
+    digests = []
+    with engine_on(NEWEST, "sim", is_shown=True) as engine:
+        for _ in range(times):
+            engine.discard()
+            (search := _NoTriage(engine, ["llama"], "http", seed, _REPLAYED)).run()
+            digests.append(search.digest.hexdigest())
+    return {"digests": digests, "transitions": search.result.transitions}
+
+
+def _timed(seed, front):
+    with engine_on(NEWEST, "sim") as engine:
+        result = _NoTriage(engine, engine.build.presets, front, seed, _TIMED).run()
+    return result.transitions / result.seconds
+
+
+def _searched(seed, transitions):
+    flags = ["--model=all", "--front=http", f"--seed={seed}", "--workers=1", "--shrink-time=5s"]
+    flags += [f"--transitions={transitions}", f"--out={tables.REPORTS}/parts/http-front/{seed}"]
+    return as_json(command("fuzz", *_FLAGS, *flags, "--json", timeout=7200))[1]
+
+
+def _exported(name):
+    with TemporaryDirectory() as folder:
+        said = command("export", name, *_FLAGS, f"--out={folder}").stdout
+        has_script = any(
+            '"vllm", "serve"' in each.read_text() for each in Path(folder).glob("*.py")
+        )
+    if has_script:
+        return re.search(r"(?m)in (\d+ of \d+) tries$|^  (CANNOT TELL.*)", said).group(0).strip()
+    return "no script: it takes an operator, or a send that waits"
+
+
+def _part(kind, *arguments):
+    return globals()[f"_{kind}"](*arguments)
+
+
+def main():
+    seed, folder = parts.seed_and_folder("http-front")
+
+    def done(kind, jobs):
+        return list(parts.on_all_cores(folder, _part, [(kind, *job) for job in jobs]).values())
+
+    seeds = range(seed, seed + _SEARCHES)
+    results = done("searched", [(each, _SEARCHED) for each in seeds])
+    searches = {
+        ("fuzz", NEWEST, *each, 0): result for *each, result in zip(seeds, results, strict=True)
+    }
+    on_http, on_async = done("timed", [(seed, "http"), (seed, "async")])
+    halves = done("replayed", [(seed, _REPLAYS // 2 - 1), (seed, _REPLAYS // 2 + 1)])
+    digests = [each for half in halves for each in half["digests"]]
+    names = [name for name, trace in shipped_fixtures().items() if trace.front == "http"]
+    tries = zip(names, done("exported", zip(names)), strict=True)
+    figures = [
+        [
+            f"runs of {halves[0]['transitions']} transitions that were alike",
+            f"{max(map(digests.count, digests))} of {len(digests)}",
+        ],
+        ["transitions a second, http front", f"{on_http:.0f}"],
+        ["transitions a second, async front", f"{on_async:.0f}"],
+        ["the one over the other", f"{on_http / on_async:.2f}"],
+    ]
+    tables.write(
+        "http-front",
+        "The http front",
+        __doc__,
+        tables.table(["measure", f"with seed {seed}"], figures),
+        soak.of_searches(searches),
+        *soak.of_findings(searches),
+        tables.table(
+            ["fixture", "on a real server"], [[f"[{n}](../fixtures/{n}.toml)", t] for n, t in tries]
+        ),
+    )
+
+
+if __name__ == "__main__":
+    main()
