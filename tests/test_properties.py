@@ -59,6 +59,8 @@ def operations(ids):
         "step": st.builds(ops.Step, st.integers(1, 5), flags),
         "abort": st.builds(ops.Abort, ids, flags, flags),
         "read": st.builds(ops.Read, ids),
+        "release": st.builds(ops.Release, ids),
+        "shut_down": st.just(ops.ShutDown()),
         "finish": st.builds(ops.Finish, ids),
         "append": st.builds(ops.Append, ids, sizes, maybe(sizes)),
         "end_input": st.builds(ops.EndInput, ids),

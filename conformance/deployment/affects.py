@@ -114,7 +114,7 @@ def _backend_for(trace: Trace) -> str:
 def _settings_taken(trace: Trace) -> list[str]:
     """Its other needs are up to the clients and the load."""
     assert trace.expect
-    up_to_others = (*OPS, PRESSURE, "async front")
+    up_to_others = (*OPS, PRESSURE, "async front", "http front")
     return [need for need in trace.expect.needs if need.partition(".")[0] not in up_to_others]
 
 
@@ -127,7 +127,10 @@ def _lacking(deployment: Deployment, trace: Trace) -> list[str]:
     ]
     if "add.images" in trace.expect.needs and not deployment.profile.encoder_cache:
         lacking.append("a model that sees images")
-    if "add.resumable" in trace.expect.needs and deployment.profile.pools:
+    generates = (
+        "add.resumable" in trace.expect.needs or trace.expect.invariant == "response-contract"
+    )
+    if generates and deployment.profile.pools:
         lacking.append("a model that generates")
     return lacking
 

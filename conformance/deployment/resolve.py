@@ -189,6 +189,8 @@ def _doubts(
     if not all(connector.names for connector in served.connectors):
         about: tuple[str, ...] = ("*Connector", "*offload*", "sync_load_*", "one cache group")
         yield Doubt(about, "its connector's class was not loaded")
+    if "reasoning_parser" in served.traits:
+        yield Doubt(("reasoning_parser=*",), "its reasoning parser may share that one's code")
     method = served.speculation.get("method")
     if method in ("head", "model"):
         about = ("sliding window", "chunked local", *["Mamba"] * (method == "model"))

@@ -28,6 +28,8 @@ http_client.main({folder!r})
 def obstacle(trace):
     """Why one server and its clients cannot play it."""
     adds = [op for op in trace.ops if isinstance(op, Add)]
+    if trace.front == "http":
+        return "[another experiment](http-front.md)"
     if trace.expect.invariant == "accounting":
         return "a reader of events or metrics"
     if trace.expect.cause.startswith("start-up"):

@@ -16,9 +16,9 @@ has answered both alike. So a stream adds up to the whole answer, the token-in r
 one request gives, and the routes that count tokens count those that the engine gets.
 
 Not checked: the numbers in a score or an embedding, and beams but for their ends. A stream of the
-Responses API need not have the logprob of a token that comes with no text. What a parser finds in an
-answer is compared but for the white space around it, and only if the model said what it was told to
-its end: of any other answer a stream may have said too much already.
+Responses API need not have the logprob of a token that comes with no text. What a parser finds in
+an answer is compared but for the white space around it, and only if the model said what it was told
+to its end: of any other answer a stream may have said too much already.
 """
 
 from collections.abc import Iterator

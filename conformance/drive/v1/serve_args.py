@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from vllm.config.speculative import SpeculativeMethod
+from vllm.reasoning import ReasoningParserManager
 
 from conformance.drive.served import (
     AMOUNTS,
@@ -33,6 +34,7 @@ from conformance.drive.v1.front import AVAILABLE
 from conformance.drive.v1.serve_config import Refused, most_that_resolves, resolved
 from conformance.errors import BadInput
 from conformance.trace.model import PRESETS, Settings
+from conformance.trace.routes import SERVER_FLAGS
 
 _SIZES = (
     "block_size",
@@ -265,8 +267,10 @@ def _speculation(drafter: Settings) -> Settings:
 def _traits(parsed: serve_parser.Parsed, settings: Settings) -> Iterator[str]:
     """Also of what a small engine goes without, so that no bug is said to take that in vain."""
     yield from parsed.given.keys() & AVAILABLE - FEATURES
+    parsers = ReasoningParserManager.list_registered()
     for name, value in (parsed.defaults | parsed.given | settings).items():
-        if name in AVAILABLE and (isinstance(value, bool) or name in parsed.choices):
+        is_choice = name in parsed.choices or (name == "reasoning_parser" and value in parsers)
+        if name in (*AVAILABLE, *SERVER_FLAGS) and (isinstance(value, bool) or is_choice):
             yield f"{name}={str(value).lower()}"
 
 
