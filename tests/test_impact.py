@@ -78,8 +78,8 @@ def test_a_reset_that_only_stands_for_other_traffic_takes_no_administrator(engin
 
 def test_only_requests_and_hang_ups_are_left_to_an_http_client():
     ops = (Add("a", 5, 1, resumable=True, remote=4), Pause(), Step(), Abort("a", mid_step=True))
-    left = (Add("a", 5, 1), Step(), Abort("a", hang_up=True))
-    assert as_served(Trace(ops), hangs_up=True) == Trace(left, front="async")
+    left = (Add("a", 5, 1), Step(), Abort("a", mid_step=True, hang_up=True))
+    assert as_served(Trace(ops)) == Trace(left, front="http")
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ class Script:
         self._observations = iter(observations)
 
     def apply(self, op, tokens):
-        events, snapshot = next(self._observations)
+        events, snapshot, *_ = next(self._observations)
         return Observation((Called(as_call(op), tokens), *events), snapshot)
 
 

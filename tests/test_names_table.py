@@ -20,6 +20,10 @@ OBSERVING += (p for p in (OURS / "watch").glob("*.py") if p.stem not in ("metric
 STAND_INS = [p for p in (OURS / "backends").rglob("*.py") if "cpu_v0" not in p.parts]
 LISTED = {name for owner in OWNERS.values() for name in owner.uses}
 CLASSES = {owner.place.cls for owner in OWNERS.values()}
+# The http front sets its app up with these, and does not start without them.
+OF_THE_SERVER = """
+openai_serving_models pooler_config structured_outputs_config try_get_generation_config utils uuid
+"""
 PYTHONS = {name for kind in (dict, list, set, str, type, Exception) for name in dir(kind)}
 NOT_VLLMS = """
 __file__ __version__ cancel exitcode not_empty put_nowait queue result value wait_for get_default
@@ -27,6 +31,8 @@ Generator RandomState from_numpy inference_mode manual_seed randn random shape s
 tensor tolist type zero_ zeros
 errors Image __struct_fields__ annotation default fromarray metadata name randint validate_python
 SchedulerSide WorkerSide block end forget run
+calls exception_handlers generation id kill needs_http openapi parse_args path reads routes run_sync
+samples save state to_thread
 """
 # vLLM's documented interface for building an input. It cannot be lost without an error.
 PUBLIC = """
@@ -34,6 +40,7 @@ CUMULATIVE DELTA FINAL_ONLY batched decode extra_args flat_from_sizes from_hf_in
 get_supported_archs finished ignore_eos lora_int_id n output_kind stop stop_token_ids
 skip_reading_prefix_cache structured_outputs EmbedsPrompt TextPrompt TokensPrompt
 create_engine_config disable_log_stats enable_kv_cache_events events
+convert_ids_to_tokens load_inplace lora_name lora_path task text
 """
 # These read a model's own config, which differs from model to model, a dataclass's default, and
 # modules whose collections are only spared for speed.
@@ -72,7 +79,8 @@ def test_every_name_that_the_probes_and_the_driver_use_is_in_the_table():
             used |= {each.value for each in named if isinstance(each, ast.Constant)}
     ours = {"_has_sent", "_depth", "_moment", "num_nextn_predict_layers"}
     assert "deferred_frees" in used
-    assert used - LISTED - CLASSES - PYTHONS - ours - {*NOT_VLLMS.split(), *PUBLIC.split()} == set()
+    others = {*NOT_VLLMS.split(), *PUBLIC.split(), *OF_THE_SERVER.split()}
+    assert used - LISTED - CLASSES - PYTHONS - ours - others == set()
 
 
 def test_every_name_in_the_table_is_used():

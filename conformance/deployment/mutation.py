@@ -37,6 +37,8 @@ from conformance.trace.ops import (
 _MOST_OPERATIONS, _LONGEST_ANSWER = 150, 40
 _FIXED = (Step, StepPrefill, Finish, HandOver)
 _DISRUPTIONS = (ResetPrefixCache, Append, Transfer, FailCopy)
+# These go only with some other fields, or only on one front.
+_OF_CLIENTS = ("slow_send", "as_text", "twice")
 _AMOUNTS = ("prompt", "max_tokens", "remote", "priority", "stop_after", "seconds")
 
 
@@ -86,7 +88,8 @@ class Mutator:
         if not places:
             return
         op = self._ops[place := places[-1 - int(len(places) * self._random.random() ** 2)]]
-        names = [f.name for f in fields(op) if type(getattr(op, f.name)) is bool]
+        flags = (f.name for f in fields(op) if type(getattr(op, f.name)) is bool)
+        names = [name for name in flags if name not in _OF_CLIENTS]
         amounts = [name for name in _AMOUNTS if getattr(op, name, None)]
         if not (choices := amounts if amounts and self._random.random() < 0.8 else names):
             return

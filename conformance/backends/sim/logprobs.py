@@ -31,12 +31,14 @@ def of_sampled(sampled: Sequence[Sequence[int]], likeliest: int, asking: Sequenc
     """If one request of a batch asks for them, all have rows."""
     tokens, logprobs, ranks = _rows([token for each in sampled for token in each], likeliest)
     starts = list(accumulate(map(len, sampled), initial=0))
+    # No value may depend on how many another request of the batch asks for.
+    places = numpy.arange(1, likeliest + 1)
     for (start, end), request in zip(pairwise(starts), asking, strict=True):
         for row in range(start, end) if request.samples_at_random else ():
             if tokens[row, 0] % 2:
                 # Then the token is not among the likeliest.
                 tokens[row, 1:] = (tokens[row, 1:] + 1) % 256
-                logprobs[row, 1:] = logprobs[row, 0] / numpy.arange(likeliest + 1, 1, -1)
+                logprobs[row, 1:] = logprobs[row, 0] * places / (places + 1)
                 ranks[row] = _LOW_RANK
         if own := request.named:
             rows, columns = slice(start, end), slice(1, 1 + len(own))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
+from inspect import isroutine
 from typing import Any
 
 from conformance.observation.calls import RENDER, SEND, TOKENIZER
@@ -46,7 +47,7 @@ async def before_send() -> None:
 def _kind_of(job: Callable[..., Any]) -> str:
     while isinstance(job, partial):
         job = job.func
-    name = getattr(job, "__name__", "")
+    name = job.__name__ if isroutine(job) else ""
     return TOKENIZER if any(word in name for word in _OF_TOKENIZERS) else RENDER
 
 
