@@ -181,7 +181,7 @@ def test_a_pause_of_any_mode_leaves_no_client_waiting(engine_for, mode):
     result = result_of(engine_for(NEWEST, "sim"), *ops, front="async")
     assert result.findings == []
     assert result.reached["ended: length"] == {"wait": 6, "abort": 2}[mode]
-    with pytest.raises(Unsupported, match="async front"):
+    with pytest.raises(Unsupported, match="async and http fronts"):
         result_of(engine_for(NEWEST, "sim"), Pause(mode))
 
 

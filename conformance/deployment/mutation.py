@@ -101,6 +101,8 @@ class Mutator:
                 refuse_contradictions(changed := changed.with_prompt(changed.prompt))
             except BadInput:
                 return
+        elif isinstance(changed, Abort) and not changed.hang_up:
+            changed = replace(changed, slow_send=False)
         self._ops[place] = changed
 
     def _disruption(self, place: int) -> list[Op]:

@@ -65,7 +65,7 @@ def _wrappers_made_by(decorator: CodeType) -> set[FunctionType]:
     inner = {id(each) for each in decorator.co_consts if isinstance(each, CodeType)}
     if not inner or "." in decorator.co_qualname:
         return set()
-    modules = [module for name, module in sys.modules.items() if name.startswith("vllm.")]
+    modules = [each for name, each in sys.modules.items() if each and name.startswith("vllm.")]
     found = set()
     for member in (member for module in modules for member in vars(module).values()):
         while type(member) is FunctionType:
