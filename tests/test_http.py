@@ -219,3 +219,11 @@ def test_a_fixture_shows_over_http_what_it_shows_on_the_async_front(engine_for, 
         pytest.skip(str(lack))
     on_async, on_http = ({each.signature for each in result.findings} for result in results)
     assert on_http >= on_async
+
+
+def test_a_request_s_logprobs_on_sim_do_not_depend_on_what_its_batch_asks_for(engine_for):
+    few, many = (encoded({"logprobs": count, "temperature": 1, "seed": 1}) for count in (1, 5))
+    # The wide request shares its steps with one of the twins, and not with the other.
+    wide, twins = Add("w", 1, 8, body=many), Add("a", 5, 8, body=few, twice=True)
+    settings = SIZES | {"max_num_seqs": 2}
+    reached_by(engine_for, wide, twins, Finish("a"), settings=settings)
