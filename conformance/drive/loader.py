@@ -13,7 +13,7 @@ from conformance.backends import accelerator, models, on_device, scaling
 from conformance.drive.adapter import Adapter
 from conformance.drive.served import Served, ServeLine
 from conformance.drive.setup import Build, Devices, Setup
-from conformance.drive.surface import BodyFields, Surface
+from conformance.drive.surface import Document, Surface
 from conformance.errors import EngineError
 from conformance.patching import sources
 from conformance.patching.edits import Changes, DoesNotApply, Edit
@@ -87,9 +87,9 @@ class Loader:
         is_v1 = self._generation == "v1"
         return import_module("conformance.drive.v1.surface").surface() if is_v1 else None
 
-    def body_fields(self) -> BodyFields:
-        fields: BodyFields = import_module("conformance.drive.v1.surface").body_fields()
-        return fields
+    def document(self) -> Document:
+        found: Document = import_module("conformance.drive.v1.surface").document()
+        return found
 
     def start(
         self, setup: Setup, probe: str | None, copies_at_once: bool, is_shown: bool

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from conformance.trace.surface import Known
 
 Values = tuple[object, ...]
-BodyFields = Mapping[str, dict[str, Values]]  # for each route, the fields to draw
+Schema = Mapping[str, Any]  # of JSON
 # Zero is drawn only where a bound allows it, since much code takes a count to be positive.
 _WHOLE, _REAL = (1, 2, 3, 4, 8, 16), (0.25, 0.5, 0.9, 1.5)
 # A flag, a number or a choice with such a word in its name may still reach outside the engine.
@@ -79,6 +79,13 @@ def sorted_out(names: Iterable[str], driven: Iterable[str], reasons: Mapping[str
         left_out,
         tuple(name for name in every if name not in ours and name not in left_out),
     )
+
+
+class Document(NamedTuple):
+    """What the app's OpenAPI document says of the routes for requests."""
+
+    bodies: Mapping[str, Schema]
+    named: Mapping[str, Schema]  # those that others refer to
 
 
 def reaches_out(name: str) -> bool:

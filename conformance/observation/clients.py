@@ -11,6 +11,11 @@ if TYPE_CHECKING:
 # Between a client's ID and the number of a later call that its request makes to the engine.
 SIBLING = "~"
 EVENTS, JSON = "text/event-stream", "application/json"
+# Fields of a request that the sampler is to get as they were sent.
+PASSED_ON = (
+    *("seed", "min_tokens", "ignore_eos", "bad_words", "allowed_token_ids", "stop"),
+    *("presence_penalty", "frequency_penalty", "include_stop_str_in_output"),
+)
 
 
 class Waiting(NamedTuple):
@@ -46,6 +51,8 @@ class Sample(NamedTuple):
     tokens: Tokens = ()
     text: str = ""
     reason: str | None = None
+    logprobs: tuple[tuple[float, int], ...] = ()  # each token's, and how many tokens were scored
+    vector: tuple[float, ...] = ()  # if it is pooled into one
 
 
 class Generation(NamedTuple):
@@ -54,7 +61,7 @@ class Generation(NamedTuple):
     prompt: Tokens
     fields: Mapping[str, Any]  # some that it was given, under the names that clients use
     samples: tuple[Sample, ...]
-    cached: int | None
+    cache: Mapping[str, int]  # its prompt's tokens that were "cached", and "written" there
     is_open: bool
     has_failed: bool  # for a reason that another check has seen, or that the trace gave
 

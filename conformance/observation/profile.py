@@ -150,6 +150,7 @@ class Profile(NamedTuple):
     hashes_images: bool = True  # or it takes two copies of one for two images
     may_refuse: bool = False  # a lawful request, under a limit or a setting that is new to us
     methods: tuple[str, ...] = ()  # those of its front that a trace may call
+    paths: frozenset[str] = frozenset()  # of its server
     # In images' tokens: what the encoder's cache holds, and what one step may encode.
     encoder_cache: int = 0
     encoder_budget: int = 0

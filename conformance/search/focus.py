@@ -37,6 +37,7 @@ class Focus:
     params: Sequence[str]  # sets of plain fields, as encoded
     random: Random
     sendings: Sequence[Sending] = ()
+    _sent: int = field(default=0, init=False)
     names: list[str] = field(init=False)  # those that the next requests are to have
 
     def __post_init__(self) -> None:
@@ -69,7 +70,8 @@ class Focus:
             return
         random = self.random
         if self.sendings and random.random() < _SENT_SHARE:
-            add = as_sent(add, random.choice(self.sendings), random, profile)
+            self._sent += 1
+            add = as_sent(add, self.sendings[self._sent % len(self.sendings)], random, profile)
         if random.random() < _HELD_SHARE:
             yield as_held(add, random)
         yield add

@@ -51,7 +51,7 @@ _TRACE_EVERY = 96
 # How many features an example aims at. A costly engine is rare, so its examples take all they can.
 _AIMS, _AIMS_IF_COSTLY = (0, 2, 3, 4), 9
 _WITH_PARAMS = 0.25
-_SENDINGS = (0, 4, 32, 32, 32)  # ways to send a request over HTTP, in one example
+_SENDINGS = (0, 4, *[traffic.REQUESTS] * 4)  # ways to send a request over HTTP, in one example
 _SHUTS_DOWN_EVERY = 40
 _CORPUS_SHARE = 0.5  # of the budget, at most
 
@@ -180,7 +180,7 @@ class ExampleLoop(ABC):
                 self._is_new_engine = self._rota.is_due
                 self._rota.start_next()
                 if Feature.HTTP in self._engine.profile.features and self._is_guided:
-                    self._engine.body_fields()
+                    self._engine.document()
                     self._rota.start_current()
                 self._before_example()
                 self._run = run = self._new_example()
@@ -190,7 +190,7 @@ class ExampleLoop(ABC):
                     steer(run, missing, self._for_steering)
                 if self._is_guided:
                     run.move(together.set_focus, focus := self._next_focus())
-                    has_waves = len(focus.sendings) == max(_SENDINGS)
+                    has_waves = len(focus.sendings) == traffic.REQUESTS
                     run.move(traffic.send_waves if has_waves else together.bring_together)
                 return run
             except (*CRASHES, StandInFault) as lost:
@@ -222,7 +222,7 @@ class ExampleLoop(ABC):
         sendings = []
         if Feature.HTTP in engine.profile.features and engine.profile.model_has_tokenizer:
             count, server = random.choice(_SENDINGS), Server(engine.profile, engine.setup.settings)
-            sendings = draw_sendings(random, engine.body_fields(), server, words, count)
+            sendings = draw_sendings(random, engine.document(), server, words, count)
         return Focus(tuple(aim[len(given) :]), params, Random(random.getrandbits(64)), sendings)
 
     def _new_example(self) -> GeneratedRun:

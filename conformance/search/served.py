@@ -2,33 +2,30 @@
 
 from dataclasses import replace
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from conformance.drive.surface import BodyFields, Values
+from conformance.drive.surface import Document, Schema, reaches_out
 from conformance.observation.calls import HOLDS
 from conformance.observation.facts import CUMULATIVE, FINAL, encoded
 from conformance.observation.profile import Feature, Profile
+from conformance.search import json_values
 from conformance.trace.model import Settings
 from conformance.trace.ops import Add
-from conformance.trace.routes import REQUEST_ROUTES, SAYINGS
+from conformance.trace.routes import BODY_FIELDS, REQUEST_ROUTES, SAYINGS
+from conformance.trace.surface import with_nulls
 
 # Most clients use these, and most of the server's code is theirs.
 _BUSIEST = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/embeddings")
 # What shapes a response is drawn more often than what only goes on to the sampler.
 _MOST_USED = (
-    "logprobs",
-    "include",
-    "stop",
-    "echo",
-    "tool_choice",
-    "temperature",
-    "sampling_params",
-    "output_mode",
+    *("logprobs", "include", "stop", "echo", "tool_choice", "temperature"),
+    *("sampling_params", "output_mode", "messages", "input"),
 )
 _OF_RESPONSES = (
-    *("logprob", "echo", "return_", "stop", "stream", "include", "tool", "beam"),
-    *("special", "format", "trunca", "output", "messages", "input"),
+    *("logprob", "echo", "return_", "stop", "stream", "include", "tool", "beam", "max_"),
+    *("special", "format", "trunca", "output", "reasoning", "system", "top_n", "dimension"),
 )
+_FROM_SCHEMA = 0.3  # of the draws of a field for which routes.toml has values
 _ROOM_TO_SAY = 40  # tokens
 
 
@@ -46,25 +43,53 @@ class Sending(NamedTuple):
 
 
 def draw_sendings(
-    random: Random, fields: BodyFields, server: Server, favoured: frozenset[str], count: int
+    random: Random, document: Document, server: Server, favoured: frozenset[str], count: int
 ) -> list[Sending]:
-    paths = [path for path in fields if REQUEST_ROUTES[path].pools == server.profile.pools]
+    served = filter(server.profile.paths.__contains__, document.bodies)
+    paths = [path for path in served if REQUEST_ROUTES[path].pools == server.profile.pools]
     weights = [(1 + 3 * REQUEST_ROUTES[path].streams) * (1 + (path in _BUSIEST)) for path in paths]
     return [
-        _sending(random, path, fields[path], server, favoured)
+        _sending(random, path, document, server, favoured)
         for path in (random.choices(paths, weights, k=count) if paths else ())
     ]
 
 
+def fields_of(path: str, document: Document) -> dict[str, Schema]:
+    """Those that are drawn."""
+    kinds = json_values.alternatives(document.bodies[path], document.named)
+    return {
+        name: schema
+        for kind in kinds
+        for name, schema in kind.get("properties", {}).items()
+        if _listed(path, name)
+        or not (name in BODY_FIELDS.by_hand or name in BODY_FIELDS.left_out or reaches_out(name))
+    }
+
+
+def _listed(path: str, name: str) -> list[object]:
+    values = BODY_FIELDS.values
+    return values.get(f"{REQUEST_ROUTES[path].dialect}.{name}") or values.get(name, [])
+
+
+def _value(random: Random, path: str, name: str, schema: Schema, document: Document) -> Any:
+    is_history = name in ("messages", "input") and REQUEST_ROUTES[path].streams
+    is_closed = reaches_out(name) or (name in BODY_FIELDS.by_hand and not is_history)
+    if (listed := _listed(path, name)) and (is_closed or random.random() > _FROM_SCHEMA):
+        return with_nulls(random.choice(listed))
+    return json_values.draw(random, schema, document.named)
+
+
 def _sending(
-    random: Random, path: str, fields: dict[str, Values], server: Server, favoured: frozenset[str]
+    random: Random, path: str, document: Document, server: Server, favoured: frozenset[str]
 ) -> Sending:
     def share(name: str) -> float:
+        if name == "input" and server.profile.pools:
+            return 0.02
         if name in favoured or name in _MOST_USED:
             return 0.4
         return 0.1 if any(map(name.count, _OF_RESPONSES)) else 0.02
 
-    richness = random.choice((0.5, 1.0, 1.5))
+    fields, richness = fields_of(path, document), random.choice((0.3, 1.0, 1.5))
     drawn = [name for name in fields if random.random() < richness * share(name)]
     says = _saying(random, server, "tools" in fields)
     if "tool_call_parser" not in server.settings and random.random() < 0.9:
@@ -73,16 +98,12 @@ def _sending(
     # vLLM refuses a choice of tool with no tools, and these two with no logprobs.
     if "tools" in fields and ("tool_choice" in drawn or "{" in says):
         drawn.append("tools")
-    body = {name: random.choice(fields[name]) for name in drawn}
+    body = {name: _value(random, path, name, fields[name], document) for name in drawn}
     if "logprobs" in fields and not body.keys().isdisjoint(("top_logprobs", "logprob_token_ids")):
-        body["logprobs"] = True if True in map(_flag_or_none, fields["logprobs"]) else 2
+        body["logprobs"] = True if "top_logprobs" in fields else 2
     if body.get("logprobs") is True and "top_logprobs" in fields:
         body.setdefault("top_logprobs", random.choice((0, 1, 2)))
     return Sending(path, encoded(body), says)
-
-
-def _flag_or_none(value: object) -> bool | None:
-    return value if isinstance(value, bool) else None
 
 
 def _saying(random: Random, server: Server, takes_tools: bool) -> str:

@@ -175,9 +175,11 @@ def draw_settings(
     may_pool = first.model_has_tokenizer and build.backend != "gpu"
     may_pool &= "speculative_config" not in pinned and not is_paired(pinned)
     pools = (
-        draw("runner", *[None] * (8 if is_served else 15), "pooling" if may_pool else None)
+        draw("runner", *[None] * (6 if is_served else 15), "pooling" if may_pool else None)
         == "pooling"
     )
+    if pools and is_served:
+        draw("pooler_config", None, {"task": "token_embed"})
     drafters = _drafters(random, first) if not pools else []
     speculation = draw(
         "speculative_config", *[None] * max(2, len(drafters)) * (1 + is_ample), *drafters

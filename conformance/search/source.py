@@ -14,7 +14,10 @@ from conformance.patching.sources import nested_code
 from conformance.run.line_tracer import WATCHED, Line
 
 # Where a request's state is handled. Models and kernels are most of vLLM, and are not.
-_FOLDERS = ("v1", "config", "lora", "multimodal", "renderers", "distributed/kv_transfer")
+_FOLDERS = (
+    *("v1", "config", "lora", "multimodal", "distributed/kv_transfer"),
+    *("entrypoints", "renderers", "parser"),
+)
 _COMPARED = ("*.py", "distributed/kv_*.py", *(f"{folder}/**/*.py" for folder in _FOLDERS))
 # The condition that a changed line runs under is mostly among so many before it.
 _LINES_BEFORE = 5

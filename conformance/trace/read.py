@@ -34,8 +34,8 @@ from conformance.trace.ops import (
     Wait,
 )
 from conformance.trace.routes import REQUEST_ROUTES
-from conformance.trace.settings import NONE, parse_settings, plain_value
-from conformance.trace.surface import CALLS, REQUEST_FIELDS
+from conformance.trace.settings import parse_settings, plain_value
+from conformance.trace.surface import CALLS, REQUEST_FIELDS, with_nulls
 
 MAX_OPERATIONS = 100_000
 MAX_LENGTH = 1_000_000
@@ -131,7 +131,7 @@ def _params(given: object) -> str:
 
 def _body(given: object) -> str:
     """Its texts are sent as they are, spaces and all."""
-    return _as_json({name: None if v == NONE else v for name, v in values.table(given).items()})
+    return _as_json(with_nulls(values.table(given)))
 
 
 def _verbatim(given: object) -> str:

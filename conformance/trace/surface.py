@@ -27,6 +27,18 @@ class Method(NamedTuple):
         return self.route.partition(" ")[2]
 
 
+def with_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: with_nulls(each) for name, each in value.items()}
+    return (
+        list(map(with_nulls, value))
+        if isinstance(value, list)
+        else None
+        if value == NONE
+        else value
+    )
+
+
 def known_from(section: dict[str, Any]) -> Known:
     reasons = {name: why for names, why in section["left_out"].items() for name in names.split()}
     return Known(frozenset(section["by_hand"].split()), section.get("values", {}), reasons)

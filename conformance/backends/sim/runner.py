@@ -4,6 +4,7 @@ A token is a hash of those before it, so equal prefixes continue alike, as under
 """
 
 from collections.abc import Callable
+from importlib import import_module
 from itertools import accumulate
 from typing import Any
 
@@ -82,12 +83,16 @@ class _Pooled:
 
     def __init__(self, new: Any) -> None:
         tokens = new.prefill_token_ids
-        self.prefill_length = len(tokens)
+        self.prefill_length, self.params = len(tokens), new.pooling_params
         if new.pooling_params.task == "embed":
             self.output = torch.tensor([float(MadeUpTokens(0, tokens).following())])
         else:
             # As from a real model, there is none for a token that was not computed.
             self.output = torch.tensor(tokens[new.num_computed_tokens :]).float()[:, None]
+
+
+def _late_interaction_runner() -> Any:
+    return import_module("vllm.v1.pool.late_interaction_runner").LateInteractionRunner()
 
 
 class _Rows:
@@ -127,6 +132,8 @@ class SimRunner:
         drafting = vllm_config.speculative_config
         self._varies_drafts = bool(drafting and drafting.num_speculative_tokens_per_batch_size)
         self._pools = vllm_config.model_config.runner_type == "pooling"
+        # It scores documents against the queries that it keeps, in the real runner too.
+        self.late_interaction: Any = None
         self._new: set[str] = set()
         self._scoring: set[int] = set()  # the rows that ask for any logprobs
         self._sequences: dict[int, Any] = {}
@@ -143,6 +150,8 @@ class SimRunner:
         # Before 0.36.0 `pre_forward` did this.
         if connector and has("ActiveKVConnector.handle_preemptions"):
             connector.handle_preemptions(decision)
+        if self.late_interaction:
+            self.late_interaction.on_requests_finished(decision.finished_req_ids)
         for name in sorted({*decision.finished_req_ids, *(decision.preempted_req_ids or ())}):
             self._remove_request(name)
         for new in decision.scheduled_new_reqs:
@@ -169,7 +178,7 @@ class SimRunner:
             for name, length in decision.num_scheduled_tokens.items()
         }
         if self._pools:
-            return self._output(pooler_output=list(map(self._pool, self._batch)))
+            return self._output(pooler_output=self._pooled())
         return None
 
     def sample_tokens(self, grammars: Any) -> Any:
@@ -223,6 +232,9 @@ class SimRunner:
         rows.index_to_req_id[row] = new.req_id
         if self._pools:
             self._sequences[row] = _Pooled(new)
+            if new.pooling_params.late_interaction_params:
+                self.late_interaction = self.late_interaction or _late_interaction_runner()
+                self.late_interaction.register_request(new.req_id, new.pooling_params)
             return
         sequence = self._sequences[row] = _Sequence(new, bool(self._draft_length))
         if sequence.scored or sequence.logprobs is not None or sequence.rows_to_score is not None:
@@ -242,9 +254,23 @@ class SimRunner:
         sizes = (1 + (self._draft_length if is_padded else self._batch[name][1]) for name in names)
         return dict(zip(names, map(rows.__getitem__, accumulate(sizes, initial=0)), strict=False))
 
-    def _pool(self, name: str) -> Any:
-        sequence = self._sequences[self.req_states.req_id_to_index[name]]
-        return sequence.output if self._batch[name][0] >= sequence.prefill_length else None
+    def _pooled(self) -> Any:
+        names = list(self._batch)
+        batch = [self._sequences[self.req_states.req_id_to_index[name]] for name in names]
+        are_done = [
+            self._batch[n][0] >= s.prefill_length for n, s in zip(names, batch, strict=True)
+        ]
+        outputs = [
+            s.output if is_done else None for s, is_done in zip(batch, are_done, strict=True)
+        ]
+        if not self.late_interaction:
+            return outputs
+        params = [each.params for each in batch]
+        return self.late_interaction.postprocess_pooler_output(outputs, params, names, are_done)
+
+    def release_late_interaction_query_cache(self, query_keys: list[str]) -> None:
+        if self.late_interaction:
+            self.late_interaction.release_queries(query_keys)
 
     def _sample(self, name: str, mask: Any) -> list[int]:
         end, drafts = self._batch[name]

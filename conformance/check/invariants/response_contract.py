@@ -111,17 +111,21 @@ def _of_ending(exchange: Exchange, has_hung_up: bool, is_ending: bool) -> Iterat
 
 def _of_reply(exchange: Exchange, reply: Reply, client: Conversed) -> Iterator[Fault]:
     generations, (error, message) = exchange.generations, _raised(exchange)
+    reasons = {sample.reason for each in generations for sample in each.samples}
     if any(each.has_failed for each in generations):
         if not reply.error:
             yield Fault("wrong-ending", "the engine failed it, and its client is not told")
+        elif error.startswith("ValidationError"):
+            yield Fault("server-error", f"on the engine's error, {error}", message)
     elif not reply.error:
         yield from against_engine.faults_in(exchange, reply, client.has_reasoning_parser)
     elif reply.error < 500:
-        if client.is_valid:
-            why = exchange.body[:300].decode(errors="replace")
+        why = exchange.body[-300:].decode(errors="replace")
+        # vLLM takes every ValueError and TypeError for the client's fault.
+        if reasons and reasons.issubset(against_engine.ANSWERED):
+            yield Fault("refused", f"status {reply.error} once the engine has answered", why)
+        elif client.is_valid:
             yield Fault("refused", f"a valid request gets status {reply.error}", why)
-    elif reply.error not in _REFUSALS:
-        # Some routes have no other way to say that the operator aborted it.
-        reasons = {sample.reason for each in generations for sample in each.samples}
-        if error or "abort" not in reasons:
-            yield Fault("server-error", error or f"status {reply.error}", message)
+    # Some routes have no other way to say that the operator aborted it.
+    elif reply.error not in _REFUSALS and (error or "abort" not in reasons):
+        yield Fault("server-error", error or f"status {reply.error}", message)

@@ -27,6 +27,7 @@ class Reply:
     choices: dict[int, dict[str, Any]] = field(default_factory=dict)
     usage: dict[str, int] = field(default_factory=dict)  # prompt, completion, total, cached, ...
     indices: list[int] | None = None  # of its embeddings or scores
+    vectors: dict[int, tuple[float, ...]] = field(default_factory=dict)  # those given as numbers
     has_items: bool = False  # in place of choices, as a response or Anthropic's message has
     error: int | None = None  # the status, which a stream can give only in an event
 
@@ -102,8 +103,11 @@ def _join(whole: dict[str, Any], part: dict[str, Any]) -> None:
 
 def _of_chunks(chunks: Iterable[dict[str, Any]]) -> Reply:
     choices: dict[int, dict[str, Any]] = {}
-    usage = None
+    usage, names = None, set()
     for chunk in chunks:
+        names.add((chunk.get("id"), chunk.get("model")))
+        if len(names) > 1:
+            raise Malformed("its chunks differ in their ID or model")
         for part in chunk["choices"]:
             if (choice := choices.setdefault(part["index"], {})).get("finish_reason"):
                 raise Malformed("a choice goes on after its end")
@@ -119,6 +123,8 @@ def _of_choices(whole: dict[str, Any]) -> Reply:
     reply = Reply(usage=_usage(whole.get("usage") or {}))
     if "data" in whole and all("index" in each for each in whole["data"]):
         reply.indices = sorted(each["index"] for each in whole["data"])
+        embeddings = {each["index"]: each.get("embedding") for each in whole["data"]}
+        reply.vectors = {at: tuple(e) for at, e in embeddings.items() if isinstance(e, list)}
     for choice in whole.get("choices", ()):
         if choice["index"] in reply.choices:
             raise Malformed("two choices have one index")
@@ -130,10 +136,18 @@ def _of_choices(whole: dict[str, Any]) -> Reply:
         said["logprobs"] = _without_nulls(choice.get("logprobs"))
         if message is not None:
             said["role"] = message.get("role")
-            functions = (call["function"] for call in message.get("tool_calls") or ())
+            calls = message.get("tool_calls") or ()
+            _check_ids(calls, "id")
+            functions = (call["function"] for call in calls)
             said["calls"] = [_call(each.get("name"), each.get("arguments")) for each in functions]
             said["text"], said["reasoning"] = message.get("content") or "", message.get("reasoning")
     return reply
+
+
+def _check_ids(calls: Sequence[dict[str, Any]], key: str) -> None:
+    """A client gives each result back under its call's ID."""
+    if len({each[key] for each in calls if each.get(key)}) < len(calls):
+        raise Malformed("a tool call has no ID of its own")
 
 
 def _without_nulls(logprobs: dict[str, Any] | None) -> dict[str, Any]:
@@ -165,6 +179,7 @@ def _usage(given: dict[str, Any]) -> dict[str, int]:
         "completion": ("completion_tokens", "output_tokens"),
         "total": ("total_tokens",),
         "cached": ("cached_tokens", "cache_read_input_tokens"),
+        "written": ("created_cache_tokens", "cache_write_tokens", "cache_creation_input_tokens"),
         "reasoning": ("reasoning_tokens",),
     }
     usage = {ours: flat[key] for ours in names for key in names[ours] if flat.get(key) is not None}
@@ -188,6 +203,8 @@ def _of_items(whole: dict[str, Any]) -> Reply:
     reason = reason or whole.get("stop_reason") or ""
     texts = list(_pieces(items, "output_text", "text"))
     thoughts = _pieces(items, "reasoning_text", "thinking")
+    _check_ids(list(_pieces(items, "function_call")), "call_id")
+    _check_ids(list(_pieces(items, "tool_use")), "id")
     said = {
         "text": "".join(each.get("text", "") for each in texts),
         "reasoning": "".join(each.get("text") or each.get("thinking") or "" for each in thoughts),
@@ -225,8 +242,27 @@ def _of_message(events: list[dict[str, Any]]) -> Reply:
         is_open = event["type"] != "content_block_stop"
     if is_open:
         raise Malformed("a content block is never stopped")
-    usage = (events[0]["message"].get("usage") or {}) | (events[-2].get("usage") or {})
+    first = events[0]["message"].get("usage") or {}
+    usage = first | (events[-2].get("usage") or {})
+    if first.get("input_tokens") != usage.get("input_tokens"):
+        raise Malformed("its first and last events count other input tokens")
     return _of_items({"content": blocks, "usage": usage, **events[-2]["delta"]})
+
+
+def _check_places(events: list[dict[str, Any]]) -> None:
+    """A client keeps a list of the items, and of each one's parts, and indexes those."""
+    items: list[str | None] = []
+    parts: list[int] = []
+    for event in (each for each in events if "output_index" in each):
+        place, name = event["output_index"], event.get("item_id") or event["item"].get("id")
+        if event["type"] == "response.output_item.added":
+            items.append(name)
+            parts.append(0)
+        if items[place : place + 1] != [name]:
+            raise Malformed("an event's output_index is not its item's")
+        parts[place] += "content_index" in event and event["type"].endswith("_part.added")
+        if event.get("content_index", -1) >= parts[place]:
+            raise Malformed("an event's content_index is of no part that was added")
 
 
 def _of_response(events: list[dict[str, Any]]) -> Reply:
@@ -245,6 +281,7 @@ def _of_response(events: list[dict[str, Any]]) -> Reply:
         i.get("id") for i in done
     ]:
         raise Malformed("the items that are done are not those that were added")
+    _check_places(events)
     if _without_nulls({"items": done}) != _without_nulls({"items": whole["output"]}):
         raise Malformed("its last event has other items than were streamed")
     for item in done:

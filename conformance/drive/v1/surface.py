@@ -15,7 +15,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from conformance.drive.surface import (
-    BodyFields,
+    Document,
     Field,
     Names,
     Plain,
@@ -150,9 +150,9 @@ def _routes() -> Names:
     return import_module(_OF_HTTP).routes() if has_app() else Names()
 
 
-def body_fields() -> BodyFields:
-    fields: BodyFields = import_module(_OF_HTTP).body_fields()
-    return fields
+def document() -> Document:
+    found: Document = import_module(_OF_HTTP).document()
+    return found
 
 
 def has_app() -> bool:

@@ -154,8 +154,9 @@ class WorkerProbe:
 
     def census(self) -> Census:
         runner = self._worker.model_runner
-        # The runner of `sim` is ours, and its connector is vLLM's.
-        return census.census_of((self._receiver, self._transfers and runner.kv_connector))
+        # The runner of `sim` is ours, and these parts of it are vLLM's.
+        parts = self._transfers and runner.kv_connector, vars(runner).get("late_interaction")
+        return census.census_of((self._receiver, *parts))
 
 
 class Report(NamedTuple):

@@ -17,7 +17,7 @@ from conformance.drive.adapter import Adapter
 from conformance.drive.recipe import Recipe
 from conformance.drive.served import Served, ServeLine
 from conformance.drive.setup import Build, Setup
-from conformance.drive.surface import BodyFields, Surface
+from conformance.drive.surface import Document, Surface
 from conformance.errors import BadInput, EngineError, LeftUnfit, ResetRaised
 from conformance.observation.events import Observation
 from conformance.observation.profile import Profile
@@ -80,8 +80,8 @@ class EngineServer:
     def surface(self) -> Surface | None:
         return self._loader.surface()
 
-    def body_fields(self) -> BodyFields:
-        return self._loader.body_fields()
+    def document(self) -> Document:
+        return self._loader.document()
 
     def start(
         self, setup: Setup, probe: str | None, copies_at_once: bool, is_shown: bool

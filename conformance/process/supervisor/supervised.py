@@ -15,7 +15,7 @@ from conformance.drive.recipe import Recipe
 from conformance.drive.served import Served, ServeLine
 from conformance.drive.settings import explained
 from conformance.drive.setup import Build, Devices, Setup
-from conformance.drive.surface import BodyFields, Surface
+from conformance.drive.surface import Document, Surface
 from conformance.drive.topology import needs_own_process
 from conformance.errors import EngineError, EngineLost, LeftUnfit, ResetRaised, SettingsRefused
 from conformance.extensions import ADDED
@@ -94,7 +94,7 @@ class SupervisedEngine:
         self._sim: SupervisedEngine | None = None
         self._has_tried_sim = False
         self._companions: dict[Target, SupervisedEngine] = {}
-        self._body_fields: BodyFields | None = None
+        self._document: Document | None = None
         self._restarts: dict[str, None] = {}
 
     def __enter__(self) -> Self:
@@ -270,13 +270,13 @@ class SupervisedEngine:
         surface: Surface | None = self._call("surface")
         return surface
 
-    def body_fields(self) -> BodyFields:
+    def document(self) -> Document:
         """Reading them builds another app, so the server in which that is done is used up."""
-        if self._body_fields is None:
+        if self._document is None:
             self._new_server()
-            self._body_fields = self._call("body_fields")
+            self._document = self._call("document")
             self.discard()
-        return self._body_fields
+        return self._document
 
     def recipe(self, setup: Setup) -> Recipe | None:
         self.start(setup)

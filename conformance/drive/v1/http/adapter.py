@@ -68,7 +68,8 @@ class HttpAdapter(AsyncAdapter):
         self._served = operator.ServedAdapters(self._adapters)
         routed = (name for name, call in CALLS.items() if call.path in self._server.paths)
         self.profile = self.profile._replace(
-            methods=(*dict.fromkeys([*self.profile.methods, *routed]),)
+            methods=(*dict.fromkeys([*self.profile.methods, *routed]),),
+            paths=frozenset(self._server.paths),
         )
         for method in ("generate", "encode"):
             watch_calls(engine, method, self._note_call_output, self._note_end)

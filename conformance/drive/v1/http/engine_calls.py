@@ -13,7 +13,7 @@ from vllm.v1.engine.exceptions import EngineGenerateError
 from conformance.drive.v1 import grammars
 from conformance.drive.v1.http.connection import CURRENT, Connection
 from conformance.observation.calls import AddRequest
-from conformance.observation.clients import SIBLING, Exchange, Generation, Sample
+from conformance.observation.clients import PASSED_ON, SIBLING, Exchange, Generation, Sample
 from conformance.observation.events import Called, Failed
 from conformance.observation.facts import DELTA, FINAL, OPAQUE, Image, RequestFacts
 from conformance.observation.tokens import EMBEDDED_TOKEN
@@ -23,6 +23,7 @@ from conformance.trace.ops import Add, facts_of
 
 CLIENT: ContextVar[Any] = ContextVar("client", default=None)  # its `Conversation`
 CALL: ContextVar["EngineCall | None"] = ContextVar("call", default=None)
+_OF_CACHE = {"cached": "num_cached_tokens", "written": "num_cache_creation_tokens"}
 
 
 class EngineCall:
@@ -32,7 +33,7 @@ class EngineCall:
         self.id = f"{add.id}{SIBLING}{number}" if number else add.id
         self.is_open, self.is_sent, self.has_failed = True, False, False
         self.may_be_rejected = add.needs_http  # by the core, with a reason
-        self._client, self._samples, self._cached = client, dict[int, Sample](), None
+        self._client, self._samples, self._cache = client, dict[int, Sample](), dict[str, int]()
         tokens = tuple(prompt.get("prompt_token_ids") or ())
         self._tokens = tokens or (EMBEDDED_TOKEN,) * len(prompt.get("prompt_embeds", ()))
         adapter, priority = named.get("lora_request"), named.get("priority", 0)
@@ -41,7 +42,7 @@ class EngineCall:
         is_pooled = isinstance(params, PoolingParams)
         facts = facts_of(add)._replace(id=self.id, hangs_up=False)
         if not is_pooled:
-            self._fields["max_tokens"] = params.max_tokens
+            self._fields |= {name: getattr(params, name) for name in ("max_tokens", *PASSED_ON)}
             facts = facts._replace(outputs=OUTPUT_KINDS[params.output_kind])
         if add.needs_http:
             facts = _as_given(facts, add, prompt, None if is_pooled else params)._replace(
@@ -61,18 +62,24 @@ class EngineCall:
     def generation(self) -> Generation:
         samples = tuple(self._samples.get(child, Sample()) for child in range(self.facts.n))
         return Generation(
-            self._tokens, self._fields, samples, self._cached, self.is_open, self.has_failed
+            self._tokens, self._fields, samples, self._cache, self.is_open, self.has_failed
         )
 
     def take(self, output: Any) -> None:
         self.is_open &= not output.finished
-        self._cached = output.num_cached_tokens if self._cached is None else self._cached
+        for name, attribute in _OF_CACHE.items():
+            if (count := vars(output).get(attribute)) is not None:
+                self._cache.setdefault(name, count)
+        if not isinstance(output.outputs, list) and (data := output.outputs.data).dim() == 1:
+            self._samples[0] = Sample(vector=tuple(data.tolist()))
         for child in output.outputs if isinstance(output.outputs, list) else ():
             is_delta = self.facts.outputs == DELTA
-            tokens, text, _ = self._samples.get(child.index, Sample()) if is_delta else Sample()
+            tokens, text, _, logprobs, _ = (is_delta and self._samples.get(child.index)) or Sample()
+            scored = zip(child.token_ids, child.logprobs or (), strict=False)
+            logprobs += tuple((top[token].logprob, len(top)) for token, top in scored)
             reason = child.finish_reason
             self._samples[child.index] = Sample(
-                (*tokens, *child.token_ids), text + child.text, reason
+                (*tokens, *child.token_ids), text + child.text, reason, logprobs
             )
             self.has_failed |= reason == "error"
 
