@@ -80,6 +80,13 @@ class Exchange(NamedTuple):
     generations: tuple[Generation, ...]
 
 
+class Parsers(NamedTuple):
+    """Those that the server has."""
+
+    of_reasoning: bool = False
+    of_calls: bool = False
+
+
 class Conversed(NamedTuple):
     """A client has no more to wait for: it was answered, has hung up, or never will be answered."""
 
@@ -88,7 +95,7 @@ class Conversed(NamedTuple):
     reference: Exchange | None = None  # the same request, sent for a whole answer
     has_hung_up: bool = False
     is_valid: bool = False  # so no refusal is right. A request that may be invalid is not
-    has_reasoning_parser: bool = False
+    parsers: Parsers = Parsers()
 
 
 class Load(NamedTuple):

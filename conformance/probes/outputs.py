@@ -85,7 +85,7 @@ def _completed(given: Output, output: Any, tops: Iterable[Any]) -> Output:
 
 def _pooled(output: Any, name: str) -> Output:
     """It has no reason. One that was aborted is empty."""
-    data = output.outputs.data
+    data = output.outputs.data[None]  # a score is one number
     rows = data.reshape(-1, data.shape[-1])[:, :_COMPONENTS].tolist() if data.numel() else ()
     reason, echo = "stop" if rows else "abort", tuple(output.prompt_token_ids)
     vectors = tuple(map(tuple, rows))

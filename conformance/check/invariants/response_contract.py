@@ -118,7 +118,7 @@ def _of_reply(exchange: Exchange, reply: Reply, client: Conversed) -> Iterator[F
         elif error.startswith("ValidationError"):
             yield Fault("server-error", f"on the engine's error, {error}", message)
     elif not reply.error:
-        yield from against_engine.faults_in(exchange, reply, client.has_reasoning_parser)
+        yield from against_engine.faults_in(exchange, reply, client.parsers)
     elif reply.error < 500:
         why = exchange.body[-300:].decode(errors="replace")
         # vLLM takes every ValueError and TypeError for the client's fault.

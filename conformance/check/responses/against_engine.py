@@ -5,7 +5,7 @@ from typing import Any
 
 from conformance.check.responses import Fault, is_parsed, unequal
 from conformance.check.responses.reading import Reply
-from conformance.observation.clients import EVENTS, PASSED_ON, Exchange, Generation, Sample
+from conformance.observation.clients import EVENTS, PASSED_ON, Exchange, Generation, Parsers, Sample
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -13,7 +13,7 @@ ANSWERED = ("stop", "length")
 Sent = Mapping[str, Any]
 
 
-def faults_in(exchange: Exchange, reply: Reply, has_reasoning_parser: bool) -> Iterator[Fault]:
+def faults_in(exchange: Exchange, reply: Reply, parsers: Parsers) -> Iterator[Fault]:
     generations = exchange.generations
     sent = {**exchange.sent, **exchange.sent.get("sampling_params", {})}
     for generation in generations:
@@ -37,7 +37,7 @@ def faults_in(exchange: Exchange, reply: Reply, has_reasoning_parser: bool) -> I
         for number in reply.choices.keys() & due:
             said, sample = reply.choices[number], samples[number]
             yield from _of_ending(said, sample, reply.has_items)
-            if is_parsed(sent, has_reasoning_parser):
+            if is_parsed(exchange, parsers):
                 continue
             sample = (
                 sample._replace(tokens=(), text="", logprobs=()) if _is_echo_alone(sent) else sample
@@ -50,12 +50,12 @@ def faults_in(exchange: Exchange, reply: Reply, has_reasoning_parser: bool) -> I
                 and not reply.has_items
             ):
                 yield from _of_logprobs(sent, said, sample, len(prompts[number]))
-    elif reply.indices is not None and ("input" in sent or "items" in sent):
+    elif reply.indices is not None and ("input" in sent or "label_token_ids" in sent):
         due = list(range(len(generations)))
         yield from unequal("wrong-answer", "its results are not its inputs'", reply.indices, due)
         for number, vector in reply.vectors.items():
-            cause = "an embedding is not the engine's"
-            yield from unequal("wrong-answer", cause, vector, samples[number].vector)
+            cause, right = "an embedding is not the engine's", samples[number].vector
+            yield from unequal("wrong-answer", cause, vector, right or vector)
     yield from _of_usage(sent, reply, generations, samples)
 
 
@@ -76,6 +76,8 @@ def _of_sampling(sent: Sent, generation: Generation) -> Iterator[Fault]:
     for name in filter(generation.fields.__contains__, PASSED_ON):
         given, right = generation.fields[name], asked.get(name)
         right = [right] if right and isinstance(right, str) else right
+        if isinstance(given, list) and isinstance(right, list):
+            given, right = set(given), set(right)
         if (name, right) != ("seed", -1):
             yield from unequal("not-passed-on", name, given or None, right or None)
 

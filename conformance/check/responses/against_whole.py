@@ -30,11 +30,11 @@ def faults_in(
     if [each.samples for each in own] != [each.samples for each in theirs]:
         return
     is_derendered = client.exchanges[-1].route.endswith("derender")
-    has_parser = is_parsed(first.sent, client.has_reasoning_parser)
+    has_parser = is_parsed(first, client.parsers)
     # As vLLM documents, a completion is derendered with no echo, and a parser's own ways of
     # decoding are lost, which shows in a last token that is kept.
     lacks_echo = "prompt" in first.sent and first.sent.get("echo")
-    decodes_otherwise = has_parser and first.sent.get("include_stop_str_in_output")
+    decodes_otherwise = any(client.parsers) and first.sent.get("include_stop_str_in_output")
     if len(client.exchanges) > 1 and (lacks_echo or decodes_otherwise or not is_derendered):
         return
     samples = [sample for each in own for sample in each.samples]

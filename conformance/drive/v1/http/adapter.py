@@ -25,7 +25,7 @@ from conformance.drive.v1.http.engine_calls import (
 from conformance.drive.v1.http.parts import FromCore, Sending, Unsent, cut
 from conformance.drive.v1.http.requests import Requests
 from conformance.observation.calls import AbortRequests, Serve
-from conformance.observation.clients import Conversed, Dropped, Load, Sent, Waiting
+from conformance.observation.clients import Conversed, Dropped, Load, Parsers, Sent, Waiting
 from conformance.observation.events import Called, Event, Logged, Metrics, Observation, Output
 from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import Tokens
@@ -60,7 +60,8 @@ class HttpAdapter(AsyncAdapter):
         engine = self._engine
         self._server = Server(setup, engine, self._tasks, _note_exception)
         self._requests = Requests(setup, engine, self.profile, self._server.paths)
-        self._has_reasoning_parser = bool(setup.settings.get("reasoning_parser"))
+        flags = ("reasoning_parser", "tool_call_parser")
+        self._parsers = Parsers(*(bool(setup.settings.get(each)) for each in flags))
         self._conversations: dict[str, Conversation] = {}
         self._by_external_id: dict[str, EngineCall] = {}
         self._sent_last: EngineCall | None = None
@@ -258,7 +259,7 @@ class HttpAdapter(AsyncAdapter):
                 del self._conversations[name]
                 if conversation.task.done() and not conversation.task.cancelled():
                     conversation.task.result()
-                yield conversation.outcome(self._has_reasoning_parser)
+                yield conversation.outcome(self._parsers)
 
     def _waiting(self) -> dict[str, Waiting]:
         own = {name: c.standing for name, c in self._conversations.items() if not c.is_over}

@@ -9,7 +9,7 @@ from conformance.drive.v1.http.bodies import as_whole
 from conformance.drive.v1.http.connection import Connection
 from conformance.drive.v1.http.engine_calls import CLIENT, EngineCall, exchange_of
 from conformance.drive.v1.http.requests import Request
-from conformance.observation.clients import EVENTS, SIBLING, Conversed, Waiting, data_in
+from conformance.observation.clients import EVENTS, SIBLING, Conversed, Parsers, Waiting, data_in
 from conformance.trace.routes import REQUEST_ROUTES
 
 
@@ -54,12 +54,10 @@ class Conversation:
         # A handler that waits for room in its socket wakes.
         self.read()
 
-    def outcome(self, has_reasoning_parser: bool) -> Conversed:
+    def outcome(self, parsers: Parsers) -> Conversed:
         own = tuple(exchange_of(each) for each in self.connections if each is not self._reference)
         reference = exchange_of(self._reference) if self._reference else None
-        return Conversed(
-            self.add.id, own, reference, self.has_hung_up, self._is_valid, has_reasoning_parser
-        )
+        return Conversed(self.add.id, own, reference, self.has_hung_up, self._is_valid, parsers)
 
     def _post(self, path: str, body: dict[str, Any]) -> Connection:
         add, number = self.add, len(self.connections)
