@@ -1,7 +1,6 @@
 """What `response-contract` holds a response to."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from conformance.observation.clients import Exchange, Parsers
 

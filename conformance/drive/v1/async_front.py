@@ -124,7 +124,8 @@ class AsyncAdapter(V1Adapter):
                 self._dead.set_result(outputs)
 
         client.outputs_queue.put_nowait = arriving
-        watch(client, "_send_input", before=lambda: setattr(self, "_has_sent", True))
+        for method in ("_send_input", "collective_rpc_async"):
+            watch(client, method, before=lambda: setattr(self, "_has_sent", True))
         add, abort = client.add_request_async, client.abort_requests_async
 
         async def adding(request: Any, *args: Any, **kwargs: Any) -> None:

@@ -91,12 +91,12 @@ class Connection:
     async def _send(self, message: Mapping[str, Any]) -> None:
         if self.body and self._reads and not self._closed.is_set():
             await self._reads.wait()
-        if self._closed.is_set():
-            return
         if message["type"] == "http.response.start":
             self.status = message["status"]
             kind = dict(message["headers"]).get(b"content-type", b"")
             self.media_type = kind.decode().partition(";")[0]
+            return
+        if self._closed.is_set():
             return
         self.body += message.get("body", b"")
         if not message.get("more_body"):

@@ -114,7 +114,7 @@ def is_failed_grammar(error: BaseException) -> bool:
 
 
 def exchange_of(connection: Connection) -> Exchange:
-    is_refused = connection.is_complete and 400 <= (connection.status or 0) < 500
+    is_refused = 400 <= (connection.status or 0) < 500
     raised = None if is_refused else connection.raised
     return Exchange(
         connection.route,
