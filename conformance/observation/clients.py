@@ -52,6 +52,7 @@ class Sample(NamedTuple):
     text: str = ""
     reason: str | None = None
     logprobs: tuple[tuple[float, int], ...] = ()  # each token's, and how many tokens were scored
+    stopped_at: int | str | None = None  # the token or the string
     vector: tuple[float, ...] = ()  # if it is pooled into one
 
 

@@ -54,6 +54,7 @@ from conformance.trace.ops import (
 )
 
 _STEERING_STEPS, _SLOW_SHARE = 16, 0.05
+_FAILING_SHARE = 0.2  # of the grammars that come over HTTP
 _STEPS_BETWEEN_TRANSFERS = 3
 
 
@@ -209,7 +210,7 @@ class Client:
         if add.held_at:
             self._end_hold(add.id)
         if add.needs_http:
-            self._compile(0, fails=False)
+            self._compile(0, fails=self.run.focus.random.random() < _FAILING_SHARE)
         if add.prefill and profile.pairing:
             self.do(*routes.operations(add.id, shape.link.route, profile.pairing.lease))
         if add.grammar and isinstance(grammar, Constrained):

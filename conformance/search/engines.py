@@ -28,6 +28,7 @@ from conformance.search.settings import (
 from conformance.trace.model import ENGINE_FRONTS, Settings, Trace
 from conformance.trace.settings import NONE
 from conformance.triage.needs import traits
+from conformance.versions import may_be_in_range
 
 
 class _Pace(NamedTuple):
@@ -51,6 +52,8 @@ _PACES = {
 _LARGE_ON_DEVICE = _Pace(4000, 4000, 0, 1, costly_every=3, costly_steps=4000)
 # A long search meets many settings anyway, so its engines serve longer and it starts fewer.
 _ENGINES_TO_LENGTHEN, _SERVERS_TO_LENGTHEN, _MOST_LENGTHENING = 2000, 40, 3
+# The servers of earlier releases have many bugs that vLLM has fixed, and that no fixture records.
+_SERVED_BY_DEFAULT = (">=0.36.0",)
 _LONGER_IF_SERVED = 4  # its app takes longer to start than its core
 _SPLITS = ("tensor_parallel_size", "pipeline_parallel_size")
 # Pipeline stages change what the scheduler does, and tensor parallelism only who hears of it.
@@ -75,11 +78,17 @@ class _Shape(NamedTuple):
         return f"{self.split} = 2" if self.split else f"the {self.front} front"
 
 
+def fronts_to_draw(build: Build, of_baseline: tuple[str, ...]) -> tuple[str, ...]:
+    is_served = may_be_in_range(build.version, _SERVED_BY_DEFAULT) and "http" in of_baseline
+    return build.fronts if is_served else ENGINE_FRONTS
+
+
 class EngineRota:
     def __init__(
         self,
         engine: SupervisedEngine,
         plan: Plan,
+        fronts: tuple[str, ...],
         random: Random,
         combinations: Combinations,
         favoured: frozenset[str],
@@ -120,8 +129,7 @@ class EngineRota:
         is_large = build.backend == "gpu" and not all(is_small(each, build) for each in models)
         self._pace = _LARGE_ON_DEVICE if is_large else _PACES[build.backend]
         has_pair = is_paired(pinned)
-        # A long search of stock vLLM still has new findings on the http front, so it is not drawn.
-        self._fronts = (front,) if front else ENGINE_FRONTS[:1] if has_pair else ENGINE_FRONTS
+        self._fronts = (front,) if front else fronts[:1] if has_pair else fronts
         # Fronts that cost alike, and share the time evenly.
         self._usual_fronts = self._fronts[:1] if build.has_core_process else self._fronts
         can_split = build.most_workers > 1 and not pinned.keys() & {*_SPLITS, *NEED_OWN_WORKER}
@@ -234,6 +242,8 @@ class EngineRota:
             shape = _Shape(self._random.choice(self._fronts), split)
         elif turn % pace.core_every == 0 and self._fronts != self._usual_fronts:
             shape = _Shape("async")
+        elif turn % pace.core_every == pace.core_every // 2 and "http" in self._fronts:
+            shape = _Shape("http")
         else:
             shape = _Shape(self._random.choice(self._usual_fronts))
         return shape

@@ -29,14 +29,14 @@ from conformance.search import cache_readers, features, source, together, traffi
 from conformance.search.client import Client
 from conformance.search.combinations import Combinations
 from conformance.search.empty_pool import open_engine
-from conformance.search.engines import EngineRota
+from conformance.search.engines import EngineRota, fronts_to_draw
 from conformance.search.examples import GeneratedRun, Mover, generate, generate_ahead
 from conformance.search.focus import Focus, draw_params
 from conformance.search.machine import Lifecycle
 from conformance.search.plan import Plan
 from conformance.search.served import Server, draw_sendings
 from conformance.search.steering import NEED_TIGHT_ENGINE, steer
-from conformance.trace.model import Trace
+from conformance.trace.model import FRONTS, Trace
 from conformance.trace.ops import Op, ShutDown
 from conformance.triage.baseline import Baseline
 
@@ -124,10 +124,12 @@ class ExampleLoop(ABC):
         self._free_seconds = max(_FREE_START_SECONDS, _FREE_START_SHARE * plan.seconds)
         if self._baseline and self._is_guided:
             self._changed = source.changes(engine.build.root, self._baseline.root)
+        fronts = fronts_to_draw(engine.build, self._baseline.fronts if self._baseline else FRONTS)
         self._restart_clock()
         self._rota = EngineRota(
             engine,
             plan,
+            fronts,
             for_settings,
             self._combinations,
             self._changed.words,

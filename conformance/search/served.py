@@ -130,6 +130,7 @@ def as_sent(add: Add, sending: Sending, random: Random, profile: Profile) -> Add
     more: tuple[int, ...] = ()
     if route.takes_prompts and (outputs == FINAL or not route.then) and random.random() < 0.5:
         more = tuple(random.choices((1, 2, 3, prompt, prompt, limit + 1), k=random.randint(1, 2)))
+    # One that does not read gets many tokens in one delta.
     sent = Add(
         add.id,
         add.prompt,
@@ -139,7 +140,7 @@ def as_sent(add: Add, sending: Sending, random: Random, profile: Profile) -> Add
         salt=add.salt,
         adapter=add.adapter * route.takes_adapters,
         prefix=add.prefix,
-        reads=add.reads and random.random() > 0.08,
+        reads=add.reads and random.random() > (0.25 if says else 0.08),
         outputs=outputs,
         images=add.images if route.takes_images and not more else (),
         hang_up_after=random.randrange(20) if add.hangs_up or random.random() < 0.06 else None,

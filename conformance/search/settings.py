@@ -171,7 +171,10 @@ def draw_settings(
     seldom("watermark", 0.2)
     seldom("prefill_schedule_interval", 2, 3)
     seldom("max_num_active_seqs", max(1, batch - 1))
-    seldom("stream_interval", 2, 3)
+    if speaks:
+        draw("stream_interval", None, None, 3, 7)
+    else:
+        seldom("stream_interval", 2, 3)
     may_pool = first.model_has_tokenizer and build.backend != "gpu"
     may_pool &= "speculative_config" not in pinned and not is_paired(pinned)
     pools = (

@@ -10,6 +10,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
+from packaging.version import Version
+
 from conformance.patching.edits import Changes, Edit
 
 RELEASE = "0.36.0"
@@ -27,6 +29,9 @@ class Fix(NamedTuple):
 
     @property
     def half(self):
+        # The server's later fixes were all read, after a first design had been measured on them.
+        if self.area == "http" and Version(self.fixed_in) > Version("0.30.0"):
+            return "tune"
         return ("tune", "report")[sha256(self.name.encode()).digest()[0] % 2]
 
 

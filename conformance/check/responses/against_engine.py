@@ -37,6 +37,8 @@ def faults_in(exchange: Exchange, reply: Reply, parsers: Parsers) -> Iterator[Fa
         for number in reply.choices.keys() & due:
             said, sample = reply.choices[number], samples[number]
             yield from _of_ending(said, sample, reply.has_items)
+            if "/responses" not in exchange.route and not said.get("calls"):
+                yield from _of_stop(said, sample, reply.has_items)
             if is_parsed(exchange, parsers):
                 continue
             sample = (
@@ -93,6 +95,11 @@ def _of_ending(said: Sent, sample: Sample, has_items: bool) -> Iterator[Fault]:
     is_unsayable = has_items and sample.reason not in ANSWERED
     if reason != sample.reason and not (ends_in_calls or is_unsayable):
         yield Fault("wrong-ending", f"{reason} where the engine gave {sample.reason}")
+
+
+def _of_stop(said: Sent, sample: Sample, names_only_strings: bool) -> Iterator[Fault]:
+    right = None if names_only_strings and isinstance(sample.stopped_at, int) else sample.stopped_at
+    yield from unequal("wrong-ending", "not what the engine stopped at", said["stop_reason"], right)
 
 
 def _of_content(sent: Sent, said: Sent, sample: Sample) -> Iterator[Fault]:

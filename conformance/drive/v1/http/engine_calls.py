@@ -74,12 +74,14 @@ class EngineCall:
             self._samples[0] = Sample(vector=tuple(data.tolist()))
         for child in output.outputs if isinstance(output.outputs, list) else ():
             is_delta = self.facts.outputs == DELTA
-            tokens, text, _, logprobs, _ = (is_delta and self._samples.get(child.index)) or Sample()
+            tokens, text, _, logprobs, *_ = (
+                is_delta and self._samples.get(child.index)
+            ) or Sample()
             scored = zip(child.token_ids, child.logprobs or (), strict=False)
             logprobs += tuple((top[token].logprob, len(top)) for token, top in scored)
             reason = child.finish_reason
             self._samples[child.index] = Sample(
-                (*tokens, *child.token_ids), text + child.text, reason, logprobs
+                (*tokens, *child.token_ids), text + child.text, reason, logprobs, child.stop_reason
             )
             self.has_failed |= reason == "error"
 
