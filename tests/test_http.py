@@ -1,7 +1,9 @@
 """The http front: vLLM's own app, clients that wait and hang up, and who can cause a finding."""
 
+import json
 from dataclasses import replace
 from math import inf
+from random import Random
 
 import pytest
 
@@ -11,6 +13,8 @@ from conformance.observation.facts import CUMULATIVE, FINAL, Image, encoded
 from conformance.run import in_engine_server, situations
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import replay, start_for
+from conformance.search import json_values, served
+from conformance.search.engines import fronts_to_draw
 from conformance.search.plan import Plan
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.trace.model import Trace
@@ -83,9 +87,30 @@ def test_every_route_of_the_app_is_driven_or_left_out(engine_for):
 
 
 def test_fields_are_drawn_from_the_app_s_own_document(engine_for):
-    chat = engine_for(NEWEST, "sim").body_fields()[CHAT]
-    assert (chat["echo"], chat["truncation_side"]) == ((True,), ("left", "right", None))
-    assert not {"model", "chat_template", "kv_transfer_params"} & chat.keys()
+    document, random = engine_for(NEWEST, "sim").document(), Random(0)
+    chat = served.fields_of(CHAT, document)
+
+    def drawn(name):
+        return [json_values.draw(random, chat[name], document.named) for _ in range(500)]
+
+    assert (set(drawn("echo")), set(drawn("truncation_side"))) == ({True}, {"left", "right", None})
+    assert {each["role"] for messages in drawn("messages") for each in messages} > {"user", "tool"}
+    assert "model" not in chat
+    assert 'url"' not in json.dumps(list(map(drawn, chat)))
+
+
+@pytest.mark.parametrize("in_worker", [True, False])
+def test_documents_are_scored_against_each_token_of_a_query(engine_for, in_worker):
+    settings = SIZES | {"runner": "pooling", "pooler_config": {"task": "token_embed"}}
+    settings |= {"enable_flash_late_interaction": in_worker}
+    ops = [Add(name, 5, 1, route="/v1/score", more_prompts=(2, 3)) for name in "ab"]
+    assert reached_by(engine_for, *ops, Step(), HANG_UP, settings=settings)["/v1/score: 200"] == 1
+
+
+def test_a_search_of_the_newest_release_draws_this_front_by_itself(engine_for):
+    build = engine_for(NEWEST, "sim").build
+    assert "http" in fronts_to_draw(build, build.fronts)
+    assert "http" not in fronts_to_draw(build._replace(version="0.35.0"), build.fronts)
 
 
 def test_the_model_says_what_it_is_told_and_a_parser_finds_the_call(engine_for):
@@ -137,7 +162,9 @@ def test_fields_for_http_are_refused_on_another_front(engine_for):
 
 
 def test_a_request_s_own_text_survives_its_file(tmp_path):
-    body = encoded({"stop": " ", "user": "1", "echo": None, "logit_bias": {"9": 5}})
+    body = encoded(
+        {"stop": " ", "user": "1", "echo": None, "a": [{"b": None}], "logit_bias": {"9": 5}}
+    )
     add = Add("a", 3, 2, route=COMPLETIONS, body=body, says=' "a"\n', more_prompts=(1, 2))
     trace = Trace(
         (replace(add, held_at="render"), Release("a"), ShutDown()), SPEAKING, front="http"

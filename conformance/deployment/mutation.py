@@ -97,12 +97,11 @@ class Mutator:
         most = longest_prompt(self._profile) if name in ("prompt", "remote") else _LONGEST_ANSWER
         change: dict[str, Any] = {name: self._nudged(value, most) if name in amounts else not value}
         if isinstance(changed := replace(op, **change), Add):
-            try:
-                refuse_contradictions(changed := changed.with_prompt(changed.prompt))
-            except BadInput:
-                return
-        elif isinstance(changed, Abort) and not changed.hang_up:
-            changed = replace(changed, slow_send=False)
+            changed = changed.with_prompt(changed.prompt)
+        try:
+            refuse_contradictions(changed)
+        except BadInput:
+            return
         self._ops[place] = changed
 
     def _disruption(self, place: int) -> list[Op]:

@@ -4,11 +4,18 @@ from itertools import pairwise
 
 from conformance.errors import BadInput
 from conformance.observation.facts import FINAL, OF_PROMPT_LOGPROBS, decoded, may_change_answer
-from conformance.trace.ops import STRING, Add
+from conformance.trace.ops import STRING, Abort, Add, Op
 from conformance.trace.routes import route_of
 
 
-def refuse_contradictions(add: Add) -> None:
+def refuse_contradictions(op: Op) -> None:
+    if isinstance(op, Add):
+        _refuse_in_add(op)
+    elif isinstance(op, Abort) and op.slow_send and not op.hang_up:
+        raise BadInput("slow_send is for a hang-up")
+
+
+def _refuse_in_add(add: Add) -> None:
     if add.prefix and add.prefix.tokens > add.prompt:
         raise BadInput(f"a prefix of {add.prefix.tokens} does not fit a prompt of {add.prompt}")
     if add.images and add.embeds:

@@ -21,7 +21,6 @@ from conformance.trace.ops import (
     LOADS,
     OPS,
     STOP_KINDS,
-    Abort,
     Add,
     Append,
     LoadAdapter,
@@ -97,10 +96,7 @@ def read_op(entry: object) -> Op:
     del given["op"]
     required = [field.name for field in fields(kind) if field.default is MISSING]
     op = kind(**document.parsed(given, _FIELDS, required))
-    if isinstance(op, Add):
-        refuse_contradictions(op)
-    if isinstance(op, Abort) and op.slow_send and not op.hang_up:
-        raise BadInput("slow_send is for a hang-up")
+    refuse_contradictions(op)
     if isinstance(op, LoadAdapter | RemoveAdapter) and not op.adapter:
         raise BadInput("adapters are numbered from 1")
     if isinstance(op, Pause) and (op.generation if op.sleep else op.level != 1):

@@ -1,25 +1,26 @@
-"""Each fix below is one that vLLM made after 0.30.0, up to 0.36.0, in `vllm/entrypoints`, the
-renderers or `AsyncLLM`. The candidates were the tests that those releases added there, taken in the
-order of a hash of their names, whether or not a search could reach them. One was kept if its harm
-met a client of a text, image or embedding model, and was a lost abort, a leak, a hang, a 5xx, a
-wrong ending, a stream that does not add up, a wrong count, or state that goes wrong between
-requests. Speech, the launchers, the wording of errors and one model family's own parser were left
-out. A fix counts only if vLLM's own test fails once the fix is undone in memory on 0.36.0, and
-passes otherwise. Which tests came with a fix, the harms and what was lacking are model-labelled.
+"""Each fix below is one that vLLM made from 0.20.0 to 0.36.0, in `vllm/entrypoints`, the renderers
+or `AsyncLLM`. The candidates were the tests that those releases added there, taken in the order of
+a hash of their names, whether or not a search could reach them. One was kept if its harm met a
+client of a text, image or embedding model, and was a lost abort, a leak, a hang, a 5xx, a wrong
+ending, a stream that does not add up, a wrong count, or state that goes wrong between requests.
+Speech, the launchers, the wording of errors and one model family's own parser were left out. A fix
+counts only if vLLM's own test fails once the fix is undone in memory on 0.36.0, and passes
+otherwise. Which tests came with a fix, the harms and what was lacking are model-labelled.
 
-A hash of the test's name splits the fixes in two. **The search was tuned on the tuning half.** The
-other half was collected apart, and read only after this measurement, to say what was lacking.
+A hash of the test's name splits the fixes up to 0.30.0 in two. One half is held out: it was
+collected apart, and read only after this measurement, to say what was lacking. **The search was
+tuned on the other half, and on all the later fixes.**
 
-A search has all of one half undone at once, `--front http --model all --backend sim`, and two
-shards that share the budget. A new finding is traced to one fix by replay, and must not be new on
-stock vLLM. That fix is then put back, and the search goes on.
+A search has all of one set undone at once, `--front http --model all --backend sim`, and two shards
+that share the budget. A new finding is traced to one fix by replay, and must not be new on stock
+vLLM. That fix is then put back, and the search goes on.
 """
 
 from tests.history import hunt, of_half
 from tests.measure import parts, tables
 
 _BUDGET, _SHARDS = 60_000, 2
-_HALVES = {"report": "held-out half", "tune": "tuning half"}
+_HALVES = {"report": "held-out fixes", "tune": "fixes tuned on"}
 
 
 def _shard(half, seed, transitions):

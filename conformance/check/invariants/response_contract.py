@@ -2,20 +2,23 @@
 
 No request gets a 5xx, in its status or in an event of its stream, but for 501 and 503, which are
 refusals, and for the 500 of a load or a grammar that the trace had fail. A request that has nothing
-but a prompt that fits and a limit is not refused. Every response ends once the engine has done its
-part, and at a shutdown. Once a client has its answer or has hung up, nothing that its request began
-is left in the engine, its handler has returned, and the hang-up is not taken for an error.
+but a prompt that fits and a limit is not refused, nor is one that the engine has answered. Every
+response ends once the engine has done its part, and at a shutdown. Once a client has its answer or
+has hung up, nothing that its request began is left in the engine, its handler has returned, and the
+hang-up is not taken for an error.
 
-Each choice is there, and ends once. A stream keeps its dialect's order of events. Each choice has
-the tokens, the text and the reason that the engine gave it, with a logprob for each token where
-those were asked for, and the usage counts are the engine's. The engine is given the request's
-priority, salt and adapter, and no higher limit than it asked for.
+Each choice is there, and ends once. A stream keeps its dialect's order of events, their IDs and
+their indices, and each tool call has an ID of its own. Each choice has the tokens, the text, the
+logprobs and the ending that the engine gave it, with as many top logprobs as were asked for. The
+usage counts and an embedding's numbers are the engine's. The engine is given the request's
+priority, salt, adapter, seed, stop strings and the like, none of those that it did not send, and no
+higher limit than it asked for.
 
 A request that is sent `twice` is compared with the same request for a whole answer, if the engine
 has answered both alike. So a stream adds up to the whole answer, the token-in routes come to what
 one request gives, and the routes that count tokens count those that the engine gets.
 
-Not checked: the numbers in a score or an embedding, and beams but for their ends. A stream of the
+Not checked: scores, embeddings that are encoded, and beams but for their ends. A stream of the
 Responses API need not have the logprob of a token that comes with no text. What a parser finds in
 an answer is compared but for the white space around it, and only if the model said what it was told
 to its end: of any other answer a stream may have said too much already.
