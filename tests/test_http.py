@@ -254,3 +254,10 @@ def test_a_request_s_logprobs_on_sim_do_not_depend_on_what_its_batch_asks_for(en
     wide, twins = Add("w", 1, 8, body=many), Add("a", 5, 8, body=few, twice=True)
     settings = SIZES | {"max_num_seqs": 2}
     reached_by(engine_for, wide, twins, Finish("a"), settings=settings)
+
+
+def test_a_hang_up_may_abort_one_call_and_let_another_begin(engine_for):
+    unread = Add("a", 1, 1, reads=False, route="/v1/responses", twice=True)
+    ops = [unread, Step(), replace(HANG_UP, mid_step=True)]
+    reached = reached_by(engine_for, *ops, settings=SIZES | {"async_scheduling": True})
+    assert reached["/v1/responses: hung up"] == 1

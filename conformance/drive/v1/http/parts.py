@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from conformance.drive.v1.step_control import Arriving
-from conformance.observation.calls import Serve
+from conformance.observation.calls import AbortRequests, AddRequest, Serve
+from conformance.observation.clients import Dropped
 from conformance.observation.events import Called, Event, Failed, Observation, is_silent
 from conformance.observation.snapshot import Snapshot
 
@@ -27,6 +28,13 @@ class Unsent(NamedTuple):
     """A call that the core never heard of, and that so changed nothing there."""
 
     events: Sequence[Event]
+
+
+def _overtakes(dropped: Dropped, parts: Sequence[Sequence[Any]]) -> bool:
+    """In a step, the core takes an abort before the requests that were sent ahead of it."""
+    first, *later = (part[0].op for part in parts)
+    is_new = any(type(op) is AddRequest and op.facts.id == dropped.id for op in later)
+    return type(first) is AbortRequests and first.mid_step and not is_new
 
 
 def cut(whole: Observation, before: Snapshot) -> Observation:
@@ -49,6 +57,8 @@ def cut(whole: Observation, before: Snapshot) -> Observation:
                 else:
                     parts[len(snapshots)].append(each)
             before = event.snapshot or before
+        elif type(event) is Dropped and _overtakes(event, parts):
+            parts[0].append(event)
         else:
             parts[len(snapshots) if type(event) is Failed else -1].append(event)
     if not whole.snapshot:
