@@ -95,7 +95,7 @@ class Judge:
         }
         plainer = None
         for name in others:
-            if self._obstacle(name, trace) or not self._is_cured(name, fault, trace):
+            if self._obstacle(name, trace) or not self._is_cured(name, signature, trace):
                 continue
             if spare := self._spare_need(name, signature, trace):
                 plainer = traits(trace)[spare]
@@ -104,14 +104,18 @@ class Judge:
         # Here too, either of two needs may do.
         return self._in_other_company(signature, plainer) if plainer else None
 
-    def _is_cured(self, name: str, fault: tuple[str, ...], trace: Trace) -> bool:
-        """A fix may only turn one stall into another."""
+    def _is_cured(self, name: str, signature: Signature, trace: Trace) -> bool:
         self._engine.fix(records.fixes()[name].edits)
         try:
             found = replay(self._engine, trace).result.findings
         except CANNOT_RUN:
             return False
-        return fault not in (_fault_in(finding.signature) for finding in found)
+        left = [finding.signature for finding in found]
+        # Another route's request may have the same fault from another bug.
+        if signature.invariant == "response-contract":
+            return signature not in left
+        # A fix may only turn one stall into another.
+        return _fault_in(signature) not in map(_fault_in, left)
 
     def _by_signature(self, signature: Signature, trace: Trace, tries_needs: bool) -> Ruling:
         if not (names := self._known.candidates.get(signature, ())):

@@ -20,7 +20,8 @@ def is_parsed(exchange: Exchange, parsers: Parsers) -> bool:
     sent = exchange.sent
     is_chat = "messages" in sent or "input" in sent or sent.get("output_mode") == "derender"
     # Anthropic's route looks for calls whether or not the request has tools.
-    has_tools = sent.get("tools") or sent.get("parse_context") or "/messages" in exchange.route
+    has_tools = any(map(sent.get, ("tools", "tool_choice", "parse_context")))
+    has_tools |= "/messages" in exchange.route
     # With any parser, a request that wants no reasoning is not shown its tokens.
     hides = sent.get("include_reasoning") is False
     return is_chat and bool(parsers.of_reasoning or (parsers.of_calls and (has_tools or hides)))
