@@ -37,6 +37,7 @@ from conformance.trace.read import read_op, read_trace
 from conformance.trace.routes import CHAT, COMPLETIONS, REQUEST_ROUTES, ROUTES
 from conformance.trace.surface import CALLS
 from conformance.trace.write import dumps
+from conformance.triage.evidence import Judge
 from conformance.triage.impact import as_served, requests_showing
 from tests.harness import NEWEST, Counted, known_on
 from tests.measure.findings import OPEN
@@ -94,7 +95,10 @@ def test_fields_are_drawn_from_the_app_s_own_document(engine_for):
         return [json_values.draw(random, chat[name], document.named) for _ in range(500)]
 
     assert (set(drawn("echo")), set(drawn("truncation_side"))) == ({True}, {"left", "right", None})
-    assert {each["role"] for messages in drawn("messages") for each in messages} > {"user", "tool"}
+    assert {each.get("role") for messages in drawn("messages") for each in messages} > {
+        "user",
+        "tool",
+    }
     assert "model" not in chat
     assert 'url"' not in json.dumps(list(map(drawn, chat)))
 
@@ -104,7 +108,7 @@ def test_documents_are_scored_against_each_token_of_a_query(engine_for, in_worke
     settings = SIZES | {"runner": "pooling", "pooler_config": {"task": "token_embed"}}
     settings |= {"enable_flash_late_interaction": in_worker}
     ops = [Add(name, 5, 1, route="/v1/score", more_prompts=(2, 3)) for name in "ab"]
-    assert reached_by(engine_for, *ops, Step(), HANG_UP, settings=settings)["/v1/score: 200"] == 1
+    assert reached_by(engine_for, *ops, HANG_UP, settings=settings)["/v1/score: 200"] == 1
 
 
 def test_a_search_of_the_newest_release_draws_this_front_by_itself(engine_for):
@@ -261,3 +265,31 @@ def test_a_hang_up_may_abort_one_call_and_let_another_begin(engine_for):
     ops = [unread, Step(), replace(HANG_UP, mid_step=True)]
     reached = reached_by(engine_for, *ops, settings=SIZES | {"async_scheduling": True})
     assert reached["/v1/responses: hung up"] == 1
+
+
+def test_a_known_bug_is_recognised_on_another_route_beside_one_with_the_same_fault(engine_for):
+    engine, fixtures = engine_for(NEWEST, "sim"), shipped_fixtures()
+    trace, other = (
+        fixtures["stream-loses-space-after-reasoning"],
+        fixtures["stream-keeps-end-of-text"],
+    )
+    own = replace(trace.ops[0], route="/invocations")
+    trace = replace(trace, ops=(own, replace(other.ops[0], id="b"), Finish("a"), Finish("b")))
+    cause = "/invocations, streamed: text not as in the whole answer"
+    with engine.throwaway():
+        ruling = Judge(engine, known_on(NEWEST)).rule(
+            Signature("response-contract", "differs", cause), trace
+        )
+    assert ruling.known_as == "stream-loses-space-after-reasoning"
+
+
+def test_a_table_with_an_entry_for_each_cached_block_is_no_leak(engine_for):
+    settings = SIZES | {"enable_prefix_caching": True, "disable_log_stats": False}
+    settings |= {"kv_cache_metrics": True, "kv_cache_metrics_sample": 1.0}
+    reached_by(engine_for, Add("a", 9, 1), Finish("a"), settings=settings, front="sync")
+
+
+def test_a_stream_with_a_choice_of_tool_and_no_tools_may_be_parsed(engine_for):
+    body = encoded({"tool_choice": {"type": "shell"}})
+    add = Add("a", 1, 1, route="/v1/responses", body=body, says="<tool_call>")
+    assert reached_by(engine_for, add, Finish("a"))["/v1/responses: 200"] == 1

@@ -17,8 +17,8 @@ from conformance.probes.request_tables import CONTAINER, ENTERED, SORTS, attribu
 
 # A logger keeps what it is given until it prints, a tier stores blocks, and a counter makes IDs.
 _NOT_COUNTED = ("StatLoggerManager", "SecondaryTierManager", "AtomicCounter")
-# Each has a capacity, which `slot-count` holds it to. What a reset leaves of them still counts.
-_BOUNDED = ("BlockPool", "EncoderCacheManager", "LRUCache")
+# Each has a capacity, or an entry for each block. What a reset leaves of them still counts.
+_BOUNDED = ("BlockPool", "EncoderCacheManager", "LRUCache", "KVCacheMetricsCollector")
 
 
 def census_of(roots: Iterable[Any]) -> Census:
