@@ -30,9 +30,9 @@ class Unsent(NamedTuple):
     events: Sequence[Event]
 
 
-def _overtakes(dropped: Dropped, parts: Sequence[Sequence[Any]]) -> bool:
+def _overtakes(dropped: Dropped, parts: Sequence[Sequence[Event]]) -> bool:
     """In a step, the core takes an abort before the requests that were sent ahead of it."""
-    first, *later = (part[0].op for part in parts)
+    first, *later = (each.op for part in parts for each in part if type(each) is Called)
     is_new = any(type(op) is AddRequest and op.facts.id == dropped.id for op in later)
     return type(first) is AbortRequests and first.mid_step and not is_new
 
