@@ -26,7 +26,7 @@ from tests.harness import NEWEST, as_json, command, engine_on
 from tests.measure import parts, soak, tables
 
 _REPLAYS, _REPLAYED = 30, 500
-_TIMED, _SEARCHES, _SEARCHED = 15_000, 2, 170_000
+_TIMED, _SEARCHES, _SEARCHED = 15_000, 2, 250_000
 _FLAGS = f"--vllm={NEWEST}", "--backend=sim"
 
 
