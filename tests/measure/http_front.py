@@ -30,6 +30,12 @@ _TIMED, _SEARCHES, _SEARCHED = 15_000, 2, 250_000
 _FLAGS = f"--vllm={NEWEST}", "--backend=sim"
 
 
+def _spelled(value):
+    """Each process would list a set in an order of its own."""
+    members = r"(?<=frozenset\(\{)[^}]*"
+    return re.sub(members, lambda found: str(sorted(found[0].split(", "))), repr(value))
+
+
 class _NoTriage(ExampleLoop):
     def __init__(self, engine, models, front, seed, transitions):
         model, *others = models
@@ -42,7 +48,7 @@ class _NoTriage(ExampleLoop):
     def _note_example(self, run, trace):
         steady = ("call", "work", "pools", "tokens", "response")
         seen = [[moment.parts.get(part) for part in steady] for moment in run.moments]
-        self.digest.update(repr((trace, seen, list(run.sightings))).encode())
+        self.digest.update(_spelled((trace, seen, list(run.sightings))).encode())
 
     def _note_crash(self, crash, trace):
         self.digest.update(repr(trace).encode())
