@@ -10,13 +10,13 @@
   traced to vLLM's code and recorded. If it is gone, it was a false alarm that has been mended.
 - **A real server.** Each fixture that was found on this front is exported, and its script sends the
   requests to a stock `vllm serve` on loopback with the `openai` client, ten times. That server
-  keeps no order and holds nothing. Where the script cannot be written, the table says why.
+  keeps no order and holds nothing. There is no script for what takes an operator or a send that
+  waits, nor for a harm that scripts do not look for.
 """
 
 import re
 from hashlib import sha256
 from math import inf
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from conformance.search.loop import ExampleLoop
@@ -84,12 +84,8 @@ def _searched(seed, transitions):
 def _exported(name):
     with TemporaryDirectory() as folder:
         said = command("export", name, *_FLAGS, f"--out={folder}").stdout
-        has_script = any(
-            '"vllm", "serve"' in each.read_text() for each in Path(folder).glob("*.py")
-        )
-    if has_script:
-        return re.search(r"(?m)in (\d+ of \d+) tries$|^  (CANNOT TELL.*)", said).group(0).strip()
-    return "no script: it takes an operator, or a send that waits"
+    tries = re.search(r"(?m)in \d+ of \d+ tries$|CANNOT TELL.*", said)
+    return tries[0] if tries else "no script"
 
 
 def _part(kind, *arguments):
