@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from conformance.backends.models import engine_args
 from conformance.errors import EngineError, SettingsRefused, StandInFault, Unsupported
 from conformance.probes import failures
 from conformance.run.replay import replay
@@ -95,11 +96,10 @@ def test_a_model_that_the_backend_cannot_compute_is_refused_by_its_layer(engine_
         replay(engine_for(VERSION, "cpu"), Trace(PLAIN, {"load_format": "dummy"}, model))
 
 
-@pytest.mark.parametrize("backend", ["sim", "cpu"])
-def test_latent_attention_is_refused_and_not_blamed_on_vllm(engine_for, backend):
-    model = str(Path(__file__).with_name("cases") / "latent-attention")
-    with pytest.raises(EngineError, match="no latent"):
-        replay(engine_for(VERSION, backend), Trace(PLAIN, {"load_format": "dummy"}, model))
+def test_sparse_attention_is_refused_on_cpu_and_not_blamed_on_vllm(engine_for):
+    model = engine_args("deepseek-v3.2")["model"]
+    with pytest.raises(Unsupported, match=r"no kernels for this model's \w*Indexer"):
+        replay(engine_for(VERSION, "cpu"), Trace(PLAIN, {"load_format": "dummy"}, model))
 
 
 @pytest.mark.nightly

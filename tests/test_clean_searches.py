@@ -12,6 +12,8 @@ from tests.harness import IN_PROCESS, NEWEST, known_on, nightly
 
 MODEL, SEED = "nemotron-h", 1
 _RACES = ("hang-up", "abort in step", "read", "abort: ended, its output on the way")
+_RANKS = {"pinned": {"data_parallel_size": 2}}
+_OF_WAVES = "ranks: a wave ends", "ranks: a pause has reached only some"
 _ENDS, _PREEMPTS = ("ended: length",), ("preemption",)
 
 
@@ -58,13 +60,24 @@ _FEATURES = {
     "NIXL pull": (MODEL, _connected_by(NIXL), 2000, ("pair: copy ends",)),
     "NIXL push": (MODEL, _connected_by(NIXL_PUSH), 2000, ("pair: copy ends",)),
     "async front": (MODEL, {**IN_PROCESS, "front": "async"}, 3000, _RACES),
+    "sparse attention": ("deepseek-v3.2", _connected_by(NIXL), 2000, ("pair: copy ends",)),
+    "latent attention and a state": ("kimi-linear", IN_PROCESS, 2000, _PREEMPTS),
+    "cross-attention": ("whisper", IN_PROCESS, 1000, _PREEMPTS),
+    "waves": ("deepseek-v3", _RANKS, 400, _OF_WAVES),
+    "independent ranks": ("llama", _RANKS, 800, _OF_WAVES[-1:]),
     "two workers": (MODEL, _with(tensor_parallel_size=2), 800, _ENDS),
     "two stages": (MODEL, {"front": "async", "pinned": {"pipeline_parallel_size": 2}}, 800, _ENDS),
 }
 
 
 @pytest.mark.parametrize(
-    ("feature", "times"), [("NIXL push", 1), *(nightly(each, 3) for each in _FEATURES)]
+    ("feature", "times"),
+    [
+        ("NIXL push", 1),
+        ("waves", 1),
+        ("cross-attention", 1),
+        *(nightly(each, 3) for each in _FEATURES),
+    ],
 )
 def test_with_a_feature(engine_for, feature, times):
     model, plan, transitions, wanted = _FEATURES[feature]
@@ -78,6 +91,7 @@ def test_with_a_feature(engine_for, feature, times):
         (NEWEST, MODEL, "sync", 300),
         nightly(NEWEST, MODEL, "async", 600),
         nightly(NEWEST, "mamba2", None, 1500),
+        nightly(NEWEST, "deepseek-v3", None, 1500),
         nightly("0.35.0", MODEL, None, 1500),
         nightly("0.34.0", "jamba", None, 3000),
         nightly("0.34.0", "mamba", None, 1500),

@@ -32,7 +32,7 @@ def test_help_imports_nothing_heavy():
         ("fuzz --engine max_num_seqs", 2, "expected KEY=VALUE"),
         ("fuzz --out /dev/null/x", 2, "cannot write to /dev/null/x"),
         ("fuzz --assume-version main", 2, "is not a version"),
-        ("fuzz --engine data_parallel_size=2", 3, "cannot observe an engine with data_par"),
+        ("fuzz --engine data_parallel_rank=1", 3, "cannot observe an engine with data_par"),
         ("fuzz --workers 0", 2, "--workers: must be at least 1"),
         ("fuzz --tx host", 2, "has none of popen, ssh=HOST"),
         ("fuzz --known nothing.toml", 2, "nothing.toml: cannot be read"),

@@ -33,6 +33,8 @@ errors Image __struct_fields__ annotation default fromarray metadata name randin
 SchedulerSide WorkerSide block end forget run
 calls exception_handlers generation id kill needs_http openapi parse_args path reads routes run_sync
 samples save state to_thread
+Context EVENTS POLLIN XPUB bind close poll recv send shadow socket underlying empty
+max_source_positions num_mel_bins
 """
 # vLLM's documented interface for building an input. It cannot be lost without an error.
 PUBLIC = """
@@ -81,7 +83,7 @@ def test_every_name_that_the_probes_and_the_driver_use_is_in_the_table():
     ours = {"_has_sent", "_depth", "_moment", "num_nextn_predict_layers"}
     assert "deferred_frees" in used
     others = {*NOT_VLLMS.split(), *PUBLIC.split(), *OF_THE_SERVER.split()}
-    assert used - LISTED - CLASSES - PYTHONS - ours - others == set()
+    assert " ".join(sorted(used - LISTED - CLASSES - PYTHONS - ours - others)) == ""
 
 
 def test_every_name_in_the_table_is_used():

@@ -4,9 +4,16 @@ import json
 from collections.abc import Collection
 from pathlib import Path
 
-from conformance.trace.model import MIXED_TOKENIZER, PRESETS, PRESETS_WITH_IMAGES, takes_eagle_head
+from conformance.trace.model import (
+    MIXED_TOKENIZER,
+    PRESETS,
+    PRESETS_WITH_IMAGES,
+    WITH_AUDIO,
+    takes_eagle_head,
+)
 
 _FOLDER = Path(__file__).with_name("presets")
+LATENT_ATTENTION = "Platform.get_mla_prefill_backend_cls"  # the name that our stand-ins take
 # vLLM drops the last block of a hit only in a head's own group, so one head has a sliding window.
 _OWN_HEADS = {"gemma4": "eagle-window"}
 
@@ -41,6 +48,6 @@ def engine_args(model: str, with_tokenizer: bool = False) -> dict[str, object]:
     if model in PRESETS_WITH_IMAGES:
         # A processor of images needs a tokenizer. A video would set the least size of the cache.
         preset["limit_mm_per_prompt"], with_tokenizer = {"video": 0}, True
-    if with_tokenizer:
+    if with_tokenizer or model == WITH_AUDIO:
         preset |= {"skip_tokenizer_init": False, "tokenizer": str(_FOLDER / "tokenizer")}
     return preset

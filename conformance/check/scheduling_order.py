@@ -5,6 +5,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from conformance.check.caches import caches_of
+from conformance.check.caches.cross import CrossAttention
 from conformance.check.requests import Phase, Request
 from conformance.observation.events import Work
 from conformance.observation.profile import Profile
@@ -132,7 +133,8 @@ class SchedulingOrder:
 
     def _fits(self, request: Request, spare: int, free: int) -> bool:
         facts, profile = request.call.facts, self._profile
-        if facts.adapter or facts.grammar or facts.insets or facts.resumable:
+        has_clip = any(isinstance(cache, CrossAttention) for cache in self._caches)
+        if facts.adapter or facts.grammar or facts.insets or facts.resumable or has_clip:
             return False
         # A hit on a state that this very step computes is put off.
         has_budget = facts.prompt + profile.lookahead <= spare

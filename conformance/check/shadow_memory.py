@@ -12,6 +12,7 @@ from typing import NamedTuple, cast
 from conformance.check.block_contents import NOTHING, Clash, Content, Memory, Sequence, keyed
 from conformance.check.caches import caches_of
 from conformance.check.caches.base import Cache, Misses, Task
+from conformance.check.caches.mamba import FixedState
 from conformance.check.prefix_cache.entries import CacheEntries
 from conformance.check.prefix_cache.eviction import LostHit, Residents, is_followed
 from conformance.check.transfers.any_connector import AnyConnector, Load
@@ -71,7 +72,7 @@ class Shadow:
         self.entries = CacheEntries(self._caches, self._memory)
         self.lost_hits: list[LostHit] = []  # of the execution that was last played
         self.unzeroed: list[tuple[str, int]] = []  # likewise: a request, and its block
-        self._states = {each.index for each in self._caches if not each.grows}
+        self._states = {each.index for each in self._caches if isinstance(each, FixedState)}
         must_zero = profile.zeroes_blocks and self._states
         self._to_zero = [each for each in self._caches if each.grows and must_zero]
         self._backlog: deque[Awaiting] = deque()

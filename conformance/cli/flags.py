@@ -1,7 +1,7 @@
 """Validate the flags that the commands share, and start the engine that they describe."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from conformance.cli.output import say
 from conformance.deployment.resolve import Deployment, resolve
 from conformance.deployment.serve_line import read_words
 from conformance.drive.setup import Devices
+from conformance.drive.topology import takes_sim
 from conformance.errors import EngineError
 from conformance.printable import one_line
 from conformance.probes import renames
@@ -24,7 +25,7 @@ from conformance.releases import choice, installed
 from conformance.releases.catalog import VERSIONS, Release, release_for
 from conformance.trace import values
 from conformance.trace.fixtures import find_trace
-from conformance.trace.model import BACKENDS, Trace
+from conformance.trace.model import BACKENDS, Settings, Trace
 from conformance.trace.read import read_trace
 from conformance.triage.known import Known, known_for
 
@@ -62,7 +63,13 @@ class EngineFlags:
 
     def one_trace(self, given: str) -> tuple[Path, Trace]:
         path = find_trace(given)
-        return path, read_trace(path, self.extra_settings)
+        trace = read_trace(path, self.extra_settings)
+        self.backend = self.backend_to_run([self.model or trace.model], trace.engine)
+        return path, trace
+
+    def backend_to_run(self, models: Sequence[str | None], settings: Settings) -> str:
+        is_forced = self.backend == "auto" and any(takes_sim(each, settings) for each in models)
+        return "sim" if is_forced else self.backend
 
     def refuse_unfit(self, release: Release | None) -> None:
         for each in (release, self.baseline):

@@ -42,21 +42,22 @@ def run(options: Namespace) -> int:
         (p, Trace(()) if is_workload(p) else read_trace(p, flags.extra_settings)) for p in paths
     ]
     deployment = flags.deployment()
-    by_release: dict[Release | None, list[tuple[Path, Trace]]] = {}
+    by_engine: dict[tuple[Release | None, str], list[tuple[Path, Trace]]] = {}
     for path, trace in read:
         trace = _as_deployed(trace, deployment, is_workload(path)) if deployment else trace
         trace = replace(trace, engine=trace.engine | pinned)
         refuse_unobservable(trace.engine)
         release = choice.choose_for_trace(flags.vllm, flags.model, trace)
-        by_release.setdefault(release, []).append((path, trace))
+        backend = flags.backend_to_run([flags.model or trace.model], trace.engine)
+        by_engine.setdefault((release, backend), []).append((path, trace))
 
     replays: list[Replay] = []
     statuses = [0]
     is_whole = False
     try:
-        for release, traces in by_release.items():
+        for (release, backend), traces in by_engine.items():
             with _reporting_errors(statuses), ExitStack() as stack:
-                engine = stack.enter_context(flags.engine(release))
+                engine = stack.enter_context(flags.engine(release, "sim" * (backend == "sim")))
                 baseline = None
                 if flags.baseline:
                     target = choice.baseline_for(flags.baseline, engine, say)

@@ -52,6 +52,7 @@ class SearchFlags:
         if deployment := flags.deployment():
             models = models or (deployment.preset,)
             pinned = {"block_size": BLOCK} | deployment.features | pinned
+        flags.backend = flags.backend_to_run(models or [None], pinned)
         release = choice.choose_for_all(flags.vllm, models)
         flags.refuse_unfit(release)
 

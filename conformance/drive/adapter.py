@@ -45,8 +45,8 @@ class Adapter(ABC):
         is_sound = Failed not in map(type, self.events)
         return Observation(tuple(self.events), snapshot if is_sound else None)
 
-    def turn_to(self, prefill: bool) -> "Adapter":
-        """Of a pair, that engine."""
+    def turn_to(self, engine: int) -> "Adapter":
+        """That one of several."""
         return self
 
     def recipe(self) -> Recipe | None:

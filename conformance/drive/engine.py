@@ -17,8 +17,8 @@ class Engine(Protocol):
     def whole_snapshot(self) -> Snapshot:
         """With every unit of every pool read."""
 
-    def turn_to(self, prefill: bool) -> None:
-        """Of a pair, make that engine the one that is called."""
+    def turn_to(self, engine: int) -> None:
+        """Make that one the one that is called: a data-parallel rank, or in a pair 1 to prefill."""
 
     def apply(self, op: Op, tokens: Tokens) -> Observation:
         """Make one transition: add one request, take one step, and so on."""

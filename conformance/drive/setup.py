@@ -18,6 +18,7 @@ class Build(NamedTuple):
     slow_batches: bool  # a step's cost grows steeply with the batch
     has_core_process: bool = False  # behind its async front
     most_workers: int = 1
+    most_ranks: int = 1  # of data parallelism
     root: str = ""  # the folder of its package
     notes: tuple[str, ...] = ()  # on the names that it has changed
     refusal: str | None = None  # if it has lost names that the probes need

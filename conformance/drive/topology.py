@@ -3,14 +3,28 @@
 from math import prod
 
 from conformance.drive.setup import Build, Setup
-from conformance.trace.model import NIXL_CONNECTORS, PRESETS, Settings, connector_in
+from conformance.trace.model import (
+    NIXL_CONNECTORS,
+    PRESETS,
+    PRESETS_ONLY_ON_SIM,
+    Settings,
+    connector_in,
+)
 
-EXTENSIBLE_CACHE = "enable_extensible_kv_cache"
+EXTENSIBLE_CACHE, RANKS = "enable_extensible_kv_cache", "data_parallel_size"
 
 
 def devices_for(settings: Settings) -> int:
     sizes = (settings.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
     return prod(size for size in sizes if isinstance(size, int))
+
+
+def ranks_in(settings: Settings) -> int:
+    return size if isinstance(size := settings.get(RANKS), int) else 1
+
+
+def takes_sim(model: str | None, settings: Settings) -> bool:
+    return model in PRESETS_ONLY_ON_SIM or ranks_in(settings) > 1
 
 
 def has_worker_processes(settings: Settings) -> bool:

@@ -6,6 +6,13 @@ from conformance.observation.facts import RequestFacts
 
 PAUSE_MODES = KEEP, WAIT, ABORT_ALL = "keep", "wait", "abort"
 HOLDS = SEND, RENDER, TOKENIZER = "send", "render", "tokenizer"
+LINKS = TO_COORDINATOR, FROM_COORDINATOR, TO_FRONT, FROM_FRONT, FROM_OPERATOR = (
+    "to coordinator",
+    "from coordinator",
+    "to front",
+    "from front",
+    "from operator",
+)
 MEMORIES = "weights", "kv_cache"  # what a sleeping engine has given up
 
 
@@ -25,6 +32,7 @@ class AbortRequests:
 class Step:
     times: int = 1
     hold: bool = False
+    rank: int | None = None  # of data parallelism. None for all
 
 
 @dataclass(frozen=True)
@@ -92,6 +100,14 @@ class DelayMessages:
 @dataclass(frozen=True)
 class DeliverMessages:
     lost: bool = False
+
+
+@dataclass(frozen=True)
+class Deliver:
+    """The oldest message on one link of a data-parallel rank arrives."""
+
+    link: str
+    rank: int = 0
 
 
 @dataclass(frozen=True)
@@ -170,6 +186,7 @@ EngineCall = (
     | FailCopy
     | DelayMessages
     | DeliverMessages
+    | Deliver
     | Wait
     | LoadAdapter
     | RemoveAdapter
@@ -196,6 +213,7 @@ CALL_NAMES: dict[type, str] = {
     FailCopy: "fail_copy",
     DelayMessages: "delay_messages",
     DeliverMessages: "deliver_messages",
+    Deliver: "deliver",
     Wait: "wait",
     LoadAdapter: "load_adapter",
     RemoveAdapter: "remove_adapter",

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from conformance.observation.calls import EngineCall
 from conformance.observation.clients import Clients, Conversed, Dropped, Load, Sent
+from conformance.observation.ranks import RanksSeen
 from conformance.observation.snapshot import Snapshot, Units
 from conformance.observation.tokens import Tokens
 
@@ -419,3 +420,5 @@ class Observation(NamedTuple):
     snapshot: Snapshot | None  # None after a failure that may have left the engine half-way
     # A server may call the engine several times in one transition. These came before the last.
     earlier: tuple["Observation", ...] = ()
+    rank: int = 0  # the data-parallel one that it is of
+    ranks: RanksSeen | None = None

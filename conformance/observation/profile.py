@@ -72,6 +72,9 @@ class Feature(StrEnum):
     SCRIPT = 'the scripted connector, which takes kv_connector = "ScriptedConnector"'
     FAILING_COPIES = "copies that fail, which take kv_offloading_size, on sim or cpu"
     PAIR = 'a prefill engine, which takes kv_connector = "NixlConnector" or "NixlPushConnector"'
+    RANKS = "data-parallel ranks, which take data_parallel_size"
+    MESSAGES = "messages between engines, which take a prefill engine or data-parallel ranks"
+    ONE_CORE = "a single core, without which a request is neither held nor aborted in mid-step"
     HELD_TRANSFERS = "transfers that a trace ends, which take ScriptedConnector or one of NIXL's"
     IMAGES = "images, which take V1 and qwen3.5, or on sim any model that has an encoder"
     TEXT = "stop strings and grammars, which take V1, a preset and skip_tokenizer_init = false"
@@ -122,6 +125,8 @@ class Profile(NamedTuple):
     copies_take_time: bool = False  # on the clock, and not in steps
     fails_bad_loads: bool = False  # and does not compute them
     workers: int = 1
+    ranks: int = 1  # of data parallelism
+    wave_interval: int = 0  # the steps after which they agree whether to go on. 0 with no waves
     policy: str = ""  # of scheduling, where we follow it
     limits: Limits = Limits()
     reorders_queue: bool = False  # by what is cached

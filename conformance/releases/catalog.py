@@ -8,7 +8,7 @@ from packaging.version import InvalidVersion, Version
 
 from conformance.errors import BadInput, unknown
 from conformance.probes.names import lock_files
-from conformance.trace.model import PRESETS
+from conformance.trace.model import LATENT_PRESETS, PRESETS
 from conformance.versions import in_range, may_be_in_range
 
 
@@ -40,6 +40,7 @@ def _v1_release(version: str) -> Release:
     """One is supported once it has a lock of its private names."""
     lacks: tuple[str, ...] = ("gemma4",) if in_range(version, ["<0.28"]) else ()
     lacks = _MAMBA_1 if in_range(version, [">=0.35"]) else lacks
+    lacks += LATENT_PRESETS if in_range(version, ["<0.32"]) else ()
     presets = tuple(each for each in PRESETS if each not in lacks)
     return Release(version, None, presets, False, is_sim_only=in_range(version, ["<0.34"]))
 

@@ -71,6 +71,10 @@ def effects_of(profile: Profile, settings: Settings) -> Iterator[Effect]:
     elif profile.connector == ANY_CONNECTOR:
         lookup = "the connector should be asked about a new request"
         yield Effect("the connector", lookup, ("connector: lookup",), _ask_again)
+    if profile.wave_interval:
+        wave = "one rank's request should start a wave, which the others join and end"
+        stages = ("ranks: one waits for another", "ranks: a wave ends")
+        yield Effect("waves", wave, stages, lambda _: (Add("a", 1, 1), Step(rank=0)))
     if Feature.SCRIPT in features:
         ways = ("connector: later load", "connector: load at once", "connector: send")
         yield Effect("the scripted connector", "it should load and send", ways, _follow_a_script)

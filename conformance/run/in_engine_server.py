@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 from conformance.check.invariants import output_isolation, returns_to_rest
 from conformance.errors import BadInput, Unsupported
 from conformance.observation.clients import Sent
+from conformance.observation.profile import Profile
 from conformance.observation.snapshot import Census
 from conformance.run.fatal_calls import Hazards, Situation
 from conformance.run.line_tracer import Line, LineTracer
 from conformance.run.pair import PairRun
+from conformance.run.ranks import RanksRun
 from conformance.run.run import LoneRun, Run, needs
 from conformance.run.timeline import Rows
 from conformance.run.transcript import Moment
@@ -56,7 +58,7 @@ def act(server: Any, opening: Opening | None, actions: Sequence[Action]) -> Stan
 def act_ahead(server: Any, opening: Opening | None, actions: Sequence[Action]) -> Any:
     if opening:
         tracing = opening.tracing
-        server.kept = (PairRun if server.profile.pairing else Run)(
+        server.kept = _kind_of_run(server.profile)(
             server,
             server.empty,
             server.log,
@@ -70,6 +72,10 @@ def act_ahead(server: Any, opening: Opening | None, actions: Sequence[Action]) -
     for action in actions:
         answer = action(run)
     return answer
+
+
+def _kind_of_run(profile: Profile) -> type[Run]:
+    return PairRun if profile.pairing else RanksRun if profile.ranks > 1 else Run
 
 
 def avoid(run: Run, situations: frozenset[Situation]) -> None:

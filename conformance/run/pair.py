@@ -38,15 +38,16 @@ from conformance.trace.ops import (
 )
 
 _Do = Callable[[Op], None]
+_DECODE, _PREFILL = range(2)
 
 
 class PairRun(Run):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._decode = self.monitor
-        self._engine.turn_to(prefill=True)
+        self._engine.turn_to(_PREFILL)
         self._prefill = Monitor(self.profile, self._engine.whole_snapshot(), "/prefill")
-        self._engine.turn_to(prefill=False)
+        self._engine.turn_to(_DECODE)
         self.pair = Pair(self._prefill.ledger, self.ledger)
         self.unhanded: dict[str, tuple[Add, Tokens]] = {}
 
@@ -60,9 +61,9 @@ class PairRun(Run):
         self.stopped |= not self._can_go_on()
 
     def census(self, after_reset: bool = False) -> Census:
-        self._engine.turn_to(prefill=True)
+        self._engine.turn_to(_PREFILL)
         of_prefill = super().census(after_reset)
-        self._engine.turn_to(prefill=False)
+        self._engine.turn_to(_DECODE)
         return joined((of_prefill, super().census(after_reset)))
 
     def come_to_rest(self) -> None:
@@ -165,12 +166,12 @@ class PairRun(Run):
 
     @contextmanager
     def _on_prefill(self) -> Iterator[None]:
-        self._engine.turn_to(prefill=True)
+        self._engine.turn_to(_PREFILL)
         self.monitor, self.ledger = self._prefill, self.pair.prefill
         try:
             yield
         finally:
-            self._engine.turn_to(prefill=False)
+            self._engine.turn_to(_DECODE)
             self.monitor, self.ledger = self._decode, self.pair.decode
 
     def _record(self, seen: Observation) -> None:

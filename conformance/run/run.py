@@ -46,6 +46,9 @@ from conformance.trace.ops import (
     Append,
     CallMethod,
     Compile,
+    DelayMessages,
+    Deliver,
+    DeliverMessages,
     EndInput,
     FailCopy,
     Finish,
@@ -73,6 +76,8 @@ _FOR_AN_ADD: tuple[tuple[Feature, Callable[[Add], object]], ...] = (
     (Feature.PRIORITY, attrgetter("priority")),
     (Feature.RESUMABLE, attrgetter("resumable")),
     (Feature.STREAMS, lambda add: not add.reads or add.hangs_up or add.slow_send or add.held_at),
+    (Feature.ONE_CORE, attrgetter("held_at")),
+    (Feature.RANKS, lambda add: add.rank is not None),
     (Feature.HTTP, attrgetter("needs_http")),
     (Feature.SPEECH, attrgetter("says")),
     (Feature.LATE_STOP, lambda add: (add.stops_at or 0) > 1 or add.stops_on_string),
@@ -103,7 +108,13 @@ def needs(op: Op) -> Iterable[Feature]:
     match op:
         case Add():
             return [feature for feature, is_needed in _FOR_AN_ADD if is_needed(op)]
-        case Step(hold=True) | Abort(hang_up=True) | Abort(mid_step=True) | Read() | Release():
+        case Step(rank=int()) | Deliver():
+            return [Feature.RANKS]
+        case DelayMessages() | DeliverMessages(lost=False):
+            return [Feature.MESSAGES]
+        case Abort(mid_step=True) | Release():
+            return [Feature.STREAMS, Feature.ONE_CORE]
+        case Step(hold=True) | Abort(hang_up=True) | Read():
             return [Feature.STREAMS]
         case ShutDown():
             return [Feature.HTTP]
@@ -185,7 +196,7 @@ class Run:
         if self.stopped:
             return
         self.operations += 1
-        if type(op) is Step and op.times == 1 and not (op.hold or self._has_failed):
+        if op == STEP and not self._has_failed:
             self._log(ONE_STEP)
             self._observe(STEP, ())
             return
@@ -249,6 +260,10 @@ class Run:
         for call in list(ledger.latest_call.values()):
             if call.has_unread:
                 self.apply(Read(self.client_of(call)))
+
+    def ledger_of(self, name: str) -> Ledger:
+        """The one that knows of that ID."""
+        return self.ledger
 
     def client_of(self, call: Call) -> str:
         """The ID by which operations name it."""
@@ -358,9 +373,10 @@ class Run:
                     self._add(single)
             case Step():
                 # The ledger learns from a session's outputs that it awaits input.
-                holds = op.hold and not any(r.call.facts.resumable for r in self.ledger.live())
+                live = (request for ledger in self._ledgers() for request in ledger.live())
+                one = Step(1, op.hold and not any(r.call.facts.resumable for r in live), op.rank)
                 for _ in range(op.times):
-                    self._transition(Step(hold=True) if holds else STEP)
+                    self._transition(STEP if one == STEP else one)
             case Read():
                 self._read(op.id)
             case Release():
@@ -397,7 +413,7 @@ class Run:
     def _add(self, add: Add) -> None:
         if self.ledger.clients:
             self._let_sends_pass(add)
-        if not self.stopped and self.ledger.is_in_use(add.id):
+        if not self.stopped and self.ledger_of(add.id).is_in_use(add.id):
             raise BadInput(f"{add.id!r} is added again before its earlier use has ended")
         if self.ledger.rejects_adds and add.is_scripted:
             raise Unsupported("a refusal that a connector hears of is not modelled")
@@ -456,7 +472,7 @@ class Run:
         if add.prefix:
             of, length = add.prefix.of, add.prefix.tokens
             # One that began as a told prompt does would be told too.
-            if (call := self.ledger.latest_call.get(of)) and not self.adds[call].says:
+            if (call := self.ledger_of(of).latest_call.get(of)) and not self.adds[call].says:
                 shared = call.prompt + (call.outputs[0].tokens if 0 in call.outputs else ())
             shared = shared[:length] + tokens_of(of, length)[len(shared) :]
         prompt = shared + add.own_tokens()[len(shared) :]
@@ -531,10 +547,9 @@ class Run:
         self._observe(op, tokens)
 
     def _observe(self, op: Op, tokens: Tokens) -> None:
-        ledger = self.ledger
         seen = self._apply(op, tokens)
         if type(op) is Add:
-            self._latest_add = {name: self._latest_add[name] for name in ledger.clients}
+            self._latest_add = {name: self._latest_add[name] for name in self.ledger.clients}
             self._latest_add[op.id] = op
         violations: list[Violation] = []
         sent_before = len(self.sent)
@@ -557,7 +572,7 @@ class Run:
         if not seen.snapshot:
             self.stopped = True
         elif self._own_checks:
-            violations += self._own_checks(row_of(ledger, op, in_drain=False))
+            violations += self._own_checks(row_of(self.ledger, op, in_drain=False))
         if violations:
             self._note(violations)
 

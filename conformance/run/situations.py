@@ -4,6 +4,7 @@ from collections import Counter
 
 from conformance.check.ledger import Ledger
 from conformance.check.pair import Pair
+from conformance.check.ranks import Ranks
 from conformance.check.requests import Phase
 from conformance.observation.calls import KEEP, AbortRequests, AddRequest
 from conformance.observation.events import Event, Filling, HandedOver, LookedUp, Reported
@@ -13,6 +14,7 @@ from conformance.trace.ops import (
     Add,
     CallMethod,
     Compile,
+    Deliver,
     DeliverMessages,
     LoadAdapter,
     Op,
@@ -182,6 +184,19 @@ def count_on_pair(pair: Pair, ledger: Ledger, reached: Counter[str]) -> None:
         reached["pair: messages lost"] += 1
     elif isinstance(last.op, Transfer):
         reached[f"pair: copy {'fails' if last.op.fails else 'ends'}"] += 1
+
+
+def count_on_ranks(ranks: Ranks, reached: Counter[str]) -> None:
+    seen, before = ranks.seen, ranks.before
+    reached["transitions across data-parallel ranks"] += 1
+    if before.is_wave_on and not seen.is_wave_on:
+        reached["ranks: a wave ends"] += 1
+    if any(state.is_blocked for state in seen.ranks):
+        reached["ranks: one waits for another"] += 1
+    if isinstance(ranks.op, Deliver):
+        reached[f"ranks: a late message {ranks.op.link}"] += 1
+    if ranks.pause and len({ledger.paused for ledger in ranks.ledgers}) > 1:
+        reached["ranks: a pause has reached only some"] += 1
 
 
 def _of_connector(event: Event) -> str | None:

@@ -5,7 +5,7 @@ one of the last three functions here, and builds no more once that has returned 
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from conformance.check.ledger import Ledger
 from conformance.check.requests import Phase, Request
@@ -49,18 +49,36 @@ def side_by_side(prefill: Row, decode: Row, prefill_has_acted: bool) -> Row:
         op = AbortPrefill(op.id) if isinstance(op, Abort) else StepPrefill()
     elif isinstance(op, Add) and op.prefill and not prefill_has_acted:
         op = HandOver(op.id)
-    here, there = (0,) * len(decode.pools), (0,) * len(prefill.pools)
-    lanes = [lane._replace(held=lane.held + there) for lane in decode.lanes]
-    lanes += [lane._replace(held=here + lane.held) for lane in prefill.lanes]
-    own = {lane.label for lane in acted.lanes}
-    return acted._replace(
-        op=op,
-        live=decode.live + prefill.live,
-        pending=decode.pending + prefill.pending,
-        slot_holders=decode.slot_holders + prefill.slot_holders,
-        pools=(*decode.pools, *((f"prefill {name}", held, of) for name, held, of in prefill.pools)),
-        lanes=tuple(lane if lane.label in own else lane._replace(computed=0) for lane in lanes),
-        unlisted=decode.unlisted + prefill.unlisted,
+    rows = {"": decode, "prefill ": prefill}
+    return _joined(rows, [acted])._replace(op=op)
+
+
+def of_ranks(rows: Sequence[Row], acted: Collection[int]) -> Row:
+    """The rows of data-parallel ranks as one."""
+    by_name = {f"rank {rank} ": row for rank, row in enumerate(rows)}
+    return _joined(by_name, [rows[rank] for rank in sorted(acted)])
+
+
+def _joined(rows: Mapping[str, Row], acted: Sequence[Row]) -> Row:
+    """`rows` are by what goes before the names of their pools."""
+    pools = [(start + name, n, of) for start, row in rows.items() for name, n, of in row.pools]
+    own = {lane.label for row in acted for lane in row.lanes}
+    lanes: list[Lane] = []
+    before = 0
+    for row in rows.values():
+        for lane in row.lanes:
+            held = (*(0,) * before, *lane.held, *(0,) * (len(pools) - before - len(row.pools)))
+            lanes.append(lane._replace(held=held, computed=lane.computed * (lane.label in own)))
+        before += len(row.pools)
+    return acted[0]._replace(
+        sort=max((row.sort for row in acted), key="step".__eq__),
+        live=tuple(label for row in rows.values() for label in row.live),
+        pending=tuple(label for row in rows.values() for label in row.pending),
+        delivered=tuple(label for row in acted for label in row.delivered),
+        slot_holders=tuple(label for row in rows.values() for label in row.slot_holders),
+        pools=tuple(pools),
+        lanes=tuple(lanes),
+        unlisted=sum(row.unlisted for row in rows.values()),
     )
 
 

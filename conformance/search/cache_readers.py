@@ -47,7 +47,8 @@ def _ask_for(client: Client, call: Call, length: int) -> str | None:
     calls, like = client.ledger.latest_call, call.facts
     if calls[like.id] is not call:
         return None
-    name = next(name for number in count(1) if (name := f"reader{number}") not in calls)
+    names = (f"reader{number}" for number in count(1))
+    name = next(each for each in names if each not in client.run.ledger_of(each).latest_call)
     add = Add(name, length + 1, 1, prefix=Prefix(like.id, length), salt=like.salt)
     add = replace(add, adapter=like.adapter, images=like.images, embeds=like.embeds)
     client.do(add.with_prompt(min(add.prompt, longest_prompt(client.profile))))

@@ -9,6 +9,7 @@ from conformance.observation.facts import CUMULATIVE, FINAL, Embeds, decoded, en
 from conformance.observation.profile import Feature
 from conformance.run.fatal_calls import situations_of
 from conformance.run.pair import PairRun
+from conformance.run.ranks import RanksRun
 from conformance.run.run import Run, needs
 from conformance.search import routes
 from conformance.search.shapes import (
@@ -56,6 +57,7 @@ from conformance.trace.ops import (
 _STEERING_STEPS, _SLOW_SHARE = 16, 0.05
 _FAILING_SHARE = 0.2  # of the grammars that come over HTTP
 _STEPS_BETWEEN_TRANSFERS = 3
+_AHEAD_SHARE, _BALANCED_SHARE = 0.1, 0.3  # of the operations on data-parallel ranks
 
 
 def _embeds_beginning_as(earlier: Add, add: Add, differs: bool) -> tuple[Embeds, ...]:
@@ -84,12 +86,24 @@ class Client:
         for op in ops:
             if not self.can(op) or self.run.stopped:
                 continue
+            if isinstance(self.run, RanksRun):
+                op = self._among_ranks(self.run, op)
             situations, hazards = situations_of(self.ledger, op), self.run.hazards
             if not hazards.avoided.isdisjoint(situations):
                 self.run.reached["calls left out, to go on past a bug"] += 1
                 continue
             self.run.apply(op)
             hazards.risked += [(each, self.run.stopped) for each in situations]
+
+    def _among_ranks(self, run: RanksRun, op: Op) -> Op:
+        """Most of a move's requests go to one rank, so that it fills a pool and hits a cache."""
+        random = run.focus.random if run.focus else None
+        if random and random.random() < _AHEAD_SHARE:
+            run.apply(Step(rank=random.randrange(run.profile.ranks)))
+        is_balanced = random and random.random() < _BALANCED_SHARE
+        if type(op) is Add and op.rank is None and not is_balanced:
+            return replace(op, rank=run.ranks.ledgers.index(self.ledger))
+        return op
 
     def step(self, times: int) -> None:
         """Step while there is work. Steps with nothing to do have rules of their own."""
@@ -132,7 +146,7 @@ class Client:
         return list(map(self.run.client_of, self.calls()))
 
     def is_open(self, name: str) -> bool:
-        return self.ledger.is_in_use(name)
+        return self.run.ledger_of(name).is_in_use(name)
 
     def tokens_in(self, blocks: int, blocks_for_a_state: int) -> int:
         """About how long a request so many blocks could hold."""

@@ -8,7 +8,14 @@ from typing import NamedTuple
 
 from conformance.drive.observable import NEED_OWN_WORKER
 from conformance.drive.setup import Build, Setup
-from conformance.drive.topology import EXTENSIBLE_CACHE, is_paired, is_small, needs_own_process
+from conformance.drive.topology import (
+    EXTENSIBLE_CACHE,
+    RANKS,
+    is_paired,
+    is_small,
+    needs_own_process,
+    ranks_in,
+)
 from conformance.errors import SettingsRefused, SettingUnsupported, StartCrashed, Unsupported
 from conformance.observation.profile import Profile
 from conformance.process.supervisor.supervised import SupervisedEngine
@@ -54,7 +61,7 @@ _LARGE_ON_DEVICE = _Pace(4000, 4000, 0, 1, costly_every=3, costly_steps=4000)
 _ENGINES_TO_LENGTHEN, _SERVERS_TO_LENGTHEN, _MOST_LENGTHENING = 2000, 40, 3
 # The servers of earlier releases have many bugs that vLLM has fixed, and that no fixture records.
 _SERVED_BY_DEFAULT = (">=0.36.0",)
-_LONGER_IF_SERVED = 4  # its app takes longer to start than its core
+_LONGER_IF_SERVED = 4  # an app, or a second rank, takes longer to start than one core
 _SPLITS = ("tensor_parallel_size", "pipeline_parallel_size")
 # Pipeline stages change what the scheduler does, and tensor parallelism only who hears of it.
 _SPLITS_IN_TURN = (*_SPLITS, _SPLITS[1])
@@ -128,12 +135,15 @@ class EngineRota:
         self._tunable = build.tunable & SIZES if draws_only_sizes else build.tunable
         is_large = build.backend == "gpu" and not all(is_small(each, build) for each in models)
         self._pace = _LARGE_ON_DEVICE if is_large else _PACES[build.backend]
-        has_pair = is_paired(pinned)
+        has_pair, has_ranks = is_paired(pinned), ranks_in(pinned) > 1
+        fronts = ("async",) if has_ranks else fronts
         self._fronts = (front,) if front else fronts[:1] if has_pair else fronts
         # Fronts that cost alike, and share the time evenly.
         self._usual_fronts = self._fronts[:1] if build.has_core_process else self._fronts
         can_split = build.most_workers > 1 and not pinned.keys() & {*_SPLITS, *NEED_OWN_WORKER}
-        can_split &= not (draws_only_sizes or has_pair)
+        can_split &= not (draws_only_sizes or has_pair or has_ranks)
+        self._may_have_ranks = can_split and build.most_ranks > 1 and RANKS not in pinned
+        self._may_have_ranks &= "async" in self._fronts
         self._splits = list(_SPLITS) if can_split and self._pace.workers_every else []
         random.shuffle(self._splits)
         self._phase = random.randrange(120)
@@ -212,8 +222,9 @@ class EngineRota:
         most, ramp = pace.steps, pace.ramp
         if needs_own_process(setup, self._engine.build):
             most, ramp = pace.costly_steps, 2 * ramp if pace.costly_every else pace.costly_steps
-        most *= _LONGER_IF_SERVED if setup.front == "http" else 1
-        many = _SERVERS_TO_LENGTHEN if self._fronts == ("http",) else _ENGINES_TO_LENGTHEN
+        most *= _LONGER_IF_SERVED if setup.front == "http" or ranks_in(setup.settings) > 1 else 1
+        are_all_slow = self._fronts == ("http",) or ranks_in(self._pinned) > 1
+        many = _SERVERS_TO_LENGTHEN if are_all_slow else _ENGINES_TO_LENGTHEN
         most *= min(_MOST_LENGTHENING, 1 + self.started // many)
         self._steps_left = min(most, self.started * ramp)
         self.started += 1
@@ -244,6 +255,8 @@ class EngineRota:
             shape = _Shape("async")
         elif turn % pace.core_every == pace.core_every // 2 and "http" in self._fronts:
             shape = _Shape("http")
+        elif turn % pace.core_every == pace.core_every // 4 and self._may_have_ranks:
+            shape = _Shape("async", RANKS)
         else:
             shape = _Shape(self._random.choice(self._usual_fronts))
         return shape
@@ -269,7 +282,7 @@ class EngineRota:
         """A model, and the features to switch on. Every other engine is left to chance."""
         weights = [_WITH_STATE if has_state(self.firsts[each]) else 1 for each in self.models]
         model = self._random.choices(self.models, weights)[0]
-        given = [ASYNC_FRONT] * (shape.front != "sync") + [WORKERS] * bool(shape.split)
+        given = [ASYNC_FRONT] * (shape.front != "sync") + [WORKERS] * (shape.split in _SPLITS)
         if not self._engine.build.has_core_process or not (given or self._drawn_so_far % 2):
             return model, []
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from conformance.check.caches import caches_of
 from conformance.check.caches.local import Local
+from conformance.check.caches.mamba import FixedState
 from conformance.observation.profile import ANY_CONNECTOR, Feature, Profile
 
 _Test = Callable[[Profile], object]
@@ -15,7 +16,7 @@ def _has(*features: Feature) -> _Test:
 
 
 def has_state(profile: Profile) -> bool:
-    return not all(cache.grows for cache in caches_of(profile))
+    return any(isinstance(cache, FixedState) for cache in caches_of(profile))
 
 
 def has_window(profile: Profile) -> bool:

@@ -25,7 +25,7 @@ from conformance.run.fatal_calls import Experience
 from conformance.run.line_tracer import Line
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import CRASHES
-from conformance.search import cache_readers, features, source, together, traffic
+from conformance.search import cache_readers, features, source, together, traffic, waves
 from conformance.search.client import Client
 from conformance.search.combinations import Combinations
 from conformance.search.empty_pool import open_engine
@@ -186,7 +186,9 @@ class ExampleLoop(ABC):
                     self._rota.start_current()
                 self._before_example()
                 self._run = run = self._new_example()
-                if self._is_new_engine and self._is_guided:
+                if self._engine.profile.ranks > 1:
+                    run.move(waves.race, self._for_steering.getrandbits(64))
+                elif self._is_new_engine and self._is_guided:
                     run.move(open_engine, self._for_steering.getrandbits(64))
                 if self.examples < _EAGER_EXAMPLES or self.examples % _STEER_EVERY == 0:
                     steer(run, missing, self._for_steering)

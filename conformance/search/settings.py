@@ -12,10 +12,11 @@ from typing import Literal, NamedTuple
 from conformance.check.caches import blocks_for_one, caches_of
 from conformance.check.caches.attention import Attention
 from conformance.check.caches.base import Sizes
+from conformance.check.caches.cross import CrossAttention
 from conformance.check.caches.local import ChunkedLocal, Local
 from conformance.drive.observable import CONNECTOR_SETTINGS
 from conformance.drive.setup import Build
-from conformance.drive.topology import EXTENSIBLE_CACHE, has_worker_processes, is_paired
+from conformance.drive.topology import EXTENSIBLE_CACHE, has_worker_processes, is_paired, ranks_in
 from conformance.observation.profile import SCRIPTED_CONNECTOR, Profile
 from conformance.trace.model import (
     MIXED_TOKENIZER,
@@ -168,6 +169,9 @@ def draw_settings(
     draw("preemption_mode", None, None, "swap")
     draw("num_scheduler_steps", None, None, None, 2, 4, 8)
     draw("scheduler_reserve_full_isl", None, False)
+    if ranks_in(pinned) > 1:
+        # By default an idle wave lasts longer than most examples.
+        draw("dp_sync_interval", None, 1, 2, 2, 3, 4)
     seldom("watermark", 0.2)
     seldom("prefill_schedule_interval", 2, 3)
     seldom("max_num_active_seqs", max(1, batch - 1))
@@ -191,7 +195,9 @@ def draw_settings(
 
     # Where vLLM chunks by default, so do most engines.
     chunking = (True,) if is_tight else (True, False, first.chunks_prompts, first.chunks_prompts)
-    if draw("enable_chunked_prefill", *chunking):
+    # With cross-attention vLLM has no chunks and no connector, and by default no prefix caching.
+    is_cross = any(isinstance(cache, CrossAttention) for cache in caches_of(first))
+    if not is_cross and draw("enable_chunked_prefill", *chunking):
         budgets: tuple[int, ...] = (block, block + 1, 2 * block, 3 * block - 1, 4 * block, length)
         budgets = budgets[: 5 if build.has_core_process else 3] if is_tight else budgets
         budget = size(_BUDGET, *(max(each, batch * (1 + drafts)) for each in budgets))
@@ -207,7 +213,7 @@ def draw_settings(
 
     # vLLM does this by itself for a connector that knows of one cache group only.
     is_one_group = has_window and seldom("disable_hybrid_kv_cache_manager", True)
-    caching = draw("enable_prefix_caching", True, True, True, is_ample)
+    caching = draw("enable_prefix_caching", *([None] if is_cross else [True] * 3 + [is_ample]))
     if caching:
         # vLLM refuses each where it would mean nothing.
         if len(first.groups) > 1 and not has_window:
@@ -223,14 +229,16 @@ def draw_settings(
         draw("mamba_cache_mode", None, None, "align")
 
     # A device's copies take their own time, so what it finds with them may not replay.
-    may_offload = caching and build.backend != "gpu" and not has_worker_processes(pinned)
+    may_offload = (
+        caching and not is_cross and build.backend != "gpu" and not has_worker_processes(pinned)
+    )
     may_offload = may_offload and "kv_transfer_config" not in pinned
     wants_other = leaning.wants.get("kv_offloading_size") is False
     if is_ample and not (pinned.keys() & CONNECTOR_SETTINGS or wants_other):
         draw("kv_offloading_size", None, _AMPLE_GIB if may_offload else None)
     elif may_offload and draw("kv_offloading_size", *[None] * 4, random.choice(_OFFLOADING_GIB)):
         draw("kv_transfer_config", None, *[_offloading_options(random)] * 3)
-    elif build.has_core_process and "kv_offloading_size" not in pinned and not pools:
+    elif build.has_core_process and "kv_offloading_size" not in pinned and not (pools or is_cross):
         connectors = [_scripted_connector(random)] * 3
         # The simple offloader counts by a group of full attention.
         has_attention = any(type(cache) is Attention for cache in caches_of(first))

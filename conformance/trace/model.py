@@ -10,6 +10,9 @@ FORMAT = 1
 ENGINE_FRONTS = ("sync", "async")  # every release has these
 FRONTS = (*ENGINE_FRONTS, "http")
 BACKENDS = ("gpu", "cpu", "sim")
+LATENT_PRESETS = ("deepseek-v3", "deepseek-v3.2", "kimi-linear")
+WITH_AUDIO = "whisper"
+PRESETS_ONLY_ON_SIM = (*LATENT_PRESETS[1:], WITH_AUDIO)
 PRESETS = (
     "jamba",
     "mamba",
@@ -21,6 +24,8 @@ PRESETS = (
     "llama",
     "gemma4",
     "llama4",
+    *LATENT_PRESETS,
+    WITH_AUDIO,
 )
 PRESETS_WITH_IMAGES = ("qwen3.5",)
 PRESETS_WITH_EAGLE = (

@@ -20,6 +20,7 @@ from conformance.observation.calls import STEP as STEP
 from conformance.observation.calls import Append as Append
 from conformance.observation.calls import Compile as Compile
 from conformance.observation.calls import DelayMessages as DelayMessages
+from conformance.observation.calls import Deliver as Deliver
 from conformance.observation.calls import DeliverMessages as DeliverMessages
 from conformance.observation.calls import EndInput as EndInput
 from conformance.observation.calls import FailCopy as FailCopy
@@ -97,6 +98,7 @@ class Add:
     params: str = ""  # as `facts.encoded`
     held_at: str = ""  # one of `calls.HOLDS`
     held_after: int = 0  # so many awaits of that kind have passed
+    rank: int | None = None  # of data parallelism. With None the balancer picks
     # The rest say how it is sent over HTTP.
     route: str = ""
     body: str = ""  # more fields, as `facts.encoded`
@@ -239,8 +241,8 @@ Named = (
     | AbortPrefill
 )
 OfPair = HandOver | StepPrefill | AbortPrefill | DelayMessages | DeliverMessages | Wait
-OfEngine = Step | ResetPrefixCache | Pause | Resume | LoadAdapter | RemoveAdapter | FailCopy
-Op = Named | OfPair | OfEngine | CallMethod | ShutDown
+ForEveryRank = ResetPrefixCache | Pause | Resume | LoadAdapter | RemoveAdapter | CallMethod
+Op = Named | OfPair | ForEveryRank | Step | Deliver | FailCopy | ShutDown
 
 OP_NAMES: dict[type[Op], str] = {
     Add: "add",

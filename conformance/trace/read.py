@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from conformance.errors import BadInput, shown
-from conformance.observation.calls import HOLDS, MEMORIES, PAUSE_MODES
+from conformance.observation.calls import HOLDS, LINKS, MEMORIES, PAUSE_MODES
 from conformance.observation.facts import (
     OUTPUT_KINDS,
     Embeds,
@@ -171,6 +171,7 @@ _FIELDS: dict[str, Callable[[object], object]] = {
     "unsure": lambda value: values.whole(value, 0, MOST_LOOKUPS),
     **dict.fromkeys(("sends", "prefill", "lost", "loads"), values.flag),
     "seconds": _positive,
+    "link": lambda value: values.choice(value, "link", LINKS),
     "hash_ids": lambda given: tuple(map(values.whole, values.many(given))),
     "hash_tokens": lambda value: values.whole(value, 1, MAX_LENGTH),
     "hang_up_after": _length,

@@ -21,6 +21,7 @@ from conformance.run.record import Sighting
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import CANNOT_RUN, CRASHES, sighting_of, start_for
 from conformance.trace.model import Trace
+from conformance.trace.ops import Add
 from conformance.triage.baseline import Baseline
 from conformance.triage.known import Known
 
@@ -99,7 +100,10 @@ class Proofs:
 def _tried(engine: SupervisedEngine, effect: Effect, trace: Trace) -> _Trial:
     try:
         start_for(engine, trace)
-        trace = replace(trace, ops=effect.operations(engine.profile))
+        ops = effect.operations(engine.profile)
+        if engine.profile.ranks > 1:
+            ops = tuple(replace(op, rank=0) if isinstance(op, Add) else op for op in ops)
+        trace = replace(trace, ops=ops)
         run = RemoteRun(engine)
         run.play(trace.ops)
         run.drain(effect.experiments)

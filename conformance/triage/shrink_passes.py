@@ -16,7 +16,11 @@ def merged(ops: Ops) -> Ops:
     result: list[Op] = []
     for op in ops:
         before = result[-1] if result else None
-        if isinstance(op, Step) and isinstance(before, Step) and op.hold == before.hold:
+        if (
+            isinstance(op, Step)
+            and isinstance(before, Step)
+            and replace(op, times=before.times) == before
+        ):
             op = replace(op, times=before.times + op.times)
             result.pop()
         result.append(op)

@@ -34,10 +34,10 @@ _UNUSED = {Feature.TURNS, Feature.STATISTICS, Feature.ROUTING, Feature.CENSUS}
 def profile_and_skips(scheduler: Any, in_flight: int) -> tuple[Profile, dict[str, str]]:
     config, skips = scheduler.vllm_config, dict[str, str]()
     try:
-        groups = groups_of(managers := managers_of(scheduler), scheduler.kv_cache_config)
+        groups = groups_of(scheduler)
     except EngineError as unmodelled:
         # Of such a group, only the size of its blocks is read.
-        groups = tuple(Group("attention", each.block_size) for each in managers)
+        groups = tuple(Group("attention", each.block_size) for each in managers_of(scheduler))
         skips |= dict.fromkeys(_OF_BLOCKS, str(unmodelled).partition(". ")[0])
     else:
         if unusual := next(_unusual(scheduler, groups), None):

@@ -16,14 +16,14 @@ from vllm import EngineArgs, LLMEngine, ModelRegistry, SamplingParams  # noqa: E
 
 from conformance.backends.models import presets_among  # noqa: E402
 from conformance.backends.weights import redraw_weights  # noqa: E402
-from conformance.trace.model import PRESETS_WITH_IMAGES  # noqa: E402
+from conformance.trace.model import PRESETS_ONLY_ON_SIM, PRESETS_WITH_IMAGES  # noqa: E402
 
 FOLDER = Path(backends.__file__).parent / "presets"
 # The language model of the one with images is qwen3-next's, and its encoder has no stand-in.
 PRESETS = [
     preset
     for preset in presets_among(ModelRegistry.get_supported_archs())
-    if preset not in PRESETS_WITH_IMAGES
+    if preset not in (*PRESETS_WITH_IMAGES, *PRESETS_ONLY_ON_SIM)
 ]
 HYBRIDS = [preset for preset in PRESETS if preset in ("jamba", "nemotron-h", "qwen3-next")]
 WITHOUT_ATTENTION = ("mamba", "mamba2")

@@ -11,6 +11,7 @@ from conformance.patching.edits import Changes, DoesNotApply, Edit
 from tests.faults.connectors import IN_A_CONNECTOR, IN_NIXL, IN_THE_SCHEDULER
 from tests.faults.earlier import EARLIER_EDITS
 from tests.faults.lookalikes import LOOKALIKES
+from tests.faults.ranks import RANK_FAULTS
 from tests.faults.reported import REPORTED
 from tests.faults.served import SERVED_FAULTS
 
@@ -810,7 +811,7 @@ NAMED_FAULTS = {
     **QUIET_FAULTS,
     **FORGETFUL_FAULTS,
     **UNFORESEEN_FAULTS,
-    **{name: Fault(*fault) for name, fault in SERVED_FAULTS.items()},
+    **{name: Fault(*fault) for name, fault in (SERVED_FAULTS | RANK_FAULTS).items()},
 }
 
 

@@ -16,6 +16,8 @@ from conformance.patching.edits import Changes, Edit
 
 RELEASE = "0.36.0"
 UNDONE = Changes()
+# Only some of a search's engines reach these areas, so they are measured apart.
+_OWN_BENCHMARKS = {"http": "http", "data parallelism": "large", "latent attention": "large"}
 
 
 class Fix(NamedTuple):
@@ -26,6 +28,11 @@ class Fix(NamedTuple):
     test: str  # in RELEASE's source distribution
     undoing: tuple[Edit, ...]
     lacking: str = ""  # in our search, if it misses this
+    unconfirmed: str = ""  # why its test was not seen to fail
+
+    @property
+    def benchmark(self):
+        return _OWN_BENCHMARKS.get(self.area, "history")
 
     @property
     def half(self):
@@ -35,10 +42,8 @@ class Fix(NamedTuple):
         return ("tune", "report")[sha256(self.name.encode()).digest()[0] % 2]
 
 
-def of_half(half, are_served):
-    """Those in the server are a benchmark of their own, since only the http front reaches them."""
-    own = (fix for fix in fixes().values() if (fix.area == "http") == are_served)
-    return [fix for fix in own if fix.half == half]
+def of_half(half, benchmark):
+    return [fix for fix in fixes().values() if (fix.half, fix.benchmark) == (half, benchmark)]
 
 
 @cache

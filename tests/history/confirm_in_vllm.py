@@ -56,8 +56,8 @@ def outcome_of(test, undoing):
         Changes().apply(Edit(*edit) for edit in undoing)
     except (DoesNotApply, SyntaxError) as error:
         return "broke", repr(error)
-    if test.startswith("tests/v1/engine/test_engine_core.py::"):
-        # The file skips itself without a GPU, although some of its tests use only mocks.
+    if test.startswith("tests/v1/engine/"):
+        # Some files skip themselves without a GPU, although some of their tests use only mocks.
         with patch("pytest.skip"):
             import_module("tests.v1.engine.test_engine_core")
     seen = Outcomes()

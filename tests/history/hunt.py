@@ -60,19 +60,19 @@ def culprits(engine, names, shows):
 class Hunt:
     """Mixed into a search. `caught` has, for each fix, the transitions that it took and how."""
 
-    def __init__(self, engine, names, seed, transitions, front, *more):
+    def __init__(self, engine, names, seed, transitions, *more, models=(), **flags):
         self.left, self.caught, self.on_stock, self._tries = list(names), {}, {}, Counter()
         undo(engine, names)
-        model, *others = engine.build.presets
+        model, *others = models or engine.build.presets
         plan = Plan(
             model,
             inf,
             seed,
-            front=front,
             known=known_for(RELEASE),
             shrink_seconds=0,
             more_models=tuple(others),
             transitions=transitions,
+            **flags,
         )
         super().__init__(engine, plan, lambda _: None, *more)
 
@@ -141,15 +141,15 @@ class Diffing(Hunt, Comparison):
         self.result.differences[:] = [d for d in self.result.differences if d.what != what]
 
 
-def shard(kind, backend, half, seed, transitions, machine=Lifecycle, front=None):
+def shard(kind, backend, half, seed, transitions, machine=Lifecycle, benchmark="history", **flags):
     """What one search caught of a half, and the known bugs' signatures that it met besides."""
-    names = [fix.name for fix in of_half(half, are_served=front == "http")]
+    names = [fix.name for fix in of_half(half, benchmark)]
     with engine_on(RELEASE, backend, is_shown=kind == "diff") as engine:
         batch, *others = batches(engine, names)
         assert not others, "a half must fit one search, or it would get more than its budget"
         baseline = [Baseline(replace(engine.target, patch=None), engine)] * (kind == "diff")
         chosen = type("Chosen", (Diffing if baseline else Fuzzing,), {"machine": machine})
-        result = (search := chosen(engine, batch, seed, transitions, front, *baseline)).run()
+        result = (search := chosen(engine, batch, seed, transitions, *baseline, **flags)).run()
     return {
         "caught": search.caught,
         "known": sorted(": ".join(each.signature) for each in result.findings if each.known_as),

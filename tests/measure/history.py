@@ -25,7 +25,7 @@ _SHARDS = 2
 
 
 def _of(half):
-    return of_half(half, are_served=False)
+    return of_half(half, "history")
 
 
 def _share(part, whole):

@@ -20,13 +20,14 @@ from tests.history import hunt, of_half
 from tests.measure import parts, tables
 
 _BUDGET, _SHARDS = 60_000, 2
+COLUMNS = ["fixed in", "harm", "caught as", "what was lacking"]
 
 
 def _shard(half, seed, transitions):
-    return hunt.shard("fuzz", "sim", half, seed, transitions, front="http")
+    return hunt.shard("fuzz", "sim", half, seed, transitions, benchmark="http", front="http")
 
 
-def _row(fix, caught):
+def row(fix, caught):
     return [
         f"[{fix.fixed_in}](../tests/history/fixes/{fix.name}.toml)",
         " ".join(fix.harm.split()),
@@ -39,7 +40,7 @@ def main():
     first, folder = parts.seed_and_folder("http-fixes")
     seeds = range(first, first + _SHARDS)
     jobs = [("report", seed, _BUDGET // _SHARDS) for seed in seeds]
-    caught, held_out = {}, of_half("report", are_served=True)
+    caught, held_out = {}, of_half("report", "http")
     for shard in parts.on_all_cores(folder, _shard, jobs).values():
         caught |= shard["caught"]
     tables.write(
@@ -50,8 +51,8 @@ def main():
         f"catches {len(caught)} of the {len(held_out)} that are held out "
         f"({100 * len(caught) / len(held_out):.0f}%).",
         tables.table(
-            ["fixed in", "harm", "caught as", "what was lacking"],
-            [_row(fix, caught) for fix in held_out],
+            COLUMNS,
+            [row(fix, caught) for fix in held_out],
         ),
     )
 

@@ -15,63 +15,24 @@
 """
 
 import re
-from hashlib import sha256
-from math import inf
 from tempfile import TemporaryDirectory
 
-from conformance.search.loop import ExampleLoop
-from conformance.search.plan import Plan
 from conformance.trace.fixtures import shipped_fixtures
 from tests.harness import NEWEST, as_json, command, engine_on
-from tests.measure import parts, soak, tables
+from tests.measure import parts, replays, soak, tables
 
 _REPLAYS, _REPLAYED = 30, 500
 _TIMED, _SEARCHES, _SEARCHED = 15_000, 2, 250_000
 _FLAGS = f"--vllm={NEWEST}", "--backend=sim"
 
 
-def _spelled(value):
-    """Each process would list a set in an order of its own."""
-    members = r"(?<=frozenset\(\{)[^}]*"
-    return re.sub(members, lambda found: str(sorted(found[0].split(", "))), repr(value))
-
-
-class _NoTriage(ExampleLoop):
-    def __init__(self, engine, models, front, seed, transitions):
-        model, *others = models
-        plan = Plan(
-            model, inf, seed, front=front, more_models=tuple(others), transitions=transitions
-        )
-        super().__init__(engine, plan)
-        self.digest = sha256()
-
-    def _note_example(self, run, trace):
-        steady = ("call", "work", "pools", "tokens", "response")
-        seen = [[moment.parts.get(part) for part in steady] for moment in run.moments]
-        self.digest.update(_spelled((trace, seen, list(run.sightings))).encode())
-
-    def _note_crash(self, crash, trace):
-        self.digest.update(repr(trace).encode())
-
-    _replay_earlier = _note_refusal = _finish = lambda *_: False
-
-    def _experiments(self):
-        return ()
-
-
 def _replayed(seed, times):
-    digests = []
-    with engine_on(NEWEST, "sim", is_shown=True) as engine:
-        for _ in range(times):
-            engine.discard()
-            (search := _NoTriage(engine, ["llama"], "http", seed, _REPLAYED)).run()
-            digests.append(search.digest.hexdigest())
-    return {"digests": digests, "transitions": search.result.transitions}
+    return replays.again_and_again(times, ["llama"], "http", seed, _REPLAYED)
 
 
 def _timed(seed, front):
     with engine_on(NEWEST, "sim") as engine:
-        result = _NoTriage(engine, engine.build.presets, front, seed, _TIMED).run()
+        result = replays.NoTriage(engine, engine.build.presets, front, seed, _TIMED).run()
     return result.transitions / result.seconds
 
 

@@ -41,9 +41,11 @@ def install(with_kernels: bool = True) -> None:
         # vLLM's modules choose their code paths as they are imported, so the order matters.
         plugin.activate()
 
+        from conformance.backends import loopback
         from conformance.backends.cpu_v1 import device
 
         device.install()
+        loopback.keep_stores_to_their_host()
         if with_kernels:
             from conformance.backends.cpu_v1 import interpreter, kernels
 

@@ -1,9 +1,13 @@
 """What vLLM is told about the stand-in device."""
 
+from importlib import import_module
 from typing import Any
 
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
+
+from conformance.backends.models import LATENT_ATTENTION
+from conformance.probes.names import has
 
 
 class StandInPlatform(Platform):
@@ -28,13 +32,23 @@ class StandInPlatform(Platform):
     def get_attn_backend_cls(
         cls, selected_backend: object, attn_selector_config: Any, *_: object, **__: object
     ) -> str:
-        """A layer would take the one that we have for the kind that it asked for, and crash."""
-        if attn_selector_config.use_mla or attn_selector_config.use_sparse:
-            raise NotImplementedError(
-                "the sim and cpu backends have no latent (MLA) or sparse attention, "
-                "which this model uses"
-            )
-        return f"{__package__}.kernels.attention.SmallBlockBackend"
+        is_latent, is_sparse = attn_selector_config.use_mla, attn_selector_config.use_sparse
+        if not (is_latent or is_sparse):
+            return f"{__package__}.kernels.attention.SmallBlockBackend"
+        # A layer would take the one that we have for the kind that it asked for, and crash.
+        if not (is_latent and has(LATENT_ATTENTION)):
+            kind = "latent attention (MLA) in this release" if is_latent else "such attention"
+            raise NotImplementedError(f"the sim and cpu backends have no {kind}")
+        # Only these models need the time that its imports take.
+        (latent := import_module(f"{__package__}.kernels.latent")).install()
+        return f"{latent.__name__}.{'Sparse' * is_sparse}LatentBackend"
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config: object) -> Any:
+        """vLLM's own, in plain torch."""
+        return import_module(
+            "vllm.v1.attention.backends.mla.prefill.cpu_sdpa"
+        ).CPUSDPAMLAPrefillBackend
 
     @classmethod
     def get_punica_wrapper(cls) -> str:

@@ -77,7 +77,8 @@ class StandInWorker(Worker):
             kind = type(layer).__name__
             if self.speculative_config and kind in TAKE_NO_DRAFTS:
                 raise Lacks("speculative_config", f"the cpu kernels for {kind} take no drafts")
-            if isinstance(layer, MambaBase) and kind not in STATE_LAYERS:
+            lacks_state = isinstance(layer, MambaBase) and kind not in STATE_LAYERS
+            if lacks_state or kind.endswith("Indexer"):
                 raise NotImplementedError(
                     f"the cpu backend has no kernels for this model's {kind}; "
                     "the sim backend needs none"

@@ -19,6 +19,7 @@ from vllm.v1.outputs import (
 
 from conformance.backends.cpu_v1 import block_copies
 from conformance.backends.sim import logprobs
+from conformance.backends.sim.stamps import Stamps
 from conformance.observation.tokens import GrowingHash, MadeUpTokens, told_in
 from conformance.probes.names import has
 from conformance.probes.stand_in_errors import breach
@@ -124,6 +125,7 @@ class SimRunner:
         self.req_states = _Rows(vllm_config.scheduler_config.max_num_seqs)
         self.kv_caches: list[object] = []
         self.kv_connector = connector
+        self.stamps: Stamps | None = None
         self._finished: set[str] = set()
         self._model = model
         self._blocks = vllm_config.cache_config.num_gpu_blocks
@@ -161,6 +163,8 @@ class SimRunner:
             return connector.no_forward(decision) if connector else EMPTY_MODEL_RUNNER_OUTPUT
         if connector:
             connector.pre_forward(decision)
+            if self.stamps:
+                self.stamps.follow(decision)
             connector.finish_forward()
             self._finished = decision.finished_req_ids
         cached = decision.scheduled_cached_reqs

@@ -1,18 +1,29 @@
 """A worker that starts as the `cpu` backend's does, and then computes nothing."""
 
 import inspect
+from types import SimpleNamespace
 from typing import Any
 
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
+from vllm.v1.worker.gpu import model_runner
 
 from conformance.backends.cpu_v1 import transfers
 from conformance.backends.cpu_v1.worker import StandInWorker
+from conformance.backends.patching import replace
 from conformance.backends.sim.runner import SimRunner
+from conformance.backends.sim.stamps import Stamps
 
 
 class SimWorker(StandInWorker):
     computes = False
     model_runner: Any
+
+    def init_device(self) -> None:
+        if self.parallel_config.data_parallel_size > 1:
+            # No token goes to another rank's experts.
+            nothing = SimpleNamespace(support_fault_tolerance=False)
+            replace(model_runner, get_ep_all2all_manager=lambda: nothing)
+        super().init_device()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         # Layers that never run need no adapters, whose kernels this device lacks.
@@ -33,6 +44,9 @@ class SimWorker(StandInWorker):
             # What it takes to make the connector anew between examples.
             wanted = {"kv_caches_by_layer", *inspect.signature(type(connector)).parameters}
             vars(self.model_runner).update((n, v) for n, v in vars(real).items() if n in wanted)
+            if len(kv_cache_config.kv_cache_groups) == 1 and not kv_cache_config.has_mamba_layers:
+                caches = real.kv_caches_by_layer
+                self.model_runner.stamps = Stamps(caches, self.cache_config.block_size)
 
     def next_kv_transfer_poll_time(self) -> None:
         """A poll between steps would go by the clock, and a trace would not replay."""
@@ -43,6 +57,9 @@ class SimWorker(StandInWorker):
 
     def sample_tokens(self, grammar_output: object) -> Any:
         return self.model_runner.sample_tokens(grammar_output)
+
+    def execute_dummy_batch(self) -> None:
+        """A rank with no work runs one, to keep the others company."""
 
     def probe_forward(self) -> None:
         """A health check runs the model once, and there is none to run."""

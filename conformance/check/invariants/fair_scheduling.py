@@ -16,8 +16,8 @@ and `max_num_inflight_kv_loads`, and the async front to `max_num_queued_reqs`.
 All are warnings: they cost time, and change no output. That a preemption frees its blocks is
 `slot-count`'s part.
 
-Not checked: V0. Sessions. Admission, for requests with an adapter, a grammar or images, for one
-whose last output is still in flight, and on engines with a connector, MTP, EAGLE or cache-aware
+Not checked: V0. Sessions. Admission, for requests with an adapter, a grammar, images or audio, for
+one whose last output is still in flight, and on engines with a connector, MTP, EAGLE or cache-aware
 admission. Running, for requests with images, and on engines with a connector, pipeline stages or
 `prefill_schedule_interval`. vLLM steps over requests on purpose in each of those. Whether a
 preemption was needed is judged only for a lone victim that decodes, with no speculation, connector

@@ -8,6 +8,7 @@ import asyncio
 import inspect
 import pickle
 from collections.abc import Awaitable, Collection, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from vllm import AsyncEngineArgs
@@ -17,9 +18,11 @@ from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
 from conformance.drive.adapter import unhandled
 from conformance.drive.setup import Setup
-from conformance.drive.v1 import awaits, crash_file, front, images, step_control
+from conformance.drive.v1 import awaits, crash_file, front, images
 from conformance.drive.v1.awaits import LoopWithNoThreads
+from conformance.drive.v1.core_control import CALL, CoreControl, run_core
 from conformance.drive.v1.either_front import V1Adapter
+from conformance.drive.v1.step_control import StepControl
 from conformance.drive.v1.streams import Given, LateSession, Stream
 from conformance.observation.calls import ABORT_ALL, KEEP, SEND, AddRequest, Serve
 from conformance.observation.clients import Clients, Waiting
@@ -38,6 +41,7 @@ from conformance.trace.ops import (
     Compile,
     EndInput,
     FailCopy,
+    ForEveryRank,
     LoadAdapter,
     Op,
     Pause,
@@ -63,10 +67,11 @@ def _lets_outputs_arrive(op: Op) -> bool:
 
 class AsyncAdapter(V1Adapter):
     _seen: Snapshot
+    _control: type[CoreControl] = StepControl
 
     def __init__(self, setup: Setup, base: dict[str, object], options: WorkerOptions) -> None:
         super().__init__(setup, options)
-        EngineCoreProc.run_engine_core = staticmethod(step_control.run_core)
+        EngineCoreProc.run_engine_core = staticmethod(partial(run_core, self._control))
         self._loop = LoopWithNoThreads()
         self._streams: dict[str, Stream] = {}
         self._background: list[asyncio.Future[Any]] = []
@@ -107,14 +112,18 @@ class AsyncAdapter(V1Adapter):
         )
 
     def census(self) -> Census:
-        return joined((self._run(self._ask("census")), census.census_of(self._fronts())))
+        return joined((self._run(self._census_of_cores()), census.census_of(self._fronts())))
+
+    async def _census_of_cores(self) -> Census:
+        found: Census = await self._ask("census")
+        return found
 
     def _fronts(self) -> Sequence[object]:
         return (self._engine,)
 
     def _watch_link(self, client: Any) -> None:
         self._client, self._dead = client, self._loop.create_future()
-        (self._core_process,) = client.resources.engine_manager.processes
+        self._core_processes = client.resources.engine_manager.processes
         self._hand_over = client.outputs_queue.put_nowait
 
         def arriving(outputs: object) -> None:
@@ -154,17 +163,23 @@ class AsyncAdapter(V1Adapter):
         for task in filter(None, (*self._background, self._engine.output_handler)):
             task.cancel()
         await self._loop.quiesce()
-        _, self._seen = await self._ask("reset")
+        await self._reset_cores()
         self._streams, self._background, self._unsent, self._last_waiting = {}, [], {}, {}
         self._pausing, self._is_asleep, self._rejects_adds = None, False, False
         self._in_transit.clear()
         self._engine.output_handler = None
         self._renew_front()
         for number in self._adapters.forget():
-            await self._while_alive(self._engine.remove_lora(number))
+            await self._from_every_core(self._engine.remove_lora(number))
         if self._renders:
-            await self._while_alive(self._engine.reset_mm_cache())
+            await self._from_every_core(self._engine.reset_mm_cache())
             self._engine.renderer.stat_mm_cache()
+
+    async def _reset_cores(self) -> None:
+        _, self._seen = await self._ask("reset")
+
+    async def _from_every_core(self, call: Awaitable[Any]) -> Any:
+        return await self._while_alive(call)
 
     def _called(self, op: Op, tokens: Tokens) -> Called:
         """The ledger hears of a held request as it is sent, or as its client hangs up."""
@@ -262,10 +277,6 @@ class AsyncAdapter(V1Adapter):
                 await self._ask("end_transfer", op)
             case FailCopy():
                 await self._ask("fail_copy", op)
-            case LoadAdapter():
-                await self._while_alive(self._engine.add_lora(self._adapters.load(op)))
-            case RemoveAdapter():
-                await self._while_alive(self._engine.remove_lora(op.adapter))
             case Read():
                 if op.id in self._streams:
                     self._streams[op.id].read()
@@ -276,37 +287,48 @@ class AsyncAdapter(V1Adapter):
                     self._streams[op.id].hang_up()
             case Abort():
                 await self._engine.abort(op.id)
-            case ResetPrefixCache():
-                self._note_answer("reset_prefix_cache", await self._operate(op))
-            case CallMethod():
-                self._note_answer(op.method, await self._operate(op))
-                self._is_asleep |= bool(CALLS[op.method].discards)
             case Pause():
                 # It is answered once the steps in flight are done, which later operations take.
                 self._background.append(pausing := asyncio.ensure_future(self._operate(op)))
                 self._pausing = pausing
+                self._note_operated(op, None)
+            case _ if isinstance(op, ForEveryRank):
+                self._note_operated(op, await self._operate(op))
+            case _:
+                raise unhandled(op)
+
+    def _note_operated(self, op: ForEveryRank, answer: Any) -> None:
+        match op:
+            case ResetPrefixCache():
+                self._note_answer("reset_prefix_cache", answer)
+            case CallMethod():
+                self._note_answer(op.method, answer)
+                self._is_asleep |= bool(CALLS[op.method].discards)
+            case Pause():
                 self._is_asleep |= op.sleep
                 self._rejects_adds = op.mode != KEEP if op.generation else self._rejects_adds
             case Resume() if op.only:
-                self._note_answer("wake_up", await self._operate(op))
+                self._note_answer("wake_up", answer)
             case Resume():
-                await self._operate(op)
                 self._is_asleep = self._rejects_adds = False
-            case _:
-                raise unhandled(op)
 
     def _prompt_for(self, tokens: Tokens, add: Add) -> dict[str, object]:
         """`AsyncLLM` renders a prompt itself, in a thread, unless it is given one that has been."""
         can_render = not add.embeds and (self._renders or not add.images)
+        can_render &= not self._engine.model_config.is_encoder_decoder
         if add.held_at and add.held_at != SEND and can_render:
             return images.unrendered(tokens, add)
         return self._prompt_of(tokens, add)
 
-    async def _operate(self, op: ResetPrefixCache | CallMethod | Pause | Resume) -> Any:
+    async def _operate(self, op: ForEveryRank) -> Any:
         engine = self._engine
         match op:
             case ResetPrefixCache():
                 answer = engine.reset_prefix_cache(op.force, op.offloaded)
+            case LoadAdapter():
+                answer = engine.add_lora(self._adapters.load(op))
+            case RemoveAdapter():
+                answer = engine.remove_lora(op.adapter)
             case CallMethod():
                 answer = self._call_method(op)
             case Pause():
@@ -366,9 +388,10 @@ class AsyncAdapter(V1Adapter):
         if failure := self._cores_failure():
             return failure
         if self._dead.done() or isinstance(error, EngineDeadError):
-            self._core_process.join(10)
-            if status := self._core_process.exitcode:
-                return failures.exited(status, "the core")
+            for process in self._core_processes:
+                process.join(10)
+                if process.exitcode:
+                    return failures.exited(process.exitcode, "the core")
         return super()._failure(error)
 
     def _cores_failure(self) -> Failed | None:
@@ -383,7 +406,7 @@ class AsyncAdapter(V1Adapter):
         return self._loop.run_until_complete(work)
 
     async def _ask(self, method: str, *arguments: object) -> Any:
-        call = self._client.call_utility_async(step_control.CALL, pickle.dumps((method, arguments)))
+        call = self._client.call_utility_async(CALL, pickle.dumps((method, arguments)))
         return pickle.loads(await self._while_alive(call))
 
     async def _while_alive(self, call: Awaitable[Any]) -> Any:

@@ -19,8 +19,8 @@ from conformance.backends import models
 from conformance.drive import settings
 from conformance.drive.adapter import sampling_arguments
 from conformance.drive.setup import Setup
-from conformance.drive.topology import has_worker_processes
-from conformance.drive.v1 import images
+from conformance.drive.topology import has_worker_processes, ranks_in
+from conformance.drive.v1 import audio, images
 from conformance.drive.v1.embeds import embedded_prompt
 from conformance.drive.v1.surface import fields_of_params
 from conformance.errors import BadInput, Unsupported
@@ -62,6 +62,9 @@ def engine_arguments(setup: Setup, base: dict[str, object]) -> dict[str, object]
     if has_worker_processes(setup.settings):
         given["worker_extension_cls"] = f"{worker.__name__}.{worker.Extension.__name__}"
         given["distributed_executor_backend"] = "mp"
+    elif ranks_in(setup.settings) > 1:
+        # A rank is held where its worker would wait, so the two share a process.
+        given["distributed_executor_backend"] = "uni"
     return {**base, **given}
 
 
@@ -83,6 +86,8 @@ def prompt_of(tokens: Tokens, add: Add, engine: Any, renders: bool = False) -> d
         prompt = embedded_prompt(tokens, add, engine.model_config)
     if add.salt:
         prompt["cache_salt"] = str(add.salt)
+    if engine.model_config.is_encoder_decoder:
+        return audio.with_clip(prompt, tokens, engine.model_config.hf_config)
     return prompt | images.prompt_fields(add.images) if add.images else prompt
 
 

@@ -56,12 +56,16 @@ class PairedAdapter(SyncAdapter):
         transfer.pop("engine_id", None)
         settings = setup.settings | {"kv_transfer_config": transfer}
         super().__init__(setup._replace(settings=settings), base, options)
-        features = self.profile.features - _LACKING | {Feature.PAIR, Feature.HELD_TRANSFERS}
+        features = self.profile.features - _LACKING | {
+            Feature.PAIR,
+            Feature.MESSAGES,
+            Feature.HELD_TRANSFERS,
+        }
         pairing = _pairing(self._core.scheduler.connector.connector_scheduler)
         self.profile = self.profile._replace(connector=PAIRED, pairing=pairing, features=features)
 
-    def turn_to(self, prefill: bool) -> "PairedAdapter":
-        side = self if prefill == self._prefills else self.peer
+    def turn_to(self, engine: int) -> "PairedAdapter":
+        side = self if engine == self._prefills else self.peer
         side._take_the_process()
         return side
 

@@ -19,6 +19,7 @@ from conformance.trace.model import (
     PRESETS,
     PRESETS_WITH_EAGLE,
     SIMPLE_OFFLOADER,
+    WITH_AUDIO,
     connectors_in,
 )
 from conformance.trace.routes import SERVER_FLAGS
@@ -31,6 +32,8 @@ _QUEUE_LIMITS = {"max_num_queued_reqs", "max_num_queued_tokens"}
 
 def driven_profile(core: Any, setup: Setup, computes: bool, takes_logit_bias: bool) -> Profile:
     profile, config, is_preset = profile_of(core), core.vllm_config, setup.model in PRESETS
+    # With a clip, a prompt goes straight to the engine, and takes no text.
+    has_tokenizer = is_preset and setup.model != WITH_AUDIO
     is_lacking = {
         Feature.STREAMS: setup.front == "sync",
         Feature.HTTP: setup.front != "http",
@@ -38,7 +41,7 @@ def driven_profile(core: Any, setup: Setup, computes: bool, takes_logit_bias: bo
         Feature.LOGPROBS: not computes,
         # Only a preset's processor is known to make an image of any number of tokens.
         Feature.IMAGES: computes and not is_preset,
-        Feature.TEXT: not is_preset or "tokenizer" in setup.settings,
+        Feature.TEXT: not has_tokenizer or "tokenizer" in setup.settings,
         Feature.LATE_STOP: not takes_logit_bias,
     }
     limits, speculation = config.scheduler_config, config.speculative_config
@@ -66,5 +69,5 @@ def driven_profile(core: Any, setup: Setup, computes: bool, takes_logit_bias: bo
         makes_up_tokens=not computes,
         always_drafts=profile.always_drafts or (has_fixed_drafts and not computes),
         fits_eagle_head=setup.model in PRESETS_WITH_EAGLE,
-        model_has_tokenizer=is_preset,
+        model_has_tokenizer=has_tokenizer,
     )

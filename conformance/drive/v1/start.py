@@ -12,7 +12,7 @@ from conformance.backends.weights import redraw_weights
 from conformance.drive.adapter import Adapter
 from conformance.drive.observable import CONNECTOR_SETTINGS
 from conformance.drive.setup import Build, Setup
-from conformance.drive.topology import is_paired
+from conformance.drive.topology import is_paired, ranks_in
 from conformance.drive.v1 import crash_file, surface
 from conformance.drive.v1.async_front import AsyncAdapter
 from conformance.drive.v1.front import AVAILABLE
@@ -22,17 +22,22 @@ from conformance.observation.events import Failed
 from conformance.probes.names import has
 from conformance.probes.v1.connectors import any_connector, offloading
 from conformance.probes.v1.worker import WorkerOptions
-from conformance.trace.model import ENGINE_FRONTS, FRONTS
+from conformance.trace.model import ENGINE_FRONTS, FRONTS, LATENT_PRESETS, PRESETS_ONLY_ON_SIM
 from conformance.trace.routes import SERVER_FLAGS
 
 _MOST_SIM_WORKERS = 8
-_GEMMA_4 = "Gemma4ForCausalLM"
+_OF_RANKS = "BackgroundResources.scale_send_socket"  # from then on, only engines start waves
 
 
-def _architectures() -> set[str]:
-    names = set(ModelRegistry.get_supported_archs())
-    # Today's transformers gives Gemma 4 a config for each layer, which older releases cannot read.
-    return names if has("ModelArchitectureConfig.__getitem__") else names - {_GEMMA_4}
+def _presets(backend: str) -> tuple[str, ...]:
+    lacking = set(() if backend == "sim" else PRESETS_ONLY_ON_SIM)
+    if not has("ModelArchitectureConfig.__getitem__"):
+        # Today's transformers gives it a config for each layer, which older releases cannot read.
+        lacking.add("gemma4")
+    if not has(models.LATENT_ATTENTION):
+        lacking.update(LATENT_PRESETS)
+    known = models.presets_among(ModelRegistry.get_supported_archs())
+    return tuple(each for each in known if each not in lacking)
 
 
 def describe(version: str, backend: str) -> Build:
@@ -43,13 +48,14 @@ def describe(version: str, backend: str) -> Build:
         version=version,
         backend=backend,
         fronts=FRONTS if surface.has_app() else ENGINE_FRONTS,
-        presets=models.presets_among(_architectures()),
+        presets=_presets(backend),
         settings=AVAILABLE | set(SERVER_FLAGS),
         # On a device each drafter compiles kernels of its own, and we have never run one there.
         tunable=tunable - {"speculative_config"} if backend == "gpu" else tunable,
         slow_batches=backend == "cpu",
         has_core_process=True,
         most_workers={"sim": _MOST_SIM_WORKERS, "cpu": 1}.get(backend) or accelerator.count(),
+        most_ranks=_MOST_SIM_WORKERS if backend == "sim" and has(_OF_RANKS) else 1,
         plain=surface.plain(backend),
     )
 
@@ -75,6 +81,10 @@ def start(
             from conformance.drive.v1.pair import start_pair
 
             return start_pair(setup, base, options)
+        if ranks_in(setup.settings) > 1:
+            from conformance.drive.v1.ranks.adapter import RanksAdapter
+
+            return RanksAdapter(setup, base, options)
         if setup.front == "http":
             from conformance.drive.v1.http.adapter import HttpAdapter
 

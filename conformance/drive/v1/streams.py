@@ -42,8 +42,11 @@ class Stream:
         if add.resumable:
             self.append(tokens, None)
         prompt = self._more_input() if add.resumable else given.prompt
-        ask = engine.encode if isinstance(given.params, PoolingParams) else engine.generate
-        outputs = ask(prompt, given.params, add.id, **given.routing)
+        if isinstance(given.params, PoolingParams):
+            outputs = engine.encode(prompt, given.params, add.id, **given.routing)
+        else:
+            routing = given.routing | {"data_parallel_rank": add.rank}
+            outputs = engine.generate(prompt, given.params, add.id, **routing)
         self.task = asyncio.create_task(self._take(outputs, on_output))
 
     @property

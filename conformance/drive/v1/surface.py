@@ -10,7 +10,6 @@ from typing import Any
 
 from vllm import EngineArgs, PoolingParams, SamplingParams, inputs
 from vllm.config import CacheConfig, SchedulerConfig, VllmConfig
-from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.llm_engine import LLMEngine
 
@@ -23,8 +22,8 @@ from conformance.drive.surface import (
     sorted_out,
     values_to_draw,
 )
-from conformance.probes.names import has, is_released_cache_class
-from conformance.probes.v1.caches import MODELLED
+from conformance.probes.names import has, is_released_cache_class, subject
+from conformance.probes.v1.caches import why_left_out
 from conformance.trace.surface import (
     CALLS,
     METHODS,
@@ -160,10 +159,7 @@ def has_app() -> bool:
 
 
 def _caches() -> Names:
-    def below(kind: Any) -> Iterator[str]:
-        for each in kind.__subclasses__():
-            yield from (each.__name__, *below(each))
-
-    names = set(below(SingleTypeKVCacheManager))
-    released = filter(is_released_cache_class, names)
-    return sorted_out(names, MODELLED, dict.fromkeys(released, "its blocks are not modelled"))
+    names = set(subject().files.cache_classes())
+    reasons = {name: why_left_out(name) for name in filter(is_released_cache_class, names)}
+    left_out = {name: why for name, why in reasons.items() if why}
+    return sorted_out(names, reasons.keys() - left_out.keys(), left_out)

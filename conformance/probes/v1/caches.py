@@ -3,35 +3,57 @@
 A subclass keeps other blocks than its parent, so it is never taken for that.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 from conformance.errors import EngineError, SettingsRefused
 from conformance.observation.profile import Checkpoints, Group
 from conformance.probes.names import has, is_exactly, is_released_cache_class
 from conformance.probes.renames import as_we_know
+from conformance.probes.v1.blocks import managers_of
 
-MODELLED = (
+_MODELLED = (
     "MambaManager",
     "FullAttentionManager",
     "SlidingWindowManager",
     "ChunkedLocalAttentionManager",
+    "CrossAttentionManager",
 )
+_OF_HISPARSE = "HiSparse moves blocks between a host pool and the device, by a device's kernels"
+# The other classes of the releases that we know. A manager says all that we model of its specs.
+_LEFT_OUT = {
+    "CircularBufferManager": "the ring of recent keys of compressed attention is not modelled",
+    "DFlashSlidingWindowManager": "it serves a DFlash drafter, and those are not modelled",
+    "RSWAManager": "it frees the blocks between a prompt and its window, which is not modelled",
+    "SinkFullAttentionManager": "its sinks lie in blocks that no request holds",
+    "HiddenStateCacheSpec": "it serves the extraction of hidden states, which is not driven",
+    "NVFP4AttentionSpec": "a quantized cache needs a device's kernels",
+    **dict.fromkeys(
+        ("SelfAddressedMLASpec", "SdsaCoreSpec", "SdsaIndexerSpec"),
+        "it is checked as plain attention if a model has it, and no preset does",
+    ),
+}
 
 
-def groups_of(managers: Iterable[Any], layout: Any) -> tuple[Group, ...]:
+def why_left_out(name: str) -> str | None:
+    if "HiSparse" in name:
+        return _OF_HISPARSE
+    is_modelled = name in _MODELLED or name.endswith(("Spec", "SingleTypeKVCacheManager"))
+    return _LEFT_OUT.get(name, None if is_modelled else "its blocks are not modelled")
+
+
+def groups_of(scheduler: Any) -> tuple[Group, ...]:
     is_by_layer = has("KVCacheGroup.kv_cache_specs")
-    for group in layout.kv_cache_groups:
+    for group in scheduler.kv_cache_config.kv_cache_groups:
         for spec in group.kv_cache_specs.values() if is_by_layer else (group.kv_cache_spec,):
             # Of a spec that a release has, the manager says all that we model.
             kind = type(spec)
             is_vllms = kind.__module__.startswith("vllm.")
             if not (is_vllms and is_released_cache_class(as_we_know(kind.__name__))):
                 raise _unmodelled(spec, "its base release has no such spec")
-    return tuple(map(_group_of, managers))
+    return tuple(_group_of(manager, scheduler) for manager in managers_of(scheduler))
 
 
-def _group_of(manager: Any) -> Group:
+def _group_of(manager: Any, scheduler: Any) -> Group:
     if is_exactly(manager, "MambaManager"):
         return _mamba(manager)
     if is_exactly(manager, "FullAttentionManager"):
@@ -42,8 +64,12 @@ def _group_of(manager: Any) -> Group:
         return Group("sliding window", manager.block_size, declared.sliding_window)
     if is_exactly(manager, "ChunkedLocalAttentionManager"):
         return _chunked(Group("chunked local", manager.block_size, manager.attention_chunk_size))
-    modelled = "Mamba layers and full, sliding-window and chunked-local attention"
-    raise _unmodelled(manager, f"only {modelled} are modelled")
+    if is_exactly(manager, "CrossAttentionManager"):
+        model = scheduler.vllm_config.model_config
+        if length := getattr(model.hf_text_config, "max_source_positions", 0):
+            return Group("cross-attention", manager.block_size, length)
+        raise _unmodelled(manager, "its encoder's output has no fixed length, as Whisper's has")
+    raise _unmodelled(manager, why_left_out(type(manager).__name__) or "it is not vLLM's own")
 
 
 def _unmodelled(thing: object, why: str) -> EngineError:

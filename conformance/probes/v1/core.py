@@ -12,7 +12,7 @@ from conformance.probes.hooks import watch
 from conformance.probes.v1 import shown, statistics
 from conformance.probes.v1.blocks import BlockProbe
 from conformance.probes.v1.connectors import SchedulerSide, probes_for
-from conformance.probes.v1.encoder import EncoderProbe
+from conformance.probes.v1.encoder import EncoderProbe, room_for_images
 from conformance.probes.v1.read_interval import Pace
 from conformance.probes.v1.scheduler import SchedulerProbe
 from conformance.probes.v1.worker import WorkerOptions
@@ -40,7 +40,7 @@ class CoreProbe:
         self._blocks = BlockProbe(scheduler, emit, for_blocks)
         self.scheduler = SchedulerProbe(scheduler, emit, self._blocks.holds)
         images = scheduler.encoder_cache_manager
-        self._encoder = EncoderProbe(images) if images.cache_size else None
+        self._encoder = EncoderProbe(images) if room_for_images(scheduler) else None
         self._connector: SchedulerSide | None = None
         if scheduler.connector:
             probes = probes_for(self._core.vllm_config)

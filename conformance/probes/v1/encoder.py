@@ -10,6 +10,12 @@ from conformance.observation.snapshot import Pool, Units
 from conformance.probes.hooks import watch
 
 
+def room_for_images(scheduler: Any) -> int:
+    """What an encoder gives to cross-attention is in blocks, and is never looked up again."""
+    is_cached = not scheduler.vllm_config.model_config.is_encoder_decoder
+    return int(scheduler.encoder_cache_manager.cache_size) * is_cached
+
+
 class EncoderProbe:
     def __init__(self, manager: Any) -> None:
         self._manager = manager

@@ -9,6 +9,7 @@ from conformance.probes.v1 import statistics
 from conformance.probes.v1.blocks import managers_of
 from conformance.probes.v1.caches import caches_answers, groups_of
 from conformance.probes.v1.connectors import kind_of, offloading
+from conformance.probes.v1.encoder import room_for_images
 
 # N-grams have no cache. An MTP or EAGLE head's holds the same positions as the model's attention.
 _MODELLED_DRAFTERS = ("ngram", "mtp", "eagle")
@@ -51,8 +52,8 @@ def profile_of(core: Any, groups: tuple[Group, ...] | None = None) -> Profile:
     cache, limits = scheduler.kv_cache_manager, config.scheduler_config
     model = config.model_config
     if groups is None:
-        groups = groups_of(managers_of(scheduler), scheduler.kv_cache_config)
-    features = set(Feature) - {Feature.PAIR}
+        groups = groups_of(scheduler)
+    features = set(Feature) - {Feature.PAIR, Feature.RANKS, Feature.MESSAGES}
     if not config.lora_config:
         features.remove(Feature.ADAPTERS)
     connector = kind_of(config)
@@ -61,7 +62,9 @@ def profile_of(core: Any, groups: tuple[Group, ...] | None = None) -> Profile:
     is_stand_in = config.device_config.device.type == "cpu"
     if not (is_stand_in and config.cache_config.kv_offloading_size):
         features.remove(Feature.FAILING_COPIES)
-    encoder_cache = scheduler.encoder_cache_manager.cache_size
+    encoder_cache = room_for_images(scheduler)
+    if model.is_encoder_decoder:
+        features.remove(Feature.RESUMABLE)
     if not encoder_cache:
         features.remove(Feature.IMAGES)
     if model.skip_tokenizer_init:

@@ -157,8 +157,8 @@ class EngineServer:
         self.is_spoilt = seen.snapshot is None
         return seen
 
-    def turn_to(self, prefill: bool) -> None:
-        self._engine = self._engine.turn_to(prefill)
+    def turn_to(self, engine: int) -> None:
+        self._engine = self._engine.turn_to(engine)
 
     def whole_snapshot(self) -> Snapshot:
         with self._reading("whole_snapshot"):

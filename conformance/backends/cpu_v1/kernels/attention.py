@@ -11,7 +11,7 @@ from conformance.backends.cpu_v1.kernels.arrays import view
 from conformance.backends.patching import replace
 
 
-class SmallBlockBackend(triton_attn.TritonAttentionBackend):
+class SmallBlocks:
     """Takes blocks of any size: small ones reach block boundaries in few steps."""
 
     supported_kv_cache_dtypes = ("auto",)
@@ -23,6 +23,10 @@ class SmallBlockBackend(triton_attn.TritonAttentionBackend):
     @classmethod
     def supports_block_size(cls, block_size: int | None) -> bool:
         return True
+
+
+class SmallBlockBackend(SmallBlocks, triton_attn.TritonAttentionBackend):
+    pass
 
 
 def install() -> None:

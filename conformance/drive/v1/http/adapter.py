@@ -145,9 +145,6 @@ class HttpAdapter(AsyncAdapter):
                 ids = [call.external_id for call in self._with_ids_of(op.id)] if is_served else []
                 if op.hang_up or not await self._ask_server(operator.abort(ids or [op.id])):
                     await super()._act(op, tokens)
-            case LoadAdapter() | RemoveAdapter():
-                if not await self._ask_server(self._served.change(op, self._server.app)):
-                    await super()._act(op, tokens)
             case _:
                 await super()._act(op, tokens)
 
@@ -167,7 +164,11 @@ class HttpAdapter(AsyncAdapter):
             self._conversations[add.id].hang_up()
 
     async def _operate(self, op: Any) -> Any:
-        if not (reply := await self._ask_server(operator.request_for(op, self._is_asleep))):
+        if isinstance(op, LoadAdapter | RemoveAdapter):
+            request = self._served.change(op, self._server.app)
+        else:
+            request = operator.request_for(op, self._is_asleep)
+        if not (reply := await self._ask_server(request)):
             return await super()._operate(op)
         if type(op) is CallMethod and op.method == "get_metrics":
             return _metrics_in(reply.body.decode())
@@ -285,7 +286,7 @@ class HttpAdapter(AsyncAdapter):
         await self._ask("shut_down")
         self._hand_over_outputs()
         await self._loop.quiesce()
-        self._core_process.kill()
+        self._core_processes[0].kill()
         self._engine.shutdown()
         await self._loop.quiesce()
 

@@ -51,7 +51,7 @@ class Requests:
         has_more = add.params or add.skips_cache or add.is_scripted
         is_lacking = (
             path not in self._paths,
-            add.resumable,
+            add.resumable or self._engine.model_config.is_encoder_decoder,
             self._profile.pools and (add.per_token != self._pools_by_token or add.params),
             add.embeds and (path != COMPLETIONS or not add.has_no_text),
             add.images and (has_more or add.reports_hits or not self._is_text(add, tokens)),

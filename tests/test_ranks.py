@@ -1,0 +1,73 @@
+"""Data-parallel ranks go on, and their messages arrive, only as the trace says."""
+
+import psutil
+import pytest
+
+from conformance.drive.setup import Setup
+from conformance.errors import Unsupported
+from conformance.observation.calls import FROM_COORDINATOR, FROM_OPERATOR, TO_COORDINATOR
+from conformance.run.remote import RemoteRun
+from conformance.run.timeline import to_the_end
+from conformance.trace.ops import Add, DelayMessages, Deliver, Pause, Step
+from tests.harness import NEWEST
+from tests.watched import servers
+
+SETTINGS = {"block_size": 4, "max_model_len": 32, "data_parallel_size": 2}
+WAVES = Setup("deepseek-v3", "async", SETTINGS)
+
+
+def _played(engine, *ops):
+    engine.start(WAVES)
+    (run := RemoteRun(engine, rows=to_the_end)).play(ops)
+    rows = list(run.rows)
+    run.drain()
+    assert list(run.sightings) == []
+    return rows, run.reached
+
+
+def test_a_step_ends_only_once_the_other_rank_has_heard_of_the_wave_and_joined_it(engine_for):
+    rows, _ = _played(
+        engine_for(NEWEST, "sim"),
+        *(DelayMessages(), Add("a", 3, 4, rank=1), Step(2), Deliver(TO_COORDINATOR, 1), Step()),
+        *(Deliver(FROM_COORDINATOR, 0), Step(rank=0)),
+    )
+    assert [row.slot_holders for row in rows] == [()] * 7 + [("a",)]
+    assert [name for name, held, _ in rows[-1].pools if held] == [
+        "rank 1 worker rows",
+        "rank 1 cache blocks",
+    ]
+
+
+def test_a_pause_may_reach_the_ranks_steps_apart(engine_for):
+    _, reached = _played(
+        engine_for(NEWEST, "sim"),
+        *(Add("a", 3, 9), DelayMessages(), Pause(), Deliver(FROM_OPERATOR, 1), Step(3)),
+    )
+    assert reached["ranks: a pause has reached only some"] == 4
+
+
+def test_ranks_listen_on_loopback_alone(engine_for):
+    engine = engine_for(NEWEST, "sim")
+    engine.start(WAVES)
+    server = psutil.Process(engine._child.server_pid)
+    sockets = [s for each in (server, *server.children(True)) for s in each.net_connections()]
+    assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize(
+    "unfit",
+    [WAVES._replace(front="sync"), WAVES._replace(settings=SETTINGS | {"tensor_parallel_size": 2})],
+)
+def test_ranks_take_the_async_front_and_one_worker(engine_for, unfit):
+    with pytest.raises(Unsupported, match="async front, and one worker"):
+        engine_for(NEWEST, "sim").start(unfit)
+
+
+@pytest.mark.nightly
+@pytest.mark.vllm
+@pytest.mark.parametrize("model", ["llama", "deepseek-v3"])
+def test_watch_sees_each_rank_of_a_server(tmp_path, model):
+    with servers.serving(tmp_path / "out", model, f"{servers.SMALL} -dp=2") as server:
+        server.send(60)
+        status, result = server.stop()
+    assert (status, result["engines"], result["findings"]) == (0, 2, [])
