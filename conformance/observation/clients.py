@@ -65,6 +65,7 @@ class Generation(NamedTuple):
     cache: Mapping[str, int]  # its prompt's tokens that were "cached", and "written" there
     is_open: bool
     has_failed: bool  # for a reason that another check has seen, or that the trace gave
+    has_raised: bool = False  # its call of the engine
 
 
 class Exchange(NamedTuple):

@@ -73,7 +73,8 @@ def check(ledger: Ledger, seen: Snapshot) -> Iterator[Violation]:
         for finished in logged.finished:
             if call := ledger.latest_call.get(finished.id):
                 yield from _check_finished(call, finished)
-    if last.metrics:
+    # The counts of a step reach the front end with its outputs.
+    if last.metrics and not ledger.holds_outputs:
         yield from _check_metrics(accounts, last.metrics)
 
 

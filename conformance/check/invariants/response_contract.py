@@ -18,7 +18,8 @@ A request that is sent `twice` is compared with the same request for a whole ans
 has answered both alike. So a stream adds up to the whole answer, the token-in routes come to what
 one request gives, and the routes that count tokens count those that the engine gets.
 
-Not checked: scores, embeddings that are encoded, and beams but for their ends. A stream of the
+Not checked: scores, embeddings that are encoded, and beams but for their ends. Nor the answers at a
+shutdown, where one of them makes the server call the core once that has ended. A stream of the
 Responses API need not have the logprob of a token that comes with no text. What a parser finds in
 an answer is compared but for the white space around it, and only if the model said what it was told
 to its end: of any other answer a stream may have said too much already.
@@ -93,7 +94,9 @@ def _of_ending(exchange: Exchange, has_hung_up: bool, is_ending: bool) -> Iterat
     raised, (error, message) = exchange.raised, _raised(exchange)
     # What pydantic raises this late is about a response, and no answer to the request.
     is_refusal = raised and raised.is_deliberate and raised.error != "ValidationError"
-    is_accident = error and not (is_refusal or is_ending)
+    # Some routes log the engine's own error as they pass it on, and their client may have left.
+    is_passed_on = has_hung_up and any(each.has_raised for each in exchange.generations)
+    is_accident = error and not (is_refusal or is_ending or is_passed_on)
     when = "a hang-up" if has_hung_up else "its response"
     if is_accident and not exchange.is_complete:
         yield Fault(

@@ -49,10 +49,12 @@ def suspects(rounds: Sequence[Census], after_reset: Census) -> Suspects:
 
 def check(rounds: Sequence[Census], after_reset: Census) -> Iterator[Violation]:
     leaks: set[str] = set()
-    for name in suspects(rounds, after_reset) if len(rounds) > ROUNDS else ():
-        if not leaks.isdisjoint(rounds[-1][name].within):
+    for suspect in suspects(rounds, after_reset) if len(rounds) > ROUNDS else ():
+        within = rounds[-1][suspect].within
+        if not leaks.isdisjoint(within):
             continue
-        leaks.add(name)
+        # What holds it may have begun to grow a round later.
+        leaks.add(name := next((each for each in moving(rounds[1:]) if each in within), suspect))
         sizes = ", ".join(map(str, _sizes(name, rounds)))
         yield Violation(
             Signature("returns-to-rest", "grows", f"in {name}"),

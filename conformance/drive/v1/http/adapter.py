@@ -284,8 +284,14 @@ class HttpAdapter(AsyncAdapter):
             conversation.hold.release()
         await self._loop.quiesce()
         await self._ask("shut_down")
+        owed = {name: list(each.calls) for name, each in self._conversations.items()}
+        self._has_sent = False
         self._hand_over_outputs()
         await self._loop.quiesce()
+        for name, calls in owed.items() if self._has_sent else ():
+            # It may be calling a core that has ended, and a real server's exit would cut that off.
+            if not any(call.is_open for call in calls):
+                del self._conversations[name]
         self._core_processes[0].kill()
         self._engine.shutdown()
         await self._loop.quiesce()

@@ -32,6 +32,7 @@ class EngineCall:
         add, number = client.add, len(client.calls)
         self.id = f"{add.id}{SIBLING}{number}" if number else add.id
         self.is_open, self.is_sent, self.has_failed = True, False, False
+        self.has_raised = False
         self.may_be_rejected = add.needs_http  # by the core, with a reason
         self._client, self._samples, self._cache = client, dict[int, Sample](), dict[str, int]()
         tokens = tuple(prompt.get("prompt_token_ids") or ())
@@ -62,7 +63,13 @@ class EngineCall:
     def generation(self) -> Generation:
         samples = tuple(self._samples.get(child, Sample()) for child in range(self.facts.n))
         return Generation(
-            self._tokens, self._fields, samples, self._cache, self.is_open, self.has_failed
+            self._tokens,
+            self._fields,
+            samples,
+            self._cache,
+            self.is_open,
+            self.has_failed,
+            self.has_raised,
         )
 
     def take(self, output: Any) -> None:
@@ -156,7 +163,7 @@ def watch_calls(
                     yield output
         except (Exception, asyncio.CancelledError, GeneratorExit) as error:
             if call.is_open:
-                call.is_open = False
+                call.is_open, call.has_raised = False, isinstance(error, Exception)
                 on_end(call, error if isinstance(error, Exception) else None)
             raise
 
