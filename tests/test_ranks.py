@@ -46,6 +46,13 @@ def test_a_pause_may_reach_the_ranks_steps_apart(engine_for):
     assert reached["ranks: a pause has reached only some"] == 4
 
 
+def test_ranks_do_not_inherit_the_variables_of_an_earlier_server(engine_for):
+    engine = engine_for(NEWEST, "sim")
+    engine.start(Setup("llama", "http", {}))
+    engine.start(with_adapters := WAVES._replace(settings=SETTINGS | {"enable_lora": True}))
+    assert engine.setup == with_adapters
+
+
 def test_ranks_listen_on_loopback_alone(engine_for):
     engine = engine_for(NEWEST, "sim")
     engine.start(WAVES)

@@ -64,7 +64,7 @@ class Ranks:
         if not ledger.paused:
             return bool(ledger.live())
         is_draining = self.pause and self.pause.mode == WAIT
-        return bool(is_draining and (ledger.running() or ledger.in_phase[Phase.PREEMPTED]))
+        return bool(is_draining and ledger.running())
 
     def begin(self, op: EngineCall, wanted: int | None) -> None:
         """`wanted` is the rank that an add has asked for."""

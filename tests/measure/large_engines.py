@@ -92,9 +92,10 @@ def _of_searches(jobs, results):
 def _of_fixes(shards):
     caught = {name: how for shard in shards for name, how in shard["caught"].items()}
     held_out, budget = of_half("report", "large"), sum(each[1] for each in _HUNTS.values())
+    unconfirmed = sum(bool(fix.unconfirmed) for fix in held_out)
     return (
         f"In {budget:,} transitions, `fuzz` catches {len(caught)} of the {len(held_out)} fixes "
-        f"that are held out. {sum(bool(f.unconfirmed) for f in held_out)} of those are unconfirmed.",
+        f"that are held out, of which {unconfirmed} are unconfirmed.",
         tables.table(http_fixes.COLUMNS, [http_fixes.row(fix, caught) for fix in held_out]),
     )
 

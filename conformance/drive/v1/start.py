@@ -16,6 +16,7 @@ from conformance.drive.topology import is_paired, ranks_in
 from conformance.drive.v1 import crash_file, surface
 from conformance.drive.v1.async_front import AsyncAdapter
 from conformance.drive.v1.front import AVAILABLE
+from conformance.drive.v1.http import environment
 from conformance.drive.v1.sync_front import SyncAdapter
 from conformance.errors import StartCrashed
 from conformance.observation.events import Failed
@@ -73,6 +74,7 @@ def start(
     computes = backend != "sim"
     seeding = partial(_seed_weights, base.get("load_format") == "dummy", not probe)
     options = WorkerOptions(computes, probe, seeding if computes else None, is_shown)
+    environment.leave()
     crash_file.listen()
     crash_file.leave_if_start_fails(WorkerProc)
     try:

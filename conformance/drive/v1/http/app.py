@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-import os
 import uuid
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -24,15 +23,10 @@ from vllm.entrypoints.launchers.app import build_app
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from conformance.drive.setup import Setup
+from conformance.drive.v1.http import environment
 from conformance.trace.model import PRESETS
 from conformance.trace.routes import CHAT_TEMPLATE, MODEL, SERVER_FLAGS
 
-_VARIABLES = {
-    "VLLM_SERVER_DEV_MODE": "1",
-    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
-    # A trace may hold a render for as long as it likes.
-    "VLLM_CHAT_TEMPLATE_RENDER_TIMEOUT": "0",
-}
 # Each image names its own size, and some releases have the token-in routes off.
 _ALWAYS = ("trust_request_mm_kwargs", "enable_scale_out", "enable_tokenizer_info_endpoint")
 _LOADED_LATE = (
@@ -44,7 +38,7 @@ _LOADED_LATE = (
 
 
 def default_arguments() -> Namespace:
-    os.environ.update(_VARIABLES)
+    environment.enter()
     arguments: Namespace = make_arg_parser(FlexibleArgumentParser()).parse_args([])
     vars(arguments).update({name: True for name in _ALWAYS if name in arguments})
     return arguments
