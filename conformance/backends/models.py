@@ -9,6 +9,7 @@ from conformance.trace.model import (
     PRESETS,
     PRESETS_WITH_IMAGES,
     WITH_AUDIO,
+    WITH_OUR_TEMPLATE,
     takes_eagle_head,
 )
 
@@ -50,4 +51,4 @@ def engine_args(model: str, with_tokenizer: bool = False) -> dict[str, object]:
         preset["limit_mm_per_prompt"], with_tokenizer = {"video": 0}, True
     if with_tokenizer or model == WITH_AUDIO:
         preset |= {"skip_tokenizer_init": False, "tokenizer": str(_FOLDER / "tokenizer")}
-    return preset
+    return preset | WITH_OUR_TEMPLATE.get(model, {})

@@ -11,7 +11,13 @@ from conformance.export.literals import literal, packed
 from conformance.export.short_script import laid_out
 from conformance.observation.clients import Sent
 from conformance.process.supervisor.environment import PRIVATE
-from conformance.trace.model import PRESETS, PRESETS_WITH_IMAGES, Trace, takes_eagle_head
+from conformance.trace.model import (
+    PRESETS,
+    PRESETS_WITH_IMAGES,
+    WITH_OUR_TEMPLATE,
+    Trace,
+    takes_eagle_head,
+)
 from conformance.trace.ops import Abort, Add, Finish, Step
 from conformance.trace.routes import CHAT_TEMPLATE, MODEL, REQUEST_ROUTES
 
@@ -104,6 +110,7 @@ def _flags(case: Case, trace: Trace) -> Iterator[str]:
     settings["enable_log_requests"] = settings.get("enable_log_outputs")
     if trace.model in PRESETS_WITH_IMAGES:
         settings |= {"limit_mm_per_prompt": {"video": 0}, "trust_request_mm_kwargs": True}
+    settings = WITH_OUR_TEMPLATE.get(str(trace.model), {}) | settings
     for name, value in settings.items():
         flag = name.replace("_", "-")
         if name in ("tokenizer", "skip_tokenizer_init", "disable_log_stats") or value is None:

@@ -28,6 +28,8 @@ PRESETS = (
     WITH_AUDIO,
 )
 PRESETS_WITH_IMAGES = ("qwen3.5",)
+# vLLM would take DeepSeek's own chat format for it, which the parsers that we draw do not fit.
+WITH_OUR_TEMPLATE = {"deepseek-v3.2": {"tokenizer_mode": "hf"}}
 PRESETS_WITH_EAGLE = (
     "nemotron-h",
     "gemma3",
