@@ -12,7 +12,7 @@ from conformance.check.invariants import INVARIANTS
 from conformance.check.violations import Signature, Violation
 from conformance.errors import BadInput
 from conformance.findings.results import Finding
-from conformance.observation.calls import PAUSE_MODES
+from conformance.observation.calls import LINKS, PAUSE_MODES
 from conformance.observation.facts import OUTPUT_KINDS
 from conformance.observation.tokens import GrowingHash, MadeUpTokens
 from conformance.process.supervisor.effort import Effort
@@ -43,6 +43,7 @@ def adds(draw, ids):
     add = replace(add, salt=draw(st.integers(0, 2)), adapter=draw(st.integers(0, 2)))
     add = replace(add, remote=draw(st.integers(0, 9)), load=draw(st.sampled_from(ops.LOADS)))
     add = replace(add, bad_block=draw(maybe(sizes)), hash_ids=draw(st.sampled_from([(), (7,)])))
+    add = replace(add, rank=draw(maybe(sizes)))
     if draw(flags):
         return replace(add, resumable=True, reads=draw(flags), stop_after=draw(maybe(sizes)))
     starts = draw(st.lists(st.integers(0, add.prompt // 3), max_size=2, unique=True))
@@ -56,7 +57,7 @@ def adds(draw, ids):
 def operations(ids):
     kinds = {
         "add": adds(ids),
-        "step": st.builds(ops.Step, st.integers(1, 5), flags),
+        "step": st.builds(ops.Step, st.integers(1, 5), flags, maybe(sizes)),
         "abort": st.builds(ops.Abort, ids, flags, flags),
         "read": st.builds(ops.Read, ids),
         "release": st.builds(ops.Release, ids),
@@ -72,6 +73,7 @@ def operations(ids):
         "abort_prefill": st.builds(ops.AbortPrefill, ids),
         "delay_messages": st.just(ops.DelayMessages()),
         "deliver_messages": st.builds(ops.DeliverMessages, flags),
+        "deliver": st.builds(ops.Deliver, st.sampled_from(LINKS), sizes),
         "wait": st.builds(ops.Wait, sizes),
         "load_adapter": st.builds(ops.LoadAdapter, sizes),
         "remove_adapter": st.builds(ops.RemoveAdapter, sizes),

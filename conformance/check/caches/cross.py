@@ -26,7 +26,7 @@ class CrossAttention(Cache):
 
     def hit_needs(self, length: int) -> Iterable[Need]:
         """The prompt stands for the clip, which follows from it."""
-        return [Need(column, 0, length) for column in range(self._blocks)]
+        return [Need(column, 0, length) for column in range(self._blocks) if length]
 
     def write(self, memory: Memory, tasks: list[Task]) -> None:
         for sequence, *_, sent in (task for task in tasks if task.is_admission):

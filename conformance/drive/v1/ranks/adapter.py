@@ -101,6 +101,7 @@ class RanksAdapter(AsyncAdapter):
         else:
             parts.append(self._observed(op, tokens))
             beginning = asyncio.sleep(0)
+        rank: _Rank | None
         try:
             self._run(beginning)
             while all(part.snapshot for part in parts) and (rank := self._run(self._next_done())):
