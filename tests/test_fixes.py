@@ -1,5 +1,7 @@
 """The cause given for a finding is right: a small change to that function makes it go away."""
 
+import re
+
 import pytest
 
 from conformance.bugs.records import FOLDER, PATCH, bugs, fixes
@@ -17,6 +19,7 @@ from tests.test_export import rendered
 
 # The newest first.
 _INSTALLED = (NEWEST, *BEFORE_NEWEST, "0.28.0", "0.7.3", "0.5.3", "0.5.2")
+_PATCHES = sorted(FOLDER.glob(f"*/{PATCH}"))
 
 
 def _case(name, version, is_nightly):
@@ -76,13 +79,20 @@ def test_a_fixture_does_not_show_without_what_it_needs(engine_for, name, version
     assert set(trace.expect.needs) <= set(needs_of(engine, trace, finding.signature))
 
 
+@pytest.mark.parametrize("patch", _PATCHES, ids=lambda patch: patch.parent.name)
+def test_a_patch_for_vllm_has_a_message_a_fix_and_a_new_test(patch):
+    text = patch.read_text()
+    assert re.match(r".+\n\n(.+\n)+\ndiff --git ", text)
+    assert "\n+++ b/vllm/" in text
+    assert re.search(r"\n--- /dev/null\n\+\+\+ b/tests/.+/test_\w+\.py\n", text)
+
+
 @pytest.mark.nightly
 @pytest.mark.vllm
 def test_the_patches_for_vllm_apply_together_and_cure_their_fixtures(tmp_path):
-    patches = sorted(FOLDER.glob(f"*/{PATCH}"))
-    trees.git(tree := trees.copy_of(NEWEST, tmp_path / "tree"), "apply", *patches)
+    trees.git(tree := trees.copy_of(NEWEST, tmp_path / "tree"), "apply", *_PATCHES)
     with engine_on(NEWEST, "cpu", tree=tree, tree_version=NEWEST) as engine:
-        for name in (patch.parent.name for patch in patches):
+        for name in (patch.parent.name for patch in _PATCHES):
             assert not replay(engine, shipped_fixtures()[name]).result.findings, name
 
 
