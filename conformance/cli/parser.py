@@ -100,7 +100,7 @@ def build_parser() -> ArgumentParser:
         "traces",
         nargs="+",
         metavar="TRACE",
-        help="a file, a folder, a shipped fixture's name, or a log of requests that ends in .jsonl",
+        help="a file, a folder, a shipped fixture's name, or a log of requests in JSON or CSV",
     )
     replay.add_argument(
         "--engine",

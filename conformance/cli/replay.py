@@ -9,7 +9,7 @@ from pathlib import Path
 from conformance.cli import BAD_INPUT, FOUND, NO_ENGINE
 from conformance.cli.flags import EngineFlags, parsed
 from conformance.cli.output import say, show
-from conformance.cli.workloads import Workloads, is_workload
+from conformance.cli.workloads import Workloads
 from conformance.deployment.resolve import Deployment
 from conformance.drive.observable import refuse_unobservable
 from conformance.drive.served import FEATURES
@@ -23,6 +23,7 @@ from conformance.run.fronts import fronts_differ
 from conformance.run.replay import replay
 from conformance.trace import values
 from conformance.trace.fixtures import find_traces
+from conformance.trace.log_files import is_log
 from conformance.trace.model import ENGINE_FRONTS, FRONTS, Trace
 from conformance.trace.read import read_trace
 from conformance.trace.settings import parse_assignments
@@ -37,14 +38,12 @@ def run(options: Namespace) -> int:
     with values.at("--engine"):
         pinned = parse_assignments(options.engine, flags.extra_settings)
     paths = [path for given in options.traces for path in find_traces(given)]
-    logs = Workloads(options, [path for path in paths if is_workload(path)])
-    read = [
-        (p, Trace(()) if is_workload(p) else read_trace(p, flags.extra_settings)) for p in paths
-    ]
+    logs = Workloads(options, [path for path in paths if is_log(path)])
+    read = [(p, Trace(()) if is_log(p) else read_trace(p, flags.extra_settings)) for p in paths]
     deployment = flags.deployment()
     by_engine: dict[tuple[Release | None, str], list[tuple[Path, Trace]]] = {}
     for path, trace in read:
-        trace = _as_deployed(trace, deployment, is_workload(path)) if deployment else trace
+        trace = _as_deployed(trace, deployment, is_log(path)) if deployment else trace
         trace = replace(trace, engine=trace.engine | pinned)
         refuse_unobservable(trace.engine)
         release = choice.choose_for_trace(flags.vllm, flags.model, trace)
@@ -67,7 +66,7 @@ def run(options: Namespace) -> int:
                     with _reporting_errors(statuses, f"{path}: "):
                         for done in (
                             _replays_of_log(engine, baseline, flags, logs, path, trace, front)
-                            if is_workload(path)
+                            if is_log(path)
                             else _replays(engine, baseline, flags, path, trace, front)
                         ):
                             proofs.prove_for(done)

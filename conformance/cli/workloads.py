@@ -1,4 +1,4 @@
-"""The part of `vllm-conformance replay` that replays logs of requests (.jsonl files)."""
+"""The part of `vllm-conformance replay` that replays logs of requests."""
 
 from argparse import Namespace
 from collections.abc import Iterable
@@ -12,6 +12,7 @@ from conformance.report import traces, wording
 from conformance.run.model_choice import choose_model
 from conformance.run.workload import Load, replay_workload, setup_for
 from conformance.trace import values, workload
+from conformance.trace.log_formats import BYTES_IN_A_TOKEN
 from conformance.trace.log_units import MILLISECONDS_IN
 from conformance.trace.model import Trace
 from conformance.trace.read import MAX_LENGTH
@@ -21,15 +22,15 @@ _POOL, _LARGEST_POOL = 8.0, 10_000
 _SHRINK_SECONDS = 120.0
 
 
-def is_workload(path: Path) -> bool:
-    return path.suffix.lower() == workload.SUFFIX
-
-
 def _how_read(log: workload.Log) -> str:
-    return (
-        f"the log was read as {wording.counted(log.requests, 'request')} in {log.seconds:g} s, "
-        f"with --time-unit {log.time_unit} and --hash-tokens {log.hash_tokens}"
-    )
+    how = f"the log was read as {log.form.name}, {wording.counted(log.requests, 'request')}"
+    if log.form.prompts:
+        how += f" at one a step, with a token for each {BYTES_IN_A_TOKEN} bytes of text"
+    else:
+        how += f" in {log.seconds:g} s"
+    if not log.form.time_unit:
+        how += f", with --time-unit {log.time_unit} and --hash-tokens {log.hash_tokens}"
+    return how + (f"; {log.left_out} more had no prompt or no answer" if log.left_out else "")
 
 
 class Workloads:

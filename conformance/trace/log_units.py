@@ -1,4 +1,4 @@
-"""The two units that a log of requests does not state: of its hash IDs, and of its timestamps.
+"""The two units that a timed trace does not state: of its hash IDs, and of its timestamps.
 
 Mooncake's logs have 512 tokens and milliseconds. Those of `vllm bench serve` have the same keys,
 with 16 tokens and seconds. Where a log does not bear its reading out, it is refused.
@@ -24,7 +24,7 @@ _LONGEST_USUAL_GAP = 60_000
 class Shape(NamedTuple):
     """Of one request."""
 
-    line: int
+    place: str
     timestamp: float
     prompt: int
     ids: int
@@ -40,11 +40,10 @@ def tokens_per_id(shapes: Sequence[Shape]) -> int:
         # Of two that fit, the smaller leaves the ends of prompts out, which is the rarer way.
         exact = [size for size in fitting if all(e.ids * size >= e.prompt for e in hashed)]
         return min(exact or fitting)
-    misfit = max(
-        filter(None, (_misfit(hashed, size) for size in (HASHED_TOKENS, _TOKENS_IN_BENCH)))
-    )
+    misfits = (_misfit(hashed, size) for size in (HASHED_TOKENS, _TOKENS_IN_BENCH))
+    misfit = max(filter(None, misfits), key=hashed.index)
     raise BadInput(
-        f"line {misfit.line}: it has {misfit.ids} hash_ids for {misfit.prompt} tokens, and no "
+        f"{misfit.place}: it has {misfit.ids} hash_ids for {misfit.prompt} tokens, and no "
         "usual block size fits every line; give the tokens of one ID with --hash-tokens"
     )
 
@@ -58,7 +57,7 @@ def refuse_spare_ids(shapes: Sequence[Shape], size: int) -> None:
     for shape in shapes:
         if (shape.ids - 1) * size >= shape.prompt:
             raise BadInput(
-                f"line {shape.line}: {shape.ids} hash_ids cannot stand for {size} tokens each in "
+                f"{shape.place}: {shape.ids} hash_ids cannot stand for {size} tokens each in "
                 f"a prompt of {shape.prompt}; check --hash-tokens"
             )
 

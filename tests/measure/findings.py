@@ -22,9 +22,9 @@ _METHOD = f"""\
 Written by `python -m tests.measure.findings` from [the bugs' folders](../conformance/bugs).
 **Nothing here has run on a GPU**: the models are tiny presets with seeded weights, on the `sim` and
 `cpu` backends. `vllm-conformance replay FIXTURE` shows a bug. Its folder has a small fix under
-which the fixture passes, which confirms the cause and is not fit to merge. The five worst also have a
-patch, with a test in vLLM's style that fails without it. Ten files of vLLM's own tests, of the
-scheduler, its caches and the poolers, pass with all five. None has been sent to vLLM.
+which the fixture passes, which confirms the cause and is not fit to merge. The five worst also
+have a patch, with a test in vLLM's style that fails without it. Ten files of vLLM's own tests, of
+the scheduler, its caches and the poolers, pass with all five. None has been sent to vLLM.
 
 Descriptions, causes, fixes and patches are model-written, from reading vLLM's code. The reports are
 what a search of a stored copy of vLLM's tracker gave. That copy ends near report 58,000, and 0.36.0
