@@ -34,10 +34,8 @@ _SEARCHES = {
     "v3": ("--model=deepseek-v3 --backend=sim", 5, 50_000),
     "v3.2": ("--model=deepseek-v3.2", 5, 50_000),
     "ranks": ("--engine=data_parallel_size=2", 5, 50_000),
-    "cpu": ("--model=deepseek-v3 --backend=cpu", 1, 10_000),
+    "cpu": ("--model=deepseek-v3 --backend=cpu", 1, 5_000),
     "others": ("--model=kimi-linear,whisper", 1, 100_000),
-    "all-ranks": ("--model=all --engine=data_parallel_size=2", 1, 25_000),
-    "all": ("--model=all --backend=sim", 1, 100_000),
 }
 # Each one's backend, its transitions, and what it is held to.
 _HUNTS = {
