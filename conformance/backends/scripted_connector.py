@@ -52,8 +52,10 @@ class _Orders(KVConnectorMetadata):
 class ScriptedConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._rank = get_world_group().rank if role is KVConnectorRole.WORKER else None
         self._ranks = range(vllm_config.parallel_config.world_size)
+        # With experts, the world has the workers of every data-parallel engine.
+        is_worker = role is KVConnectorRole.WORKER
+        self._rank = get_world_group().rank % len(self._ranks) if is_worker else None
         self._block = vllm_config.cache_config.block_size
         # Earlier releases keep a group's block size in its spec.
         groups, is_own = kv_cache_config.kv_cache_groups, has("KVCacheGroup.block_size")
