@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from conformance.deployment.affects import answer_for
+from conformance.deployment.affects import answer_for, open_bugs, unknown
 from conformance.deployment.resolve import resolve
 from conformance.deployment.serve_line import read_words
 from conformance.findings.results import CORE_SITUATIONS
 from conformance.trace.read import read_trace
 from tests.faults.catalog import patch_for
 from tests.harness import BEFORE_NEWEST, NEWEST, command, command_json, nightly
+from tests.measure.affects import SERVED, serve_line
 
 SECRET = "hunter2"
 CONFIG = f"""HF_TOKEN={SECRET} vllm serve nemotron-h --max-model-len 256 --api-key {SECRET}
@@ -63,6 +64,29 @@ def test_affects_exits_with_1_and_tells_no_secret(version):
     bugs = {bug["name"]: bug["affected"] for bug in listed}
     assert (done.returncode, bugs["parallel-sampling-abort-keeps-parent"]) == (1, "yes")
     assert SECRET not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("name", SERVED)
+def test_a_config_alone_gives_a_served_models_caches(engine_for, name):
+    deployment = resolve(engine_for(NEWEST, "sim"), read_words(serve_line(name)))
+    assert deployment.preset == SERVED[name][1]
+    assert deployment.sees_images == (name in ("qwen3.5", "llama-4", "gemma-3"))
+    assert any("quantization is set aside" in note for note in deployment.notes) == ("fp" in name)
+
+
+def test_an_answer_names_the_first_release_without_the_bug():
+    assert unknown("0.5.1", "abort-never-reported", "").fixed_in == "0.5.3"
+    assert unknown(NEWEST, "parallel-sampling-abort-keeps-parent", "").fixed_in is None
+
+
+@pytest.mark.vllm
+def test_with_no_engine_every_bug_is_unknown(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "architectures": ["Unheard"]}')
+    status, result = command_json("affects", "--vllm", NEWEST, "--config", f"vllm serve {tmp_path}")
+    assert (status, len(result["bugs"])) == (3, len(open_bugs(NEWEST)))
+    assert all(
+        bug["affected"] == "unknown" and "Unheard" in bug["reason"] for bug in result["bugs"]
+    )
 
 
 @pytest.mark.nightly

@@ -11,7 +11,7 @@ from conformance.errors import BadInput, EngineError
 from conformance.releases import catalog, environments
 from tests.harness import NEWEST, command
 
-RELEASE = catalog.release_for("0.35.0")._replace(disk_gb=0.01)
+RELEASE = catalog.release_for("0.35.0")._replace(disk_gb=0.01, gpu_packages_gb=0.005)
 
 
 def make_wheel(folder, name, version, requires=""):
@@ -26,7 +26,8 @@ def make_wheel(folder, name, version, requires=""):
 
 @pytest.fixture(autouse=True)
 def local_wheels(tmp_path, monkeypatch):
-    make_wheel(tmp_path, "vllm", "0.35.0", "Requires-Dist: pyairports\n")
+    make_wheel(tmp_path, "vllm", "0.35.0", "Requires-Dist: pyairports\nRequires-Dist: tilelang\n")
+    make_wheel(tmp_path, "tilelang", "1")
     make_wheel(tmp_path, "setuptools", "1")
     make_wheel(tmp_path, "pyairports", "1")
     (tmp_path / "uv.toml").write_text(f"no-index = true\nfind-links = ['{tmp_path}']\n")
@@ -48,6 +49,17 @@ def test_two_callers_at_once_install_once_and_say_how_much():
     assert not has(one, "pyairports")
     (announcement,) = [line for line in said if line.startswith("Installing vLLM 0.35.0")]
     assert "GB to download" in announcement
+
+
+def test_a_gpus_packages_are_added_once_there_is_a_driver(monkeypatch):
+    said = []
+    monkeypatch.setattr(environments, "has_gpu_driver", lambda: False)
+    assert not has(environments.ensure(RELEASE, said.append), "tilelang")
+    assert any(line.startswith("  Installed 2 packages") for line in said)
+    monkeypatch.setattr(environments, "has_gpu_driver", lambda: True)
+    environment = environments.ensure(RELEASE, print)
+    assert has(environment, "tilelang") and not has(environment, "pyairports")
+    environments.ensure(RELEASE, pytest.fail)
 
 
 def test_an_install_that_was_cut_short_is_made_again():

@@ -2,8 +2,10 @@
 
 import json
 import shlex
+from concurrent.futures import ThreadPoolExecutor, wait
 from math import inf
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -89,7 +91,7 @@ def test_on_v0_the_model_loads_once_for_many_examples(tmp_path):
         assert result.reached["engines started"] <= 2 + crashes <= 4
         assert [finding.signature for finding in result.findings if not finding.known_as] == []
 
-        with device_turn(engine):
+        with device_turn(engine, is_large=True):
             engine.start(Setup("jamba", "sync", {}))
             assert engine.profile.blocks == 1024
         assert set(psutil.Process().children()) == before
@@ -235,3 +237,19 @@ def test_a_scripted_load_leaves_numbers_in_a_block_that_another_layer_had(newest
     ops = Add("a", 2, 1), Finish("a"), Add("b", 2, 1, stop_after=1, remote=1)
     ops += (Add("c", 2, 1, prefix=Prefix("b", 2)),)
     assert replay(newest, Trace(ops, settings, "nemotron-h")).result.findings == []
+
+
+def test_an_engine_with_cuda_graphs_starts_while_no_other_uses_the_device(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", str(tmp_path))
+    ours, other = SimpleNamespace(), SimpleNamespace()
+
+    def start(settings):
+        with ours.around_start(Setup("llama", "sync", settings)):
+            return True
+
+    with ThreadPoolExecutor(1) as pool, device_turn(ours, is_large=False):
+        with device_turn(other, is_large=False):
+            assert start({"enforce_eager": True})
+            with_graphs = pool.submit(start, {"enforce_eager": False})
+            assert not wait([with_graphs], timeout=0.3).done
+        assert with_graphs.result(timeout=60)

@@ -1,14 +1,19 @@
 """Data-parallel ranks go on, and their messages arrive, only as the trace says."""
 
+from pathlib import Path
+
 import psutil
 import pytest
 
 from conformance.drive.setup import Setup
 from conformance.errors import Unsupported
 from conformance.observation.calls import FROM_COORDINATOR, FROM_OPERATOR, TO_COORDINATOR
+from conformance.patching.edits import Edit
 from conformance.run.remote import RemoteRun
+from conformance.run.replay import replay
 from conformance.run.timeline import to_the_end
 from conformance.trace.ops import Add, DelayMessages, Deliver, Pause, Step
+from conformance.trace.read import read_trace
 from tests.harness import NEWEST
 from tests.watched import servers
 
@@ -78,3 +83,14 @@ def test_watch_sees_each_rank_of_a_server(tmp_path, model):
         server.send(60)
         status, result = server.stop()
     assert (status, result["engines"], result["findings"]) == (0, 2, [])
+
+
+def test_a_load_that_one_rank_never_reports_is_a_finding(engine_for):
+    engine = engine_for(NEWEST, "sim")
+    trace = read_trace(Path(__file__).parent / "cases/lawful/load-ends-on-the-second-rank.toml")
+    silent = "self._results.finished_recving.add(name)", "pass"
+    connector = "conformance.backends.scripted_connector:ScriptedConnector._end_here"
+    with engine.throwaway():
+        assert not engine.fix((Edit(connector, *silent),))
+        (finding,) = replay(engine, trace).result.findings
+    assert finding.signature.cause == "a load is never reported"

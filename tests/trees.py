@@ -22,7 +22,7 @@ def copy_of(version, folder):
 
 
 def change(tree, *edits):
-    for function, old, new, _ in edits:
+    for function, old, new, *_ in edits:
         module, _, name = function.partition(":")
         path = tree / "vllm" / f"{module.replace('.', '/')}.py"
         before, definition, after = path.read_text().partition(f"def {name.rpartition('.')[2]}(")

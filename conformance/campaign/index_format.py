@@ -87,6 +87,7 @@ class _Finding(_WithSignature):
     impact: _Plain | None = None
     seen: str | None = None
     test: str | None = None
+    where: tuple[str, ...] = ()
 
 
 class _Run(msgspec.Struct):

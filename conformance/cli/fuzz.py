@@ -36,5 +36,5 @@ def run(options: Namespace) -> int:
         if (so_far := campaign.outcome) and (
             so_far.result.transitions or so_far.new or so_far.unjudged
         ):
-            show_outcome(so_far, options.json)
+            show_outcome(so_far, options)
     return exit_status(outcome)

@@ -182,6 +182,9 @@ def build_parser() -> ArgumentParser:
     report.add_argument("folder", type=Path, metavar="DIR", help="the --out of a fuzz")
     report.add_argument("--json", action="store_true", help="the result alone on standard output")
 
+    for each in (fuzz, watch, report):
+        each.add_argument("--verbose", action="store_true", help="every list and counter, in full")
+
     doctor = _command(commands, "doctor", "say whether this machine can run each backend")
     doctor.epilog = "exit codes: 0 some backend may run; 2 bad input; 3 none can"
     _engine_flags(doctor, "--vllm", "--assume-version", "--json")

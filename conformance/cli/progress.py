@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from conformance.check.violations import Signature
 from conformance.cli.output import say
 from conformance.findings.results import COMPARED, Outcome
-from conformance.report.wording import signature_line
+from conformance.report.wording import known_bugs, signature_line
 
 _LOG_EVERY_SECONDS = 30
 
@@ -35,7 +35,7 @@ def progress_display(
                 announced.add(finding.signature)
                 say(f"Found {signature_line(finding.signature)}")
         result = outcome.result
-        found = f"{len(outcome.new)} new, {len(outcome.known)} known"
+        found = f"{len(outcome.new)} new, {len(known_bugs(outcome))} known"
         found = f"{len(result.differences)} differ" if COMPARED in result.reached else found
         status = (
             f"{result.seconds:.0f}{limit} s, {result.transitions:,} transitions, "

@@ -9,6 +9,7 @@ from pathlib import Path
 from conformance.cli import BAD_INPUT, FOUND, NO_ENGINE
 from conformance.cli.flags import EngineFlags, parsed
 from conformance.cli.output import say, show
+from conformance.cli.report import annotate
 from conformance.cli.workloads import Workloads
 from conformance.deployment.resolve import Deployment
 from conformance.drive.observable import refuse_unobservable
@@ -72,6 +73,7 @@ def run(options: Namespace) -> int:
                             proofs.prove_for(done)
                             if not options.json:
                                 show(("\n" if replays else "") + text.describe_replay(done))
+                            annotate(done.result.findings, options.strict)
                             replays.append(done)
         is_whole = not any(statuses)
     finally:
@@ -117,6 +119,7 @@ def _replays_of_log(
             triage.judge(engine, alone, flags.known(engine), [finding])
             if baseline:
                 baseline.place(finding)
+        triage.locate_all(engine, done, baseline)
         logs.save(done)
         yield done
 
@@ -145,6 +148,7 @@ def _replays(
             triage.weigh_new(engine, done)
             if baseline:
                 triage.compare(baseline, done, path.stem)
+            triage.locate_all(engine, done, baseline)
         done.path = path
         for finding in done.result.findings:
             finding.path = path

@@ -76,5 +76,5 @@ def run(options: Namespace) -> int:
         # Replays get only the time that the server leaves.
         os.nice(_NICENESS)
         outcome = Session(command, reports, folder, blank, say).run(judge, options.replay_later)
-    show_outcome(outcome, options.json)
+    show_outcome(outcome, options)
     return exit_status(outcome)

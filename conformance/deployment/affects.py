@@ -23,6 +23,7 @@ from conformance.drive.served import AMOUNTS, FEATURES
 from conformance.findings.impact import Impact
 from conformance.observation.profile import SCRIPTED_CONNECTOR
 from conformance.process.supervisor.supervised import SupervisedEngine
+from conformance.releases.catalog import VERSIONS
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import CANNOT_RUN, start_for
 from conformance.search import moves
@@ -33,7 +34,7 @@ from conformance.triage.evidence import Judge
 from conformance.triage.impact import impact_of_fixture
 from conformance.triage.known import known_for
 from conformance.triage.needs import CONNECTOR, PRESSURE
-from conformance.versions import in_range
+from conformance.versions import in_range, releases_near
 
 _POOL = "num_gpu_blocks_override"
 _ROOM, _MUTANTS = 64, 30
@@ -48,16 +49,17 @@ class Answer(NamedTuple):
     avoid: tuple[str, ...]  # any one of these changes
     impact: Impact | None
     source: str | None
+    fixed_in: str | None  # the first later release on which none of its fixtures shows
 
 
 def answer_for(
     deployment: Deployment, version: str, engine_for: Callable[[str], SupervisedEngine], bug: str
 ) -> Answer:
     """`engine_for` gives the engine of a backend."""
-    main, traces = shipped_fixtures()[bug], open_bugs(version)[bug]
+    traces = open_bugs(version)[bug]
     lacks = [_lacking(deployment, trace) for trace in traces]
     candidates = [trace for trace, lack in zip(traces, lacks, strict=True) if not lack]
-    answer = Answer(bug, "no", "", main.title or bug, (), impact_of_fixture(bug), main.source)
+    answer = unknown(version, bug, "")._replace(affected="no")
     if not candidates:
         return _without_replay(deployment, answer, traces, lacks)
     answer = answer._replace(avoid=tuple(_ways_round(candidates[0])))
@@ -66,6 +68,14 @@ def answer_for(
         return answer._replace(affected="yes", reason=reason)
     reason = "this configuration has all that it is known to take, but no replay showed it"
     return answer._replace(affected="unknown", reason=reason)
+
+
+def unknown(version: str, bug: str, reason: str) -> Answer:
+    main = shipped_fixtures()[bug]
+    later = (each for each in VERSIONS if in_range(each, [f">{releases_near(version)[0]}"]))
+    fixed_in = next((each for each in later if bug not in open_bugs(each)), None)
+    about = main.title or bug, (), impact_of_fixture(bug), main.source, fixed_in
+    return Answer(bug, "unknown", reason, *about)
 
 
 def _without_replay(
@@ -125,7 +135,7 @@ def _lacking(deployment: Deployment, trace: Trace) -> list[str]:
         for need in (*_settings_taken(trace), *trace.expect.takes)
         if deployment.traits.isdisjoint(need.split(" or "))
     ]
-    if "add.images" in trace.expect.needs and not deployment.profile.encoder_cache:
+    if "add.images" in trace.expect.needs and not deployment.sees_images:
         lacking.append("a model that sees images")
     generates = (
         "add.resumable" in trace.expect.needs or trace.expect.invariant == "response-contract"

@@ -21,7 +21,7 @@ from conformance.errors import EngineError
 from conformance.observation.profile import SCRIPTED_CONNECTOR, Profile
 from conformance.process.supervisor.supervised import SupervisedEngine
 from conformance.trace import values
-from conformance.trace.model import PRESETS_WITH_EAGLE, Settings, Trace
+from conformance.trace.model import LATENT_PRESETS, PRESETS_WITH_EAGLE, WITH_AUDIO, Settings, Trace
 from conformance.triage.needs import traits
 
 OFFLOADING, STAGES = "kv_offloading_size", "pipeline_parallel_size"
@@ -33,6 +33,7 @@ _OF_OFFLOADING = (
     "store_threshold",
     "sync_load_budget_bytes",
 )
+_WITH_MTP = ("qwen3-next", *LATENT_PRESETS[:2])
 _MOST_OFFLOADED_GIB = 1.0  # for a log of requests, which runs on the deployment's own model
 
 
@@ -47,6 +48,7 @@ class Deployment(NamedTuple):
     model: str
     settings: Settings  # at the deployment's real sizes
     profile: Profile
+    sees_images: bool
     preset: str  # with the same kinds of cache
     features: Settings  # for that preset, at small sizes, with vLLM's defaults spelled out
     notes: tuple[str, ...]
@@ -84,7 +86,7 @@ def resolve(engine: SupervisedEngine, line: ServeLine) -> Deployment:
     with values.at("--config"):
         served: Served = engine.serve_settings(line)
     profile, unread = _own_profile(engine, served)
-    settings, preset = dict(served.settings), _preset_for(profile, bool(served.speculation))
+    settings, preset = dict(served.settings), _preset_for(profile, served, engine.build.presets)
     features = {
         name: AMOUNTS.get(name, value)
         for name, value in settings.items()
@@ -112,6 +114,7 @@ def resolve(engine: SupervisedEngine, line: ServeLine) -> Deployment:
         served.model,
         settings,
         profile,
+        served.sees_images,
         preset,
         features,
         tuple(_notes(served, unread, preset)),
@@ -204,8 +207,17 @@ def _doubts(
         yield Doubt(about, "batch invariance switches prefix caching off with some kernels")
 
 
-def _preset_for(profile: Profile, speculates: bool) -> str:
+def _preset_for(profile: Profile, served: Served, presets: tuple[str, ...]) -> str:
     layers = layers_of(profile)
+    if "cross-attention" in layers:
+        return WITH_AUDIO
+    if served.latent_attention and layers.isdisjoint({"sliding window", "chunked local"}):
+        dense, sparse, hybrid = LATENT_PRESETS
+        preset = (
+            hybrid if "Mamba" in layers else dense if served.latent_attention == "dense" else sparse
+        )
+        if preset in presets:
+            return preset
     if "Mamba" not in layers:
         if "sliding window" in layers:
             return "gemma4" if len({group.block_size for group in profile.groups}) > 1 else "gemma3"
@@ -213,14 +225,14 @@ def _preset_for(profile: Profile, speculates: bool) -> str:
     if not any(cache.grows for cache in caches_of(profile)):
         return "mamba2"
     if profile.has_delta_net:
-        return "qwen3.5" if profile.encoder_cache and not speculates else "qwen3-next"
+        return "qwen3.5" if served.sees_images and not served.speculation else "qwen3-next"
     return "nemotron-h"
 
 
 def _drafter(speculation: Settings, preset: str, is_own_model: bool = False) -> Settings:
     """A drafter that has a KV cache maps to the preset's EAGLE or MTP head, others to n-grams."""
     drafter = {"num_speculative_tokens": 1} | speculation
-    head = "eagle" if preset in PRESETS_WITH_EAGLE else "mtp" if preset == "qwen3-next" else None
+    head = "eagle" if preset in PRESETS_WITH_EAGLE else "mtp" if preset in _WITH_MTP else None
     if is_own_model:
         head = "mtp" if drafter["method"] == "mtp" else None
     if head and drafter["method"] not in ("ngram", "lookup"):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from conformance.trace.model import Settings
 
@@ -77,6 +77,8 @@ class Served(NamedTuple):
     unread: tuple[str, ...]  # the names of settings that may bear on anything
     left_out: tuple[str, ...]  # the names of all that a small engine does not take over
     notes: tuple[str, ...]
+    sees_images: bool
+    latent_attention: Literal["dense", "sparse"] | None
 
 
 def without_text(message: str, settings: Settings) -> str:

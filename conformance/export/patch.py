@@ -21,7 +21,7 @@ def patch_for(edits: Iterable[Edit], root: str) -> Patch | None:
     places = []
     pending = list(edits)
     while pending:
-        function, old, new, otherwise = pending.pop(0)
+        function, old, new, otherwise, _ = pending.pop(0)
         module, _, name = function.partition(":")
         file = f"{module.replace('.', '/')}.py"
         if file not in before:

@@ -30,6 +30,7 @@ class Finding:
     since: str | None = None  # the date on which an earlier run in the same folder found it
     needs: tuple[str, ...] | None = None  # the features it requires. None if not tried
     impact: Impact | None = None
+    where: tuple[str, ...] = ()  # places in vLLM as FILE:LINE, the likeliest first
     # If it has a fixture's signature: why it is, or is not, that bug.
     evidence: str | None = None
     resembles: tuple[str, ...] = ()  # the fixtures whose fixes did not remove it

@@ -16,6 +16,7 @@ class Edit(NamedTuple):
     old: str
     new: str
     otherwise: "Edit | None" = None  # for a release that lacks the function or the text
+    is_literal: bool = False  # it was written for this very build, so no rename is followed
 
 
 class DoesNotApply(Exception):
@@ -102,7 +103,8 @@ def _first_that_applies(edit: Edit) -> tuple[FunctionType, str]:
 def _edited(edit: Edit) -> tuple[FunctionType, str]:
     """The function to change, and its module's source with the edit made."""
     module, _, qualname = edit.function.partition(":")
-    names = dict(renamed_code.renamed(*sources.changed_in_tree(), attributes=True))
+    changed = ("", "") if edit.is_literal else sources.changed_in_tree()
+    names = dict(renamed_code.renamed(*changed, attributes=True))
     outer = resolve(f"{module}:{renamed_code.with_names(qualname, names)}")
     released = sources.released(f"vllm.{module}")
     # A patch may have replaced the function with a wrapper that calls it.
@@ -114,7 +116,7 @@ def _edited(edit: Edit) -> tuple[FunctionType, str]:
         before, body, after = _around(text, code.co_qualname, code)
         was = _around(released, qualname, code)[1] or body
         old, new = edit.old, edit.new
-        if text != released:
+        if text != released and not edit.is_literal:
             names |= renamed_code.renamed(released, text, attributes=True)
             own = names | dict(renamed_code.renamed(was, body, attributes=False))
             old, new = (

@@ -4,6 +4,7 @@ A name counts as renamed if it is gone, and one new name has the same neighbouri
 looser than the probes' `rename_detection`, since the edit's text must still match afterwards.
 """
 
+import keyword
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -21,6 +22,7 @@ def renamed(before: str, after: str, *, attributes: bool) -> Mapping[str, str]:
     """The renamed attributes, as {".old": ".new"}, or else the renamed variables."""
     old, new = _words(before), _words(after)
     changed = {word for word in {*old} ^ {*new} if word.lstrip(".").isidentifier()}
+    changed -= set(keyword.kwlist)
     gone, fresh = (_places(words, changed) for words in (old, new))
     found = {}
     for name, places in gone.items():

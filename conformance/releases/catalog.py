@@ -20,6 +20,7 @@ class Release(NamedTuple):
     has_v0: bool
     download_gb: float = 4.0
     disk_gb: float = 9.0
+    gpu_packages_gb: float = 0.0  # of that, if it has been seen to run without them
     is_sim_only: bool = False  # the other backends may work, but are not tested
     # A source tree that runs over this release's environment, and the version that it has.
     tree: Path | None = None
@@ -42,7 +43,9 @@ def _v1_release(version: str) -> Release:
     lacks = _MAMBA_1 if in_range(version, [">=0.35"]) else lacks
     lacks += LATENT_PRESETS if in_range(version, ["<0.32"]) else ()
     presets = tuple(each for each in PRESETS if each not in lacks)
-    return Release(version, None, presets, False, is_sim_only=in_range(version, ["<0.34"]))
+    if in_range(version, ["<0.34"]):
+        return Release(version, None, presets, False, is_sim_only=True)
+    return Release(version, None, presets, False, disk_gb=9.5, gpu_packages_gb=2.0)
 
 
 SUPPORTED = (
@@ -72,7 +75,9 @@ def release_for(given: str) -> Release:
     recipe = (later or SUPPORTED[-1:])[0]
     earlier = [release for release in SUPPORTED if Version(release.version) < version]
     is_sim_only = bool(earlier) and earlier[-1].is_sim_only
-    return recipe._replace(version=str(version), presets=PRESETS, is_sim_only=is_sim_only)
+    # Nobody has tried what it imports.
+    untried = recipe._replace(version=str(version), presets=PRESETS, gpu_packages_gb=0.0)
+    return untried._replace(is_sim_only=is_sim_only)
 
 
 def no_such_release(given: str) -> str:

@@ -57,9 +57,9 @@ class _Limited:
     def install(self, release: Release) -> None:
         if environments.is_cached(release.version):
             return
-        if not self._make_room(release.disk_gb):
+        if not self._make_room(needed := environments.disk_gb_for(release)):
             raise EngineError(
-                f"installing it needs about {release.disk_gb:g} GB, and {self._used():.1f} of the "
+                f"installing it needs about {needed:g} GB, and {self._used():.1f} of the "
                 f"{self._limit_gb:g} GB allowed are taken by environments that must stay"
             )
         if environments.install(release, self._say, self._downloads):

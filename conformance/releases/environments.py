@@ -1,13 +1,16 @@
 """Build, list and remove the cached environments, with uv."""
 
+import ctypes.util
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from subprocess import DEVNULL
 from typing import NamedTuple
 
 import platformdirs
@@ -25,7 +28,17 @@ _READY = "ready"
 # The oldest releases have wheels for this Python alone. V1's take whichever is at hand.
 _PYTHON_FOR_V0, _PYTHON_FOR_V1 = "3.11", ">=3.11,<3.14"
 # Old releases depend on pyairports, a name that a third party now holds. We never need it.
-_OVERRIDES = 'pyairports ; sys_platform == "never"\n'
+_NEVER = ("pyairports",)
+# Kernels and loaders that `sim` and `cpu` never import. torch needs its own CUDA libraries.
+_FOR_A_GPU = (
+    *("flashinfer-python", "flashinfer-cubin", "nvidia-cutlass-dsl", "nvidia-cudnn-frontend"),
+    *("tilelang", "quack-kernels", "tokenspeed-mla", "humming-kernels"),
+    *("fastsafetensors", "instanttensor", "pynvvideocodec"),
+)
+_LIGHT = "without-gpu-packages"  # marks an environment that lacks them
+_PROGRESS = re.compile(
+    r"(Resolved|Prepared|Installed|Bytecode) .*|Downloading .*(\d{3}\.\dMi|Gi)B\)"
+)
 _GB = 10**9
 
 
@@ -85,16 +98,46 @@ def ensure(release: Release, say: Callable[[str], None]) -> Environment:
 
 def install(release: Release, say: Callable[[str], None], downloads: Path | None = None) -> bool:
     """Returns whether this call built it. `downloads` replaces uv's own cache folder."""
-    if (environment := _environment(release.version)).is_ready:
+    environment = _environment(release.version)
+    if environment.is_ready and not _is_too_light(environment):
         return False
     try:
         with _locked(environment, say):
             if _environment(release.version).is_ready:
+                if _is_too_light(environment):
+                    _add_gpu_packages(release, environment, say)
                 return False
             _build(release, environment, say, downloads)
     except OSError as error:
         raise EngineError(f"cannot build {environment.folder}: {error}") from None
     return True
+
+
+def has_gpu_driver() -> bool:
+    return bool(ctypes.util.find_library("cuda"))
+
+
+def _goes_light(release: Release) -> bool:
+    return bool(release.gpu_packages_gb) and not has_gpu_driver()
+
+
+def disk_gb_for(release: Release) -> float:
+    return release.disk_gb - release.gpu_packages_gb * _goes_light(release)
+
+
+def _is_too_light(environment: Environment) -> bool:
+    return (environment.folder / _LIGHT).exists() and has_gpu_driver()
+
+
+def _add_gpu_packages(
+    release: Release, environment: Environment, say: Callable[[str], None]
+) -> None:
+    say(f"Adding the packages that a GPU needs to {environment.folder}")
+    try:
+        _install_vllm(release, environment, _NEVER, say, None)
+    except subprocess.CalledProcessError as error:
+        raise EngineError(f"uv could not add them:\n{error.stderr}") from None
+    (environment.folder / _LIGHT).unlink()
 
 
 def add_pytest(release: Release, say: Callable[[str], None]) -> None:
@@ -141,30 +184,24 @@ def _build(
 ) -> None:
     folder = environment.folder
     shutil.rmtree(folder, ignore_errors=True)
+    is_light, disk_gb = _goes_light(release), disk_gb_for(release)
     free = shutil.disk_usage(folder.parent).free / _GB
-    if free < release.disk_gb:
+    if free < disk_gb:
         raise EngineError(
-            f"vLLM {release.version} needs about {release.disk_gb:g} GB in {folder.parent}, which "
+            f"vLLM {release.version} needs about {disk_gb:g} GB in {folder.parent}, which "
             f"has {free:.1f} GB free. Run `vllm-conformance envs prune`, or set {CACHE_VARIABLE}"
         )
     say(
         f"Installing vLLM {release.version}, with torch and its CUDA libraries, into {folder}: "
-        f"up to about {release.download_gb:g} GB to download and {release.disk_gb:g} GB on disk"
+        f"up to about {release.download_gb:g} GB to download and {disk_gb:g} GB on disk"
     )
     try:
         _uv(
             "venv", "--no-project", "--python", _python_for(release), str(folder), cwd=folder.parent
         )
-        (folder / "overrides.txt").write_text(_OVERRIDES)
-        until = release.dependencies_until
-        _uv(
-            *("pip", "install", "--python", str(environment.python), "--compile-bytecode"),
-            *("--override", "overrides.txt", "--only-binary", "vllm"),
-            *(("--exclude-newer", until) if until else ()),
-            *(("--cache-dir", str(downloads), "--link-mode", "hardlink") if downloads else ()),
-            *(f"vllm=={release.version}", "setuptools"),
-            cwd=folder,
-        )
+        if is_light:
+            (folder / _LIGHT).touch()
+        _install_vllm(release, environment, _NEVER + _FOR_A_GPU * is_light, say, downloads)
     except subprocess.CalledProcessError as error:
         shutil.rmtree(folder, ignore_errors=True)
         reason = " ".join(error.stderr.split())
@@ -174,6 +211,27 @@ def _build(
     (folder / _READY).touch()
 
 
+def _install_vllm(
+    release: Release,
+    environment: Environment,
+    without: tuple[str, ...],
+    say: Callable[[str], None],
+    downloads: Path | None,
+) -> None:
+    overrides = "".join(f'{name} ; sys_platform == "never"\n' for name in without)
+    (environment.folder / "overrides.txt").write_text(overrides)
+    until = release.dependencies_until
+    _uv(
+        *("pip", "install", "--python", str(environment.python), "--compile-bytecode"),
+        *("--override", "overrides.txt", "--only-binary", "vllm"),
+        *(("--exclude-newer", until) if until else ()),
+        *(("--cache-dir", str(downloads), "--link-mode", "hardlink") if downloads else ()),
+        *(f"vllm=={release.version}", "setuptools"),
+        cwd=environment.folder,
+        say=say,
+    )
+
+
 def _python_for(release: Release) -> str:
     if release.has_v0:
         return _PYTHON_FOR_V0
@@ -181,13 +239,20 @@ def _python_for(release: Release) -> str:
     return sys.executable if is_ours_fit else _PYTHON_FOR_V1
 
 
-def _uv(*arguments: str, cwd: Path) -> None:
+def _uv(*arguments: str, cwd: Path, say: Callable[[str], None] = lambda _: None) -> None:
+    """Says each stage as it ends, and each large download as it begins."""
+    command, said = [uv.find_uv_bin(), *arguments], []
     # Run in the cache folder, so that uv reads no settings from the user's project.
-    subprocess.run(
-        [uv.find_uv_bin(), *arguments],
-        cwd=cwd,
-        check=True,
-        text=True,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-    )
+    with subprocess.Popen(
+        command, cwd=cwd, text=True, stdin=DEVNULL, stdout=DEVNULL, stderr=subprocess.PIPE
+    ) as process:
+        try:
+            for line in process.stderr or ():
+                said.append(line)
+                if _PROGRESS.fullmatch(line.strip()):
+                    say(f"  {line.strip()}")
+        except BaseException:
+            process.kill()
+            raise
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command, stderr="".join(said))

@@ -43,9 +43,10 @@ def _before_installing(release: Release) -> Answer:
         return Answer(False, "the cached environments need Linux on x86-64")
     folder = environments.cache_folder()
     free = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free / 1e9
-    room = f"it takes {release.disk_gb:g} GB in {folder}, which has {free:.0f} GB free"
+    needed = environments.disk_gb_for(release)
+    room = f"it takes {needed:g} GB in {folder}, which has {free:.0f} GB free"
     reason = f"vLLM {release.version} is not installed yet; {room}"
-    return Answer(None if free >= release.disk_gb else False, reason)
+    return Answer(None if free >= needed else False, reason)
 
 
 def _attempt(

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from conformance.check.invariants import INVARIANTS
 from conformance.findings.results import Outcome
 from conformance.printable import printable
-from conformance.report import growth, lanes, text, wording
+from conformance.report import counters, growth, lanes, text, wording
 from conformance.report.excerpts import excerpt, shorten
 from conformance.trace.write import dumps
 
@@ -81,7 +81,7 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(wording=wording, text=text, chart_of=lanes.chart)
+    environment.globals.update(counters=counters, wording=wording, text=text, chart_of=lanes.chart)
     environment.filters.update(
         excerpt=excerpt, shorten=shorten, toml=dumps, link=_link, thousands="{:,}".format
     )

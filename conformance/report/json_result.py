@@ -12,6 +12,7 @@ from conformance.findings.results import (
     Status,
     summed,
 )
+from conformance.report.counters import grouped
 from conformance.report.wording import combinations
 
 FORMAT = 1
@@ -26,6 +27,7 @@ def search_json(outcome: Outcome) -> str:
         "unjudged": list(map(_finding, outcome.unjudged)),
         "changed_and_never_run": outcome.result.changed_and_never_run,
         "combinations": combinations(outcome.result),
+        "situations": grouped(outcome.result),
         "seed": outcome.seed,
         "started": outcome.started,
         "workers": outcome.workers,
@@ -83,6 +85,7 @@ def _finding(finding: Finding) -> dict[str, object]:
         "known_as": finding.known_as,
         "message": finding.violation.message,
         "detail": finding.violation.detail,
+        "where": finding.where,
         "count": finding.count,
         "follows": finding.follows._asdict() if finding.follows else None,
         "confirmation": finding.confirmation,

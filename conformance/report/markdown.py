@@ -10,7 +10,7 @@ from itertools import count
 
 from conformance.findings.results import Finding, Outcome, Status
 from conformance.printable import one_line, printable
-from conformance.report import text, wording
+from conformance.report import counters, text, wording
 from conformance.report.excerpts import excerpt, shorten
 
 # GitHub rejects a summary of over 1 MiB. These budgets, in bytes, add up to less.
@@ -39,16 +39,17 @@ def summary(outcome: Outcome) -> str:
         **wording.lists(outcome),
         wording.QUIET: list(map(wording.quiet_line, outcome.quiet_entries)),
         wording.GONE: list(map(wording.gone_line, outcome.gone)),
-        wording.KNOWN: [f"{f.count:,} x {wording.known_line(f)}" for f in outcome.known],
+        wording.KNOWN: wording.known_lines(outcome),
         "Remarks": wording.remarks(result),
-        "Never reached": wording.never_reached(result),
+        "Never reached": counters.never_reached(result),
     }
     for title, lines in lists.items():
         if lines:
             items = (f"- {span(line)}" for line in lines)
             parts += [f"### {title}", "\n".join(_within(_LIST_BUDGET, items, len(lines)))]
     if result.reached:
-        reach = block(excerpt("\n".join(text.reach_lines(result)), _MOST_LINES, 100))
+        groups = ("\n".join([title, *lines]) for title, lines in text.reach_lines(result).items())
+        reach = block(excerpt("\n".join(groups), _MOST_LINES, 100))
         parts += ["<details><summary>What the search reached</summary>", reach, "</details>"]
     return "\n\n".join(parts) + "\n"
 

@@ -1,19 +1,21 @@
 """Findings and results as plain text, for the terminal and for pytest."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich.cells import cell_len
 
 from conformance.findings.results import Aftermath, Finding, Outcome, Replay, Result
 from conformance.findings.timeline import Row
 from conformance.printable import one_line, printable
-from conformance.report import wording
+from conformance.report import counters, wording
 from conformance.report.rows import burst_label, bursts
 
 _MOST_ROWS = 30
 _MOST_NAMES = 4
 _STACK_LINES = 14
+_SCREEN, _MOST_LISTED = 25, 3
+_REMARKS = _NOTE, _NOT_CHECKED = "Note", "Not checked"
 
 
 def _lines(lines: Iterable[str], between: str = "\n") -> str:
@@ -35,10 +37,14 @@ def headline(finding: Finding) -> str:
 
 def describe_finding(finding: Finding, result: Result, replay_flags: Sequence[str] | None) -> str:
     """`replay_flags` are appended to the replay command. With None, no command is shown."""
-    signature = finding.signature
+    signature, replay = finding.signature, []
+    if finding.path and replay_flags is not None:
+        replay = [f"Replay: {wording.replay_command(finding.path, replay_flags)}"]
     lines = [
         headline(finding),
         f"{engine_line(result)}{', async front' if finding.trace.front == 'async' else ''}",
+        *([f"Look at: {', '.join(finding.where)}"] if finding.where else []),
+        *replay,
         f"Signature: {wording.signature_line(signature)}",
         *wording.history(finding),
     ]
@@ -46,8 +52,6 @@ def describe_finding(finding: Finding, result: Result, replay_flags: Sequence[st
         lines += ["", *_timeline(finding.timeline, f"{signature.kind}")]
     if stack := finding.violation.detail.rstrip().splitlines()[-_STACK_LINES:]:
         lines += ["", *(f"    {line}" for line in stack)]
-    if finding.path and replay_flags is not None:
-        lines += ["", f"Replay: {wording.replay_command(finding.path, replay_flags)}"]
     return _lines(lines)
 
 
@@ -55,35 +59,78 @@ def run_line(outcome: Outcome) -> str:
     seed = "" if outcome.watched else f", seed {outcome.seed}"
     return (
         f"{engine_line(outcome.result)}{seed}: {wording.effort(outcome)}; "
-        f"{len(outcome.new)} new, {len(outcome.known)} known"
+        f"{len(outcome.new)} new, {len(wording.known_bugs(outcome))} known"
     )
 
 
-def describe_search(outcome: Outcome) -> str:
+def describe_search(outcome: Outcome, verbose: bool = False) -> str:
+    """The new findings in full, and then the rest: on one screen, unless it is `verbose`."""
     result, flags = outcome.result, outcome.replay_flags
     parts = [describe_finding(finding, result, flags) for finding in wording.worst_first(outcome)]
     lists = {
-        wording.KNOWN: [f"{f.count:>6}  {wording.known_line(f)}" for f in outcome.known],
+        **wording.lists(outcome),
         wording.QUIET: list(map(wording.quiet_line, outcome.quiet_entries)),
         wording.GONE: list(map(wording.gone_line, outcome.gone)),
-        "Reached": reach_lines(result),
-        **dict(reversed(wording.lists(outcome).items())),
     }
-    parts += [_lines([f"{title}:", *lines], "\n  ") for title, lines in lists.items() if lines]
-    closing = [
-        *wording.remarks(result),
-        wording.schedule(outcome),
-        run_line(outcome),
-        str(wording.verdict(outcome)),
-    ]
+    closing = [wording.schedule(outcome), run_line(outcome), str(wording.verdict(outcome))]
+    if verbose:
+        lists = {wording.KNOWN: wording.known_lines(outcome), **reach_lines(result), **lists}
+        parts += [_lines([f"{title}:", *lines], "\n  ") for title, lines in lists.items() if lines]
+        closing[:0] = wording.remarks(result)
+    else:
+        lists.pop(wording.REFUSED, None)
+        closing[:0] = _on_one_screen(outcome, lists, _SCREEN - len(closing))
     if outcome.problem:
         first, *rest = outcome.problem.split("\n")
         closing += [f"Problem: {first}", *(f"  | {line}" for line in rest)]
     return "\n\n".join([*parts, _lines(closing)])
 
 
-def reach_lines(result: Result) -> list[str]:
-    return [f"{times or 'never':>6}  {what}" for what, times in wording.shown_reach(result)]
+def _on_one_screen(outcome: Outcome, lists: Mapping[str, list[str]], room: int) -> list[str]:
+    result, by_reason = outcome.result, dict[str, list[str]]()
+    for name, why in result.skipped.items():
+        by_reason.setdefault(why, []).append(name)
+    sections = {
+        **lists,
+        _NOTE: result.notes,
+        _NOT_CHECKED: [f"{', '.join(names)}, as {why}" for why, names in by_reason.items()],
+    }
+    lines = wording.together(result)
+    if never := counters.never_reached(result):
+        lines.append(f"Never reached: {_some_of(never)}")
+    if known := list(wording.known_bugs(outcome)):
+        lines.append(f"Met {wording.counted(len(known), 'known bug')}: {_some_of(known)}")
+    lines.append("--verbose lists these in full, and counts all that was reached")
+    sections = {title: items for title, items in sections.items() if items}
+    # The longest sections give way first, down to one line each.
+    for most in range(room, 0, -1):
+        shown = [line for section in sections.items() for line in _section(*section, most)]
+        if len(shown) + len(lines) <= room:
+            break
+    return shown + lines
+
+
+def _section(title: str, items: list[str], most: int) -> list[str]:
+    if len(items) == 1 or (title in _REMARKS and len(items) <= most):
+        return [f"{title}: {item}" for item in items]
+    if len(items) < most:
+        return [f"{title}:", *(f"  {item}" for item in items)]
+    if most <= 2:
+        return [f"{title}: {items[0]} (and {len(items) - 1:,} more)"]
+    shown = [*items[: most - 2], f"and {len(items) - most + 2:,} more"]
+    return [f"{title}:", *(f"  {item}" for item in shown)]
+
+
+def _some_of(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_LISTED
+    return "; ".join(names[:_MOST_LISTED]) + f"; and {more:,} more" * (more > 0)
+
+
+def reach_lines(result: Result) -> dict[str, list[str]]:
+    return {
+        title: [f"{times or 'never':>6}  {what}" for what, times in counts.items()]
+        for title, counts in counters.grouped(result).items()
+    }
 
 
 def describe_replay(replay: Replay) -> str:

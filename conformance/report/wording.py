@@ -5,21 +5,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from conformance.bugs.records import bugs
 from conformance.check.violations import Signature
 from conformance.findings.impact import Impact
 from conformance.findings.results import (
     CORE_SITUATIONS,
-    STARTED_WITH,
     Finding,
     KnownEntry,
     Outcome,
     Result,
     Status,
 )
-from conformance.trace.fixtures import fixture_paths, shipped_fixtures
+from conformance.trace.fixtures import shipped_fixtures
 
 NEW = "New findings"
-KNOWN = "Known findings, and how often each was seen"
+KNOWN = "Known bugs, and how often each was seen"
 QUIET = "Entries of your known-findings file that did not fire"
 GONE = "Earlier runs' findings that did not show again"
 PRE_EXISTING = "Pre-existing findings, which the baseline has too"
@@ -125,12 +125,6 @@ def _with_trace(finding: Finding, line: str) -> str:
     return f"{line} ({finding.path})" if finding.path else line
 
 
-def shown_reach(result: Result) -> list[tuple[str, int]]:
-    """The situation counts to show. A feature is listed only if no engine started with it."""
-    counts = sorted(result.reached.items())
-    return [(what, n) for what, n in counts if not (n and what.startswith(STARTED_WITH))]
-
-
 def worst_first(outcome: Outcome) -> list[Finding]:
     """The new findings: failures first, then by impact, then those not seen before."""
     return sorted(
@@ -185,12 +179,23 @@ def history(finding: Finding) -> list[str]:
     return sentences
 
 
-def known_line(finding: Finding) -> str:
-    """A fixture's name describes its bug. A user's reason may not, so it gets the signature."""
-    if finding.known_as in fixture_paths():
-        checked = f" ({finding.checked:,} checked)" if finding.checked else ""
-        return f"{finding.known_as}{checked}"
-    return f"{signature_line(finding.signature)} (yours: {finding.known_as})"
+def known_bugs(outcome: Outcome) -> dict[str, list[Finding]]:
+    """One bug may show under several signatures. A user's reason gets its signature too."""
+    bug_of = {fixture: bug.name for bug in bugs().values() for fixture in bug.fixes}
+    found: dict[str, list[Finding]] = {}
+    for finding in outcome.known:
+        theirs = f"{signature_line(finding.signature)} (yours: {finding.known_as})"
+        found.setdefault(bug_of.get(finding.known_as or "", theirs), []).append(finding)
+    return found
+
+
+def known_lines(outcome: Outcome) -> list[str]:
+    lines = []
+    for name, findings in known_bugs(outcome).items():
+        checked = sum(finding.checked for finding in findings)
+        times = sum(finding.count for finding in findings)
+        lines.append(f"{times:,} x {name}" + f" ({checked:,} checked)" * bool(checked))
+    return lines
 
 
 def quiet_line(entry: KnownEntry) -> str:
@@ -205,9 +210,12 @@ def gone_line(finding: Finding) -> str:
 
 def remarks(result: Result) -> list[str]:
     skips = [f"Not checked: {name}, as {why}" for name, why in result.skipped.items()]
+    return [*together(result), *(f"Note: {note}" for note in result.notes), *skips]
+
+
+def together(result: Result) -> list[str]:
     shares = [f"{met:,} of {of:,} {name}" for name, (met, of) in result.combinations.items()]
-    together = [f"Features at work in one example: {' and '.join(shares)}"] * bool(shares)
-    return [*together, *(f"Note: {note}" for note in result.notes), *skips]
+    return [f"Features at work in one example: {' and '.join(shares)}"] * bool(shares)
 
 
 def effort(outcome: Outcome) -> str:
@@ -224,10 +232,6 @@ def schedule(outcome: Outcome) -> str:
     shards = f"with {counted(outcome.workers, 'shard')}"
     how = f"and watched {counted(outcome.watched.engines, 'engine')}" if outcome.watched else shards
     return f"Started {outcome.started}, {how}{spent}{strict}"
-
-
-def never_reached(result: Result) -> list[str]:
-    return sorted(situation for situation, times in result.reached.items() if not times)
 
 
 def replay_flags(

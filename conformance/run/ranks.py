@@ -42,7 +42,7 @@ from conformance.trace.ops import (
 )
 from conformance.trace.surface import CALLS
 
-_PATIENCE = 400  # steps
+_STEPS_IN_A_PAUSE = 400
 
 
 class RanksRun(Run):
@@ -171,7 +171,9 @@ class RanksRun(Run):
         ranks = self.ranks
         is_stuck = ranks.is_deadlocked or any(map(progress.is_stuck, self._ledgers()))
         # What a pause waits for may itself be stuck, and no step of a paused rank is counted.
-        is_stuck |= ranks.is_overdue and (not ranks.has_work or max(ranks.calm_steps) > _PATIENCE)
+        # With no pause, `progress` must have had the time to speak first.
+        patience = _STEPS_IN_A_PAUSE if ranks.pause else 2 * self.ledger.transfers.patience
+        is_stuck |= ranks.is_overdue and (not ranks.has_work or max(ranks.calm_steps) > patience)
         return not (self.stopped or is_stuck or (ranks.seen.is_calling and ranks.is_at_rest))
 
     def _ledgers(self) -> tuple[Ledger, ...]:

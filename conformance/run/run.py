@@ -183,7 +183,7 @@ class Run:
         self.moments: list[Moment] | None = [] if is_shown else None
         self._engine, self._log = engine, log
         self._go_on, self._rows, self._own_checks = go_on, rows, own_checks
-        self._apply = apply or engine.apply
+        self.apply_to_engine = apply or engine.apply
         self._latest_add: dict[str, Add] = {}  # of each client that may yet call the engine
         self._adapters: dict[Call, LoadAdapter] = {}  # what each call's adapter ID stood for
         self.census_when_empty = self.census()
@@ -210,8 +210,11 @@ class Run:
     def play(self, ops: Iterable[Op], until: Signature | None = None) -> None:
         for op in ops:
             self.apply(op)
-            if until in self._reported.signatures:
+            if self.has_shown(until):
                 return
+
+    def has_shown(self, signature: Signature | None) -> bool:
+        return signature in self._reported.signatures
 
     def play_alone(self, lone_run: LoneRun) -> Output | None:
         """Its last output, unless the run fails."""
@@ -547,7 +550,7 @@ class Run:
         self._observe(op, tokens)
 
     def _observe(self, op: Op, tokens: Tokens) -> None:
-        seen = self._apply(op, tokens)
+        seen = self.apply_to_engine(op, tokens)
         if type(op) is Add:
             self._latest_add = {name: self._latest_add[name] for name in self.ledger.clients}
             self._latest_add[op.id] = op

@@ -1,24 +1,17 @@
 """vLLM's source, as far as the search follows it: its functions' lines, and what has changed."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
-from difflib import SequenceMatcher
-from filecmp import cmp
+from collections.abc import Collection, Mapping
 from functools import cache
 from inspect import CO_NEWLOCALS
 from pathlib import Path
 from typing import NamedTuple
 
 from conformance.findings.results import Coverage
+from conformance.patching.hunks import hunks, lines_of
 from conformance.patching.sources import nested_code
 from conformance.run.line_tracer import WATCHED, Line
 
-# Where a request's state is handled. Models and kernels are most of vLLM, and are not.
-_FOLDERS = (
-    *("v1", "config", "lora", "multimodal", "distributed/kv_transfer"),
-    *("entrypoints", "renderers", "parser"),
-)
-_COMPARED = ("*.py", "distributed/kv_*.py", *(f"{folder}/**/*.py" for folder in _FOLDERS))
 # The condition that a changed line runs under is mostly among so many before it.
 _LINES_BEFORE = 5
 
@@ -30,28 +23,13 @@ class Changes(NamedTuple):
 
 def changes(root: str, base: str) -> Changes:
     changed, words = dict[str, set[int]](), set[str]()
-    for path in _files(Path(root)):
-        old = Path(base, file := str(path.relative_to(root)))
-        if old.exists() and cmp(path, old, shallow=False):
-            continue
-        before, now = (
-            old.read_bytes().splitlines() if old.exists() else [],
-            path.read_bytes().splitlines(),
-        )
-        lines = set[int]()
-        for how, was, was_end, at, end in SequenceMatcher(None, before, now).get_opcodes():
-            if how != "equal":
-                lines.update(range(at + 1, max(end, at + 1) + 1))
-                near = b" ".join(now[max(0, at - _LINES_BEFORE) : end] + before[was:was_end])
-                words.update(re.findall(r"\w+", near.decode(errors="replace")))
-        if lines := lines & set().union(*_functions(path).values()):
-            changed[file] = lines
+    for hunk in hunks(root, base):
+        path = Path(root, hunk.file)
+        near = *lines_of(path)[max(0, hunk.start - _LINES_BEFORE) : hunk.end], *hunk.was
+        words.update(re.findall(r"\w+", " ".join(near)))
+        if lines := set().union(*_functions(path).values()).intersection(hunk.lines):
+            changed.setdefault(hunk.file, set()).update(lines)
     return Changes(changed, frozenset(words))
-
-
-def _files(root: Path) -> Iterator[Path]:
-    for pattern in _COMPARED:
-        yield from sorted(root.glob(pattern))
 
 
 def coverage_of(

@@ -89,8 +89,8 @@ def engine(
     # A fixture runs on its own preset.
     model = options.model if "shard" in request.fixturenames or request.cls else None
     is_large = not is_small(choose_model(build, model)[0], build)
-    if build.backend == "gpu" and is_large and "PYTEST_XDIST_WORKER" in os.environ:
-        with device_turn(loaded_engine):
+    if build.backend == "gpu" and "PYTEST_XDIST_WORKER" in os.environ:
+        with device_turn(loaded_engine, is_large):
             yield loaded_engine
     else:
         yield loaded_engine

@@ -24,6 +24,7 @@ def test_search(
     known: Known,
     baseline: Baseline | None,
     shard: int,
+    request: pytest.FixtureRequest,
     record_property: Callable[[str, object], None],
 ) -> None:
     seed = secrets.randbits(32) if options.seed is None else options.seed + shard
@@ -52,7 +53,7 @@ def test_search(
         saver.remove_longer()
     confirm(result, engine.target)
 
-    report = text.describe_search(outcome)
+    report = text.describe_search(outcome, verbose=request.config.get_verbosity() > 0)
     for situation, times in result.reached.items():
         record_property(situation, times)
     is_excused = outcome.status is Status.INCONCLUSIVE and not options.strict

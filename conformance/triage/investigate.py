@@ -13,6 +13,7 @@ from conformance.triage.evidence import Ruling
 from conformance.triage.needs import still_shows
 from conformance.triage.reduce import Losses, reduce, to_deployment
 from conformance.triage.shrink import NOT_AGAIN, Condition
+from conformance.triage.where import locate
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class Investigator:
                 finding.is_ours, finding.status = True, None
             elif before.status == "pre-existing":
                 vars(finding).update(vars(before))
+        if finding.is_new and self.shrink_seconds:
+            self.report("finding the lines at fault")
+            locate(self.engine, finding, self.baseline)
         return losses
 
     def _place(self, baseline: Baseline, finding: Finding) -> None:

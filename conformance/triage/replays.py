@@ -11,6 +11,7 @@ from conformance.triage.evidence import Judge, needs_of_fixture
 from conformance.triage.impact import impact_of_fixture, weigh
 from conformance.triage.known import Known
 from conformance.triage.needs import needs_of, still_shows
+from conformance.triage.where import locate
 
 _NEEDS_SECONDS, _WEIGHING_SECONDS = 10.0, 5.0
 
@@ -52,6 +53,13 @@ def weigh_new(engine: SupervisedEngine, done: Replay) -> None:
             weigh(engine, finding, _WEIGHING_SECONDS)
 
 
+def locate_all(engine: SupervisedEngine, done: Replay, baseline: Baseline | None) -> None:
+    for finding in done.result.findings:
+        if not finding.follows:
+            locate(engine, finding, baseline)
+    _copy_to_followers(done.result)
+
+
 def compare(baseline: Baseline, done: Replay, name: str) -> None:
     result = done.result
     result.baseline = baseline.version
@@ -83,3 +91,4 @@ def _copy_to_followers(result: Result) -> None:
     for finding in result.findings:
         if root := roots.get(finding.follows) if finding.follows else None:
             finding.known_as, finding.status = root.known_as, root.status
+            finding.where = root.where

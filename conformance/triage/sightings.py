@@ -32,6 +32,7 @@ from conformance.triage.known import Known
 from conformance.triage.needs import still_shows, without_setting
 from conformance.triage.shrink import NOT_AGAIN
 from conformance.triage.unjudged import Case, Unjudged
+from conformance.triage.where import of_fixture
 
 # Judging may take this share of the work that the search's transitions took. A short search gets
 # a greater one, up to so many seconds, or it would judge too few.
@@ -254,6 +255,7 @@ class SightingTriage:
         if finding.known_as or finding.is_unjudged:
             _explain(finding, sighting, trace, ruling)
             finding.status = "pre-existing" if is_there else finding.status
+            finding.where = of_fixture(engine.build.root, finding.known_as)
         return None
 
     def _cheapest(self, signature: Signature, trace: Trace) -> tuple[SupervisedEngine, Trace]:

@@ -12,6 +12,7 @@ from conformance.triage import replays
 from conformance.triage.known import Known, known_for
 from conformance.triage.reduce import reduce
 from conformance.triage.shrink import NOT_AGAIN
+from conformance.triage.where import locate
 from conformance.watch import WORKER
 from conformance.watching.reports import Case
 
@@ -75,6 +76,7 @@ class Judge:
             finding.impact, finding.needs = impact, needs
         if finding.confirmation == NOT_AGAIN:
             finding.confirmation = "replays only after another error, and so was not shrunk"
+        locate(engine, finding)
 
 
 def _same_as(case: Case, found: list[Finding]) -> Finding | None:

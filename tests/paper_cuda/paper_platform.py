@@ -1,4 +1,7 @@
-"""vLLM's CUDA platform, told only what it cannot ask a driver. It chooses backends itself."""
+"""vLLM's CUDA platform, told only what it cannot ask an H100's driver.
+
+It chooses backends itself.
+"""
 
 import os
 from importlib import import_module
@@ -39,7 +42,7 @@ class PaperCuda(NonNvmlCudaPlatform):
 
     @classmethod
     def get_device_capability(cls, device_id=0):
-        return DeviceCapability(8, 0)
+        return DeviceCapability(9, 0)
 
     @classmethod
     def get_device_name(cls, device_id=0):

@@ -23,6 +23,7 @@ def install_paper(backend, generation):
     # These need a driver to load.
     provide_module("vllm._C_stable_libtorch")
     provide_module("vllm.vllm_flash_attn._vllm_fa2_C")
+    provide_module("vllm.vllm_flash_attn._vllm_fa3_C")
     hide_module("vllm.cumem_allocator")
     import torch
 

@@ -8,16 +8,23 @@ from typing import Any
 
 from conformance.backends.patching import replace
 
+_quantized: set[str] = set()
+
+
+def was_quantized(model: str) -> bool:
+    return model in _quantized
+
 
 def install() -> None:
     module = import_module("vllm.config.model")
     read = module.get_config
 
-    def get_config(*args: Any, **kwargs: Any) -> Any:
-        config = read(*args, **kwargs)
+    def get_config(model: object, *args: Any, **kwargs: Any) -> Any:
+        config = read(model, *args, **kwargs)
         for part in (config, config.get_text_config()):
             for name in ("quantization_config", "compression_config"):
-                vars(part).pop(name, None)
+                if vars(part).pop(name, None):
+                    _quantized.add(str(model))
         return config
 
     replace(module, get_config=get_config)

@@ -15,11 +15,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from vllm.config.speculative import SpeculativeMethod
 from vllm.reasoning import ReasoningParserManager
 
+from conformance.backends.sim import unquantized
 from conformance.drive.served import (
     AMOUNTS,
     EVENTS,
@@ -114,6 +115,7 @@ def engine_settings(line: ServeLine) -> Served:
         transfer = config.kv_transfer_config
         connectors = tuple(serve_connectors.connectors_in(transfer)) if transfer else ()
         notes = list(_notes(line, parsed, settings))
+        notes += _set_aside(model, config.model_config, settings)
         if _LONGER in environment:
             notes += _cut_to_the_models_length(model, taken, settings)
     if drafter.get("model") == model:
@@ -131,7 +133,28 @@ def engine_settings(line: ServeLine) -> Served:
         unread=tuple(sorted(unread)),
         left_out=tuple(sorted(given.keys() - {*_KEPT, *_GATHERED})),
         notes=tuple(notes),
+        sees_images=_sees_images(config.model_config),
+        latent_attention=_latent_attention(config.model_config),
     )
+
+
+def _sees_images(model: Any) -> bool:
+    media = model.multimodal_config
+    return bool(media and not model.is_encoder_decoder and media.get_limit_per_prompt("image"))
+
+
+def _latent_attention(model: Any) -> Literal["dense", "sparse"] | None:
+    is_sparse = "index_topk" in model.hf_text_config.to_dict()
+    return ("sparse" if is_sparse else "dense") if model.use_mla else None
+
+
+def _set_aside(name: str, model: Any, settings: Settings) -> Iterator[str]:
+    """What the caches do not depend on, and a config alone cannot give."""
+    if unquantized.was_quantized(model.model):
+        yield "its quantization is set aside, as no cache depends on how weights are stored"
+    if name not in PRESETS and model.multimodal_config and not model.is_encoder_decoder:
+        settings["language_model_only"] = True
+        yield "its caches are read from its language model alone, as its encoder takes a tokenizer"
 
 
 @contextmanager

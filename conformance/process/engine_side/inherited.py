@@ -41,5 +41,5 @@ def catch_up() -> None:
 
 
 def _edit_from(fields: list[Any]) -> Edit:
-    function, old, new, otherwise = fields
-    return Edit(function, old, new, otherwise and _edit_from(otherwise))
+    function, old, new, otherwise, is_literal = fields
+    return Edit(function, old, new, otherwise and _edit_from(otherwise), is_literal)

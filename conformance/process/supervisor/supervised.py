@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -81,6 +81,7 @@ class SupervisedEngine:
         self.startup_seconds = 0.0
         self.effort = Effort()
         self.found_devices = Devices(0)
+        self.around_start: Callable[[Setup], AbstractContextManager[object]] = nullcontext
         self._pulse = pulse
         self._child: Child | None = None
         self._setup: Setup | None = None
@@ -176,7 +177,8 @@ class SupervisedEngine:
         self.effort.count_start(self.setup, self.build)
         self._server_starts += _ENGINES_PER_SERVER if is_alone else 1
         options = ADDED.worker_probe, self._copies_at_once, self.target.is_shown
-        self._profile = self._call("start", self.setup, *options)
+        with self.around_start(self.setup):
+            self._profile = self._call("start", self.setup, *options)
 
     def rehearsal(self) -> "SupervisedEngine | None":
         """Beside a device, the same vLLM on `sim`, if it loads there. It spares the device."""
