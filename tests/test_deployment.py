@@ -81,7 +81,7 @@ def test_an_answer_names_the_first_release_without_the_bug():
 
 @pytest.mark.vllm
 def test_with_no_engine_every_bug_is_unknown(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "llama", "architectures": ["Unheard"]}')
+    (tmp_path / "config.json").write_text('{"model_type": "Unheard"}')
     status, result = command_json("affects", "--vllm", NEWEST, "--config", f"vllm serve {tmp_path}")
     assert (status, len(result["bugs"])) == (3, len(open_bugs(NEWEST)))
     assert all(

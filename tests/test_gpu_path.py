@@ -12,7 +12,7 @@ import pytest
 
 from conformance.backends import on_device
 from conformance.drive.setup import Setup
-from conformance.drive.topology import is_paired
+from conformance.drive.topology import is_paired, takes_sim
 from conformance.errors import SettingsRefused, Unsupported
 from conformance.observation.profile import Feature
 from conformance.process.supervisor.supervised import SupervisedEngine, Target, device_report
@@ -48,6 +48,7 @@ def _one_for_each(part_of):
     return {part_of(trace): name for name, trace in OPEN.items()}.values()
 
 
+ON_A_DEVICE = [name for name, trace in OPEN.items() if not takes_sim(trace.model, trace.engine)]
 SAMPLE = {
     *_one_for_each(lambda trace: trace.model),
     *_one_for_each(lambda trace: trace.engine.get("kv_transfer_config", {}).get("kv_connector")),
@@ -103,7 +104,7 @@ def test_cuda_refuses_small_attention_blocks(newest):
         newest.start(Setup("nemotron-h", "sync", {"block_size": 4}))
 
 
-@pytest.mark.parametrize("name", [n if n in SAMPLE else nightly(n) for n in OPEN])
+@pytest.mark.parametrize("name", [n if n in SAMPLE else nightly(n) for n in ON_A_DEVICE])
 @pytest.mark.vllm
 def test_cuda_accepts_an_open_bugs_fixture(newest, name):
     trace = OPEN[name]

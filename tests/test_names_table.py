@@ -34,7 +34,7 @@ SchedulerSide WorkerSide block end forget run
 calls exception_handlers generation id kill needs_http openapi parse_args path reads routes run_sync
 samples save state to_thread
 Context EVENTS POLLIN XPUB bind close poll recv send shadow socket underlying empty
-max_source_positions num_mel_bins
+doing max_source_positions num_mel_bins
 """
 # vLLM's documented interface for building an input. It cannot be lost without an error.
 PUBLIC = """

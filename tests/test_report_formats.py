@@ -168,8 +168,9 @@ def test_the_page_links_only_to_itself_and_its_folder():
 
 def test_a_situation_never_reached_comes_before_the_others():
     outcome = outcome_of(reached={"idle step": 1200, "preemption": 0})
-    assert re.search(r"preemption\s*never\s*idle step\s*1,200", Page(html.page(outcome)).text)
-    assert re.search(r"Never reached\s*preemption\s*What", summary_page(outcome).text)
+    in_order = r"Scheduling\s*preemptions\s*never\s*steps with nothing to run\s*1,200"
+    assert re.search(in_order, Page(html.page(outcome)).text)
+    assert re.search(r"Never reached\s*preemptions\s*What", summary_page(outcome).text)
 
 
 def test_junit_tells_failures_skips_errors_and_passes_apart():

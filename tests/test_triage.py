@@ -304,3 +304,11 @@ def test_a_trace_with_both_of_two_needs_that_each_suffice_is_known(engine_for):
     with engine.throwaway():
         ruling = Judge(engine, KNOWN).rule(finding.signature, trace)
     assert ruling.known_as.startswith("unsplit-image-outgrows")
+
+
+def test_a_known_exception_is_known_after_a_hang_up_too(engine_for):
+    engine, trace = engine_for(VERSION, "sim"), read_trace(CASES / "error-after-a-hang-up.toml")
+    done = replay(engine, trace)
+    judge(engine, done, KNOWN, done.result.findings)
+    assert done.reproduces
+    assert [each.known_as for each in done.result.findings] == ["tool-output-in-parts-is-a-500"]

@@ -1,6 +1,6 @@
 """Build, list and remove the cached environments, with uv."""
 
-import ctypes.util
+import ctypes
 import os
 import platform
 import re
@@ -114,7 +114,9 @@ def install(release: Release, say: Callable[[str], None], downloads: Path | None
 
 
 def has_gpu_driver() -> bool:
-    return bool(ctypes.util.find_library("cuda"))
+    with suppress(OSError):
+        return bool(ctypes.CDLL("libcuda.so.1"))
+    return False
 
 
 def _goes_light(release: Release) -> bool:

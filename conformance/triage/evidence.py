@@ -55,6 +55,9 @@ def _fault_in(signature: Signature) -> tuple[str, ...]:
         return (invariant,)
     if kind in ("kept", "grows"):
         return "a leak", cause
+    if kind == "server-error":
+        # The same exception may come before the response, in it, or after its client has left.
+        return invariant, kind, cause.rpartition(", ")[2]
     is_placed = invariant == "no-crash" or (invariant == "response-contract" and cause[:1] == "/")
     return invariant, kind, cause.partition(": ")[2] if is_placed else cause
 

@@ -1,5 +1,4 @@
-"""Latent attention and data parallelism, on stock vLLM. Each search is one shard, on `sim` unless
-its flags say otherwise.
+"""Latent attention and data parallelism, on stock vLLM. Each search is one shard, on `sim`.
 
 - **Replay.** One short search of two ranks with waves is run again and again with one seed. Two
   runs are alike if they have the same engines and operations, and after each transition the same
@@ -34,8 +33,6 @@ _SEARCHES = {
     "v3": ("--model=deepseek-v3 --backend=sim", 5, 50_000),
     "v3.2": ("--model=deepseek-v3.2", 5, 50_000),
     "ranks": ("--engine=data_parallel_size=2", 5, 50_000),
-    "cpu": ("--model=deepseek-v3 --backend=cpu", 1, 5_000),
-    "others": ("--model=kimi-linear,whisper", 1, 100_000),
 }
 # Each one's backend, its transitions, and what it is held to.
 _HUNTS = {

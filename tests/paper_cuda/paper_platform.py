@@ -73,6 +73,11 @@ def install():
     # NumPy, in which the sampler's kernels run, has no bfloat16. They widen the logits anyway.
     rounded = LogitsProcessor.forward
     LogitsProcessor.forward = lambda *args, **kwargs: rounded(*args, **kwargs).float()
+    # On an H100 the experts' router would take a kernel that CUTLASS compiles.
+    gate = import_module("vllm.model_executor.layers.fused_moe.router.gate_linear").GateLinear
+    gate._register_sm90_bf16x3_warmup = lambda self: vars(self).update(
+        allow_bf16x3_router_gemm=False
+    )
     torch._C._cuda_clearCublasWorkspaces = lambda: None
     # CUDA's runtime for offloading needs a driver, and the stand-in's takes its place.
     if find_spec(runtimes := "vllm.v1.kv_offload.cpu.platforms"):
