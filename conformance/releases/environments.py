@@ -29,10 +29,11 @@ _READY = "ready"
 _PYTHON_FOR_V0, _PYTHON_FOR_V1 = "3.11", ">=3.11,<3.14"
 # Old releases depend on pyairports, a name that a third party now holds. We never need it.
 _NEVER = ("pyairports",)
-# Kernels and loaders that `sim` and `cpu` never import. torch needs its own CUDA libraries.
+# Kernels and loaders that `sim` and `cpu` never import. torch needs its own CUDA libraries, and
+# some models, such as Kimi Linear, import CUTLASS and the kernels made with it as they are built.
 _FOR_A_GPU = (
-    *("flashinfer-python", "flashinfer-cubin", "nvidia-cutlass-dsl", "nvidia-cudnn-frontend"),
-    *("tilelang", "quack-kernels", "tokenspeed-mla", "humming-kernels"),
+    *("flashinfer-python", "flashinfer-cubin", "nvidia-cudnn-frontend"),
+    *("tilelang", "tokenspeed-mla", "humming-kernels"),
     *("fastsafetensors", "instanttensor", "pynvvideocodec"),
 )
 _LIGHT = "without-gpu-packages"  # marks an environment that lacks them
