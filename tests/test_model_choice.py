@@ -3,12 +3,13 @@ from math import inf
 
 import pytest
 
-from conformance.drive.setup import Build
+from conformance.drive.setup import Build, Setup
 from conformance.errors import BadInput, SettingsRefused
 from conformance.releases import catalog, choice
 from conformance.run.model_choice import choose_model, choose_models
 from conformance.search.plan import Plan
 from conformance.search.search import Search
+from conformance.search.settings import first_settings
 from conformance.trace import values
 from tests.harness import BEFORE_NEWEST, IN_PROCESS, NEWEST, known_on
 
@@ -30,6 +31,13 @@ def test_all_is_every_preset_that_the_build_has(given, models):
 def test_a_preset_that_the_build_lacks_is_refused_with_those_that_it_has():
     with pytest.raises(BadInput, match="has no gemma3; its presets are: mamba2, llama"):
         choose_model(BUILD, "gemma3")
+
+
+def test_every_preset_starts_on_the_packages_that_are_installed(engine_for):
+    engine = engine_for(NEWEST, "sim")
+    for preset in engine.build.presets:
+        engine.start(Setup(preset, "sync", first_settings(engine.build)))
+        assert engine.profile.max_model_len
 
 
 def test_only_all_leaves_out_a_preset_that_refuses_a_pinned_setting(engine_for):

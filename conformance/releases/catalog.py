@@ -45,7 +45,7 @@ def _v1_release(version: str) -> Release:
     presets = tuple(each for each in PRESETS if each not in lacks)
     if in_range(version, ["<0.34"]):
         return Release(version, None, presets, False, is_sim_only=True)
-    return Release(version, None, presets, False, disk_gb=9.5, gpu_packages_gb=2.0)
+    return Release(version, None, presets, False, disk_gb=9.5, gpu_packages_gb=1.5)
 
 
 SUPPORTED = (
