@@ -272,6 +272,13 @@ def test_a_known_stall_is_known_in_other_company(engine_for):
         assert found.evidence.startswith("Its signature is not that bug's")
 
 
+def test_of_two_bugs_with_one_signature_it_is_the_one_whose_fix_is_enough(engine_for):
+    engine, name = engine_for(VERSION, "sim"), "derendered-text-keeps-special-token"
+    done = replay(engine, shipped_fixtures()[name])
+    judge(engine, done, KNOWN, done.result.findings)
+    assert [each.known_as for each in done.result.findings] == [name]
+
+
 @pytest.mark.parametrize(
     ("case", "bug"),
     [
@@ -306,9 +313,16 @@ def test_a_trace_with_both_of_two_needs_that_each_suffice_is_known(engine_for):
     assert ruling.known_as.startswith("unsplit-image-outgrows")
 
 
-def test_a_known_exception_is_known_after_a_hang_up_too(engine_for):
-    engine, trace = engine_for(VERSION, "sim"), read_trace(CASES / "error-after-a-hang-up.toml")
+@pytest.mark.parametrize(
+    ("case", "bug"),
+    [
+        ("error-after-a-hang-up", "tool-output-in-parts-is-a-500"),
+        ("pause-waits-for-a-deadlock", "loaded-requests-deadlock-by-priority"),
+    ],
+)
+def test_a_known_bug_is_known_in_other_circumstances(engine_for, case, bug):
+    engine, trace = engine_for(VERSION, "sim"), read_trace(CASES / f"{case}.toml")
     done = replay(engine, trace)
     judge(engine, done, KNOWN, done.result.findings)
     assert done.reproduces
-    assert [each.known_as for each in done.result.findings] == ["tool-output-in-parts-is-a-500"]
+    assert [each.known_as for each in done.result.findings] == [bug]

@@ -194,6 +194,7 @@ def _deliver(ledger: Ledger, name: str) -> None:
 
 def _sampled(ledger: Ledger, event: Sampled) -> None:
     ledger.last.is_answered = True
+    ledger.last.samplings += 1
     if ledger.accounts:
         accounting_events.sampled(ledger, event)
     for name, tokens in event.tokens.items():

@@ -80,6 +80,7 @@ class Transition:
     is_excused = False  # from making progress
     decided = False
     is_answered = False  # the scheduler has had an output since it last decided
+    samplings = 0  # outputs that the scheduler has had; a rank takes several for a deferred step
     executed = False  # the worker received a batch, which may be empty
     ran = False  # the model
     advanced = False

@@ -109,6 +109,7 @@ def resolve(engine: SupervisedEngine, line: ServeLine) -> Deployment:
     engine.start(Setup(preset, "sync", features | {"block_size": BLOCK, "max_model_len": 64}))
     features.setdefault("async_scheduling", engine.profile.schedules_ahead)
     has = {*served.traits, *layers_of(profile), *_connector_traits(served)}
+    has.update([f"{served.latent_attention} latent attention"] * bool(served.latent_attention))
     has.update(trait for each in (*small, {}) for trait in traits(Trace((), features | each)))
     return Deployment(
         served.model,

@@ -16,6 +16,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from conformance.bugs import records
+from conformance.check.invariants.rank_agreement import PAUSE_UNANSWERED
 from conformance.check.violations import Signature
 from conformance.patching.edits import Edit
 from conformance.process.supervisor.supervised import SupervisedEngine
@@ -26,6 +27,7 @@ from conformance.triage.known import Known
 from conformance.triage.needs import lacking, still_shows, traits
 
 _IS_GONE = "that fixture passes on this build"
+_FITS = "It has what that bug needs, and passes with its fix."
 _IN_OTHER_COMPANY = (
     "Its signature is not that bug's, but it has what that bug needs, and passes with its fix."
 )
@@ -51,8 +53,9 @@ def edits_of(fixtures: tuple[str, ...]) -> tuple[Edit, ...]:
 def _fault_in(signature: Signature) -> tuple[str, ...]:
     """What is left of it without the circumstances."""
     invariant, kind, cause = signature
-    if invariant == "progress":
-        return (invariant,)
+    # A pause that lets requests finish waits for one that has stalled.
+    if invariant == "progress" or cause == PAUSE_UNANSWERED:
+        return ("progress",)
     if kind in ("kept", "grows"):
         return "a leak", cause
     if kind == "server-error":
@@ -127,17 +130,25 @@ class Judge:
         untried: tuple[str, ...] = ()
         has = traits(trace)
         reasons = {n: f"has no {', '.join(lacking(has, needs_of_fixture(n)))}" for n in names}
-        witness = trace
+        witness, with_others = trace, None
         for name in self.fitting(signature, trace):
             if obstacle := self._obstacle(name, trace):
                 reasons[name] = obstacle
                 untried += (name,) * (obstacle != _IS_GONE)
-            elif fixes := self._outlived(name, signature, trace):
+                continue
+            self._engine.fix(records.fixes()[name].edits)
+            is_enough = not self._shows(trace, signature)
+            if not is_enough and (fixes := self._outlived(name, signature, trace)):
                 reasons[name], outlived = "still fails with that bug's fix", fixes
             elif tries_needs and (spare := self._spare_need(name, signature, trace)):
                 reasons[name], witness = f"shows without {spare}", traits(trace)[spare]
+            elif is_enough:
+                return Ruling(name, trace, _FITS)
             else:
-                return Ruling(name, trace, "It has what that bug needs, and passes with its fix.")
+                # Another's fix may be enough alone.
+                with_others = with_others or Ruling(name, trace, _FITS)
+        if with_others:
+            return with_others
         evidence = " ".join(
             f"It has the signature of {n}, but {why}." for n, why in reasons.items()
         )
@@ -148,10 +159,7 @@ class Judge:
         return still_shows(self._engine, trace, signature, as_first=True)
 
     def _outlived(self, name: str, signature: Signature, trace: Trace) -> tuple[str, ...]:
-        """The fixes that it shows under: none, or this one and those of the bugs that are akin."""
-        self._engine.fix(records.fixes()[name].edits)
-        if not self._shows(trace, signature):
-            return ()
+        """This fix, which it shows under, and those that are akin; none if together they cure it."""
         akin = [
             other
             for each in self._known.candidates

@@ -18,6 +18,8 @@ from conformance.check.violations import Signature, Violation
 from conformance.observation.calls import DeliverMessages, Pause, ResetPrefixCache
 from conformance.observation.ranks import IDLE
 
+PAUSE_UNANSWERED = "a pause is never answered"
+
 
 def check(ranks: Ranks) -> Iterator[Violation]:
     for name, rank in ranks.strays:
@@ -39,8 +41,8 @@ def _of_waves(ranks: Ranks) -> Iterator[Violation]:
         cause = f"ranks are {' and '.join(sorted(set(places)))}"
         yield _violation("stalled", cause, f"{where}, with no message on its way")
     elif is_calling and (ranks.is_at_rest or (ranks.is_overdue and not ranks.has_work)):
-        cause = f"{'a pause' if ranks.pause else 'a call'} is never answered"
-        yield _violation("stalled", cause, f"{cause}, though no request is in its way")
+        cause = PAUSE_UNANSWERED if ranks.pause else "a call is never answered"
+        yield _violation("stalled", cause, f"{cause}, and no request advances")
     elif ranks.is_overdue and not ranks.has_work:
         message = f"the ranks have taken {max(ranks.calm_steps)} steps with nothing to do"
         yield _violation("livelock", "a wave never ends", message)

@@ -230,7 +230,8 @@ def _check_content(ledger: Ledger, answer: Answer) -> Iterator[Violation]:
         if not answer.was_sampled:
             what = "was given a token that the worker did not sample for it"
             yield _violation("foreign-token", "not among those sampled", call, what)
-        if new > interval + profile.lookahead and not call.has_lagged:
+        at_once = max(ledger.last.samplings, 1) * (1 + profile.lookahead)
+        if new >= interval + at_once and not call.has_lagged:
             what = f"got no output until {new} tokens had been sampled"
             yield _violation("withheld", "tokens came later than their step", call, what)
         is_paced = call.facts.outputs == DELTA and answer.earlier and not call.facts.resumable
