@@ -159,7 +159,7 @@ class Judge:
         return still_shows(self._engine, trace, signature, as_first=True)
 
     def _outlived(self, name: str, signature: Signature, trace: Trace) -> tuple[str, ...]:
-        """This fix, which it shows under, and those that are akin; none if together they cure it."""
+        """This fix, which it shows under, and those that are akin; none if they cure it."""
         akin = [
             other
             for each in self._known.candidates

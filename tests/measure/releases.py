@@ -8,7 +8,7 @@ import sys
 from contextlib import ExitStack
 from functools import cache
 
-from conformance.errors import SettingsRefused, Unsupported
+from conformance.errors import BadInput, SettingsRefused, Unsupported
 from conformance.releases.catalog import VERSIONS, release_for
 from conformance.run.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
@@ -45,7 +45,7 @@ def replayed(release, names):
         def cell(trace):
             try:
                 done = replay(engine(backend_for(release, trace)), trace)
-            except (SettingsRefused, Unsupported):
+            except (BadInput, SettingsRefused, Unsupported):
                 return "-"
             return "yes" if done.reproduces else "-" if done.altered else "no"
 
