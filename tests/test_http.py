@@ -237,6 +237,13 @@ def test_export_writes_a_script_for_a_stock_server(command_here, tmp_path):
 
 
 @pytest.mark.nightly
+def test_a_stock_server_has_our_tokenizer_whatever_the_model(command_here):
+    flags = f"--vllm={NEWEST}", "--backend=sim"
+    done = command_here("export", "images-outgrow-processor-cache-http", *flags)
+    assert "a client got status 500 in 10 of 10 tries" in done.stdout, done
+
+
+@pytest.mark.nightly
 @pytest.mark.parametrize("name", [name for name, trace in OPEN.items() if trace.front == "sync"])
 def test_a_fixture_shows_over_http_what_it_shows_on_the_async_front(engine_for, name):
     if OPEN[name].expect.lack_on("sim") or "mm_processor_cache_gb" in OPEN[name].engine:

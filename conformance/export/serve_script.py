@@ -124,7 +124,9 @@ def _flags(case: Case, trace: Trace) -> Iterator[str]:
 def _files(trace: Trace) -> Iterator[tuple[str, str]]:
     presets = BACKENDS_FOLDER / "presets"
     tokenizer = "mixed-tokenizer" if "tokenizer" in trace.engine else "tokenizer"
-    files = [*(presets / tokenizer).glob("tokenizer*"), *(presets / str(trace.model)).iterdir()]
-    for path in sorted(files):
-        yield path.name, json.dumps(json.loads(path.read_bytes()), separators=(",", ":"))
+    # Beside a model's config, the tokenizer would be taken for that model's own.
+    for within, folder in (("", str(trace.model)), ("tokenizer/", tokenizer)):
+        for path in sorted((presets / folder).iterdir()):
+            text = json.dumps(json.loads(path.read_bytes()), separators=(",", ":"))
+            yield within + path.name, text
     yield "chat_template.jinja", CHAT_TEMPLATE

@@ -21,6 +21,7 @@ TRIES = 10
 
 def serve(folder: str, port: int) -> None:
     sys.argv = ["vllm", "serve", folder, "--host=127.0.0.1", f"--port={port}", *FLAGS]
+    sys.argv += f"--tokenizer={folder}/tokenizer", f"--chat-template={folder}/chat_template.jinja"
     import_module("vllm.entrypoints.cli.main").main()
 
 
@@ -55,6 +56,7 @@ def main() -> int:
     os.environ.update(ENVIRONMENT)
     seen, server = [], None
     with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "tokenizer").mkdir()
         for name, text in MODEL_FILES.items():
             Path(folder, name).write_text(text)
         try:
