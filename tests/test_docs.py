@@ -42,6 +42,10 @@ _STAND_INS = {
     "Qwen/Qwen3-Next-80B-A3B-Instruct": "qwen3-next",
     "ssh=gpu1//python=/opt/venv/bin/python": "popen",
 }
+_FOR_HYBRIDS = """
+class Mine(Lawful, base.SupportsHMA):
+    request_finished_all_groups = Lawful.request_finished
+"""
 # Their engines are those of a vLLM that is installed beside us, which test_watch_command.py has.
 _NOT_RUN = ("vllm-conformance watch -- ",)
 _FINDS_A_BUG = ("replay finding", "bisect", "exec", "affects")
@@ -106,7 +110,7 @@ def home(tmp_path_factory):
 def _fill(folder):
     shutil.copy(fixture_paths()["parallel-sampling-abort-keeps-parent"], folder / "finding.toml")
     connector = (ROOT / "tests/cases/lawful_connector.py").read_text()
-    (folder / "mine.py").write_text(f"{connector}\n\nclass Mine(Lawful):\n    pass\n")
+    (folder / "mine.py").write_text(connector + _FOR_HYBRIDS)
     (folder / "known.toml").write_text("format = 1\n")
     (folder / "serve.yaml").write_text("model: llama\nmax-model-len: 256\n")
     (folder / "requests.jsonl").write_text('{"prompt": "Hello", "output_tokens": 4}\n')
