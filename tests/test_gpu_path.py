@@ -21,7 +21,7 @@ from conformance.run.replay import replay, start_for
 from conformance.search.plan import Plan
 from conformance.search.search import Search
 from conformance.suite.devices import device_turn
-from conformance.trace.model import Trace
+from conformance.trace.model import LATENT_PRESETS, Trace
 from conformance.trace.ops import Add, Finish, Prefix
 from conformance.triage.impact import impact_of_fixture
 from tests import paper_cuda
@@ -108,6 +108,8 @@ def test_cuda_refuses_small_attention_blocks(newest):
 @pytest.mark.vllm
 def test_cuda_accepts_an_open_bugs_fixture(newest, name):
     trace = OPEN[name]
+    if trace.model in LATENT_PRESETS:
+        pytest.skip("on CUDA's platform, this model imports kernels that are compiled for a GPU")
     # There is one device, and stages have no part in the rules for sizes.
     engine = {key: value for key, value in trace.engine.items() if key != "pipeline_parallel_size"}
     if is_paired(engine):
