@@ -81,7 +81,7 @@ def refuse_unfit(setup: Setup, build: Build) -> None:
 
 def _refuse_unfit_ranks(setup: Setup, build: Build) -> None:
     if build.most_ranks == 1:
-        raise Unsupported("data parallelism takes the sim backend, and vLLM 0.33.0 or later")
+        raise Unsupported("data parallelism takes the sim or cpu backend, and vLLM 0.33.0 or later")
     if ranks_in(setup.settings) > build.most_ranks:
         raise Unsupported(f"there is room for {build.most_ranks} data-parallel ranks")
     if setup.front != "async" or has_worker_processes(setup.settings):

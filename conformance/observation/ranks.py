@@ -12,6 +12,7 @@ class RankState(NamedTuple):
     is_paused: bool
     is_asleep: bool
     passes: int  # forward passes that it has begun, real or dummy
+    collective: str = ""  # which of those in a forward pass it waits in
 
     @property
     def is_blocked(self) -> bool:

@@ -7,6 +7,7 @@ round trip.
 from collections import Counter
 from collections.abc import Iterable
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 from conformance.check.invariants import no_crash
@@ -97,7 +98,7 @@ class Handle(Record):
         self.play([op])
 
     def settle(self) -> None:
-        self.call(Run.settle)
+        self.call(methodcaller("settle"))
 
     def fail(self, violation: Violation) -> None:
         self.call(partial(Run.fail, violation=violation))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from conformance.check.invariants import output_isolation, returns_to_rest
+from conformance.check.invariants import returns_to_rest
 from conformance.errors import BadInput, Unsupported
 from conformance.observation.clients import Sent
 from conformance.observation.profile import Profile
@@ -141,7 +141,7 @@ def held(run: Run) -> list[tuple[str, int, int]]:
 
 
 def comparable(run: Run) -> list[LoneRun]:
-    return list(map(run.lone_run, output_isolation.comparable(run.ledger, len(run.ledger.calls))))
+    return run.lone_runs(most=len(run.adds))
 
 
 def sent(run: Run) -> list[Sent]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
-from conformance.check.invariants import progress, rank_agreement
+from conformance.check.invariants import output_isolation, progress, rank_agreement
 from conformance.check.ledger import Ledger
 from conformance.check.monitor import Monitor
 from conformance.check.ranks import Ranks
@@ -21,7 +21,7 @@ from conformance.observation.events import Excused, Observation
 from conformance.observation.ranks import READY
 from conformance.observation.tokens import Tokens
 from conformance.run import situations
-from conformance.run.run import AtRest, Run
+from conformance.run.run import LoneRun, Run
 from conformance.run.timeline import of_ranks
 from conformance.trace.ops import (
     STEP,
@@ -88,10 +88,12 @@ class RanksRun(Run):
                 self.apply(Read(self.client_of(call)))
         self.apply(DeliverMessages())
 
-    def drain(self, compares: bool = True, counts: bool = True) -> AtRest | None:
-        """With other settings the balancer would choose otherwise, so hits are not compared."""
-        found = super().drain(compares, counts)
-        return found and found._replace(calm_hits={})
+    def lone_runs(self, most: int = output_isolation.MOST_RUN_ALONE) -> list[LoneRun]:
+        found = []
+        for rank in range(self.profile.ranks):
+            self.turn_to(rank)
+            found += super().lone_runs(most)
+        return found
 
     def _perform(self, op: Op) -> None:
         if isinstance(op, Add | Step | Deliver) and (op.rank or 0) >= self.profile.ranks:

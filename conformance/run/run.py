@@ -223,9 +223,8 @@ class Run:
         self._log(record.applied(lone_run.add))
         self._transition(lone_run.add, lone_run.request.prompt)
         self.settle()
-        return (
-            None if self.stopped or not self.ledger.calls else self.ledger.calls[0].outputs.get(0)
-        )
+        calls = self.ledger_of(lone_run.add.id).calls
+        return None if self.stopped or not calls else calls[0].outputs.get(0)
 
     def settle(self) -> None:
         """Let everything that is live come to its end, without an idle step."""
@@ -286,9 +285,10 @@ class Run:
         compares &= self.profile.features.issuperset(output_isolation.NEEDS)
         counts &= before_drain <= returns_to_rest.LONGEST_TRACE and not self._has_failed
         return AtRest(
-            list(map(self.lone_run, output_isolation.comparable(ledger))) if compares else [],
+            self.lone_runs() if compares else [],
             self._suspects() if counts and not ledger.forgotten else {},
-            ledger.reuse.calm.hits if ledger.reuse else {},
+            # With other settings the balancer would choose other ranks.
+            ledger.reuse.calm.hits if ledger.reuse and self.profile.ranks == 1 else {},
         )
 
     def census(self, after_reset: bool = False) -> Census:
@@ -305,10 +305,13 @@ class Run:
         has_caches = any(rounds[-1][name].is_cache for name in returns_to_rest.moving(rounds))
         return returns_to_rest.suspects(rounds, self.census(after_reset=True) if has_caches else {})
 
-    def lone_run(self, request: Comparable) -> LoneRun:
+    def lone_runs(self, most: int = output_isolation.MOST_RUN_ALONE) -> list[LoneRun]:
+        return list(map(self._lone_run, output_isolation.comparable(self.ledger, most)))
+
+    def _lone_run(self, request: Comparable) -> LoneRun:
         facts, add = request.facts, self.adds[call := self.ledger.calls[request.number]]
         add = replace(add, prefix=None, reads=True, priority=0, outputs=CUMULATIVE)
-        add = replace(add, held_at="", held_after=0)
+        add = replace(add, held_at="", held_after=0, rank=None)
         add = replace(add, prompt=facts.prompt, max_tokens=facts.max_tokens)
         return LoneRun(replace(add, penalties=facts.penalties), request, self._adapters.get(call))
 

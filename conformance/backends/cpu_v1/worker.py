@@ -2,20 +2,24 @@
 
 import contextlib
 import gc
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
+from vllm.model_executor.layers.fused_moe import layer as experts_layer
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu import model_runner
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from conformance.backends.cpu_v1 import block_copies, simple_offload, transfers
+from conformance.backends.patching import replace
 from conformance.probes.names import has
 from conformance.probes.stand_in_errors import Lacks
 
@@ -33,6 +37,13 @@ def _refuse_experts_with_adapters(runner: Any) -> None:
     runner.load_lora_model = load_lora_model
 
 
+def _keep_all_experts() -> None:
+    """No token goes to another rank, so each has the model that a single engine has."""
+    replace(experts_layer, get_dp_group=lambda: SimpleNamespace(world_size=1))
+    nothing = SimpleNamespace(support_fault_tolerance=False)
+    replace(model_runner, get_ep_all2all_manager=lambda: nothing)
+
+
 class StandInWorker(Worker):
     computes = True
 
@@ -47,6 +58,8 @@ class StandInWorker(Worker):
             self.fail_no_copy()
             if "SimpleCPUOffloadConnector" in str(self.vllm_config.kv_transfer_config):
                 simple_offload.install()
+        if self.parallel_config.data_parallel_size > 1:
+            _keep_all_experts()
         if self.model_config.is_moe and parallel_state._EP is None:
             # Engines share their process groups, and a dense model has made none for experts.
             parallel_state.destroy_model_parallel()

@@ -140,6 +140,7 @@ class SimRunner:
         self._scoring: set[int] = set()  # the rows that ask for any logprobs
         self._sequences: dict[int, Any] = {}
         self._batch: dict[str, tuple[int, int]] = {}  # where each request's work ends, and drafts
+        self._awaits_sampling = False
 
     def get_model(self) -> object:
         return self._model
@@ -183,9 +184,17 @@ class SimRunner:
         }
         if self._pools:
             return self._output(pooler_output=self._pooled())
+        self._awaits_sampling = True
         return None
 
+    def forget_batch(self) -> None:
+        """A dummy pass uses the buffers in which a batch awaits its sampling."""
+        self._awaits_sampling = False
+
     def sample_tokens(self, grammars: Any) -> Any:
+        if not self._awaits_sampling:
+            return None
+        self._awaits_sampling = False
         masks = self._first_masks(grammars) if grammars else {}
         sampled = [self._sample(name, masks.get(name)) for name in self._batch]
         scores = self._scores(sampled) if self._scoring else {}

@@ -1,15 +1,12 @@
 """A worker that starts as the `cpu` backend's does, and then computes nothing."""
 
 import inspect
-from types import SimpleNamespace
 from typing import Any
 
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
-from vllm.v1.worker.gpu import model_runner
 
 from conformance.backends.cpu_v1 import transfers
 from conformance.backends.cpu_v1.worker import StandInWorker
-from conformance.backends.patching import replace
 from conformance.backends.sim.runner import SimRunner
 from conformance.backends.sim.stamps import Stamps
 
@@ -17,13 +14,6 @@ from conformance.backends.sim.stamps import Stamps
 class SimWorker(StandInWorker):
     computes = False
     model_runner: Any
-
-    def init_device(self) -> None:
-        if self.parallel_config.data_parallel_size > 1:
-            # No token goes to another rank's experts.
-            nothing = SimpleNamespace(support_fault_tolerance=False)
-            replace(model_runner, get_ep_all2all_manager=lambda: nothing)
-        super().init_device()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         # Layers that never run need no adapters, whose kernels this device lacks.
@@ -60,6 +50,7 @@ class SimWorker(StandInWorker):
 
     def execute_dummy_batch(self) -> None:
         """A rank with no work runs one, to keep the others company."""
+        self.model_runner.forget_batch()
 
     def probe_forward(self) -> None:
         """A health check runs the model once, and there is none to run."""

@@ -29,7 +29,7 @@ from conformance.observation.snapshot import Snapshot
 from conformance.observation.tokens import PENALTY, Tokens
 
 NEEDS = Feature.TRUE_STATE, Feature.STEADY_LOGPROBS, Feature.LOGPROBS
-_MOST_RUN_ALONE = 8
+MOST_RUN_ALONE = 8
 
 
 class Comparable(NamedTuple):
@@ -44,7 +44,7 @@ class Comparable(NamedTuple):
     given: int = 0  # tokens of its answer that are in the prompt
 
 
-def comparable(ledger: Ledger, most: int = _MOST_RUN_ALONE) -> list[Comparable]:
+def comparable(ledger: Ledger, most: int = MOST_RUN_ALONE) -> list[Comparable]:
     requests = [
         Comparable(
             call.number,

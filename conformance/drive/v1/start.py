@@ -56,7 +56,7 @@ def describe(version: str, backend: str) -> Build:
         slow_batches=backend == "cpu",
         has_core_process=True,
         most_workers={"sim": _MOST_SIM_WORKERS, "cpu": 1}.get(backend) or accelerator.count(),
-        most_ranks=_MOST_SIM_WORKERS if backend == "sim" and has(_OF_RANKS) else 1,
+        most_ranks=_MOST_SIM_WORKERS if backend != "gpu" and has(_OF_RANKS) else 1,
         plain=surface.plain(backend),
     )
 

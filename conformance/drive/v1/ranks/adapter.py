@@ -151,7 +151,7 @@ class RanksAdapter(AsyncAdapter):
         """Let all go on that the trace does not hold, until a rank has something to observe."""
         while not any(rank.failure for rank in self._ranks):
             await self._come_to_rest()
-            places = {rank.state.at for rank in self._ranks}
+            places = {(rank.state.at, rank.state.collective) for rank in self._ranks}
             if len(places) == 1 and self._ranks[0].state.is_blocked:
                 await asyncio.gather(*map(self._go_on, self._ranks))
                 continue

@@ -2,26 +2,23 @@
 
 That is when it is idle, before each step, and before each collective. There it answers our calls,
 which come on the socket for requests but never enter vLLM's queue. The other messages are kept out
-of that queue too, until the trace lets the rank have them. The collectives of the cores are real.
-That of a forward pass is not made on `sim`, and only its wait is kept.
+of that queue too, until the trace lets the rank have them.
 """
 
-import inspect
 import pickle
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial, wraps
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from vllm.config import ParallelConfig
 from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine.core import DPEngineCoreProc
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from conformance.drive.setup import Setup
 from conformance.drive.v1.core_control import CALL, CoreControl
+from conformance.drive.v1.ranks import collectives
 from conformance.errors import EngineError
 from conformance.observation.events import Event, Failed
 from conformance.observation.profile import Feature, Profile
@@ -64,6 +61,7 @@ class RankControl(CoreControl):
 
     def attach(self, options: WorkerOptions, setup: Setup, *for_profile: Any) -> Profile:
         core, profile = self._core, super().attach(options, setup, *for_profile)
+        self._computes = options.computes
         interval = core.dp_sync_interval if isinstance(core, DPEngineCoreProc) else 0
         features = profile.features - {Feature.ONE_CORE} | {Feature.RANKS, Feature.MESSAGES}
         if interval:
@@ -137,7 +135,7 @@ class RankControl(CoreControl):
         if type(item) is tuple and item[0] == _COORDINATOR:
             item[1].engine_index = self._core.engine_index
             self._for_coordinator += map(bytes, MsgpackEncoder().encode(item[1]))
-        else:
+        elif not self._restarts:
             self._send(item)
 
     def _get_when_given(self, block: bool = True) -> Any:
@@ -157,23 +155,26 @@ class RankControl(CoreControl):
         def passing(decision: Any = None) -> None:
             if decision is None or decision.total_num_scheduled_tokens:
                 self._passes += 1
-                self._hold(FORWARD)
+                # The runner of `sim` makes no collective, so only its wait is kept.
+                if not self._computes:
+                    self._hold(FORWARD)
 
         watch(self._core.model_executor, "execute_dummy_batch", before=lambda: passing())
         watch(self._core.model_executor, "execute_model", before=lambda batch: passing(batch))
-        for name, declared in list(vars(ParallelConfig).items()):
-            function = declared.__func__ if isinstance(declared, staticmethod) else declared
-            if (
-                inspect.isfunction(function)
-                and "dp_group" in inspect.signature(function).parameters
-            ):
-                held = _after(partial(self._hold, name), function)
-                setattr(ParallelConfig, name, held if function is declared else staticmethod(held))
+        collectives.gate_those_of_cores(self._hold)
+        if self._computes:
+            collectives.gate_those_of_runner(self._meets_in_pass)
 
-    def _hold(self, at: str) -> None:
-        if reply := self._reply:
+    def _meets_in_pass(self, collective: str) -> bool:
+        """A runner that is left half-way is unfit, so on a restart it ends its pass alone."""
+        with suppress(_Restart):
+            self._hold(FORWARD, collective)
+        return not self._restarts
+
+    def _hold(self, at: str, collective: str = "") -> None:
+        if (reply := self._reply) and not self._restarts:
             self._reply = None
-            reply.set_result(pickle.dumps(self._report(at)))
+            reply.set_result(pickle.dumps(self._report(at, collective)))
         while not self._reply:
             kind, content = self._ours.get()
             if kind == EngineCoreRequestType.WAKEUP:
@@ -182,22 +183,12 @@ class RankControl(CoreControl):
         if self._restarts:
             raise _Restart
 
-    def _report(self, at: str) -> Report:
+    def _report(self, at: str, collective: str) -> Report:
         core = self._core
-        state = RankState(
-            at, core.is_scheduler_paused(), core.model_executor.is_sleeping, self._passes
-        )
+        is_paused, is_asleep = core.is_scheduler_paused(), core.model_executor.is_sleeping
+        state = RankState(at, is_paused, is_asleep, self._passes, collective)
         events, snapshot = (self._events.copy(), None) if state.is_blocked else self.observe()
         sent, failure = self._for_coordinator, self._failure
         self._events.clear()
         self._for_coordinator, self._failure = [], None
         return Report(state, events, snapshot, sent, bool(self._calls), failure)
-
-
-def _after(wait: Callable[[], None], function: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(function)
-    def waiting(*args: Any, **kwargs: Any) -> Any:
-        wait()
-        return function(*args, **kwargs)
-
-    return waiting
