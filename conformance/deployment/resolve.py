@@ -213,7 +213,7 @@ def _preset_for(profile: Profile, served: Served, presets: tuple[str, ...]) -> s
     if "cross-attention" in layers:
         return WITH_AUDIO
     if served.latent_attention and layers.isdisjoint({"sliding window", "chunked local"}):
-        dense, sparse, hybrid = LATENT_PRESETS
+        dense, sparse, hybrid, _ = LATENT_PRESETS
         preset = (
             hybrid if "Mamba" in layers else dense if served.latent_attention == "dense" else sparse
         )

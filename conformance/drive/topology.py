@@ -4,9 +4,9 @@ from math import prod
 
 from conformance.drive.setup import Build, Setup
 from conformance.trace.model import (
+    LACKING_ON,
     NIXL_CONNECTORS,
     PRESETS,
-    PRESETS_ONLY_ON_SIM,
     Settings,
     connector_in,
 )
@@ -24,7 +24,8 @@ def ranks_in(settings: Settings) -> int:
 
 
 def takes_sim(model: str | None, settings: Settings) -> bool:
-    return model in PRESETS_ONLY_ON_SIM or ranks_in(settings) > 1
+    """Unless a backend is named, since no device runs it."""
+    return model in LACKING_ON["gpu"] or ranks_in(settings) > 1
 
 
 def has_worker_processes(settings: Settings) -> bool:

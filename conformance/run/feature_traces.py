@@ -32,6 +32,7 @@ _HOST_GIB = 2**-6
 _LIMITS = {
     "encoder_cache_size",
     "enable_chunked_prefill",
+    "kv_cache_memory_bytes",
     "long_prefill_token_threshold",
     "long_prefill_token_threshold_adaptive",
     "max_num_batched_tokens",

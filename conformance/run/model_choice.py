@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from conformance.drive.setup import Build
 from conformance.errors import BadInput
-from conformance.trace.model import ALL_PRESETS, PRESETS, PRESETS_ONLY_ON_SIM
+from conformance.trace.model import ALL_PRESETS, LACKING_ON, PRESETS
 
 # Which presets may stand in for which, from the nearest on. Jamba's order also picks the default.
 _NEAREST = {
@@ -22,8 +22,9 @@ def choose_model(
     model = asked or in_trace or "jamba"
     if model not in PRESETS or model in build.presets:
         return model, []
-    if model in PRESETS_ONLY_ON_SIM and build.backend != "sim" and build.has_core_process:
-        raise BadInput(f"{model} runs only with --backend sim")
+    if model in LACKING_ON[build.backend] and build.has_core_process:
+        able = " or ".join(each for each, lacking in LACKING_ON.items() if model not in lacking)
+        raise BadInput(f"{model} runs only with --backend {able}")
     lack = f"vLLM {build.version} has no {model}"
     nearest = [preset for preset in _NEAREST.get(model, ()) if preset in build.presets]
     if asked or not nearest:

@@ -54,6 +54,7 @@ SIZES = {
 _PLAIN_SHARE, _NEW_SHARE, _FAVOURED_SHARE = 0.03, 0.35, 0.7  # of engines, for each such setting
 
 
+_LONGEST_IF_SLOW = 1024  # tokens
 _ROOM_FOR_A_TOOL_CALL = 88  # tokens: it is in the prompt, and then in the answer
 
 
@@ -145,6 +146,8 @@ def draw_settings(
     # A window differs from full attention only in a request that is several times as long.
     has_window = any(isinstance(cache, Local) for cache in caches_of(first))
     lengths = [4, 8, 12, 20, 20, 24] if has_window else [3, 4, 4, 6, 6, 8, 12, 20]
+    if build.slow_batches:
+        lengths = [each for each in lengths if each * block <= _LONGEST_IF_SLOW] or lengths[:1]
     may_speak = is_served and first.model_has_tokenizer
     if speaks := may_speak and draw("tokenizer", None, *[MIXED_TOKENIZER] * 3):
         lengths = [-(-_ROOM_FOR_A_TOOL_CALL // block)]
@@ -233,10 +236,13 @@ def draw_settings(
         caching and not is_cross and build.backend != "gpu" and not has_worker_processes(pinned)
     )
     may_offload = may_offload and "kv_transfer_config" not in pinned
+    # A tier holds about as many blocks where vLLM makes them long.
+    scale = max(1, first.block_size // 16)
+    tiers = [scale * each for each in _OFFLOADING_GIB]
     wants_other = leaning.wants.get("kv_offloading_size") is False
     if is_ample and not (pinned.keys() & CONNECTOR_SETTINGS or wants_other):
-        draw("kv_offloading_size", None, _AMPLE_GIB if may_offload else None)
-    elif may_offload and draw("kv_offloading_size", *[None] * 4, random.choice(_OFFLOADING_GIB)):
+        draw("kv_offloading_size", None, scale * _AMPLE_GIB if may_offload else None)
+    elif may_offload and draw("kv_offloading_size", *[None] * 4, random.choice(tiers)):
         draw("kv_transfer_config", None, *[_offloading_options(random)] * 3)
     elif build.has_core_process and "kv_offloading_size" not in pinned and not (pools or is_cross):
         connectors = [_scripted_connector(random)] * 3
@@ -244,9 +250,9 @@ def draw_settings(
         has_attention = any(type(cache) is Attention for cache in caches_of(first))
         if may_offload and has_attention:
             connectors += [
-                _simple_offloader(random),
-                _simple_offloader(random),
-                _both_offloaders(random),
+                _simple_offloader(random, tiers),
+                _simple_offloader(random, tiers),
+                _both_offloaders(random, tiers),
             ]
         if build.backend != "gpu" and "sync" in build.fronts and not has_worker_processes(pinned):
             connectors += [_nixl(random)] * 2 * leaning.may_pair
@@ -329,8 +335,8 @@ def _nixl(random: Random) -> dict[str, object]:
     return config | {"kv_connector_extra_config": options}
 
 
-def _simple_offloader(random: Random) -> dict[str, object]:
-    room = int(random.choice(_OFFLOADING_GIB[1:]) * 2**30)
+def _simple_offloader(random: Random, tiers: list[float]) -> dict[str, object]:
+    room = int(random.choice(tiers[1:]) * 2**30)
     options = {"cpu_bytes_to_use": room, "lazy_offload": random.random() < 0.3}
     return {
         "kv_connector": SIMPLE_OFFLOADER,
@@ -339,10 +345,10 @@ def _simple_offloader(random: Random) -> dict[str, object]:
     }
 
 
-def _both_offloaders(random: Random) -> dict[str, object]:
-    options = {"cpu_bytes_to_use": int(random.choice(_OFFLOADING_GIB[1:]) * 2**30)}
+def _both_offloaders(random: Random, tiers: list[float]) -> dict[str, object]:
+    options = {"cpu_bytes_to_use": int(random.choice(tiers[1:]) * 2**30)}
     other = {"kv_connector": OFFLOADER, "kv_role": "kv_both", "kv_connector_extra_config": options}
-    both = {"connectors": random.sample([_simple_offloader(random), other], 2)}
+    both = {"connectors": random.sample([_simple_offloader(random, tiers), other], 2)}
     return {
         "kv_connector": MULTI_CONNECTOR,
         "kv_role": "kv_both",

@@ -10,9 +10,10 @@ FORMAT = 1
 ENGINE_FRONTS = ("sync", "async")  # every release has these
 FRONTS = (*ENGINE_FRONTS, "http")
 BACKENDS = ("gpu", "cpu", "sim")
-LATENT_PRESETS = ("deepseek-v3", "deepseek-v3.2", "kimi-linear")
+LATENT_PRESETS = ("deepseek-v3", "deepseek-v3.2", "kimi-linear", "kimi-k3")
 WITH_AUDIO = "whisper"
-PRESETS_ONLY_ON_SIM = (*LATENT_PRESETS[1:], WITH_AUDIO)
+# The presets that each backend cannot run.
+LACKING_ON = {"sim": (), "cpu": (WITH_AUDIO,), "gpu": (*LATENT_PRESETS[1:], WITH_AUDIO)}
 PRESETS = (
     "jamba",
     "mamba",

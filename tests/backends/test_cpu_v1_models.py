@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from v1_engine import (
     FOLDER,
     PRESETS,
@@ -21,6 +22,7 @@ from v1_engine import (
 from conformance.backends.weights import redraw_weights
 
 PROMPTS = [prompt(length) for length in (1, 2, 19, 37)]
+LONG_BLOCKS = "kimi-linear"  # vLLM gives it 128 tokens, whatever is asked
 
 
 class Reference:
@@ -33,6 +35,11 @@ class Reference:
         self.model.save_pretrained(folder)
         shutil.copy(FOLDER / preset / "config.json", folder)
         self.folder = folder
+        if preset == "kimi-linear":
+            # It saves the dense layer under the name that the others' experts have.
+            weights = load_file(path := folder / "model.safetensors")
+            misnamed = "layers.0.block_sparse_moe", "layers.0.mlp"
+            save_file({name.replace(*misnamed): each for name, each in weights.items()}, path)
 
     @torch.no_grad()
     def check(self, *outputs):
@@ -45,7 +52,8 @@ class Reference:
             assert logprobs_of(output) == pytest.approx(logprobs.tolist(), abs=1e-3)
 
 
-@pytest.fixture(scope="module", params=PRESETS)
+# Transformers has no gate like kimi-k3's. Its kernels are those of kimi-linear.
+@pytest.fixture(scope="module", params=[each for each in PRESETS if each != "kimi-k3"])
 def preset(request):
     return request.param
 
@@ -73,9 +81,12 @@ def test_chunked_prefill(reference, threshold):
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
-def test_prefix_cache_hits(reference, async_scheduling):
+def test_prefix_cache_hits(preset, reference, async_scheduling):
     settings = {"max_num_batched_tokens": 16, "async_scheduling": async_scheduling}
     shared = prompt(21)
+    if preset == LONG_BLOCKS:
+        settings |= {"max_model_len": 512, "max_num_batched_tokens": 512}
+        shared = prompt(277)
     with running(reference.folder, enable_prefix_caching=True, **settings) as engine:
         first = generate(engine, [shared])
         later = generate(engine, [shared, shared + prompt(6), shared[:17] + prompt(9)])
@@ -86,14 +97,15 @@ def test_prefix_cache_hits(reference, async_scheduling):
 @pytest.mark.parametrize("caching", [False, True])
 def test_preemption(preset, reference, caching):
     settings = {"max_model_len": 32, "enable_prefix_caching": caching, "async_scheduling": caching}
-    if preset not in WITHOUT_ATTENTION:
+    # Mamba state does not grow, nor does a request within one block, so no pool runs out.
+    is_steady = preset in (*WITHOUT_ATTENTION, LONG_BLOCKS)
+    if not is_steady:
         settings["num_gpu_blocks_override"] = 18
     with running(reference.folder, scheduling_policy="priority", **settings) as engine:
         for index in range(3):
             add(engine, str(index), prompt(6, index), priority=-index, max_tokens=22)
         requests = list(scheduler_of(engine).requests.values())
-        if preset in WITHOUT_ATTENTION:
-            # Mamba state does not grow, so no pool runs out under a running request.
+        if is_steady:
             for _ in range(5):
                 engine.step()
             engine.reset_prefix_cache(reset_running_requests=True)

@@ -7,23 +7,25 @@ from pathlib import Path
 
 from conformance import backends
 from conformance.backends import cpu_v1
+from conformance.drive.loader import take_branches
 from conformance.process.supervisor.environment import for_vllm
 
 os.environ.update(for_vllm(os.environ), HF_HUB_OFFLINE="1")
 cpu_v1.install()
+take_branches(cpu_v1.CUDA_BRANCHES)
 
 from vllm import EngineArgs, LLMEngine, ModelRegistry, SamplingParams  # noqa: E402
 
 from conformance.backends.models import presets_among  # noqa: E402
 from conformance.backends.weights import redraw_weights  # noqa: E402
-from conformance.trace.model import PRESETS_ONLY_ON_SIM, PRESETS_WITH_IMAGES  # noqa: E402
+from conformance.trace.model import LACKING_ON, PRESETS_WITH_IMAGES  # noqa: E402
 
 FOLDER = Path(backends.__file__).parent / "presets"
 # The language model of the one with images is qwen3-next's, and its encoder has no stand-in.
 PRESETS = [
     preset
     for preset in presets_among(ModelRegistry.get_supported_archs())
-    if preset not in (*PRESETS_WITH_IMAGES, *PRESETS_ONLY_ON_SIM)
+    if preset not in (*PRESETS_WITH_IMAGES, *LACKING_ON["cpu"])
 ]
 HYBRIDS = [preset for preset in PRESETS if preset in ("jamba", "nemotron-h", "qwen3-next")]
 WITHOUT_ATTENTION = ("mamba", "mamba2")

@@ -15,7 +15,12 @@ from conformance.backends.cpu_v1 import plugin
 
 ENGINE_ARGS: dict[str, object] = {"dtype": "float32", "enforce_eager": True}
 # vLLM's functions that ask a tensor whether it is on CUDA, and how. They are told that it is.
-CUDA_BRANCHES = {"v1.worker.utils:copy_kv_cache_blocks_inplace": 'device.type == "cuda"'}
+CUDA_BRANCHES = {
+    "v1.worker.utils:copy_kv_cache_blocks_inplace": 'device.type == "cuda"',
+    "v1.worker.mamba_utils:MambaSpecDecodeGPUContext.compute_aligned_state_indices": (
+        "seq_lens.is_cuda"
+    ),
+}
 
 _ENVIRONMENT = {
     "TRITON_INTERPRET": "1",

@@ -41,14 +41,14 @@ class StandInPlatform(Platform):
             raise NotImplementedError(f"the sim and cpu backends have no {kind}")
         # Only these models need the time that its imports take.
         (latent := import_module(f"{__package__}.kernels.latent")).install()
-        return f"{latent.__name__}.{'Sparse' * is_sparse}LatentBackend"
+        if not is_sparse:
+            return f"{latent.__name__}.LatentBackend"
+        (sparse := import_module(f"{__package__}.kernels.sparse")).install()
+        return f"{sparse.__name__}.SparseBackend"
 
     @classmethod
     def get_mla_prefill_backend_cls(cls, mla_selector_config: object) -> Any:
-        """vLLM's own, in plain torch."""
-        return import_module(
-            "vllm.v1.attention.backends.mla.prefill.cpu_sdpa"
-        ).CPUSDPAMLAPrefillBackend
+        return import_module(f"{__package__}.kernels.latent").PrefillBackend
 
     @classmethod
     def get_punica_wrapper(cls) -> str:

@@ -24,6 +24,7 @@ from conformance.probes.names import has
 from conformance.probes.stand_in_errors import Lacks
 
 _DEFAULT_POOL_REQUESTS = 4
+_INDEXERS = ("Indexer", "SparseAttnIndexer")  # DeepSeek V3.2's, which have a stand-in
 
 
 def _refuse_experts_with_adapters(runner: Any) -> None:
@@ -84,14 +85,14 @@ class StandInWorker(Worker):
         if not self.computes:
             return
         # Importing the kernels takes time, which `sim` need not spend.
-        from conformance.backends.cpu_v1.kernels import STATE_LAYERS, TAKE_NO_DRAFTS
+        from conformance.backends.cpu_v1.kernels import STATE_LAYERS, TAKE_NO_DRAFTS, install_for
 
         for layer in self.get_model().modules():
-            kind = type(layer).__name__
+            install_for(kind := type(layer).__name__)
             if self.speculative_config and kind in TAKE_NO_DRAFTS:
                 raise Lacks("speculative_config", f"the cpu kernels for {kind} take no drafts")
             lacks_state = isinstance(layer, MambaBase) and kind not in STATE_LAYERS
-            if lacks_state or kind.endswith("Indexer"):
+            if lacks_state or (kind.endswith("Indexer") and kind not in _INDEXERS):
                 raise NotImplementedError(
                     f"the cpu backend has no kernels for this model's {kind}; "
                     "the sim backend needs none"

@@ -23,7 +23,7 @@ from conformance.observation.events import Failed
 from conformance.probes.names import has
 from conformance.probes.v1.connectors import any_connector, offloading
 from conformance.probes.v1.worker import WorkerOptions
-from conformance.trace.model import ENGINE_FRONTS, FRONTS, LATENT_PRESETS, PRESETS_ONLY_ON_SIM
+from conformance.trace.model import ENGINE_FRONTS, FRONTS, LACKING_ON, LATENT_PRESETS
 from conformance.trace.routes import SERVER_FLAGS
 
 _MOST_SIM_WORKERS = 8
@@ -31,7 +31,7 @@ _OF_RANKS = "BackgroundResources.scale_send_socket"  # from then on, only engine
 
 
 def _presets(backend: str) -> tuple[str, ...]:
-    lacking = set(() if backend == "sim" else PRESETS_ONLY_ON_SIM)
+    lacking = set(LACKING_ON[backend])
     if not has("ModelArchitectureConfig.__getitem__"):
         # Today's transformers gives it a config for each layer, which older releases cannot read.
         lacking.add("gemma4")

@@ -13,6 +13,8 @@ from conformance.backends.cpu_v1.kernels import attention, convolution, experts,
 
 # The layers with a state whose kernels all have stand-ins.
 STATE_LAYERS = {"MambaMixer", "MambaMixer2", "ShortConv"}
+# Few models have these, so their stand-ins are imported only then.
+_OF_KIMI = {"KimiGatedDeltaNetAttention", "KimiK3DeltaAttention"}
 # These tell their kernels of no drafts, so no stand-in could take any back.
 TAKE_NO_DRAFTS = {"MambaMixer"}
 
@@ -28,3 +30,10 @@ def install() -> None:
     attention.install()
     experts.install()
     sampling.install()
+
+
+def install_for(layer: str) -> None:
+    if layer in _OF_KIMI - STATE_LAYERS:
+        with suppress(ImportError, AttributeError):
+            import_module(f"{__name__}.kimi").install()
+            STATE_LAYERS.update(_OF_KIMI)

@@ -55,6 +55,7 @@ def decode(
     query_start_loc: torch.Tensor | None = None,
     max_query_len: int = -1,
     validate_data: bool = False,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`x` is (token, channel), with one token per request unless there are drafts."""
     inputs, states, taps = view(x).T, view(conv_state), view(weight)
@@ -62,7 +63,7 @@ def decode(
     blocks = view(conv_state_indices).reshape(len(conv_state_indices), -1)[:, 0].tolist()
     bounds = range(len(blocks) + 1) if query_start_loc is None else query_start_loc.tolist()
     accepted = None if num_accepted_tokens is None else num_accepted_tokens.tolist()
-    out = np.zeros_like(inputs)
+    sums = np.zeros_like(inputs)
     for row, block in enumerate(blocks):
         start, end = bounds[row], bounds[row + 1]
         if block == NULL_BLOCK_ID or start == end:
@@ -72,10 +73,11 @@ def decode(
         first = 0 if accepted is None else accepted[row] - 1
         history = states[block, :, first : first + reach]
         window = np.concatenate((history, inputs[:, start:end]), axis=1)
-        out[:, start:end] = _convolve(window, taps)
+        sums[:, start:end] = _convolve(window, taps)
         kept = window[:, -reach:] if accepted is None else window[:, 1:]
         states[block, :, : kept.shape[1]] = kept
-    return torch.from_numpy(_activate(out.T, bias, activation))
+    result = torch.from_numpy(_activate(sums.T, bias, activation))
+    return result if out is None else out.copy_(result)
 
 
 def _convolve(window: Array, taps: Array) -> Array:

@@ -4,7 +4,7 @@ A state is (value head, value channel, key channel). Parameters keep vLLM's name
 them by keyword.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -30,13 +30,13 @@ def install() -> None:
     )
 
 
-class _Tokens(NamedTuple):
+class Tokens(NamedTuple):
     """Each is by token and then by head."""
 
     queries: Array
     keys: Array
     values: Array
-    log_decay: Array
+    log_decay: Array  # of the whole head, or of each key channel
     strength: Array
 
     def run(self, state: Array, start: int, end: int, out: Array) -> Iterator[Array]:
@@ -45,23 +45,49 @@ class _Tokens(NamedTuple):
         queries = self.queries[start:end].repeat(sharing, axis=1) * self.keys.shape[2] ** -0.5
         keys = self.keys[start:end].repeat(sharing, axis=1)
         for token, query, key in zip(range(start, end), queries, keys, strict=True):
-            state = state * np.exp(self.log_decay[token])[:, None, None]
+            state = state * np.exp(self.log_decay[token]).reshape(len(state), 1, -1)
             error = self.values[token] - (state @ key[:, :, None])[..., 0]
             state += (self.strength[token][:, None] * error)[:, :, None] * key[:, None]
             out[token] = (state @ query[:, :, None])[..., 0]
             yield state
 
+    def prefill(self, initial: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs, and each request's last state."""
+        states, out = view(initial).copy(), np.zeros_like(self.values)
+        for row, (start, end) in enumerate(pairwise(bounds.tolist())):
+            for state in self.run(states[row], start, end, out):
+                states[row] = state
+        return torch.from_numpy(out[None]), torch.from_numpy(states)
+
+    def decode(
+        self, cache: Tensor, bounds: Sequence[int], blocks: Tensor, accepted: Tensor | None = None
+    ) -> Tensor:
+        """With drafts, the state after each has a column, and the last accepted one is read."""
+        out, states = np.zeros_like(self.values), view(cache)
+        tables = view(blocks).reshape(len(blocks), -1)
+        for row, (start, end) in enumerate(pairwise(bounds)):
+            column = 0 if accepted is None else int(accepted[row]) - 1
+            if (source := tables[row, column]) > NULL_BLOCK_ID:
+                for place, state in enumerate(self.run(states[source], start, end, out)):
+                    if (target := tables[row, place]) > NULL_BLOCK_ID:
+                        states[target] = state
+        return torch.from_numpy(out[None])
+
+
+def unit(vectors: Array) -> Array:
+    result: Array = vectors / np.sqrt((vectors * vectors).sum(axis=-1, keepdims=True) + 1e-6)
+    return result
+
 
 def _gated(
     parts: list[Array], a: Tensor, b: Tensor, A_log: Tensor, dt_bias: Tensor, beta_scale: float
-) -> _Tokens:
-    *directions, values = parts
-    queries, keys = (x / np.sqrt((x * x).sum(axis=-1, keepdims=True) + 1e-6) for x in directions)
+) -> Tokens:
+    queries, keys, values = parts
     log_decay = -np.exp(view(A_log)) * softplus(view(a) + view(dt_bias))
-    return _Tokens(queries, keys, values, log_decay, beta_scale * sigmoid(view(b)))
+    return Tokens(unit(queries), unit(keys), values, log_decay, beta_scale * sigmoid(view(b)))
 
 
-def _unpacked(packed: Tensor, value_heads: int, value_size: int, key_size: int) -> list[Array]:
+def unpacked(packed: Tensor, value_heads: int, value_size: int, key_size: int) -> list[Array]:
     keys = (packed.shape[1] - value_heads * value_size) // 2
     parts = np.split(view(packed), (keys, 2 * keys), axis=1)
     sizes = (key_size, key_size, value_size)
@@ -84,7 +110,7 @@ def prepare_prefill(
 ) -> tuple[Tensor, ...]:
     if output_g_exp or not apply_l2norm:
         raise NotImplementedError("the cpu backend has only the Triton prefill of a delta net")
-    parts = _unpacked(conv_output, len(A_log), head_v_dim, head_k_dim)
+    parts = unpacked(conv_output, len(A_log), head_v_dim, head_k_dim)
     return tuple(map(torch.from_numpy, _gated(parts, a, b, A_log, dt_bias, beta_scale)))
 
 
@@ -107,12 +133,8 @@ def prefill(
     cu_seqlens: Tensor,
     **gpu_tuning: object,
 ) -> tuple[Tensor, Tensor]:
-    tokens = _Tokens(*(view(batch)[0] for batch in (q, k, v, g, beta)))
-    states, out = view(initial_state).copy(), np.zeros_like(tokens.values)
-    for row, (start, end) in enumerate(pairwise(cu_seqlens.tolist())):
-        for state in tokens.run(states[row], start, end, out):
-            states[row] = state
-    return torch.from_numpy(out[None]), torch.from_numpy(states)
+    tokens = Tokens(*(view(batch)[0] for batch in (q, k, v, g, beta)))
+    return tokens.prefill(initial_state, cu_seqlens)
 
 
 def decode(
@@ -132,17 +154,9 @@ def decode(
     num_accepted_tokens: Tensor | None = None,
     beta_scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """With drafts, the state after each has a column, and the last accepted one is read."""
     tokens = _gated([view(batch)[0] for batch in (q, k, v)], a, b, A_log, dt_bias, beta_scale)
-    out, states = np.zeros_like(tokens.values), view(initial_state)
-    tables = view(ssm_state_indices).reshape(len(ssm_state_indices), -1)
-    for row, (start, end) in enumerate(pairwise(cu_seqlens.tolist())):
-        column = 0 if num_accepted_tokens is None else int(num_accepted_tokens[row]) - 1
-        if (source := tables[row, column]) > NULL_BLOCK_ID:
-            for place, state in enumerate(tokens.run(states[source], start, end, out)):
-                if (target := tables[row, place]) > NULL_BLOCK_ID:
-                    states[target] = state
-    return torch.from_numpy(out[None]), initial_state
+    out = tokens.decode(initial_state, cu_seqlens.tolist(), ssm_state_indices, num_accepted_tokens)
+    return out, initial_state
 
 
 def decode_packed(
@@ -159,9 +173,6 @@ def decode_packed(
     use_qk_l2norm_in_kernel: bool,
 ) -> None:
     """One token for each request."""
-    states, result = view(initial_state), view(out)[:, 0]
-    tokens = _gated(_unpacked(mixed_qkv, *states.shape[1:]), a, b, A_log, dt_bias, 1.0)
-    result[:] = 0
-    for row, block in enumerate(ssm_state_indices.tolist()):
-        if block > NULL_BLOCK_ID:
-            (states[block],) = tokens.run(states[block], row, row + 1, result)
+    tokens = _gated(unpacked(mixed_qkv, *initial_state.shape[1:]), a, b, A_log, dt_bias, 1.0)
+    bounds = range(len(ssm_state_indices) + 1)
+    out[:, 0] = tokens.decode(initial_state, bounds, ssm_state_indices)[0]

@@ -3,13 +3,11 @@
 The split of a batch into decodes and prefills, and of a prefill's context into chunks, is vLLM's.
 """
 
-from inspect import signature
-
 import numpy as np
 import torch
 from vllm import _custom_ops
-from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl
-from vllm.v1.attention.backends.mla import indexer, triton_mla
+from vllm.v1.attention.backends.mla import triton_mla
+from vllm.v1.attention.backends.mla.prefill import cpu_sdpa
 from vllm.v1.attention.ops import triton_merge_attn_states
 
 from conformance.backends.cpu_v1.kernels.arrays import view
@@ -21,35 +19,19 @@ class LatentBackend(SmallBlocks, triton_mla.TritonMLABackend):
     pass
 
 
-class _Sparse(triton_mla.TritonMLAImpl):
-    is_sparse = True
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        of_dense = {
-            *signature(super().__init__).parameters,
-            *signature(MLACommonImpl.__init__).parameters,
-        }
-        super().__init__(*args, **{name: kwargs[name] for name in kwargs if name in of_dense})
-
-
-class SparseLatentBackend(LatentBackend):
-    """It says what the cache holds, which is all that `sim` asks of it."""
-
-    @classmethod
-    def is_sparse(cls) -> bool:
-        return True
-
-    @staticmethod
-    def get_impl_cls() -> type:
-        return _Sparse
+class PrefillBackend(cpu_sdpa.CPUSDPAMLAPrefillBackend):
+    def run_prefill_context_chunk(
+        self, *args: object, out: torch.Tensor | None = None, **kwargs: object
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """vLLM's own, in plain torch. It says that it fills `out`, as those for a GPU do."""
+        result, totals = super().run_prefill_context_chunk(*args, **kwargs)
+        return result if out is None else out.copy_(result), totals
 
 
 def install() -> None:
     replace(_custom_ops, concat_and_cache_mla=write_cache, gather_and_maybe_dequant_cache=gather)
     replace(triton_mla, decode_attention_fwd=decode)
     replace(triton_merge_attn_states, merge_attn_states=merge)
-    any_size = staticmethod(SmallBlocks.get_supported_kernel_block_sizes)
-    replace(indexer.DeepseekV32IndexerBackend, get_supported_kernel_block_sizes=any_size)
 
 
 def write_cache(
