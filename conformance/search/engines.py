@@ -45,14 +45,15 @@ class _Pace(NamedTuple):
     # slow to start and to step, and get about a quarter of the time together.
     core_every: int
     workers_every: int
+    ranks_every: int = 0
     # On a device those take turns with engines that have CUDA graphs, as each costs a process.
     costly_every: int = 0
     costly_steps: int = 0  # that an engine with a process of its own serves
 
 
 _PACES = {
-    "sim": _Pace(150, 50, 70, 61, costly_steps=180),
-    "cpu": _Pace(120, 60, 10, 0, costly_steps=200),
+    "sim": _Pace(150, 50, 70, 61, ranks_every=70, costly_steps=180),
+    "cpu": _Pace(120, 60, 10, 0, ranks_every=30, costly_steps=200),
     "gpu": _Pace(400, 100, 0, 1, costly_every=24, costly_steps=3000),
 }
 # Where every engine takes a process and loads its model again.
@@ -140,9 +141,10 @@ class EngineRota:
         self._fronts = (front,) if front else fronts[:1] if has_pair else fronts
         # Fronts that cost alike, and share the time evenly.
         self._usual_fronts = self._fronts[:1] if build.has_core_process else self._fronts
-        can_split = build.most_workers > 1 and not pinned.keys() & {*_SPLITS, *NEED_OWN_WORKER}
-        can_split &= not (draws_only_sizes or has_pair or has_ranks)
-        self._may_have_ranks = can_split and build.most_ranks > 1 and RANKS not in pinned
+        may_spread = not pinned.keys() & {*_SPLITS, *NEED_OWN_WORKER}
+        may_spread &= not (draws_only_sizes or has_pair or has_ranks)
+        can_split = may_spread and build.most_workers > 1
+        self._may_have_ranks = may_spread and build.most_ranks > 1 and RANKS not in pinned
         self._may_have_ranks &= "async" in self._fronts
         self._splits = list(_SPLITS) if can_split and self._pace.workers_every else []
         random.shuffle(self._splits)
@@ -255,7 +257,7 @@ class EngineRota:
             shape = _Shape("async")
         elif turn % pace.core_every == pace.core_every // 2 and "http" in self._fronts:
             shape = _Shape("http")
-        elif turn % pace.core_every == pace.core_every // 4 and self._may_have_ranks:
+        elif self._may_have_ranks and turn % pace.ranks_every == pace.ranks_every // 4:
             shape = _Shape("async", RANKS)
         else:
             shape = _Shape(self._random.choice(self._usual_fronts))

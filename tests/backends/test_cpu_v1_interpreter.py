@@ -89,12 +89,12 @@ def test_where_triton_differs_from_python(a, b):
 @triton.jit
 def counts_programs(out):
     tl.store(out + 1, tl.load(out + 1) + 1)
-    tl.atomic_add(out, 1)
+    tl.atomic_max(out, tl.load(out) + 1)
 
 
 def test_an_unsupported_kernel_runs_once_in_triton():
     out = torch.zeros(2, dtype=torch.int32)
-    with pytest.raises(interpreter.Unsupported, match="atomic_add"):
+    with pytest.raises(interpreter.Unsupported, match="atomic_max"):
         interpreter.run_with_numpy(counts_programs, out, grid=(3,))
     counts_programs[(3,)](out)
     assert out.tolist() == [3, 3]
@@ -112,3 +112,16 @@ def test_a_store_outside_the_tensor_raises_and_writes_nothing(start):
         interpreter.run_with_numpy(fills, out, start, grid=(1,))
     interpreter.run_with_numpy(fills, out, 4, grid=(1,))
     assert out.tolist() == [0] * 4 + [1] * 4
+
+
+@triton.jit
+def counts(out):
+    lanes = tl.arange(0, 4)
+    tl.atomic_add(out + lanes // 2, tl.cumsum(lanes) + tl.zeros_like(lanes), mask=lanes != 2)
+    tl.store(out + 3, tl.atomic_add(out + 2, 5))
+
+
+def test_atomic_additions_to_one_place_all_count():
+    out = torch.tensor([10, 20, 30, 0], dtype=torch.int32)
+    interpreter.run_with_numpy(counts, out, grid=(2,))
+    assert out.tolist() == [12, 32, 40, 35]

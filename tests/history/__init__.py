@@ -29,6 +29,7 @@ class Fix(NamedTuple):
     undoing: tuple[Edit, ...]
     lacking: str = ""  # in our search, if it misses this
     unconfirmed: str = ""  # why its test was not seen to fail
+    was_read: bool = False  # before the search was last changed for its area
 
     @property
     def benchmark(self):
@@ -36,6 +37,9 @@ class Fix(NamedTuple):
 
     @property
     def half(self):
+        # One collection was read whole, and the next was made to be held out whole.
+        if self.benchmark == "large":
+            return "tune" if self.was_read else "report"
         # The server's later fixes were all read, after a first design had been measured on them.
         if self.area == "http" and Version(self.fixed_in) > Version("0.30.0"):
             return "tune"

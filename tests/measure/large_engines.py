@@ -35,10 +35,12 @@ _SEARCHES = {
     "ranks": ("--engine=data_parallel_size=2", 5, 50_000),
 }
 # Each one's backend, its transitions, and what it is held to.
+_ON_RANKS = {"pinned": _RANKS, "models": ("deepseek-v3", "nemotron-h", "llama")}
 _HUNTS = {
-    "ranks": ("sim", 30_000, {"pinned": _RANKS, "models": ("deepseek-v3", "nemotron-h", "llama")}),
-    "latent": ("sim", 80_000, {"models": LATENT_PRESETS}),
-    "cpu": ("cpu", 10_000, {"models": LATENT_PRESETS[:1]}),
+    "ranks": ("sim", 25_000, _ON_RANKS),
+    "latent": ("sim", 35_000, {"models": LATENT_PRESETS}),
+    "real ranks": ("cpu", 6_000, _ON_RANKS),
+    "real latent": ("cpu", 12_000, {"models": LATENT_PRESETS}),
 }
 _ADOPT_ORPHANS = 36  # PR_SET_CHILD_SUBREAPER, so that the time of killed cores is counted too
 

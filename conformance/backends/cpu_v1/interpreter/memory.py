@@ -125,6 +125,16 @@ class Pointer:
             self._require_inside(int(places.min()), int(places.max()))
         memory[places] = value
 
+    def atomic_add(self, value: Any, mask: Any = None, **ordering: object) -> Any:
+        """Lane by lane, since several may share a place. Programs already run in turn."""
+        offsets, mask = self._lanes(mask)
+        before, values = np.zeros(mask.shape, self.element), np.broadcast_to(value, mask.shape)
+        for lane in map(tuple, np.argwhere(mask)):
+            place = Pointer(self.address, None, self.element, self.bounds) + offsets[lane]
+            before[lane] = place.load()
+            place.store(before[lane] + values[lane])
+        return before[()]
+
     def _require_inside(self, *places: int) -> None:
         if self.bounds is not None and any(place not in self.bounds for place in places):
             raise breach(IndexError("illegal memory access: a kernel stores outside its tensor"))
