@@ -7,7 +7,7 @@ import pytest
 from conformance.observation.profile import SCRIPTED_CONNECTOR
 from conformance.search.plan import Plan
 from conformance.search.search import Search
-from conformance.trace.model import NIXL, NIXL_PUSH
+from conformance.trace.model import LATENT_PRESETS, NIXL, NIXL_PUSH
 from tests.harness import IN_PROCESS, NEWEST, known_on, nightly
 
 MODEL, SEED = "nemotron-h", 1
@@ -91,7 +91,7 @@ def test_with_a_feature(engine_for, feature, times):
         (NEWEST, MODEL, "sync", 300),
         nightly(NEWEST, MODEL, "async", 600),
         nightly(NEWEST, "mamba2", None, 1500),
-        nightly(NEWEST, "deepseek-v3", None, 1500),
+        *(nightly(NEWEST, each, None, 1500) for each in LATENT_PRESETS),
         nightly("0.35.0", MODEL, None, 1500),
         nightly("0.34.0", "jamba", None, 3000),
         nightly("0.34.0", "mamba", None, 1500),
@@ -102,6 +102,12 @@ def test_on_a_real_runner(engine_for, version, model, front, transitions):
     result = _searched(engine_for(version, "cpu"), model, transitions, front=front)
     assert result.reached["ended: length"]
     assert result.reached["outputs compared"] or "output comparison" in result.proven
+
+
+@pytest.mark.nightly
+def test_ranks_on_a_real_runner(engine_for):
+    reached = _searched(engine_for(NEWEST, "cpu"), "deepseek-v3", 1500, **_RANKS).reached
+    assert [each for each in (*_OF_WAVES, "outputs compared") if not reached[each]] == []
 
 
 @pytest.mark.nightly

@@ -12,7 +12,8 @@ from conformance.patching.edits import Edit
 from conformance.run.remote import RemoteRun
 from conformance.run.replay import replay
 from conformance.run.timeline import to_the_end
-from conformance.trace.ops import Add, DelayMessages, Deliver, Pause, Step
+from conformance.trace.model import Trace
+from conformance.trace.ops import Add, Compile, DelayMessages, Deliver, Pause, Resume, Step
 from conformance.trace.read import read_trace
 from tests.harness import NEWEST
 from tests.watched import servers
@@ -94,3 +95,46 @@ def test_a_load_that_one_rank_never_reports_is_a_finding(engine_for):
         assert not engine.fix((Edit(connector, *silent),))
         (finding,) = replay(engine, trace).result.findings
     assert finding.signature.cause == "a load is never reported"
+
+
+def _finding_with(engine, fault, trace):
+    assert replay(engine, trace).result.findings == []
+    with engine.throwaway():
+        assert not engine.fix((fault,))
+        return replay(engine, trace).result.findings[0].signature
+
+
+def test_a_dummy_pass_that_spoils_a_requests_state_is_a_finding(engine_for):
+    ops = Add("a", 3, 6, rank=1), Step(3), Pause(), Step(3), Resume()
+    stale = Edit(
+        "v1.worker.gpu.block_table:BlockTables.get_dummy_block_tables",
+        "block_table[:num_rows].zero_()",
+        "pass",
+    )
+    trace = Trace(ops, SETTINGS | {"enable_prefix_caching": False}, "nemotron-h", "async")
+    assert _finding_with(engine_for(NEWEST, "cpu"), stale, trace).invariant == "output-isolation"
+
+
+@pytest.mark.nightly
+def test_a_collective_that_a_dummy_pass_leaves_out_is_a_finding(engine_for):
+    drafts = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
+    no_drafter = Edit(
+        "v1.worker.gpu.model_runner:GPUModelRunner._dummy_run",
+        " if self.speculator is not None",
+        " if False",
+    )
+    trace = Trace((Add("a", 3, 6, rank=1),), SETTINGS | drafts, "deepseek-v3", "async")
+    found = _finding_with(engine_for(NEWEST, "cpu"), no_drafter, trace)
+    assert found[:2] == ("rank-agreement", "stalled")
+
+
+def test_a_dummy_pass_before_a_batch_is_sampled_is_a_finding(engine_for):
+    settings = {"async_scheduling": True, "async_scheduling_depth": 4, "skip_tokenizer_init": False}
+    ops = Add("a", 3, 9, rank=0), Step(3), Add("b", 3, 9, grammar=True, rank=0), Compile("b")
+    early = Edit(
+        "v1.engine.core:DPEngineCoreProc.run_busy_loop",
+        "while self.deferred_step is not None:",
+        "while False:",
+    )
+    trace = Trace(ops, SETTINGS | settings, "deepseek-v3", "async")
+    assert _finding_with(engine_for(NEWEST, "sim"), early, trace).invariant == "no-crash"

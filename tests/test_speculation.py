@@ -7,7 +7,9 @@ from conformance.trace.ops import Add, Finish, Prefix, Step
 from tests.harness import NEWEST
 from tests.test_requests import SETTINGS, result_of
 
-HEADS = [("qwen3-next", "mtp"), *((model, "eagle") for model in PRESETS_WITH_EAGLE)]
+# Kimi's blocks are longer than these prompts.
+_WITH_EAGLE = (model for model in PRESETS_WITH_EAGLE if not model.startswith("kimi"))
+HEADS = [("qwen3-next", "mtp"), *((model, "eagle") for model in _WITH_EAGLE)]
 
 
 def speculating(method, drafts=1, **options):

@@ -16,7 +16,8 @@ from conformance.trace.model import (
 _FOLDER = Path(__file__).with_name("presets")
 LATENT_ATTENTION = "Platform.get_mla_prefill_backend_cls"  # the name that our stand-ins take
 # vLLM drops the last block of a hit only in a head's own group, so one head has a sliding window.
-_OWN_HEADS = {"gemma4": "eagle-window"}
+# Beside an indexer's pages, those of that head also cannot be given one size.
+_OWN_HEADS = dict.fromkeys(("gemma4", "deepseek-v3.2"), "eagle-window")
 
 
 def presets_among(architectures: Collection[str]) -> tuple[str, ...]:

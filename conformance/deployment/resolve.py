@@ -109,7 +109,8 @@ def resolve(engine: SupervisedEngine, line: ServeLine) -> Deployment:
     engine.start(Setup(preset, "sync", features | {"block_size": BLOCK, "max_model_len": 64}))
     features.setdefault("async_scheduling", engine.profile.schedules_ahead)
     has = {*served.traits, *layers_of(profile), *_connector_traits(served)}
-    has.update([f"{served.latent_attention} latent attention"] * bool(served.latent_attention))
+    if served.latent_attention:
+        has.add(f"{served.latent_attention} latent attention")
     has.update(trait for each in (*small, {}) for trait in traits(Trace((), features | each)))
     return Deployment(
         served.model,
@@ -233,7 +234,9 @@ def _preset_for(profile: Profile, served: Served, presets: tuple[str, ...]) -> s
 def _drafter(speculation: Settings, preset: str, is_own_model: bool = False) -> Settings:
     """A drafter that has a KV cache maps to the preset's EAGLE or MTP head, others to n-grams."""
     drafter = {"num_speculative_tokens": 1} | speculation
-    head = "eagle" if preset in PRESETS_WITH_EAGLE else "mtp" if preset in _WITH_MTP else None
+    head = "eagle" if preset in PRESETS_WITH_EAGLE else None
+    if preset in _WITH_MTP and (not head or drafter["method"] == "mtp"):
+        head = "mtp"
     if is_own_model:
         head = "mtp" if drafter["method"] == "mtp" else None
     if head and drafter["method"] not in ("ngram", "lookup"):

@@ -37,6 +37,7 @@ PRESETS_WITH_EAGLE = (
     "llama",
     "gemma4",
     "llama4",
+    *LATENT_PRESETS,
 )  # as wide as our one head
 MIXED_TOKENIZER = "mixed"  # as a preset's `tokenizer`
 ALL_PRESETS = "all"  # among the models of a search

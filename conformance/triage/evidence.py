@@ -16,7 +16,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from conformance.bugs import records
-from conformance.check.invariants.rank_agreement import PAUSE_UNANSWERED
 from conformance.check.violations import Signature
 from conformance.patching.edits import Edit
 from conformance.process.supervisor.supervised import SupervisedEngine
@@ -53,9 +52,9 @@ def edits_of(fixtures: tuple[str, ...]) -> tuple[Edit, ...]:
 def _fault_in(signature: Signature) -> tuple[str, ...]:
     """What is left of it without the circumstances."""
     invariant, kind, cause = signature
-    # A pause that lets requests finish waits for one that has stalled.
-    if invariant == "progress" or cause == PAUSE_UNANSWERED:
-        return ("progress",)
+    # A request that has stalled also holds up the calls and the waves that wait for it.
+    if invariant == "progress" or kind in ("stalled", "livelock"):
+        return ("a stall",)
     if kind in ("kept", "grows"):
         return "a leak", cause
     if kind == "server-error":

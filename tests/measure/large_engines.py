@@ -38,7 +38,7 @@ _SEARCHES = {
 _ON_RANKS = {"pinned": _RANKS, "models": ("deepseek-v3", "nemotron-h", "llama")}
 _HUNTS = {
     "ranks": ("sim", 25_000, _ON_RANKS),
-    "latent": ("sim", 35_000, {"models": LATENT_PRESETS}),
+    "latent": ("sim", 35_000, {"models": LATENT_PRESETS[:3]}),
     "real ranks": ("cpu", 6_000, _ON_RANKS),
     "real latent": ("cpu", 12_000, {"models": LATENT_PRESETS}),
 }

@@ -10,6 +10,7 @@ from functools import cache
 
 from conformance.errors import BadInput, SettingsRefused, Unsupported
 from conformance.releases.catalog import VERSIONS, release_for
+from conformance.run.model_choice import choose_model
 from conformance.run.replay import replay
 from conformance.trace.fixtures import shipped_fixtures
 from conformance.versions import in_range
@@ -43,9 +44,14 @@ def replayed(release, names):
         engine = cache(lambda backend: stack.enter_context(engine_on(release.version, backend)))
 
         def cell(trace):
+            there = engine(backend_for(release, trace))
             try:
-                done = replay(engine(backend_for(release, trace)), trace)
-            except (BadInput, SettingsRefused, Unsupported):
+                choose_model(there.build, None, trace.model)
+            except BadInput:
+                return "-"
+            try:
+                done = replay(there, trace)
+            except (SettingsRefused, Unsupported):
                 return "-"
             return "yes" if done.reproduces else "-" if done.altered else "no"
 

@@ -18,8 +18,6 @@ from conformance.check.violations import Signature, Violation
 from conformance.observation.calls import DeliverMessages, Pause, ResetPrefixCache
 from conformance.observation.ranks import IDLE
 
-PAUSE_UNANSWERED = "a pause is never answered"
-
 
 def check(ranks: Ranks) -> Iterator[Violation]:
     for name, rank in ranks.strays:
@@ -41,7 +39,7 @@ def _of_waves(ranks: Ranks) -> Iterator[Violation]:
         cause = f"ranks are {' and '.join(sorted(set(places)))}"
         yield _violation("stalled", cause, f"{where}, with no message on its way")
     elif is_calling and (ranks.is_at_rest or (ranks.is_overdue and not ranks.has_work)):
-        cause = PAUSE_UNANSWERED if ranks.pause else "a call is never answered"
+        cause = f"a {'pause' if ranks.pause else 'call'} is never answered"
         yield _violation("stalled", cause, f"{cause}, and no request advances")
     elif ranks.is_overdue and not ranks.has_work:
         message = f"the ranks have taken {max(ranks.calm_steps)} steps with nothing to do"
