@@ -15,7 +15,7 @@ from conformance.run.timeline import to_the_end
 from conformance.trace.model import Trace
 from conformance.trace.ops import Add, Compile, DelayMessages, Deliver, Pause, Resume, Step
 from conformance.trace.read import read_trace
-from tests.harness import NEWEST
+from tests.harness import BEFORE_NEWEST, NEWEST, nightly
 from tests.watched import servers
 
 SETTINGS = {"block_size": 4, "max_model_len": 32, "data_parallel_size": 2}
@@ -50,6 +50,13 @@ def test_a_pause_may_reach_the_ranks_steps_apart(engine_for):
         *(Add("a", 3, 9), DelayMessages(), Pause(), Deliver(FROM_OPERATOR, 1), Step(3)),
     )
     assert reached["ranks: a pause has reached only some"] == 4
+
+
+@pytest.mark.parametrize("version", [nightly(each) for each in ("0.33.0", *BEFORE_NEWEST)])
+def test_ranks_are_idle_again_for_a_second_example(engine_for, version):
+    engine = engine_for(version, "sim")
+    for _ in range(2):
+        _played(engine, Add("a", 3, 9), Step())
 
 
 def test_ranks_do_not_inherit_the_variables_of_an_earlier_server(engine_for):

@@ -20,6 +20,10 @@ CUDA_BRANCHES = {
     "v1.worker.mamba_utils:MambaSpecDecodeGPUContext.compute_aligned_state_indices": (
         "seq_lens.is_cuda"
     ),
+    **{
+        f"model_executor.layers.mamba.ops.{name}:{name}": "state.is_cuda"
+        for name in ("gather_initial_states", "scatter_states")
+    },
 }
 
 _ENVIRONMENT = {

@@ -55,7 +55,7 @@ class RankControl(CoreControl):
         self._for_coordinator: list[bytes] = []
         self._reply: Future[bytes] | None = None
         self._failure: Failed | EngineError | None = None
-        self._may_step = self._restarts = False
+        self._may_step = self._restarts = self._is_emptying = False
         self._passes = 0
         self._busy_loop, core.run_busy_loop = core.run_busy_loop, self._run_again_and_again
 
@@ -116,7 +116,13 @@ class RankControl(CoreControl):
         vars(core).update(self._at_first)
         for held in (self._requests, self._calls, core.input_queue.queue):
             held.clear()
-        self.reset()
+        # Before 0.35.0 any resume is a collective, which may start a wave. All ranks are here.
+        self._is_emptying = True
+        try:
+            self.reset()
+        finally:
+            self._is_emptying = False
+        vars(core).update(self._at_first)
         self._for_coordinator.clear()
 
     def _note_failure(self) -> None:
@@ -172,6 +178,8 @@ class RankControl(CoreControl):
         return not self._restarts
 
     def _hold(self, at: str, collective: str = "") -> None:
+        if self._is_emptying:
+            return
         if (reply := self._reply) and not self._restarts:
             self._reply = None
             reply.set_result(pickle.dumps(self._report(at, collective)))
