@@ -1,20 +1,20 @@
-"""Latent attention and data parallelism, on stock vLLM. Each search is one shard, on `sim`.
+"""Latent attention and data parallelism, on stock vLLM. Each search is one shard.
 
-- **Replay.** One short search of two ranks with waves is run again and again with one seed. Two
-  runs are alike if they have the same engines and operations, and after each transition the same
-  decisions, pools and tokens.
+- **Replay.** One short search of two ranks with waves is run again and again on `sim`, with one
+  seed. Two runs are alike if they have the same engines and operations, and after each transition
+  the same decisions, pools and tokens.
 - **Searches.** Each finding that was new is replayed when this report is written. If it is known by
   then, it was traced to vLLM's code and recorded. If it is gone, it was a false alarm that has been
   mended. Time is that of the processor, in all of a search's processes, triage included.
-- **vLLM's own fixes.** The candidates were the tests that 0.19.0 to 0.36.0 added in these regions,
-  whether or not a search could reach them. One was kept if its harm was a hang, a crash, a lost
-  abort, a leak, wrong state, a wrong count or a wrong answer to an operator. Elastic scaling, fault
-  tolerance, Ray, kernels and most of tensor parallelism were left out. Each is undone in memory on
-  0.36.0. Where its test needs GPUs, the undoing follows the real change but was not confirmed.
-  The harms and what was lacking are model-labelled. A hash of the test's name splits them in two.
-  One half was collected apart, and read only after this measurement. **The other half was read
-  first**, and is not reported. All that are held out are undone at once, and each new finding is
-  traced to one of them by replay.
+- **vLLM's own fixes.** Candidates came from the tests and the source that releases changed in these
+  regions, whether or not a search could reach them. One was kept if its harm was a hang, a crash, a
+  lost abort, a leak, wrong state, a wrong count or a wrong answer to an operator. Elastic scaling,
+  fault tolerance, Ray, kernels and most of tensor parallelism were left out. Each is undone in
+  memory on 0.36.0. One is unconfirmed if no test of vLLM's was seen to fail with it undone. The
+  harms and what was lacking are model-labelled. **The search was tuned on a first collection**,
+  which is not reported. A model that had not read the search made a second, which was read only
+  after this measurement. All of those are undone at once, and each new finding is traced to one of
+  them by replay. The budget is half of the history benchmark's on `sim`, and half of that on `cpu`.
 """
 
 import ctypes
@@ -33,6 +33,9 @@ _SEARCHES = {
     "v3": ("--model=deepseek-v3 --backend=sim", 5, 50_000),
     "v3.2": ("--model=deepseek-v3.2", 5, 50_000),
     "ranks": ("--engine=data_parallel_size=2", 5, 50_000),
+    "kimi": ("--model=kimi-linear --model=kimi-k3", 1, 50_000),
+    "cpu": (f"--backend=cpu --model={' --model='.join(LATENT_PRESETS)}", 1, 12_000),
+    "cpu-ranks": ("--backend=cpu --model=deepseek-v3 --engine=data_parallel_size=2", 1, 6_000),
 }
 # Each one's backend, its transitions, and what it is held to.
 _ON_RANKS = {"pinned": _RANKS, "models": ("deepseek-v3", "nemotron-h", "llama")}
@@ -88,11 +91,12 @@ def _of_searches(jobs, results):
 
 def _of_fixes(shards):
     caught = {name: how for shard in shards for name, how in shard["caught"].items()}
-    held_out, budget = of_half("report", "large"), sum(each[1] for each in _HUNTS.values())
+    held_out = of_half("report", "large")
+    on_sim, on_cpu = (sum(n for on, n, _ in _HUNTS.values() if on == b) for b in ("sim", "cpu"))
     unconfirmed = sum(bool(fix.unconfirmed) for fix in held_out)
     return (
-        f"In {budget:,} transitions, `fuzz` catches {len(caught)} of the {len(held_out)} fixes "
-        f"that are held out, of which {unconfirmed} are unconfirmed.",
+        f"In {on_sim:,} transitions on `sim` and {on_cpu:,} on `cpu`, `fuzz` catches {len(caught)} "
+        f"of the {len(held_out)} fixes that are held out, of which {unconfirmed} are unconfirmed.",
         tables.table(http_fixes.COLUMNS, [http_fixes.row(fix, caught) for fix in held_out]),
     )
 

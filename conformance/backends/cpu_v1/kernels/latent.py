@@ -3,6 +3,8 @@
 The split of a batch into decodes and prefills, and of a prefill's context into chunks, is vLLM's.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from vllm import _custom_ops
@@ -15,8 +17,18 @@ from conformance.backends.cpu_v1.kernels.attention import SmallBlocks
 from conformance.backends.patching import replace
 
 
+class _SmallWorkspace(triton_mla.TritonMLABackend.get_builder_cls()):  # type: ignore[misc]
+    @classmethod
+    def determine_chunked_prefill_workspace_size(cls, vllm_config: Any) -> int:
+        """A deployment's contexts outgrow it, and are taken in chunks. So must our short ones."""
+        small = vllm_config.scheduler_config.max_num_seqs * vllm_config.cache_config.block_size
+        return int(min(small, super().determine_chunked_prefill_workspace_size(vllm_config)))
+
+
 class LatentBackend(SmallBlocks, triton_mla.TritonMLABackend):
-    pass
+    @staticmethod
+    def get_builder_cls() -> type:
+        return _SmallWorkspace
 
 
 class PrefillBackend(cpu_sdpa.CPUSDPAMLAPrefillBackend):

@@ -6,10 +6,12 @@ rounding would then decide near ties, so that a request could differ from itself
 """
 
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import torch
+from vllm import envs
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 from vllm.model_executor.models import deepseek_v2
@@ -28,6 +30,8 @@ def install() -> None:
     replace(xpu_mla_sparse, triton_bf16_mla_sparse_interface=attend)
     replace(SparseAttnIndexer, forward_native=pick)
     replace(deepseek_v2, per_token_group_quant_fp8=lambda q, *_, **__: (q, q.new_ones(len(q))))
+    # A deployment's prompts outgrow this, and are scored in chunks. So must our short ones.
+    replace(envs, VLLM_SPARSE_INDEXER_MAX_LOGITS_MB=Fraction(1, 256))
     any_size = staticmethod(SmallBlocks.get_supported_kernel_block_sizes)
     replace(indexer.DeepseekV32IndexerBackend, get_supported_kernel_block_sizes=any_size)
 
