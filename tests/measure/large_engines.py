@@ -42,8 +42,8 @@ _ON_RANKS = {"pinned": _RANKS, "models": ("deepseek-v3", "nemotron-h", "llama")}
 _HUNTS = {
     "ranks": ("sim", 25_000, _ON_RANKS),
     "latent": ("sim", 35_000, {"models": LATENT_PRESETS[:3]}),
-    "real ranks": ("cpu", 6_000, _ON_RANKS),
-    "real latent": ("cpu", 12_000, {"models": LATENT_PRESETS}),
+    "cpu-ranks": ("cpu", 6_000, _ON_RANKS),
+    "cpu-latent": ("cpu", 12_000, {"models": LATENT_PRESETS}),
 }
 _ADOPT_ORPHANS = 36  # PR_SET_CHILD_SUBREAPER, so that the time of killed cores is counted too
 
