@@ -8,7 +8,7 @@ has been answered, every rank is in that state, and no paused rank runs the mode
 reported as done was done on every rank. At rest, the balancer counts no request and knows that the
 wave is over.
 
-Not checked: which rank the balancer picks, and the collectives inside a forward pass.
+Not checked: which rank the balancer picks, and on `sim` the collectives inside a forward pass.
 """
 
 from collections.abc import Iterator
