@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from conformance.backends.models import engine_args
 from conformance.errors import EngineError, SettingsRefused, StandInFault, Unsupported
 from conformance.probes import failures
 from conformance.run.replay import replay
@@ -96,10 +95,12 @@ def test_a_model_that_the_backend_cannot_compute_is_refused_by_its_layer(engine_
         replay(engine_for(VERSION, "cpu"), Trace(PLAIN, {"load_format": "dummy"}, model))
 
 
-def test_sparse_attention_is_refused_on_cpu_and_not_blamed_on_vllm(engine_for):
-    model = engine_args("deepseek-v3.2")["model"]
-    with pytest.raises(Unsupported, match=r"no kernels for this model's \w*Indexer"):
-        replay(engine_for(VERSION, "cpu"), Trace(PLAIN, {"load_format": "dummy"}, model))
+@pytest.mark.parametrize("model", ["deepseek-v3", "deepseek-v3.2"])
+def test_a_quantized_latent_cache_runs_on_sim_and_is_refused_on_cpu(engine_for, model):
+    trace = Trace(PLAIN, {"kv_cache_dtype": "fp8"}, model)
+    assert replay(engine_for(VERSION, "sim"), trace).result.findings == []
+    with pytest.raises(Unsupported, match="no quantized cache"):
+        replay(engine_for(VERSION, "cpu"), trace)
 
 
 @pytest.mark.nightly

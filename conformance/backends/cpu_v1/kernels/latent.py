@@ -54,6 +54,8 @@ def write_cache(
     **quantization: object,
 ) -> None:
     """The cache is (block, offset, channel). A negative slot is padding."""
+    if cache.dtype != latent.dtype:
+        raise NotImplementedError("the cpu backend has no quantized cache for latent attention")
     slots = view(slot_mapping)
     (tokens,) = np.nonzero(slots >= 0)
     rows = np.concatenate((view(latent)[tokens], view(rotary)[tokens]), axis=-1)

@@ -28,6 +28,8 @@ class SparseBackend(SmallBlocks, xpu_mla_sparse.XPUMLASparseBackend):
 
 def install() -> None:
     replace(xpu_mla_sparse, triton_bf16_mla_sparse_interface=attend)
+    # CUDA's backends take a quantized cache, and `sim` needs only its size.
+    replace(xpu_mla_sparse, is_quantized_kv_cache=lambda _: False)
     replace(SparseAttnIndexer, forward_native=pick)
     replace(deepseek_v2, per_token_group_quant_fp8=lambda q, *_, **__: (q, q.new_ones(len(q))))
     # A deployment's prompts outgrow this, and are scored in chunks. So must our short ones.
