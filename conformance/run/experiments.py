@@ -36,7 +36,7 @@ _OF_OTHER_CONFIGS = {
     *CONNECTOR_SETTINGS,
     *("speculative_config", "tensor_parallel_size", "pipeline_parallel_size", "mamba_cache_mode"),
     *("distributed_executor_backend", "kv_events_config", "per_request_spec_decode_metrics"),
-    *("data_parallel_size", "dp_sync_interval"),
+    *("data_parallel_size", "dp_sync_interval", "enforce_eager"),
 }
 _OF_CONNECTORS = {*CONNECTOR_SETTINGS, "max_num_inflight_kv_loads", "max_async_kv_loads_per_step"}
 _OF_DRAFTS = {"speculative_config", "per_request_spec_decode_metrics"}

@@ -143,6 +143,8 @@ def draw_settings(
         block = size("block_size", block, block, 2 * block, 4 * block)
     else:
         block = size("block_size", block, block, 2 * block, max(block, 16))
+    if build.backend == "cpu" and build.has_core_process:
+        draw("enforce_eager", None, False)
     # A window differs from full attention only in a request that is several times as long.
     has_window = any(isinstance(cache, Local) for cache in caches_of(first))
     lengths = [4, 8, 12, 20, 20, 24] if has_window else [3, 4, 4, 6, 6, 8, 12, 20]

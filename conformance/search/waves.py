@@ -54,7 +54,7 @@ def _of_callers(client: Client, run: RanksRun, random: Random, name: str) -> lis
     if run.ranks.pause:
         return ops
     if client.ledger.paused:
-        return [*ops, Resume()]
+        return [*ops, random.choice((Resume(), Resume(), Pause()))]
     mode, clears = random.choice(PAUSE_MODES), random.random() < 0.3
     pause = random.choice(
         (Pause(mode, clears), Pause(mode, clears, generation=True), Pause(mode, sleep=True))

@@ -72,6 +72,14 @@ class StandInPlatform(Platform):
         return False
 
     @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return True
+
+    @classmethod
+    def graph_pool_handle(cls) -> tuple[int, int]:
+        return 0, 0
+
+    @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
         return True
 

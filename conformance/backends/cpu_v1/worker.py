@@ -18,7 +18,7 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from conformance.backends.cpu_v1 import block_copies, simple_offload, transfers
+from conformance.backends.cpu_v1 import block_copies, graphs, simple_offload, transfers
 from conformance.backends.patching import replace
 from conformance.probes.names import has
 from conformance.probes.stand_in_errors import Lacks
@@ -81,7 +81,9 @@ class StandInWorker(Worker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         if self.computes and self.lora_config:
             _refuse_experts_with_adapters(self.model_runner)
-        super().load_model(*args, **kwargs)
+        is_eager = self.model_config.enforce_eager
+        with contextlib.nullcontext() if is_eager else graphs.uncompiled(self.vllm_config):
+            super().load_model(*args, **kwargs)
         if not self.computes:
             return
         # Importing the kernels takes time, which `sim` need not spend.
@@ -144,6 +146,8 @@ class StandInWorker(Worker):
         return int(room)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
+        if self.computes and not self.model_config.enforce_eager:
+            self.model_runner.capture_model()
         set_random_seed(self.model_config.seed)
         return CompilationTimes(language_model=0.0, encoder=0.0)
 

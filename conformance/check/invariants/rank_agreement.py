@@ -4,9 +4,9 @@ A request is admitted on one rank alone, and on the one that it asked for, if an
 ledger of its own, so an abort that misses that rank is for `request-records` to report. No rank
 waits in a collective that the others will never join. A wave ends, and a pause is answered, within
 two of the ranks' intervals of the last work that they wait for. Once a pause, a sleep or a wake-up
-has been answered, every rank is in that state, and no paused rank runs the model. A reset that is
-reported as done was done on every rank. At rest, the balancer counts no request and knows that the
-wave is over.
+has been answered, every rank is in that state, and no paused rank runs the model. Nor does one that
+sleeps, whatever it is asked. A reset that is reported as done was done on every rank. At rest, the
+balancer counts no request and knows that the wave is over.
 
 Not checked: which rank the balancer picks, and on `sim` the collectives inside a forward pass.
 """
@@ -24,6 +24,10 @@ def check(ranks: Ranks) -> Iterator[Violation]:
         message = f'"{name}" was admitted on rank {rank}, where it does not belong'
         yield _violation("stray", "a request is admitted on another rank", message)
     yield from _of_waves(ranks)
+    for number, (was, now) in enumerate(zip(ranks.before.ranks, ranks.seen.ranks, strict=True)):
+        if was.is_asleep and now.is_asleep and now.passes > was.passes:
+            message = f"rank {number} begins a forward pass while its memory is given back"
+            yield _violation("asleep", "a sleeping rank runs the model", message)
     if not ranks.seen.is_calling:
         yield from _of_operator(ranks)
     # The coordinator has then told the front end all that it knows.

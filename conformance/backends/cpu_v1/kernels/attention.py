@@ -77,7 +77,9 @@ def attend(
     _, block_size, kv_heads, head_size = keys.shape
     lengths = seqused_k.tolist()
     for row, (start, end) in enumerate(pairwise(cu_seqlens_q.tolist())):
-        if start == end:
+        # A graph is captured with lengths shorter than its queries. A device computes nonsense.
+        if start == end or lengths[row] < end - start:
+            result[start:end] = 0
             continue
         earlier = window_size[0] if window_size[0] >= 0 else lengths[row]
         # The blocks before the window may be another request's by now.

@@ -15,6 +15,7 @@ from vllm import envs
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 from vllm.model_executor.models import deepseek_v2
+from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.mla import indexer, xpu_mla_sparse
 
 from conformance.backends.cpu_v1.kernels.arrays import Array, view
@@ -22,8 +23,18 @@ from conformance.backends.cpu_v1.kernels.attention import SmallBlocks
 from conformance.backends.patching import replace
 
 
+class _AsOnCuda(xpu_mla_sparse.XPUMLASparseMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        super().__init__(*args, **kwargs)
+        self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
+
+
 class SparseBackend(SmallBlocks, xpu_mla_sparse.XPUMLASparseBackend):
-    pass
+    @staticmethod
+    def get_builder_cls() -> type:
+        return _AsOnCuda
 
 
 def install() -> None:
