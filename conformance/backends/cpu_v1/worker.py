@@ -146,7 +146,8 @@ class StandInWorker(Worker):
         return int(room)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        if self.computes and not self.model_config.enforce_eager:
+        # vLLM's adapters in plain torch take no padding. With no graph captured, it runs eagerly.
+        if self.computes and not (self.model_config.enforce_eager or self.lora_config):
             self.model_runner.capture_model()
         set_random_seed(self.model_config.seed)
         return CompilationTimes(language_model=0.0, encoder=0.0)
