@@ -145,3 +145,13 @@ def test_a_dummy_pass_before_a_batch_is_sampled_is_a_finding(engine_for):
     )
     trace = Trace(ops, SETTINGS | settings, "deepseek-v3", "async")
     assert _finding_with(engine_for(NEWEST, "sim"), early, trace).invariant == "no-crash"
+
+
+def test_a_pass_of_a_sleeping_rank_is_a_finding(engine_for):
+    unguarded = Edit(
+        "v1.engine.core:DPEngineCoreProc.run_busy_loop",
+        "not self.model_executor.is_sleeping",
+        "True",
+    )
+    trace = Trace((Pause(sleep=True), Pause(), Step(2)), SETTINGS, "deepseek-v3", "async")
+    assert _finding_with(engine_for(NEWEST, "sim"), unguarded, trace).kind == "asleep"

@@ -2,6 +2,7 @@
 
 import builtins
 import json
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -124,7 +125,7 @@ def _of_choices(whole: dict[str, Any]) -> Reply:
     if "data" in whole and all("index" in each for each in whole["data"]):
         reply.indices = sorted(each["index"] for each in whole["data"])
         embeddings = {each["index"]: each.get("embedding") for each in whole["data"]}
-        reply.vectors = {at: tuple(e) for at, e in embeddings.items() if isinstance(e, list)}
+        reply.vectors = {at: _singles(e) for at, e in embeddings.items() if isinstance(e, list)}
     for choice in whole.get("choices", ()):
         if choice["index"] in reply.choices:
             raise Malformed("two choices have one index")
@@ -300,3 +301,8 @@ def _of_response(events: list[dict[str, Any]]) -> Reply:
             if deltas and "".join(each["delta"] for each in deltas) != "".join(texts):
                 raise Malformed(f"the deltas of an item's {kind} do not add up to it")
     return _of_items(whole)
+
+
+def _singles(numbers: list[Any]) -> tuple[float, ...]:
+    """A server writes only as many digits as tell one float32 from the next."""
+    return tuple(array("f", [x])[0] if isinstance(x, float) else x for x in numbers)

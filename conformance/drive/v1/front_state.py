@@ -34,6 +34,11 @@ class Adapters:
         return [number for number, op in loaded.items() if op != LoadAdapter(number)]
 
 
+def usual_adapter(number: int) -> Any:
+    """In place of whatever has that ID."""
+    return _request(LoadAdapter(number), load_inplace=True)
+
+
 def _request(op: LoadAdapter, **options: bool) -> Any:
     name, weights = op.identity
     return LoRARequest(name, op.adapter, lora_path=f"adapter-{weights}", **options)

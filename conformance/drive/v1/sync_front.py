@@ -14,6 +14,7 @@ from conformance.drive.setup import Setup
 from conformance.drive.v1 import front
 from conformance.drive.v1.either_front import V1Adapter
 from conformance.drive.v1.emptying import Emptier
+from conformance.drive.v1.front_state import usual_adapter
 from conformance.drive.v1.profile import driven_profile
 from conformance.drive.v1.recipe import recipe_of
 from conformance.observation.events import Admitted, Failed
@@ -60,6 +61,8 @@ class SyncAdapter(V1Adapter):
         self._emptier.empty()
         self._renew_front()
         for number in self._adapters.forget():
+            # The front end forgets only an adapter that a worker still has.
+            self._engine.add_lora(usual_adapter(number))
             self._engine.remove_lora(number)
         if self._renders:
             self._engine.reset_mm_cache()
