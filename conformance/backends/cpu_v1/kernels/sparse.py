@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from vllm import envs
 from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLACommonMetadataBuilder
 from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 from vllm.model_executor.models import deepseek_v2
 from vllm.v1.attention.backend import AttentionCGSupport
@@ -34,7 +35,9 @@ class _AsOnCuda(xpu_mla_sparse.XPUMLASparseMetadataBuilder):
 class SparseBackend(SmallBlocks, xpu_mla_sparse.XPUMLASparseBackend):
     @staticmethod
     def get_builder_cls() -> type:
-        return _AsOnCuda
+        """Before 0.36.0 it has a builder of its own, which takes no whole graphs."""
+        own: type = xpu_mla_sparse.XPUMLASparseMetadataBuilder
+        return _AsOnCuda if issubclass(own, SparseMLACommonMetadataBuilder) else own
 
 
 def install() -> None:
