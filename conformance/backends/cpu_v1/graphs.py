@@ -6,8 +6,9 @@ those buffers since. A piecewise graph is the model itself, on the padded batch.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -61,6 +62,9 @@ def _install() -> None:
         run_pw_graph=lambda manager, model, inputs: model(**inputs),
     )
     replace_function(cudagraph_utils, "has_compiled_submodule", lambda model: True)
+    # It would prepare the ranks' communicators, which it takes to be CUDA's.
+    on_a_stream = nullcontext(SimpleNamespace(stream=torch.cuda.Stream()))
+    replace(cudagraph_utils, graph_capture=lambda *_, **__: on_a_stream)
     replace(torch.cuda, CUDAGraph=_Graph, graph=_capturing)
     replace(torch.accelerator, get_memory_info=lambda device=None: (0, 0))
 
