@@ -37,7 +37,7 @@ class Fix(NamedTuple):
 
     @property
     def half(self):
-        # One collection was read whole, and the next was made to be held out whole.
+        # Each collection was held out whole, until it was read.
         if self.benchmark == "large":
             return "tune" if self.was_read else "report"
         # The server's later fixes were all read, after a first design had been measured on them.

@@ -11,10 +11,11 @@
   lost abort, a leak, wrong state, a wrong count or a wrong answer to an operator. Elastic scaling,
   fault tolerance, Ray, kernels and most of tensor parallelism were left out. Each is undone in
   memory on 0.36.0. One is unconfirmed if no test of vLLM's was seen to fail with it undone. The
-  harms and what was lacking are model-labelled. **The search was tuned on a first collection**,
-  which is not reported. A model that had not read the search made a second, which was read only
-  after this measurement. All of those are undone at once, and each new finding is traced to one of
-  them by replay. The budget is half of the history benchmark's on `sim`, and half of that on `cpu`.
+  harms and what was lacking are model-labelled. **The search was tuned on two earlier collections**,
+  of which it had caught 3 of 6 and 3 of 16 while they were held out. A model that had not read the
+  search made a third, which was read only after this measurement. All of those are undone at once,
+  and each new finding is traced to one of them by replay. The budget is half of the history
+  benchmark's on `sim`, and half of that benchmark's on `cpu`.
 """
 
 import ctypes
@@ -34,8 +35,7 @@ _SEARCHES = {
     "v3.2": ("--model=deepseek-v3.2", 5, 50_000),
     "ranks": ("--engine=data_parallel_size=2", 5, 50_000),
     "kimi": ("--model=kimi-linear --model=kimi-k3", 1, 50_000),
-    "cpu": (f"--backend=cpu --model={' --model='.join(LATENT_PRESETS)}", 1, 12_000),
-    "cpu-ranks": ("--backend=cpu --model=deepseek-v3 --engine=data_parallel_size=2", 1, 6_000),
+    "cpu": (f"--backend=cpu --model={' --model='.join(LATENT_PRESETS)}", 1, 8_000),
 }
 # Each one's backend, its transitions, and what it is held to.
 _ON_RANKS = {"pinned": _RANKS, "models": ("deepseek-v3", "nemotron-h", "llama")}
