@@ -47,7 +47,7 @@ SIZES = {
     _BUDGET,
     "num_gpu_blocks_override",
     "encoder_cache_size",
-    # These change no behaviour of a deployment: the presets' tokenizer, and no time for graphs.
+    # These change no behaviour of a deployment: the presets' tokenizer, and whether it has graphs.
     "skip_tokenizer_init",
     "enforce_eager",
 }

@@ -2,7 +2,7 @@
 
 The engine, scheduler, cache managers, GPU model runner and model classes are vLLM's own. So are
 the Triton kernels with which the runner keeps its books and samples, which are interpreted.
-Replaced are the device, and the kernels for attention, Mamba and experts.
+Replaced are the device, its graphs, and the kernels for attention, Mamba and experts.
 
 Not reproduced: anything that depends on the host running ahead of the device, since every
 launch here has finished when it returns.
