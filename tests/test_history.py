@@ -9,7 +9,7 @@ from tests.history import RELEASE, fixes, hunt
 def test_there_are_fifty_fixes_and_each_is_named_after_its_test():
     assert len(fixes()) >= 50
     for name, fix in fixes().items():
-        assert name.replace("-", "_") in fix.test.lower(), name
+        assert name.replace("-", "_") in fix.test.lower() if fix.test else fix.unconfirmed, name
 
 
 @pytest.mark.nightly

@@ -25,7 +25,7 @@ class Fix(NamedTuple):
     harm: str  # what a user met before the fix
     area: str
     fixed_in: str
-    test: str  # in RELEASE's source distribution
+    test: str  # in RELEASE's source distribution, if one came with it
     undoing: tuple[Edit, ...]
     lacking: str = ""  # in our search, if it misses this
     unconfirmed: str = ""  # why its test was not seen to fail

@@ -69,9 +69,9 @@ def main():
     parser.add_argument("--seconds", type=int, default=120, help="the limit for each run")
     parser.add_argument("--logs", type=Path, help="a folder in which to keep pytest's output")
     options = parser.parse_args()
-    known = fixes()
+    known = {name: fix for name, fix in fixes().items() if fix.test}
     if unknown := [name for name in options.names if name not in known]:
-        parser.error(f"no such fix: {', '.join(unknown)}")
+        parser.error(f"no such fix with a test: {', '.join(unknown)}")
 
     python = python_of(RELEASE)
     cache = environments.cache_folder() / "history"

@@ -11,11 +11,11 @@
   lost abort, a leak, wrong state, a wrong count or a wrong answer to an operator. Elastic scaling,
   fault tolerance, Ray, kernels and most of tensor parallelism were left out. Each is undone in
   memory on 0.36.0. One is unconfirmed if no test of vLLM's was seen to fail with it undone. The
-  harms and what was lacking are model-labelled. **The search was tuned on two earlier collections**,
-  of which it had caught 3 of 6 and 3 of 16 while they were held out. A model that had not read the
-  search made a third, which was read only after this measurement. All of those are undone at once,
-  and each new finding is traced to one of them by replay. The budget is half of the history
-  benchmark's on `sim`, and half of that benchmark's on `cpu`.
+  harms and what was lacking are model-labelled. **The search was tuned on two earlier
+  collections**, of which it had caught 3 of 6 and 3 of 16 while they were held out. A model that
+  had not read the search made a third, which was read only after this measurement. All of those are
+  undone at once, and each new finding is traced to one of them by replay. The budget is half of the
+  history benchmark's on `sim`, and half of that benchmark's on `cpu`.
 """
 
 import ctypes
