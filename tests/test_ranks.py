@@ -66,6 +66,14 @@ def test_ranks_do_not_inherit_the_variables_of_an_earlier_server(engine_for):
     assert engine.setup == with_adapters
 
 
+def test_what_a_core_runs_can_be_fixed_once_one_has_started(engine_for):
+    engine = engine_for(NEWEST, "sim")
+    engine.start(WAVES)
+    harmless = Edit("v1.engine.core:EngineCoreProc.run_engine_core", "try:", "try:  # as it was")
+    with engine.throwaway():
+        assert not engine.fix((harmless,))
+
+
 def test_ranks_listen_on_loopback_alone(engine_for):
     engine = engine_for(NEWEST, "sim")
     engine.start(WAVES)

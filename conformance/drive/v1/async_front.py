@@ -10,6 +10,7 @@ import pickle
 from collections.abc import Awaitable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 from vllm import AsyncEngineArgs
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -71,7 +72,6 @@ class AsyncAdapter(V1Adapter):
 
     def __init__(self, setup: Setup, base: dict[str, object], options: WorkerOptions) -> None:
         super().__init__(setup, options)
-        EngineCoreProc.run_engine_core = staticmethod(partial(run_core, self._control))
         self._loop = LoopWithNoThreads()
         self._streams: dict[str, Stream] = {}
         self._background: list[asyncio.Future[Any]] = []
@@ -81,7 +81,12 @@ class AsyncAdapter(V1Adapter):
         self._is_slow: Op | None = None  # the operation whose sends wait a turn
         self._unsent: dict[str, Tokens] = {}  # held prompts, of which the ledger has yet to hear
         self._last_waiting: dict[str, Waiting] = {}
-        with recipes_of(*self._made_anew) as self._recipes:
+        under_control = staticmethod(partial(run_core, self._control))
+        with (
+            recipes_of(*self._made_anew) as self._recipes,
+            # Only while the cores start, so that a later fix still finds vLLM's function there.
+            patch.object(EngineCoreProc, "run_engine_core", under_control),
+        ):
             arguments = AsyncEngineArgs(**front.engine_arguments(setup, base))
             self._engine = AsyncLLM.from_vllm_config(
                 arguments.create_engine_config(), disable_log_stats=arguments.disable_log_stats
