@@ -51,10 +51,20 @@ def _kind_of(job: Callable[..., Any]) -> str:
     return TOKENIZER if any(word in name for word in _OF_TOKENIZERS) else RENDER
 
 
+class _Task(asyncio.Task[Any]):
+    def __hash__(self) -> int:
+        """So that a set of tasks is in an order that does not depend on their addresses."""
+        return 0
+
+
 class LoopWithNoThreads(asyncio.SelectorEventLoop):
     """What vLLM hands to a thread runs at the loop's next turn, so that a trace replays alike."""
 
     _skipped = 0.0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.set_task_factory(lambda loop, work, **options: _Task(work, loop=loop, **options))
 
     def run_in_executor(self, executor: object, func: Callable[..., Any], *args: Any) -> Any:  # type: ignore[override]
         async def call() -> Any:
