@@ -110,6 +110,8 @@ def test_cuda_accepts_an_open_bugs_fixture(newest, name):
     trace = OPEN[name]
     if trace.model in LATENT_PRESETS:
         pytest.skip("on CUDA's platform, this model imports kernels that are compiled for a GPU")
+    if trace.engine.get("enforce_eager") is False:
+        pytest.skip("on CUDA's platform, graphs need a device")
     # There is one device, and stages have no part in the rules for sizes.
     engine = {key: value for key, value in trace.engine.items() if key != "pipeline_parallel_size"}
     if is_paired(engine):

@@ -28,7 +28,7 @@ PYTHONS = {name for kind in (dict, list, set, str, type, Exception) for name in 
 NOT_VLLMS = """
 __file__ __version__ cancel exitcode not_empty put_nowait queue result value wait_for get_default
 Generator RandomState from_numpy inference_mode manual_seed randn random shape standard_normal
-dim tensor tolist type zero_ zeros
+dim tensor tolist type zero_ zeros all_reduce distributed
 errors Image __struct_fields__ annotation default fromarray metadata name randint validate_python
 SchedulerSide WorkerSide block end forget run
 calls exception_handlers generation id kill needs_http openapi parse_args path reads routes run_sync
@@ -38,7 +38,7 @@ doing max_source_positions num_mel_bins
 """
 # vLLM's documented interface for building an input. It cannot be lost without an error.
 PUBLIC = """
-data logprob stop_reason
+data logprob stop_reason cpu_group device_group
 CUMULATIVE DELTA FINAL_ONLY batched decode extra_args flat_from_sizes from_hf_inputs
 get_supported_archs finished ignore_eos lora_int_id n output_kind stop stop_token_ids
 skip_reading_prefix_cache structured_outputs EmbedsPrompt TextPrompt TokensPrompt

@@ -6,6 +6,7 @@
 - **Searches.** Each finding that was new is replayed when this report is written. If it is known by
   then, it was traced to vLLM's code and recorded. If it is gone, it was a false alarm that has been
   mended. Time is that of the processor, in all of a search's processes, triage included.
+  Seed 553 was run twice: the first run met a known bug that did not replay, and was incomplete.
 - **vLLM's own fixes.** Candidates came from the tests and the source that releases changed in these
   regions, whether or not a search could reach them. One was kept if its harm was a hang, a crash, a
   lost abort, a leak, wrong state, a wrong count or a wrong answer to an operator. Elastic scaling,
