@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from conformance.errors import BadInput
 from conformance.observation.facts import FINAL, OF_PROMPT_LOGPROBS, decoded, may_change_answer
-from conformance.trace.ops import STRING, Abort, Add, Op
+from conformance.trace.ops import STRING, Abort, Add, LoadAdapter, Op, Pause, RemoveAdapter
 from conformance.trace.routes import route_of
 
 
@@ -13,6 +13,10 @@ def refuse_contradictions(op: Op) -> None:
         _refuse_in_add(op)
     elif isinstance(op, Abort) and op.slow_send and not op.hang_up:
         raise BadInput("slow_send is for a hang-up")
+    if isinstance(op, LoadAdapter | RemoveAdapter) and not op.adapter:
+        raise BadInput("adapters are numbered from 1")
+    if isinstance(op, Pause) and (op.generation if op.sleep else op.level != 1):
+        raise BadInput("level is for a sleep, and generation for a pause that is no sleep")
 
 
 def _refuse_in_add(add: Add) -> None:

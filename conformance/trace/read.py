@@ -23,11 +23,8 @@ from conformance.trace.ops import (
     STOP_KINDS,
     Add,
     Append,
-    LoadAdapter,
     Op,
-    Pause,
     Prefix,
-    RemoveAdapter,
     Step,
     StepPrefill,
     Wait,
@@ -97,10 +94,6 @@ def read_op(entry: object) -> Op:
     required = [field.name for field in fields(kind) if field.default is MISSING]
     op = kind(**document.parsed(given, _FIELDS, required))
     refuse_contradictions(op)
-    if isinstance(op, LoadAdapter | RemoveAdapter) and not op.adapter:
-        raise BadInput("adapters are numbered from 1")
-    if isinstance(op, Pause) and (op.generation if op.sleep else op.level != 1):
-        raise BadInput("level is for a sleep, and generation for a pause that is no sleep")
     return op
 
 
